@@ -1,0 +1,138 @@
+// Package remoteerr defines the one error that stands for "the remote cluster
+// could not be reached", and tells its causes apart.
+//
+// What a server answered (NotFound, Conflict, Forbidden, no leader) is never
+// such an error, and neither is the caller's own cancellation.
+package remoteerr
+
+import (
+	"errors"
+	"strings"
+	"time"
+)
+
+// Target is the part of a cluster that could not be reached.
+type Target string
+
+// The targets.
+const (
+	// APIServer is the cluster's kube-apiserver. It is also the target when an
+	// etcd call fails because the API server, which carries the tunnel, is out
+	// of reach.
+	APIServer Target = "APIServer"
+	// Etcd is the cluster's etcd, or one of its members.
+	Etcd Target = "Etcd"
+)
+
+// Reason says why a connection failed. More reasons may be added, so a switch
+// over them needs a default.
+type Reason string
+
+// The reasons.
+const (
+	// CredentialsMissing means that the Secret or its key is not there, or
+	// cannot be read right now.
+	CredentialsMissing Reason = "CredentialsMissing"
+	// CredentialsInvalid means that the Secret is there and cannot be used.
+	CredentialsInvalid Reason = "CredentialsInvalid"
+	// Unauthorized means that the server rejected our token or certificate.
+	Unauthorized Reason = "Unauthorized"
+	// Untrusted means that the server's certificate did not verify.
+	Untrusted Reason = "Untrusted"
+	// Refused means that the host was reached and nothing listens. For etcd
+	// it also covers a tunnel whose far end says so.
+	Refused Reason = "Refused"
+	// Unreachable covers DNS failures, no route, a reset, a gateway's 502, 503
+	// or 504, and a cluster with no known etcd member.
+	Unreachable Reason = "Unreachable"
+	// Timeout means that no answer came in time.
+	Timeout Reason = "Timeout"
+	// CacheNotSynced means that the cluster answers and an informer's first
+	// list is still arriving.
+	CacheNotSynced Reason = "CacheNotSynced"
+	// TunnelFailed means that the API server answered, but the pod, the
+	// kubelet or RBAC stopped the port-forward.
+	TunnelFailed Reason = "TunnelFailed"
+	// NotReady means that the cluster is still being provisioned.
+	NotReady Reason = "NotReady"
+	// NotManaged means that the cluster is filtered out of this pool, or is
+	// configured to have no such target.
+	NotManaged Reason = "NotManaged"
+	// Closed means that the cluster was forgotten or deleted, or that the pool
+	// was closed.
+	Closed Reason = "Closed"
+)
+
+// ErrConnection matches every [RemoteClusterConnectionError] in [errors.Is].
+var ErrConnection = errors.New("remote cluster connection error")
+
+// RemoteClusterConnectionError is a failure to reach a remote cluster. A
+// pointer to it is the error.
+type RemoteClusterConnectionError struct {
+	// Name is the cluster, as "namespace/name".
+	Name string
+	// Err is the real cause. Unwrap returns it.
+	Err error
+	// Target is what could not be reached.
+	Target Target
+	// Node is set when one etcd member is meant, to the name of its node.
+	Node string
+	// Reason classifies Err.
+	Reason Reason
+	// MaybeSent reports that the server may have acted on the request.
+	MaybeSent bool
+	// BreakerOpen reports that nothing was attempted. Reason and Err are then
+	// those of the last attempt.
+	BreakerOpen bool
+	// RetryAfter is when another try is worth making. It is always positive.
+	RetryAfter time.Duration
+}
+
+// defaultRetryAfter serves failures for which no breaker has set a schedule.
+const defaultRetryAfter = 5 * time.Second
+
+// New returns a connection error for a target, with a default RetryAfter and no
+// Name: the pool adds that. Credential sources and dialers use it to choose
+// the Reason that callers see.
+func New(target Target, reason Reason, cause error) *RemoteClusterConnectionError {
+	return &RemoteClusterConnectionError{Target: target, Reason: reason, Err: cause, RetryAfter: defaultRetryAfter}
+}
+
+// Error names the cluster, the target, the reason and the cause.
+func (e *RemoteClusterConnectionError) Error() string {
+	var b strings.Builder
+	if e.Name != "" {
+		b.WriteString("cluster " + e.Name + ": ")
+	}
+	b.WriteString("cannot reach " + e.subject() + " (" + string(e.Reason))
+	if e.BreakerOpen {
+		b.WriteString(", breaker open")
+	}
+	if e.MaybeSent {
+		b.WriteString(", request may have been sent")
+	}
+	b.WriteString(")")
+	if e.Err != nil {
+		b.WriteString(": " + e.Err.Error())
+	}
+	return b.String()
+}
+
+func (e *RemoteClusterConnectionError) subject() string {
+	switch {
+	case e.Target == Etcd && e.Node != "":
+		return "etcd on " + e.Node
+	case e.Target == Etcd:
+		return "etcd"
+	case e.Node != "":
+		return "the API server, on the way to etcd on " + e.Node
+	default:
+		return "the API server"
+	}
+}
+
+// Unwrap returns the real cause.
+func (e *RemoteClusterConnectionError) Unwrap() error { return e.Err }
+
+// Is reports whether target is [ErrConnection].
+func (e *RemoteClusterConnectionError) Is(target error) bool { return target == ErrConnection }
