@@ -1,0 +1,26 @@
+// Package portforward opens a [net.Conn] to a port of a pod, through the
+// Kubernetes API server. It needs no local listener and no route to the pod.
+//
+// Each connection is one tunnel on one socket. An idle tunnel holds one
+// goroutine and almost no buffers, so a program can keep thousands of them.
+// Tunnels send no pings: use the keepalive of the protocol inside.
+//
+// # Protocols
+//
+// A [Dialer] first asks for the WebSocket protocol v4.channel.k8s.io. It tries
+// SPDY only if that is turned down, either because something on the way does
+// not speak it or with a 403: WebSocket needs the verb "get" on
+// pods/portforward, and SPDY the verb "create". The protocol that worked last
+// is tried first from then on.
+//
+// # Errors
+//
+// A failure to connect is a [remoteerr.RemoteClusterConnectionError]. Its
+// reason is [remoteerr.TunnelFailed] if the API server answered and the pod,
+// the kubelet or RBAC stopped the tunnel; [errors.As] then finds the
+// StatusError of a refused request.
+//
+// Neither protocol confirms that something listens on the pod's port. If
+// nothing does, Dial succeeds, and the first Read fails with an error that
+// matches [ErrRefused].
+package portforward
