@@ -1,0 +1,128 @@
+package kubeconfig
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"slices"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// API is the validated credentials for an API server. Only [Loader.API] makes
+// one. It is immutable, and printed or marshalled it shows only its origin.
+type API struct {
+	origin       string
+	expiries     []Expiry
+	all, noToken digest
+	// config is a closure because reflection, and so fmt, cannot look into one.
+	config func() *rest.Config
+}
+
+type digest = [sha256.Size]byte
+
+// API reads and validates the kubeconfig, and no other Secret. It returns
+// previous, which may be nil, if the effective content is the same.
+func (l Loader) API(ctx context.Context, previous *API) (*API, error) {
+	ld, item := l.start(remoteerr.APIServer), l.Layout.Kubeconfig
+	if item.zero() {
+		return nil, ld.fail(remoteerr.NotManaged, errors.New("the layout has no kubeconfig; set Layout.Kubeconfig to use the API server"))
+	}
+	text, err := ld.read(ctx, item)
+	if err != nil {
+		return nil, err
+	}
+	s, err := parseSettings(text, l.Policy)
+	if err != nil {
+		return nil, ld.invalid(item, err)
+	}
+	masked := *s
+	if masked.Token != "" {
+		masked.Token = "set"
+	}
+	encoded, err := json.Marshal(masked) //nolint:gosec // It is only hashed.
+	if err != nil {
+		return nil, ld.invalid(item, errors.New("the exec extension is not JSON; correct or remove it"))
+	}
+	all := sha256.Sum256(slices.Concat(encoded, []byte(s.Token)))
+	if previous != nil && previous.all == all {
+		return previous, nil
+	}
+	return &API{origin: item.String(), expiries: s.expiries, all: all, noToken: sha256.Sum256(encoded), config: s.restConfig}, nil
+}
+
+// RESTConfig returns a new config, which the caller owns. Its Host has a scheme
+// and no trailing slash. Its Proxy is nil unless the kubeconfig has a proxy-url.
+func (a *API) RESTConfig() *rest.Config { return a.config() }
+
+// SameButToken reports whether a and other differ in nothing, or only in the
+// value of their bearer token, so that it can be swapped on open connections.
+// It is false if only one of them has a token, or if either is nil.
+func (a *API) SameButToken(other *API) bool {
+	return a != nil && other != nil && a.noToken == other.noToken
+}
+
+// Origin says where the kubeconfig was first read: `Secret ns/name, key "value"`.
+func (a *API) Origin() string { return a.origin }
+
+// Expiries lists those of the CA, client certificate and token that expire.
+func (a *API) Expiries() []Expiry { return slices.Clone(a.expiries) }
+
+// String names the origin.
+func (a API) String() string { return "API credentials from " + a.origin }
+
+// Format prints [API.String], whatever the verb.
+func (a API) Format(f fmt.State, verb rune) { format(f, verb, a.String()) }
+
+// MarshalJSON gives [API.String].
+func (a API) MarshalJSON() ([]byte, error) { return json.Marshal(a.String()) }
+
+// restConfig shares nothing mutable with s, which rest.CopyConfig would.
+func (s *settings) restConfig() *rest.Config {
+	config := &rest.Config{
+		Host:               s.Server,
+		BearerToken:        s.Token,
+		Username:           s.Username,
+		Password:           s.Password,
+		DisableCompression: s.DisableCompression,
+		TLSClientConfig: rest.TLSClientConfig{
+			Insecure:   s.Insecure,
+			ServerName: s.ServerName,
+			CAData:     bytesOrNil(s.CA),
+			CertData:   bytesOrNil(s.Cert),
+			KeyData:    bytesOrNil(s.Key),
+		},
+		Impersonate: rest.ImpersonationConfig{
+			UserName: s.Impersonate,
+			UID:      s.ImpersonateUID,
+			Groups:   slices.Clone(s.ImpersonateGroups),
+		},
+		ExecProvider: s.Exec.DeepCopy(),
+	}
+	if len(s.ImpersonateExtra) > 0 {
+		config.Impersonate.Extra = make(map[string][]string, len(s.ImpersonateExtra))
+		for key, values := range s.ImpersonateExtra {
+			config.Impersonate.Extra[key] = slices.Clone(values)
+		}
+	}
+	if s.ExecConfig != nil {
+		config.ExecProvider.Config = s.ExecConfig.DeepCopyObject()
+	}
+	if proxy := s.Proxy; proxy != "" {
+		config.Proxy = func(*http.Request) (*url.URL, error) { return url.Parse(proxy) }
+	}
+	return config
+}
+
+func bytesOrNil(s string) []byte {
+	if s == "" {
+		return nil
+	}
+	return []byte(s)
+}

@@ -1,0 +1,93 @@
+package kubeconfig
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// Loader loads one cluster's credentials. It is a plain value, cheap to make
+// for each load. Its methods block only in the Source and the Signer, and to
+// generate a key.
+type Loader struct {
+	// Source reads the Secrets. A layout of inline items needs none.
+	Source Source
+	// Cluster is passed to the Source and the Signer, and named in errors.
+	Cluster types.NamespacedName
+	// Layout says where the credentials are. It has no default.
+	Layout Layout
+	// Policy says what a kubeconfig may do beyond carrying credentials.
+	Policy Policy
+	// Certificate shapes the minted etcd client certificate.
+	Certificate CertificateOptions
+	// Live asks the Source to bypass its caches.
+	Live bool
+}
+
+// maxValue is Kubernetes' own limit on a Secret.
+const maxValue = 1 << 20
+
+// load is one call of a Loader. It remembers what it read, so that a
+// certificate and its key come from the same version of their Secret.
+type load struct {
+	Loader
+	target  remoteerr.Target
+	secrets map[types.NamespacedName]readResult
+}
+
+type readResult struct {
+	data map[string][]byte
+	err  error
+}
+
+func (l Loader) start(target remoteerr.Target) *load {
+	return &load{Loader: l, target: target, secrets: map[types.NamespacedName]readResult{}}
+}
+
+func (l *load) secret(ctx context.Context, name types.NamespacedName) readResult {
+	result, ok := l.secrets[name]
+	if !ok {
+		if l.Source == nil {
+			return readResult{err: errors.New("the Loader has no Source")}
+		}
+		result.data, result.err = l.Source.Read(ctx, Request{Cluster: l.Cluster, Secret: name, Live: l.Live})
+		l.secrets[name] = result
+	}
+	return result
+}
+
+// read returns an item's value, which is not blank, as UTF-8 text.
+func (l *load) read(ctx context.Context, item Item) (string, error) {
+	value := item.Data
+	if !item.inline() {
+		if item.Secret.Name == "" || item.Key == "" {
+			return "", l.invalid(item, errors.New("the layout is incomplete; give both the Secret's name and the key"))
+		}
+		secret := l.secret(ctx, item.Secret)
+		if errors.Is(secret.err, ErrNotFound) {
+			return "", l.hookFailed(fmt.Errorf("%s: %w; create it, or wait until the cluster's provider has", item, secret.err), true)
+		}
+		if secret.err != nil {
+			return "", l.hookFailed(fmt.Errorf("%s: cannot be read: %w; check that its store is reachable and that the operator may get it", item, secret.err), false)
+		}
+		var ok bool
+		if value, ok = secret.data[item.Key]; !ok {
+			return "", l.fail(remoteerr.CredentialsMissing, fmt.Errorf("%s: %w (it has %.64q); add it, or correct the layout",
+				item, errNoKey, slices.Sorted(maps.Keys(secret.data))))
+		}
+	}
+	if len(value) > maxValue {
+		return "", l.invalid(item, fmt.Errorf("the value has %d bytes, over the limit of 1 MiB; store only this cluster's credential there", len(value)))
+	}
+	text := decodeText(value)
+	if text == "" {
+		return "", l.invalid(item, fmt.Errorf("%w; store the credential there", errEmpty))
+	}
+	return text, nil
+}

@@ -1,0 +1,238 @@
+package kubeconfig
+
+import (
+	"crypto/x509"
+	"encoding/base64"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"maps"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+)
+
+// settings is all that a kubeconfig says about the context in use, in canonical
+// form. Fields are exported so that the JSON, which is hashed, covers them all.
+// Building it field by field keeps out what later kubeconfig versions add.
+type settings struct {
+	Server, ServerName, Proxy    string
+	CA, Cert, Key                string
+	Token, Username, Password    string
+	Insecure, DisableCompression bool
+
+	Impersonate, ImpersonateUID string
+	ImpersonateGroups           []string            `json:",omitempty"`
+	ImpersonateExtra            map[string][]string `json:",omitempty"`
+
+	Exec       *clientcmdapi.ExecConfig
+	ExecConfig runtime.Object
+
+	expiries []Expiry
+}
+
+func parseSettings(text string, policy Policy) (*settings, error) {
+	config, err := parseKubeconfig(text)
+	if err != nil {
+		return nil, err
+	}
+	cluster, user, err := selectContext(config)
+	if err != nil {
+		return nil, err
+	}
+	if err := policy.check(cluster, user); err != nil {
+		return nil, err
+	}
+	s := &settings{DisableCompression: cluster.DisableCompression}
+	if err := s.setAddress(cluster); err != nil {
+		return nil, err
+	}
+	if strings.HasPrefix(s.Server, "http://") {
+		if !policy.AllowInsecure {
+			return nil, errors.New("an http:// server is not allowed; use https://, or set Policy.AllowInsecure")
+		}
+		return s, nil
+	}
+	if err := s.setTrust(cluster); err != nil {
+		return nil, err
+	}
+	if err := s.setCertificate(user); err != nil {
+		return nil, err
+	}
+	if err := s.setUser(cluster, user); err != nil {
+		return nil, err
+	}
+	// A file that was cut short would otherwise pass, and so would an anonymous probe.
+	if s.Cert == "" && s.Token == "" && s.Username == "" && s.Exec == nil && !policy.AllowInsecure {
+		return nil, errors.New("the context's user has no credentials; give a token or a client certificate, or set Policy.AllowInsecure")
+	}
+	return s, nil
+}
+
+func selectContext(config *clientcmdapi.Config) (*clientcmdapi.Cluster, *clientcmdapi.AuthInfo, error) {
+	names := slices.Sorted(maps.Keys(config.Contexts))
+	names = names[:min(len(names), 8)]
+	name := config.CurrentContext
+	switch {
+	case len(names) == 0:
+		return nil, nil, errors.New("it has no context; store a complete kubeconfig, with a cluster, a user and a context")
+	case name == "" && len(names) > 1:
+		return nil, nil, fmt.Errorf("it has several contexts and no current-context; set that to one of %.128q", names)
+	case name == "":
+		name = names[0]
+	}
+	context := config.Contexts[name]
+	if context == nil {
+		return nil, nil, fmt.Errorf("current-context %.128q is not defined; set it to one of %.128q", name, names)
+	}
+	cluster := config.Clusters[context.Cluster]
+	if cluster == nil {
+		return nil, nil, fmt.Errorf("context %.128q names the cluster %.128q, which is not defined; add it under clusters", name, context.Cluster)
+	}
+	user := config.AuthInfos[context.AuthInfo]
+	if user == nil {
+		if context.AuthInfo != "" {
+			return nil, nil, fmt.Errorf("context %.128q names the user %.128q, who is not defined; add it under users", name, context.AuthInfo)
+		}
+		user = &clientcmdapi.AuthInfo{}
+	}
+	return cluster, user, nil
+}
+
+func (s *settings) setAddress(cluster *clientcmdapi.Cluster) error {
+	raw := strings.TrimSpace(cluster.Server)
+	if raw == "" {
+		return errors.New("the cluster has no server; set it to https://host:port")
+	}
+	if !strings.Contains(raw, "://") {
+		raw = "https://" + raw
+	}
+	server := parseURL(raw, "https", "http")
+	if server == nil {
+		return errors.New("server is not a valid URL; write https://host:port, with an IPv6 address in brackets")
+	}
+	if server.User != nil {
+		return errors.New("server has a user name or password in it; move the credentials to the user's entry")
+	}
+	s.Server = strings.TrimRight(server.String(), "/")
+
+	if raw := strings.TrimSpace(cluster.ProxyURL); raw != "" {
+		proxy := parseURL(raw, "http", "https", "socks5")
+		if proxy == nil {
+			return errors.New("proxy-url is not a valid URL; write http://, https:// or socks5://host:port, and percent-encode any password")
+		}
+		s.Proxy = strings.TrimRight(proxy.String(), "/")
+	}
+	return nil
+}
+
+// parseURL returns nil for a bad URL. url.Parse's error would quote a password.
+func parseURL(raw string, schemes ...string) *url.URL {
+	u, err := url.Parse(raw)
+	if err != nil || !slices.Contains(schemes, u.Scheme) || u.Hostname() == "" {
+		return nil
+	}
+	if strings.Contains(u.Hostname(), ":") && !strings.HasPrefix(u.Host, "[") {
+		return nil
+	}
+	// An unescaped /, ? or # in a password makes its start pass for the host.
+	if u.User == nil && strings.Contains(raw, "@") {
+		return nil
+	}
+	if u.Port() != "" {
+		if port, err := strconv.ParseUint(u.Port(), 10, 16); err != nil || port == 0 {
+			return nil
+		}
+	}
+	if !strings.Contains(u.Host, "%") { // An IPv6 zone is case-sensitive.
+		u.Host = strings.ToLower(u.Host)
+	}
+	return &url.URL{Scheme: u.Scheme, User: u.User, Host: u.Host, Path: u.Path, RawPath: u.RawPath}
+}
+
+func (s *settings) setTrust(cluster *clientcmdapi.Cluster) error {
+	s.ServerName, s.Insecure = strings.TrimSpace(cluster.TLSServerName), cluster.InsecureSkipTLSVerify
+	if len(cluster.CertificateAuthorityData) == 0 {
+		return nil
+	}
+	if s.Insecure {
+		return errors.New("it has both insecure-skip-tls-verify and certificate-authority-data; remove one")
+	}
+	bundle, notAfter, err := parseBundle(decodeText(cluster.CertificateAuthorityData))
+	if err != nil {
+		return fieldError("certificate-authority-data", cluster.CertificateAuthorityData, err)
+	}
+	s.CA = encodeCertificates(bundle)
+	s.expiries = append(s.expiries, Expiry{credentialAPICA, notAfter})
+	return nil
+}
+
+func (s *settings) setCertificate(user *clientcmdapi.AuthInfo) error {
+	hasCert, hasKey := len(user.ClientCertificateData) > 0, len(user.ClientKeyData) > 0
+	if hasCert != hasKey {
+		return errors.New("it has only one of client-certificate-data and client-key-data; give both")
+	}
+	if !hasCert {
+		return nil
+	}
+	certs, err := parseCertificates(decodeText(user.ClientCertificateData))
+	if err != nil {
+		return fieldError("client-certificate-data", user.ClientCertificateData, err)
+	}
+	key, err := parseKey(decodeText(user.ClientKeyData))
+	if err != nil {
+		return fieldError("client-key-data", user.ClientKeyData, err)
+	}
+	chain, err := chainFor(key, certs)
+	if err != nil {
+		return fmt.Errorf("client-certificate-data and client-key-data: %w", err)
+	}
+	der, err := x509.MarshalPKCS8PrivateKey(key)
+	if err != nil {
+		return fmt.Errorf("client-key-data: %w; use an RSA, ECDSA or Ed25519 key", err)
+	}
+	s.Cert, s.Key = encodeCertificates(chain), string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}))
+	s.expiries = append(s.expiries, Expiry{credentialAPICertificate, chainExpiry(chain)})
+	return nil
+}
+
+var errRedacted = errors.New("it is the placeholder that `kubectl config view` prints; run that with --raw")
+
+func fieldError(field string, data []byte, err error) error {
+	// Both placeholders happen to be valid base64.
+	if written := base64.StdEncoding.EncodeToString(data); written == "DATA+OMITTED" || written == "REDACTED" {
+		err = errRedacted
+	}
+	return fmt.Errorf("%s: %w", field, err)
+}
+
+// execExtension is the cluster extension that is handed to an exec plugin.
+const execExtension = "client.authentication.k8s.io/exec"
+
+func (s *settings) setUser(cluster *clientcmdapi.Cluster, user *clientcmdapi.AuthInfo) error {
+	s.Token, s.Username, s.Password = strings.TrimSpace(user.Token), user.Username, user.Password
+	s.Impersonate, s.ImpersonateUID = user.Impersonate, user.ImpersonateUID
+	s.ImpersonateGroups, s.ImpersonateExtra = user.ImpersonateGroups, user.ImpersonateUserExtra
+	switch {
+	case s.Token == "REDACTED":
+		return fmt.Errorf("token: %w", errRedacted)
+	case strings.ContainsFunc(s.Token, func(r rune) bool { return r <= ' ' || r > '~' }):
+		return errors.New("token has a space, a line break or a character that is not ASCII; give the token alone, on one line")
+	case s.Token != "" && s.Username+s.Password != "":
+		return errors.New("the user has both a token and a username or password; remove one")
+	case s.Impersonate == "" && len(s.ImpersonateUID)+len(s.ImpersonateGroups)+len(s.ImpersonateExtra) > 0:
+		return errors.New("as-uid, as-groups and as-user-extra need a user to impersonate; set as, or remove them")
+	}
+	if notAfter, ok := tokenExpiry(s.Token); ok {
+		s.expiries = append(s.expiries, Expiry{credentialAPIToken, notAfter})
+	}
+	if user.Exec != nil {
+		s.Exec, s.ExecConfig = user.Exec, cluster.Extensions[execExtension]
+		s.Exec.InteractiveMode, s.Exec.InstallHint = clientcmdapi.NeverExecInteractiveMode, ""
+	}
+	return nil
+}
