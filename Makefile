@@ -1,0 +1,24 @@
+# Extra flags for go test, as in: make test TESTFLAGS='-run Tunnel -v'
+TESTFLAGS ?=
+# How long the tests of one package may take.
+TIMEOUT ?= 15m
+
+WITH_APISERVER = apiserver=$$(hack/kube-apiserver.sh) && KUBEBUILDER_ASSETS=$$(dirname "$$apiserver")
+
+.PHONY: help demo test lint
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+# No race detector here: it would distort the times that the demo prints.
+demo: ## Take a real cluster through outages, on loopback
+	@$(WITH_APISERVER) go run ./examples/demo
+
+test: ## Run the tests of every module, with the race detector
+	@$(WITH_APISERVER) hack/each-module.sh go test -race -timeout $(TIMEOUT) $(TESTFLAGS) ./...
+
+# -race lets both tools reuse the packages that the tests compiled.
+lint: ## Run go vet and golangci-lint in every module
+	@hack/each-module.sh go vet -race ./...
+	@linter=$$(hack/golangci-lint.sh) && GOFLAGS="$$(go env GOFLAGS) -race" \
+		hack/each-module.sh "$$linter" run --config "$(CURDIR)/.golangci.yml" ./...

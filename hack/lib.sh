@@ -1,0 +1,29 @@
+# shellcheck shell=bash
+# Shared by the scripts that find tools. Each of them prints one path on
+# standard output, and everything else on standard error.
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/go-etcdpool
+
+say() { echo "$*" >&2; }
+
+have() { command -v "$1" >/dev/null; }
+
+# absolute FILE prints a path that still holds in another directory.
+absolute() { echo "$(CDPATH='' cd "$(dirname "$1")" && pwd)/$(basename "$1")"; }
+
+# from_conda PACKAGE VERSION PROGRAM prints the path of the program, installing
+# the package into the cache first if need be.
+from_conda() {
+	local prefix=$cache/$1-$2
+	# The marker tells a whole installation from one that was interrupted.
+	if [[ ! -e $prefix/.complete || ! -x $prefix/bin/$3 ]]; then
+		have micromamba || return 1
+		say "Installing $1 $2 from conda-forge into $prefix"
+		rm -rf "$prefix"
+		mkdir -p "$cache" || return 1
+		micromamba create --yes --quiet --prefix "$prefix" -c conda-forge "$1=$2" >&2 || return 1
+		[[ -x $prefix/bin/$3 ]] || return 1
+		touch "$prefix/.complete"
+	fi
+	echo "$prefix/bin/$3"
+}
