@@ -20,7 +20,8 @@ type Item struct {
 	Data []byte
 }
 
-func (i Item) inline() bool { return len(i.Data) > 0 }
+// inline holds for an empty file's content too, which is a fault and not "none".
+func (i Item) inline() bool { return len(i.Data) > 0 || i.Data != nil && i.Secret.Name == "" }
 
 func (i Item) zero() bool {
 	return !i.inline() && i.Key == "" && i.Secret == types.NamespacedName{}

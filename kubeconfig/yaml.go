@@ -57,7 +57,7 @@ func checkYAML(text string) error {
 			if match := yamlLine.FindStringSubmatch(err.Error()); match != nil {
 				where = " near " + match[1]
 			}
-			return fmt.Errorf("it is not valid YAML or JSON%s; correct the syntax, or store the file again", where)
+			return fmt.Errorf("it is not valid YAML or JSON%s; %s", where, syntaxRemedy(text))
 		case len(doc.Content) == 0 || doc.Content[0].Tag == "!!null":
 			continue
 		case !first:
@@ -69,6 +69,20 @@ func checkYAML(text string) error {
 		if err := checkNode(&doc, 0, &budget); err != nil {
 			return err
 		}
+	}
+}
+
+// syntaxRemedy names what pasting leaves behind and the eye does not catch.
+func syntaxRemedy(text string) string {
+	switch {
+	case strings.Contains(text, "```"):
+		return "remove the Markdown code fence"
+	case strings.Contains(text, "\u00a0"):
+		return "replace the non-breaking spaces with plain ones"
+	case strings.Contains(text, "\n\t") && !strings.HasPrefix(text, "{"):
+		return "indent with spaces, not tabs"
+	default:
+		return "correct the syntax, or store the file again"
 	}
 }
 
