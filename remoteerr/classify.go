@@ -52,11 +52,14 @@ func timedOut(err error) bool {
 // certificateRejected recognises the TLS alerts with which a server turns down
 // a client certificate. crypto/tls does not export the type of a received alert.
 func certificateRejected(err error) bool {
-	for ; err != nil; err = errors.Unwrap(err) {
-		if op, ok := err.(*net.OpError); ok && op.Op == "remote error" && op.Err != nil { //nolint:errorlint // A proxy's OpError may wrap this one.
-			alert := op.Err.Error()
-			return strings.Contains(alert, "certificate") || strings.Contains(alert, "access denied")
-		}
+	op, ok := errors.AsType[*net.OpError](err)
+	switch {
+	case !ok || op.Err == nil:
+		return false
+	case op.Op != "remote error":
+		return certificateRejected(op.Err) // A proxy's OpError may wrap the alert.
+	default:
+		alert := op.Err.Error()
+		return strings.Contains(alert, "certificate") || strings.Contains(alert, "access denied")
 	}
-	return false
 }

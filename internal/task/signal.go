@@ -1,6 +1,7 @@
 package task
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
@@ -41,7 +42,7 @@ type Stamp struct{ sinceStart atomic.Int64 }
 var start = time.Now()
 
 // Touch records the present.
-func (s *Stamp) Touch() { s.sinceStart.Store(int64(time.Since(start)) | 1) }
+func (s *Stamp) Touch() { s.sinceStart.Store(cmp.Or(int64(time.Since(start)), 1)) }
 
 // Time returns the time of the last Touch, or the zero time.
 func (s *Stamp) Time() time.Time {
