@@ -1,0 +1,124 @@
+package testutil
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"io"
+	"net/http"
+	"net/http/httputil"
+	"net/url"
+	"strings"
+	"sync/atomic"
+)
+
+const userHeader, groupHeader = "X-Remote-User", "X-Remote-Group"
+
+// A Front is an authenticating TLS proxy before an API server. It does what a
+// shared server cannot: serve under a CA of one test's choice, and reject a token
+// the moment that it is revoked. Watches and both tunnel protocols pass through.
+// Of bearer tokens it knows only those from IssueToken and AcceptToken.
+type Front struct {
+	api       *APIServer
+	server    *httpServer
+	transport *http.Transport
+	proxy     *httputil.ReverseProxy
+	trust     atomic.Pointer[frontTrust]
+}
+
+type frontTrust struct {
+	serving tls.Certificate
+	clients *x509.CertPool
+}
+
+// NewFront starts a front that serves under ca. It accepts client certificates
+// from ca and from the server's two CAs. The caller closes it.
+func (s *APIServer) NewFront(ca *CA) (*Front, error) {
+	config, err := s.frontCA.ClientTLS()
+	if err != nil {
+		return nil, err
+	}
+	config.RootCAs = s.CA.Pool()
+	// The transport stays on HTTP/1.1, which upgrades need.
+	f := &Front{api: s, transport: &http.Transport{TLSClientConfig: config, MaxIdleConnsPerHost: 64}}
+	f.proxy = &httputil.ReverseProxy{
+		Rewrite:       func(r *httputil.ProxyRequest) { r.SetURL(&url.URL{Scheme: "https", Host: s.Addr()}) },
+		Transport:     f.transport,
+		FlushInterval: -1,
+		ErrorLog:      discardLog,
+	}
+	if err := f.SetCAs(ca, ca, s.CA, s.SecondCA); err != nil {
+		return nil, err
+	}
+	f.server, err = serveHTTP(http.HandlerFunc(f.serve), &tls.Config{
+		ClientAuth:     tls.RequestClientCert,
+		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return &f.trust.Load().serving, nil },
+	})
+	if err != nil {
+		return nil, err
+	}
+	return f, nil
+}
+
+// Addr returns the front's host and port, for a relay's target.
+func (f *Front) Addr() string { return f.server.port.addr() }
+
+// URL returns Addr as an https URL.
+func (f *Front) URL() string { return "https://" + f.Addr() }
+
+// SetCAs chooses who signs the serving certificate, from the next handshake on,
+// and whose client certificates are accepted, from the next request on.
+func (f *Front) SetCAs(serving *CA, trusted ...*CA) error {
+	pair, err := serving.Server("kubernetes", "kubernetes.default", "kubernetes.default.svc")
+	if err != nil {
+		return err
+	}
+	clients := x509.NewCertPool()
+	clients.AppendCertsFromPEM(Bundle(trusted...))
+	f.trust.Store(&frontTrust{serving: pair.TLS(), clients: clients})
+	return nil
+}
+
+// Close stops the front and cuts its connections. It may be called again.
+func (f *Front) Close() {
+	f.server.close()
+	f.transport.CloseIdleConnections()
+}
+
+func (f *Front) serve(w http.ResponseWriter, r *http.Request) {
+	user, groups, ok := f.authenticate(r)
+	if !ok {
+		w.Header().Set("Content-Type", "application/json")
+		w.WriteHeader(http.StatusUnauthorized)
+		_, _ = io.WriteString(w, `{"kind":"Status","apiVersion":"v1","status":"Failure","message":"Unauthorized","reason":"Unauthorized","code":401}`)
+		return
+	}
+	r = r.Clone(r.Context())
+	r.Header.Del("Authorization")
+	r.Header.Set(userHeader, user)
+	r.Header[groupHeader] = groups
+	f.proxy.ServeHTTP(w, r)
+}
+
+// authenticate follows the API server: any good credential wins, and only a
+// request with none at all is anonymous.
+func (f *Front) authenticate(r *http.Request) (user string, groups []string, ok bool) {
+	chain := r.TLS.PeerCertificates
+	if len(chain) > 0 {
+		opts := x509.VerifyOptions{
+			Roots:         f.trust.Load().clients,
+			Intermediates: x509.NewCertPool(),
+			KeyUsages:     []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
+		}
+		for _, cert := range chain[1:] {
+			opts.Intermediates.AddCert(cert)
+		}
+		if _, err := chain[0].Verify(opts); err == nil {
+			return chain[0].Subject.CommonName, chain[0].Subject.Organization, true
+		}
+	}
+	if token, found := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer "); found {
+		info, ok := f.api.tokens.lookup(token)
+		return info.Username, info.Groups, ok
+	}
+	return "system:anonymous", []string{"system:unauthenticated"}, len(chain) == 0
+}
