@@ -32,6 +32,8 @@ type stream interface {
 	receive(w io.Writer) error
 	// send sends at most chunkSize bytes. Calls must not overlap.
 	send(p []byte) error
+	// wait returns when no answer to a ping is being sent. Call it after receive.
+	wait()
 }
 
 // attempt is one try with one protocol. It travels in the request's context,

@@ -68,6 +68,7 @@ func newConn(socket net.Conn, s stream, to podAddr) *conn {
 			c.cause = connectionError(to, c.cause)
 		}
 		_ = c.closeSocket()
+		s.wait()
 		close(c.ended)
 	}()
 	return c

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net/http"
 	"strings"
+	"unicode"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -41,7 +42,12 @@ func (e farEndError) Is(target error) bool {
 // printable makes a peer's text into one line of bounded length.
 func printable(text []byte) string {
 	valid := strings.ToValidUTF8(string(text[:min(len(text), maxText)]), "?")
-	return strings.Join(strings.Fields(valid), " ")
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) { // It could drive the terminal that shows the error.
+			return '?'
+		}
+		return r
+	}, strings.Join(strings.Fields(valid), " "))
 }
 
 // refusal is an HTTP answer other than the upgrade that was asked for.

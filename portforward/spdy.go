@@ -59,6 +59,7 @@ func (spdyProtocol) upgrade(conn net.Conn, req *http.Request, port int) (*http.R
 // uses spdystream's framer without its Connection, which costs a dozen
 // goroutines and lets the end of the data overtake the error that explains it.
 type spdyStream struct {
+	answerer
 	conn   net.Conn
 	port   int
 	framer *spdy.Framer
@@ -70,6 +71,7 @@ type spdyStream struct {
 	// These belong to open, and after it to receive.
 	accepted              bool
 	dataEnded, errorEnded bool
+	cut                   bool // The data ended without the pod having finished.
 	reported              error
 }
 
@@ -136,10 +138,14 @@ func (s *spdyStream) receive(w io.Writer) error {
 			break
 		}
 	}
-	if s.reported != nil {
+	switch {
+	case s.reported != nil:
 		return s.reported
+	case s.cut:
+		return errCut
+	default:
+		return io.EOF
 	}
-	return io.EOF
 }
 
 // next handles one frame.
@@ -166,10 +172,12 @@ func (s *spdyStream) next(w io.Writer) error {
 			s.reported = newFarEndError(frame.Data)
 		}
 	case *spdy.RstStreamFrame:
+		s.cut = s.cut || frame.StreamId == dataStreamID && !s.dataEnded
 		s.end(frame.StreamId)
 	case *spdy.PingFrame:
-		_ = s.write(frame) // A broken socket shows in the next read.
+		s.answer(func() { _ = s.write(frame) }) // A broken socket shows in the next read.
 	case *spdy.GoAwayFrame:
+		s.cut = s.cut || !s.dataEnded
 		s.dataEnded, s.errorEnded = true, true
 	}
 	return err

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"strconv"
 	"sync"
+	"time"
 
 	"github.com/gorilla/websocket"
 )
@@ -65,10 +66,17 @@ func (webSocketProtocol) upgrade(conn net.Conn, req *http.Request, _ int) (*http
 		return resp, nil, nil
 	}
 	ws.SetCloseHandler(func(int, string) error { return nil }) // An answer could block.
-	return resp, &webSocketStream{ws: ws}, nil
+	s := &webSocketStream{ws: ws}
+	ws.SetPingHandler(func(data string) error {
+		// No deadline: one that passed in the middle of a frame would ruin the stream.
+		s.answer(func() { _ = ws.WriteControl(websocket.PongMessage, []byte(data), time.Time{}) })
+		return nil
+	})
+	return resp, s, nil
 }
 
 type webSocketStream struct {
+	answerer
 	ws *websocket.Conn
 	// skipped is how much of each channel's port prefix has arrived.
 	skipped [2]int
