@@ -196,7 +196,7 @@ func TestMintedCertificateFollowsTheOptionsAndIsRenewed(t *testing.T) {
 				if must(l.Etcd(t.Context(), first)) != first {
 					t.Error("renewed early")
 				}
-				time.Sleep(1)
+				time.Sleep(time.Nanosecond)
 				if !first.RenewAt().Equal(time.Now()) || !verify(t, must(l.Etcd(t.Context(), first)), ca).NotAfter.After(leaf.NotAfter) {
 					t.Errorf("not renewed at %v; RenewAt = %v", time.Now(), first.RenewAt())
 				}

@@ -134,7 +134,7 @@ func TestCredentialsAreNeverPrinted(t *testing.T) {
 	key := etcd.ClientCertificate().PrivateKey
 	all := strings.Join(printed, "\n")
 	for _, secret := range []string{
-		canary, b64(canary), fmt.Sprintf("%x", canary), strings.Trim(fmt.Sprint([]byte(canary)), "[]"),
+		canary, b64(canary), fmt.Sprintf("%x", canary), strings.Trim(fmt.Sprintf("%d", []byte(canary)), "[]"),
 		"0x73, 0x33, 0x63", "PrivateKey", fmt.Sprint(key),
 	} {
 		if strings.Contains(all, secret) {

@@ -5,7 +5,6 @@ import (
 	"encoding/base64"
 	"strings"
 
-	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
 )
 
@@ -14,7 +13,7 @@ var lineCleaner = strings.NewReplacer("\r\n", "\n", "\r", "\n", "\ufeff", "")
 // decodeText returns data as UTF-8 with LF line ends, or "" if it is blank.
 // Byte order marks go wherever they are, since joining files moves them inside.
 func decodeText(data []byte) string {
-	var enc encoding.Encoding = unicode.UTF8
+	enc := unicode.UTF8
 	switch {
 	case len(data) < 2:
 	case bytes.HasPrefix(data, []byte{0xff, 0xfe}), data[0] != 0 && data[1] == 0:
