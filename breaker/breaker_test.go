@@ -90,10 +90,10 @@ func TestFailedTrialsLengthenTheWaitUntilReset(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		trips := 0
 		b := breaker.New(breaker.Options{}, func() { trips++ })
-		for i, seconds := range []time.Duration{1, 2, 4, 8, 16, 30, 30} {
+		for i, seconds := range []int{1, 2, 4, 8, 16, 30, 30} {
 			b.Trip(down)
-			wantJittered(t, time.Until(b.RetryAt()), seconds*time.Second)
-			wantJittered(t, b.Err().RetryAfter, seconds*time.Second)
+			wantJittered(t, time.Until(b.RetryAt()), time.Duration(seconds)*time.Second)
+			wantJittered(t, b.Err().RetryAfter, time.Duration(seconds)*time.Second)
 			if trips != i+1 || b.Failures() != i+1 {
 				t.Fatalf("%d trips and %d failures, want %d", trips, b.Failures(), i+1)
 			}
