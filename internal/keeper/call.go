@@ -89,6 +89,8 @@ func (k *Keeper[C, L]) Begin(ctx context.Context) (*Call[C, L], error) {
 		if err != nil {
 			return nil, err
 		}
+		// This fails only if h has stopped serving, and then Ready finds
+		// another link, waits or refuses.
 		if call, err := k.BeginOn(h); err == nil {
 			return call, nil
 		}
@@ -130,7 +132,7 @@ func (c *Call[C, L]) Fail(ctx context.Context, cause error, sent bool) error {
 	err := c.Explain(ctx, cause, sent)
 	k := c.keeper
 	switch {
-	case errors.Is(ctx.Err(), context.Canceled), c.alive.Err() != nil:
+	case errors.Is(ctx.Err(), context.Canceled), c.serving.Err() != nil:
 		// A broken link fails all its calls at once; the redial decides.
 		c.Abandon()
 	case expired(ctx), k.lastSuccess.Time().After(c.began):

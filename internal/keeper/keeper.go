@@ -48,22 +48,27 @@ type Credentials interface {
 	Origin() string
 }
 
+// Hooks tie a keeper to the cluster that it belongs to. They run under no lock.
+type Hooks struct {
+	// Reread asks for an uncached read of the credentials. The channel is
+	// closed when it is done. Callers' goroutines call it too.
+	Reread func() <-chan struct{}
+	// OnChange is called after the state may have changed.
+	OnChange func()
+}
+
 // Config binds a keeper to one server. The functions run on the keeper's loop,
 // under no lock.
 type Config[C Credentials, L Link] struct {
 	Settings
 	Subject
+	Hooks
 
 	// Open dials and makes one authenticated call. The link calls lost when
 	// it breaks.
 	Open func(ctx context.Context, credentials C, lost func(error)) (L, error)
-	// Reread asks for an uncached read of the credentials. The channel is
-	// closed when it is done. Callers' goroutines call it too.
-	Reread func() <-chan struct{}
 	// OnLink is called before a new link serves anyone.
 	OnLink func(L)
-	// OnChange is called after the state has changed.
-	OnChange func()
 
 	// Absorb, if set, may move next's credentials into current and report
 	// true. Then current stays and next is closed.

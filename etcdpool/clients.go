@@ -1,0 +1,116 @@
+package etcdpool
+
+import (
+	"context"
+	"errors"
+	"net"
+
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+func (p *Pool) use(key types.NamespacedName, target remoteerr.Target) (*run, error) {
+	c, err := p.cluster(key)
+	if err != nil {
+		return nil, err
+	}
+	return c.use(target)
+}
+
+// connected returns a cluster once its API server is connected.
+func (p *Pool) connected(ctx context.Context, key types.NamespacedName) (*cluster, error) {
+	r, err := p.use(key, remoteerr.APIServer)
+	if err != nil {
+		return nil, err
+	}
+	_, err = r.api.Ready(ctx)
+	return r.cluster, err
+}
+
+// LiveClient returns a client that reads from the API server and caches nothing.
+func (p *Pool) LiveClient(ctx context.Context, key types.NamespacedName) (client.Client, error) {
+	c, err := p.connected(ctx, key)
+	if err != nil {
+		return nil, err
+	}
+	return c.liveClient()
+}
+
+// Clientset returns client-go's typed clients. A watch on them ends cleanly
+// when its connection is replaced; resume it as you would after a timeout.
+func (p *Pool) Clientset(ctx context.Context, key types.NamespacedName) (kubernetes.Interface, error) {
+	c, err := p.connected(ctx, key)
+	if err != nil {
+		return nil, err
+	}
+	clientset, err := c.clientset()
+	if err != nil {
+		return nil, err
+	}
+	return clientset, nil
+}
+
+// RESTConfig returns a copy of the credentials that work now, for tools that
+// make their own connections. Those do not follow a rotation, and their errors
+// are not typed.
+func (p *Pool) RESTConfig(ctx context.Context, key types.NamespacedName) (*rest.Config, error) {
+	r, err := p.use(key, remoteerr.APIServer)
+	if err != nil {
+		return nil, err
+	}
+	return r.api.RESTConfig(ctx)
+}
+
+// DialPod opens a tunnel to a TCP port of a pod. The caller must close it;
+// forgetting the cluster closes it too. ctx bounds only the dial. If nothing
+// listens on the port, the first Read fails with the reason Refused.
+func (p *Pool) DialPod(ctx context.Context, key, pod types.NamespacedName, port int) (net.Conn, error) {
+	r, err := p.use(key, remoteerr.APIServer)
+	if err != nil {
+		return nil, err
+	}
+	return r.api.DialPod(ctx, pod, port)
+}
+
+// Etcd returns a client that sends each call to a working voter. A call goes on
+// to another voter only if it changes nothing or was never sent.
+func (p *Pool) Etcd(ctx context.Context, key types.NamespacedName) (*EtcdClient, error) {
+	return p.etcdClient(ctx, key, etcdconn.AnyVoter)
+}
+
+// EtcdMember returns a client for the member on a node, and no other. node is
+// one of [Pool.EtcdNodes].
+func (p *Pool) EtcdMember(ctx context.Context, key types.NamespacedName, node string) (*EtcdClient, error) {
+	if node == "" {
+		return nil, errors.New("etcdpool: EtcdMember needs the name of a node; Etcd chooses one")
+	}
+	return p.etcdClient(ctx, key, node)
+}
+
+func (p *Pool) etcdClient(ctx context.Context, key types.NamespacedName, node string) (*EtcdClient, error) {
+	r, err := p.use(key, remoteerr.Etcd)
+	if err != nil {
+		return nil, err
+	}
+	stubs, err := r.etcd.Stubs(ctx, r.cluster.etcd, node)
+	if err != nil {
+		return nil, err
+	}
+	return newEtcdClient(stubs), nil
+}
+
+// EtcdNodes returns, sorted, the nodes on which the cluster's route finds an
+// etcd member. While the API server is down it returns those last known, whose
+// tunnels may still work.
+func (p *Pool) EtcdNodes(ctx context.Context, key types.NamespacedName) ([]string, error) {
+	r, err := p.use(key, remoteerr.Etcd)
+	if err != nil {
+		return nil, err
+	}
+	return r.etcd.Nodes(ctx)
+}

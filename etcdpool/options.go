@@ -1,0 +1,121 @@
+package etcdpool
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/go-logr/logr"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes/scheme"
+	"k8s.io/client-go/rest"
+
+	"github.com/goetcdpool/go-etcdpool/breaker"
+	"github.com/goetcdpool/go-etcdpool/internal/keeper"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+)
+
+// Options configure a pool. Only Credentials is required: every other zero
+// value is a production default.
+type Options struct {
+	// Credentials reads the Secrets, usually as a [kubeconfig.Secrets].
+	Credentials kubeconfig.Source
+
+	// Profile says where each cluster keeps its credentials and how its etcd is
+	// reached. The default is [Kubeadm].
+	Profile Profile
+	// ProfileFor, if set, chooses each cluster's profile in place of Profile.
+	// It runs before every read of the cluster's Secrets, concurrently for
+	// different clusters, and must return when ctx ends.
+	//
+	// It keeps the pool from dialling by returning an error from
+	// [remoteerr.New] with the reason NotReady or NotManaged, and makes it
+	// forget the cluster with Closed. Any other error leaves working
+	// connections alone. Call [Pool.Refresh] when its answer has changed.
+	ProfileFor func(ctx context.Context, cluster types.NamespacedName) (Profile, error)
+
+	// Scheme serves the controller-runtime clients. Default: client-go's.
+	Scheme *runtime.Scheme
+	// Logger gets a line for each change of state. Default: none.
+	Logger logr.Logger
+	// UserAgent defaults to client-go's, which names the program.
+	UserAgent string
+	// QPS and Burst limit the API requests to one cluster, over all its
+	// clients. Default: 20 and 30. A negative QPS is no limit.
+	QPS   float32
+	Burst int
+
+	// DialTimeout bounds making one connection, and reading one cluster's
+	// Secrets. Default: 10 s.
+	DialTimeout time.Duration
+	// APITimeout bounds an API call, other than a watch or a log. Default: 10 s.
+	APITimeout time.Duration
+	// EtcdTimeout bounds an etcd call, and each chunk of a snapshot. A
+	// defragmentation has until its context's deadline, or else 10 min.
+	// Default: 15 s.
+	EtcdTimeout time.Duration
+	// ProbeInterval is how often a quiet connection is checked. Default: 10 s.
+	ProbeInterval time.Duration
+	// ProbeTimeout is how long a connection may be silent before it is given
+	// up. Raise it for links that stall. Default: 5 s.
+	ProbeTimeout time.Duration
+	// RefreshInterval is how often the Secrets are read again, and a new
+	// connection is tried beside each working one, with nothing wrong.
+	// Default: 5 min.
+	RefreshInterval time.Duration
+	// RefreshQPS limits, over the whole pool, the refreshes that failures set
+	// off. Clusters that have just begun to fail have an allowance of the same
+	// size to themselves. Default: 10.
+	RefreshQPS float32
+	// Breaker tunes the breakers: one for each API server and etcd member.
+	Breaker breaker.Options
+}
+
+func (o Options) complete() (Options, error) {
+	if o.Credentials == nil {
+		return o, errors.New("Options.Credentials is nil: set it to kubeconfig.Secrets{Reader: ...}")
+	}
+	if secrets, ok := o.Credentials.(kubeconfig.Secrets); ok && secrets.Reader == nil {
+		return o, errors.New("Options.Credentials has no Reader: give it a client of the management cluster")
+	}
+	if err := o.Profile.route().validate(); err != nil {
+		return o, fmt.Errorf("Options.Profile.Route: %w", err)
+	}
+	if o.Scheme == nil {
+		o.Scheme = scheme.Scheme
+	}
+	o.UserAgent = cmp.Or(o.UserAgent, rest.DefaultKubernetesUserAgent())
+	o.QPS = cmp.Or(o.QPS, 20)
+	return o, errors.Join(
+		positive("Burst", &o.Burst, 30),
+		positive("DialTimeout", &o.DialTimeout, 10*time.Second),
+		positive("APITimeout", &o.APITimeout, 10*time.Second),
+		positive("EtcdTimeout", &o.EtcdTimeout, 15*time.Second),
+		positive("ProbeInterval", &o.ProbeInterval, 10*time.Second),
+		positive("ProbeTimeout", &o.ProbeTimeout, 5*time.Second),
+		positive("RefreshInterval", &o.RefreshInterval, 5*time.Minute),
+		positive("RefreshQPS", &o.RefreshQPS, 10),
+	)
+}
+
+// positive gives an unset option its default.
+func positive[T int | float32 | time.Duration](name string, option *T, fallback T) error {
+	if *option < 0 {
+		return fmt.Errorf("Options.%s is %v: it must be positive, or zero for the default of %v", name, *option, fallback)
+	}
+	*option = cmp.Or(*option, fallback)
+	return nil
+}
+
+func (o *Options) settings() keeper.Settings {
+	return keeper.Settings{
+		DialTimeout:   o.DialTimeout,
+		ProbeTimeout:  o.ProbeTimeout,
+		ProbeInterval: o.ProbeInterval,
+		DialInterval:  o.RefreshInterval,
+		Breaker:       o.Breaker,
+	}
+}

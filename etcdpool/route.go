@@ -1,0 +1,129 @@
+package etcdpool
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"strconv"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
+)
+
+// Route is the way to a cluster's etcd members: a [PortForward] or a [Direct].
+type Route interface {
+	validate() error
+	// follow makes the route the run's own.
+	follow(r *run)
+}
+
+// PortForward reaches each member through the API server, at a pod on the
+// member's node. It follows the pods as they come and go. The kubeconfig's user
+// must be allowed to list and watch them, and to get and create
+// pods/portforward.
+type PortForward struct {
+	// Namespace defaults to "kube-system".
+	Namespace string
+	// Selector is a label selector. Default: "component=etcd".
+	Selector string
+	// Port defaults to 2379.
+	Port int
+	// ServerName, if set, must be in each member's certificate. By default
+	// only its chain is verified: the API server has chosen the peer.
+	ServerName string
+}
+
+func (p PortForward) withDefaults() PortForward {
+	p.Namespace = cmp.Or(p.Namespace, "kube-system")
+	p.Selector = cmp.Or(p.Selector, "component=etcd")
+	p.Port = cmp.Or(p.Port, 2379)
+	return p
+}
+
+func (p PortForward) validate() error {
+	p = p.withDefaults()
+	if problems := validation.IsDNS1123Label(p.Namespace); len(problems) > 0 {
+		return fmt.Errorf("invalid namespace %q: %s", p.Namespace, problems[0])
+	}
+	if _, err := labels.Parse(p.Selector); err != nil {
+		return fmt.Errorf("invalid selector %q: %w", p.Selector, err)
+	}
+	if p.Port < 1 || p.Port > math.MaxUint16 {
+		return fmt.Errorf("invalid port %d", p.Port)
+	}
+	return nil
+}
+
+func (p PortForward) follow(r *run) { r.discover(p.withDefaults()) }
+
+// Direct reaches external or hosted etcd at its own addresses. It needs no
+// kubeconfig, and ignores the environment's proxy settings.
+type Direct struct {
+	// Endpoints lists each member once.
+	Endpoints []Endpoint
+	// ServerName is the name that each member's certificate must have.
+	// Default: the host in its address.
+	ServerName string
+	// Dial, if set, opens the sockets, for example through a bastion. It must
+	// return when ctx ends, and the connection must outlive ctx.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
+}
+
+// Endpoint is one member's address.
+type Endpoint struct {
+	// Address is "host:port" or "https://host:port".
+	Address string
+	// Node is the member's name in [Pool.EtcdNodes]. Default: "host:port".
+	Node string
+}
+
+func (d Direct) validate() error {
+	_, err := d.endpoints()
+	return err
+}
+
+func (d Direct) endpoints() ([]etcdconn.Endpoint, error) {
+	var endpoints []etcdconn.Endpoint
+	taken := map[string]bool{}
+	for i, e := range d.Endpoints {
+		address := strings.TrimSuffix(strings.TrimPrefix(strings.TrimSpace(e.Address), "https://"), "/")
+		host, err := hostOf(address)
+		if err != nil {
+			return nil, fmt.Errorf("endpoint %d: %w", i, err)
+		}
+		node := cmp.Or(e.Node, address)
+		if taken[node] {
+			return nil, fmt.Errorf("endpoint %d: %q is listed twice", i, node)
+		}
+		taken[node] = true
+		endpoints = append(endpoints, etcdconn.Endpoint{Node: node, Address: address, ServerName: cmp.Or(d.ServerName, host)})
+	}
+	return endpoints, nil
+}
+
+func hostOf(address string) (string, error) {
+	switch {
+	case strings.Contains(address, "@"):
+		return "", errors.New("the address holds a user name: etcd is reached with a client certificate")
+	case strings.Contains(address, "://"):
+		return "", fmt.Errorf("%q is not an https address: etcd is reached over TLS only", address)
+	}
+	host, port, err := net.SplitHostPort(address)
+	if number, _ := strconv.ParseUint(port, 10, 16); err != nil || host == "" || number == 0 {
+		return "", fmt.Errorf("%q is not host:port, such as etcd-0.example.com:2379", address)
+	}
+	return host, nil
+}
+
+func (d Direct) follow(r *run) {
+	r.stopDiscovery()
+	endpoints, _ := d.endpoints() // It has been validated.
+	r.directDial.Store(&d.Dial)
+	r.etcd.SetEndpoints(endpoints)
+}

@@ -1,0 +1,81 @@
+package etcdpool
+
+import (
+	"context"
+	"net"
+	"sync/atomic"
+
+	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
+	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
+	"github.com/goetcdpool/go-etcdpool/internal/keeper"
+)
+
+type dialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
+
+// run is the live part of a cluster: its credentials, its connections and all
+// that works for them. Its context's end stops everything.
+type run struct {
+	cluster *cluster
+	options *Options
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	stopped chan struct{}
+
+	api       *apiconn.Conn
+	etcd      *etcdconn.Conn
+	refresher refresher
+	observer  observer
+	discovery *discovery // the refresh loop owns it
+
+	// From the latest profile.
+	apiDial, directDial atomic.Pointer[dialFunc]
+	tunnelled           atomic.Bool
+}
+
+func newRun(c *cluster) *run {
+	p := c.pool
+	r := &run{cluster: c, options: &p.options, stopped: make(chan struct{})}
+	r.ctx, r.cancel = context.WithCancelCause(p.ctx)
+	r.refresher.init(r)
+	r.api = apiconn.New(r.ctx, apiconn.Config{
+		Settings:    r.options.settings(),
+		Hooks:       keeper.Hooks{Reread: r.refresher.soon, OnChange: func() { r.etcd.Notify() }},
+		Cluster:     c.key.String(),
+		CallTimeout: r.options.APITimeout,
+		QPS:         r.options.QPS,
+		Burst:       r.options.Burst,
+		UserAgent:   r.options.UserAgent,
+		Dialer:      func() dialFunc { return *r.apiDial.Load() },
+		OnLink:      r.onAPILink,
+	})
+	r.etcd = etcdconn.New(r.ctx, etcdconn.Config{
+		Settings:    r.options.settings(),
+		Hooks:       keeper.Hooks{Reread: r.refresher.soon, OnChange: r.observe},
+		Cluster:     c.key.String(),
+		CallTimeout: r.options.EtcdTimeout,
+		Dial:        r.dialMember,
+		Gate:        r.api.Refusal,
+	})
+	p.runs.Add(1)
+	context.AfterFunc(r.ctx, func() {
+		defer p.runs.Done()
+		defer close(r.stopped)
+		r.refresher.wait()
+		r.stopDiscovery()
+		r.etcd.Wait()
+		r.api.Wait()
+	})
+	return r
+}
+
+// transport serves the run's own requests, which do not count as use.
+func (r *run) transport() apiconn.Transport {
+	return func() (*apiconn.Conn, error) { return r.api, nil }
+}
+
+func (r *run) onAPILink(change apiconn.Change) {
+	if change.Replaced {
+		r.cluster.mapper.Reset()
+	}
+	r.observer.linked(change)
+}

@@ -1,0 +1,81 @@
+package apiconn
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net/http"
+	"strings"
+)
+
+type requestKind int
+
+const (
+	plainRequest requestKind = iota
+	watchRequest
+	logRequest
+)
+
+func kindOf(req *http.Request) requestKind {
+	if req.Method != http.MethodGet {
+		return plainRequest
+	}
+	if strings.Contains(req.URL.RawQuery, "watch=") {
+		if watch := req.URL.Query().Get("watch"); watch == "true" || watch == "1" {
+			return watchRequest
+		}
+	}
+	// /api/v1/namespaces/NAMESPACE/pods/NAME/log
+	if path := req.URL.Path; strings.HasSuffix(path, "/log") && strings.HasPrefix(path, "/api/") && strings.Count(path, "/") == 7 {
+		return logRequest
+	}
+	return plainRequest
+}
+
+// stream is the body of a response that has no time limit. A watch can be
+// resumed, so it ends cleanly when its session is retired or broken. A log
+// keeps a retired session open, and reports a break.
+type stream struct {
+	body   io.ReadCloser
+	caller context.Context
+	call   *call
+	kind   requestKind
+	cancel context.CancelCauseFunc
+}
+
+// own takes over the call until ctx, the request's context, ends.
+func (s *stream) own(ctx context.Context, c *Conn) {
+	_, pinned := ctx.Value(pinKey{}).(pin)
+	if !pinned {
+		c.streams.Add(1)
+	}
+	until := c.ctx
+	if s.kind == watchRequest {
+		until = s.call.Serving()
+	}
+	stop := context.AfterFunc(until, func() { s.cancel(nil) })
+	context.AfterFunc(ctx, func() {
+		stop()
+		s.call.Release()
+		if !pinned {
+			c.streams.Add(-1)
+		}
+	})
+}
+
+func (s *stream) Read(p []byte) (int, error) {
+	n, err := s.body.Read(p)
+	switch {
+	case err == nil, errors.Is(err, io.EOF):
+		return n, err
+	case s.kind == watchRequest:
+		return n, io.EOF
+	default:
+		return n, s.call.Explain(s.caller, err, true)
+	}
+}
+
+func (s *stream) Close() error {
+	s.cancel(nil)
+	return s.body.Close()
+}

@@ -1,0 +1,135 @@
+package etcdconn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// routedMaintenance sends the calls that concern one member to that member.
+type routedMaintenance struct {
+	clientv3.Maintenance
+	voters *Stubs
+}
+
+func (r routedMaintenance) Status(ctx context.Context, endpoint string) (*clientv3.StatusResponse, error) {
+	member, err := r.at(ctx, endpoint)
+	if err != nil {
+		return nil, err
+	}
+	return member.Status(ctx, endpoint)
+}
+
+func (r routedMaintenance) Defragment(ctx context.Context, endpoint string) (*clientv3.DefragmentResponse, error) {
+	member, err := r.at(ctx, endpoint)
+	if err != nil {
+		return nil, err
+	}
+	return member.Defragment(ctx, endpoint)
+}
+
+func (r routedMaintenance) HashKV(ctx context.Context, endpoint string, revision int64) (*clientv3.HashKVResponse, error) {
+	member, err := r.at(ctx, endpoint)
+	if err != nil {
+		return nil, err
+	}
+	return member.HashKV(ctx, endpoint, revision)
+}
+
+// MoveLeader asks the leader, and looks for it again if it has just changed.
+func (r routedMaintenance) MoveLeader(ctx context.Context, transferee uint64) (*clientv3.MoveLeaderResponse, error) {
+	for n := 1; ; n++ {
+		status, err := r.Maintenance.Status(ctx, "")
+		if err != nil {
+			return nil, err
+		}
+		if status.Leader == 0 {
+			return nil, rpctypes.ErrNoLeader
+		}
+		leader, err := r.withID(ctx, status.Leader)
+		if err != nil {
+			return nil, err
+		}
+		if resp, err := leader.MoveLeader(ctx, transferee); !errors.Is(err, rpctypes.ErrNotLeader) || n == 3 {
+			return resp, err
+		}
+	}
+}
+
+// at finds the one member that a node's name or a client URL stands for.
+func (r routedMaintenance) at(ctx context.Context, endpoint string) (clientv3.Maintenance, error) {
+	c, err := r.voters.resolve()
+	if err != nil {
+		return nil, err
+	}
+	v, err := c.known(ctx)
+	if err != nil {
+		return nil, err
+	}
+	address := hostPort(endpoint)
+	for _, m := range v.members {
+		if m.node == endpoint || address != "" && m.endpoint.Load().Address == address {
+			return r.on(ctx, c, m.node)
+		}
+	}
+
+	list, err := r.voters.Cluster.MemberList(ctx, clientv3.WithSerializable())
+	if err != nil {
+		return nil, err
+	}
+	var ids []uint64
+	for _, m := range list.Members {
+		if slices.ContainsFunc(m.GetClientURLs(), func(url string) bool { return hostPort(url) == address }) {
+			ids = append(ids, m.GetID())
+		}
+	}
+	if len(ids) != 1 {
+		return nil, fmt.Errorf("cluster %s: the endpoint %q stands for %d etcd members, not one: give a node's name or a member's own client URL",
+			c.Cluster, endpoint, len(ids))
+	}
+	return r.withID(ctx, ids[0])
+}
+
+func hostPort(url string) string { return strings.TrimSuffix(strings.TrimPrefix(url, "https://"), "/") }
+
+// withID finds the member that has reported an ID. It waits for those that are
+// being dialled.
+func (r routedMaintenance) withID(ctx context.Context, id uint64) (clientv3.Maintenance, error) {
+	c, err := r.voters.resolve()
+	if err != nil {
+		return nil, err
+	}
+	var node string
+	if err := c.Await(ctx, c.ctx, c.cfg.Patience(), "a connection to the member", c.changed.Next, func() (bool, error) {
+		dialing := false
+		for _, m := range c.view.Load().members {
+			if m.facts.Load().id == id {
+				node = m.node
+				return true, nil
+			}
+			dialing = dialing || m.Held() == nil && m.Refusal() == nil
+		}
+		if dialing {
+			return false, nil
+		}
+		return false, c.Errorf(remoteerr.Unreachable, "member %x is on none of the nodes that can be reached", id)
+	}); err != nil {
+		return nil, err
+	}
+	return r.on(ctx, c, node)
+}
+
+func (r routedMaintenance) on(ctx context.Context, c *Conn, node string) (clientv3.Maintenance, error) {
+	stubs, err := c.Stubs(ctx, r.voters.resolve, node)
+	if err != nil {
+		return nil, err
+	}
+	return stubs.Maintenance, nil
+}
