@@ -1,0 +1,10 @@
+// Package etcdadmin looks after the etcd of the clusters in a pool.
+//
+// [Admin.Inspect] asks every member about itself, in parallel, and returns a
+// [Report]. It tells a member that is known to be broken ([Unhealthy]) from one
+// that could not be asked ([Unknown]), so that a broken tunnel is never taken
+// for a reason to replace a machine.
+//
+// A report is plain data. Tests of code that acts on one can write it as a
+// literal.
+package etcdadmin
