@@ -1,0 +1,12 @@
+// Package kcpadapter wires an [etcdpool.Pool] into a controller-runtime manager.
+//
+// [NewPool] builds a pool that follows the management cluster's Secrets and
+// lives as long as the controllers do. [Result], or [Wrap] for a whole
+// reconciler, turns "the cluster is out of reach" into a quiet requeue, so that
+// a remote outage neither counts as a reconcile error nor builds up the
+// controller's backoff.
+//
+// The manager's user needs get on the clusters' Secrets. With list and watch as
+// well, a change is followed at once; without them, when a connection fails or
+// at the next periodic read.
+package kcpadapter

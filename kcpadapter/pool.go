@@ -1,0 +1,92 @@
+package kcpadapter
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+)
+
+// Options configure [NewPool]. The zero value suits production.
+type Options struct {
+	// Pool configures the pool itself. Its Credentials default to a
+	// [kubeconfig.Secrets], whose Reader defaults to the manager's API reader.
+	// Its Scheme and Logger default to the manager's.
+	Pool etcdpool.Options
+	// Namespaces limits the watch on Secrets, for a manager that may not list
+	// them everywhere. Secrets elsewhere are still read, but not watched.
+	// Default: all namespaces.
+	Namespaces []string
+}
+
+// NewPool returns a pool that the manager runs, whether it leads or not. The
+// pool can be used at once. The manager closes it after its controllers have
+// stopped; close it yourself only if the manager is never started.
+//
+// Once the manager has started, the pool hears of every change to a Secret. The
+// watch needs no label, ignores the selectors of the manager's cache, and holds
+// only names and versions. It never delays the manager: if it is forbidden, that
+// is logged once and it keeps trying in the background.
+func NewPool(mgr manager.Manager, options Options) (*etcdpool.Pool, error) {
+	poolOptions := options.Pool
+	if poolOptions.Credentials == nil {
+		poolOptions.Credentials = kubeconfig.Secrets{}
+	}
+	if secrets, ok := poolOptions.Credentials.(kubeconfig.Secrets); ok && secrets.Reader == nil {
+		secrets.Reader = mgr.GetAPIReader()
+		poolOptions.Credentials = secrets
+	}
+	if poolOptions.Scheme == nil {
+		poolOptions.Scheme = mgr.GetScheme()
+	}
+	if poolOptions.Logger.IsZero() {
+		poolOptions.Logger = mgr.GetLogger().WithName("etcdpool")
+	}
+
+	watches, err := newSecretWatches(mgr, options.Namespaces, poolOptions.Logger)
+	if err != nil {
+		return nil, fmt.Errorf("kcpadapter: %w", err)
+	}
+	poolOptions.Credentials = notingSource{poolOptions.Credentials, watches}
+	pool, err := etcdpool.New(poolOptions)
+	if err != nil {
+		return nil, err
+	}
+	if err := mgr.Add(&runnable{pool: pool, watches: watches, cache: readyCache{mgr.GetCache()}}); err != nil {
+		pool.Close()
+		return nil, fmt.Errorf("kcpadapter: adding the pool to the manager: %w", err)
+	}
+	return pool, nil
+}
+
+// runnable ties the pool's life to the manager's.
+type runnable struct {
+	pool    *etcdpool.Pool
+	watches []*secretWatch
+	cache   readyCache
+}
+
+// GetCache makes the manager count the pool among its caches: the one group
+// that runs without leadership and stops after all controllers.
+func (r *runnable) GetCache() cache.Cache { return r.cache }
+
+// Start blocks until ctx has ended and the pool is closed.
+func (r *runnable) Start(ctx context.Context) error {
+	defer r.pool.Close()
+	var wg sync.WaitGroup
+	for _, w := range r.watches {
+		wg.Go(func() { w.run(ctx, r.pool.SecretChanged) })
+	}
+	wg.Wait()
+	return nil
+}
+
+// readyCache gives the manager nothing to wait for before it starts controllers.
+type readyCache struct{ cache.Cache }
+
+func (readyCache) WaitForCacheSync(context.Context) bool { return true }
