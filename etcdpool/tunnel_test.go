@@ -1,0 +1,129 @@
+package etcdpool_test
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"net"
+	"testing"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+func (f *fixture) pod(i int) types.NamespacedName {
+	return types.NamespacedName{Namespace: "kube-system", Name: f.Node(i).Pod}
+}
+
+func TestTunnelsLastAndAreRedialled(t *testing.T) {
+	t.Parallel()
+	cluster := members(2)
+	cluster.APIServer = testutil.NewTestAPIServer(t, testutil.APIServerOptions{})
+	f := newFixture(t, cluster, impatient, func(o *etcdpool.Options) { o.Profile = etcdpool.Kubeadm() })
+	f.Node(1).Kubelet.RefuseWebSocket(true)
+	clients := f.allMembers()
+	served := func(i int) int { n := f.Node(i).Kubelet.Tunnels(); return n.WebSocket + n.SPDY }
+	read := func() {
+		t.Helper()
+		testutil.NoError(t, errors.Join(readEtcd(t.Context(), clients[0]), readEtcd(t.Context(), clients[1])))
+	}
+	wantEqual(t, "tunnels by WebSocket", f.Node(0).Kubelet.Tunnels().WebSocket, 1)
+	wantEqual(t, "tunnels by SPDY", f.Node(1).Kubelet.Tunnels().SPDY, 1)
+
+	time.Sleep(3 * short) // the time that passes is what is tested
+	read()
+	wantEqual(t, "tunnels", served(0)+served(1), 2)
+
+	testutil.NoError(t, f.API.Restart(t.Context()))
+	f.awaitMemberState(0, etcdpool.StateConnected)
+	f.awaitMemberState(1, etcdpool.StateConnected)
+	read()
+	wantEqual(t, "tunnels", served(0)+served(1), 4)
+}
+
+func TestOnlyTheDialerOrProxyKnowsTheWay(t *testing.T) {
+	t.Parallel()
+	for _, way := range []string{"dialer", "proxy"} {
+		t.Run(way, func(t *testing.T) {
+			t.Parallel()
+			closed := testutil.ClosedAddr(t)
+			var f *fixture
+			f = newFixture(t, members(1), func(o *etcdpool.Options) {
+				if way == "dialer" {
+					o.Profile.Dial = func(ctx context.Context, network, _ string) (net.Conn, error) {
+						return new(net.Dialer).DialContext(ctx, network, f.Relay().Addr())
+					}
+				}
+			})
+			k := f.Kubeconfig()
+			k.Server = "https://" + closed
+			if way == "proxy" {
+				proxy := testutil.NewTestProxy(t)
+				proxy.Route(closed, f.Relay().Addr())
+				k.ProxyURL = proxy.URL()
+			}
+			f.secrets.Set(f.kubeconfig(k))
+			testutil.NoError(t, errors.Join(readAPI(t.Context(), f.live()), readEtcd(t.Context(), f.etcd())))
+			wantEqual(t, "connections", f.Relay().Accepted(), 2)
+		})
+	}
+}
+
+func TestDialPod(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, members(1))
+	dial := func(pod types.NamespacedName, port int) (net.Conn, error) {
+		conn, err := f.pool.DialPod(t.Context(), f.Key, pod, port)
+		if err == nil {
+			t.Cleanup(func() { _ = conn.Close() })
+		}
+		return conn, err
+	}
+	buffer := make([]byte, 1)
+
+	config := testutil.Must(f.Etcd.CA().ClientTLS())
+	config.ServerName = "localhost"
+	testutil.NoError(t, tls.Client(testutil.Must(dial(f.pod(0), testutil.EtcdPort)), config).HandshakeContext(t.Context()))
+
+	wantReason(t, errOf(testutil.Must(dial(f.pod(0), 1)).Read(buffer)), remoteerr.Refused, "connection refused")
+	wantReason(t, errOf(dial(types.NamespacedName{Namespace: "kube-system", Name: "absent"}, 1)), remoteerr.TunnelFailed, `"absent" not found`)
+	if _, err := dial(f.pod(0), 0); err == nil || errors.Is(err, remoteerr.ErrConnection) {
+		t.Errorf("a bad port is the caller's mistake, and got %v", err)
+	}
+
+	held := testutil.Must(dial(f.pod(0), testutil.EtcdPort))
+	f.pool.Forget(f.Key)
+	wantReason(t, errOf(held.Read(buffer)), remoteerr.Closed)
+	testutil.EventuallyEqual(t, "sockets", f.Relay().Open, 0)
+}
+
+func TestCancellationEndsAWaitAtEveryStage(t *testing.T) {
+	t.Parallel()
+	for name, stall := range map[string]func(*fixture) *testutil.Relay{
+		"API server": (*fixture).Relay,
+		"upgrade":    func(f *fixture) *testutil.Relay { return f.Node(0).Kubelet.Relay },
+		"inner TLS":  func(f *fixture) *testutil.Relay { return f.Node(0).Member.Relay },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := newFixture(t, members(1), func(o *etcdpool.Options) { o.DialTimeout = time.Hour })
+			relay := stall(f)
+			relay.Freeze()
+			ctx, cancel := context.WithCancel(t.Context())
+			result := make(chan error)
+			go func() { result <- errOf(f.pool.Etcd(ctx, f.Key)) }()
+			testutil.EventuallyEqual(t, "the stalled dial", relay.Accepted, 1)
+			cancel()
+			wantEqual(t, "error", <-result, context.Canceled)
+
+			// The dial is the pool's, and goes on.
+			relay.Heal()
+			testutil.NoError(t, readEtcd(t.Context(), f.etcd()))
+			wantEqual(t, "tunnels", f.Node(0).Member.Relay.Accepted(), 1)
+		})
+	}
+}
