@@ -1,0 +1,62 @@
+package main
+
+import (
+	"context"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+)
+
+// interval is far shorter than an operator's would be, to keep the demo brisk.
+const interval = 100 * time.Millisecond
+
+// reconciler inspects each cluster's etcd. A ConfigMap stands in for the custom
+// resource that would describe a cluster.
+type reconciler struct {
+	client client.Client
+	pool   *etcdpool.Pool
+	admin  *etcdadmin.Admin
+	// record takes the place of writing a status.
+	record func(pass)
+}
+
+// pass is the outcome of one inspection.
+type pass struct {
+	began   time.Time
+	took    time.Duration
+	members []etcdadmin.Member
+	err     error
+}
+
+func addReconciler(mgr ctrl.Manager, record func(pass)) (*etcdpool.Pool, error) {
+	pool, err := kcpadapter.NewPool(mgr, kcpadapter.Options{})
+	if err != nil {
+		return nil, err
+	}
+	r := &reconciler{client: mgr.GetClient(), pool: pool, admin: etcdadmin.New(pool), record: record}
+	return pool, ctrl.NewControllerManagedBy(mgr).For(&corev1.ConfigMap{}).Complete(kcpadapter.Wrap(r))
+}
+
+func (r *reconciler) Reconcile(ctx context.Context, req ctrl.Request) (ctrl.Result, error) {
+	if err := r.client.Get(ctx, req.NamespacedName, &corev1.ConfigMap{}); apierrors.IsNotFound(err) {
+		r.pool.Forget(req.NamespacedName)
+		return ctrl.Result{}, nil
+	} else if err != nil {
+		return ctrl.Result{}, err
+	}
+
+	p := pass{began: time.Now()}
+	report, err := r.admin.Inspect(ctx, req.NamespacedName)
+	if p.took, p.err = time.Since(p.began), err; err == nil {
+		p.members = report.Members
+	}
+	r.record(p)
+	return ctrl.Result{RequeueAfter: interval}, err
+}
