@@ -52,6 +52,7 @@ func (d *demo) create(ctx context.Context) error {
 
 func (d *demo) stopMember(ctx context.Context) error {
 	d.cluster.Node(1).Member.Stop()
+	d.say("it has shut down")
 	p, err := d.awaitHealthy(ctx, "cp-1", "cp-3")
 	if err != nil {
 		return err
