@@ -48,7 +48,7 @@ func (r *run) discover(route PortForward) {
 		return
 	}
 	r.stopDiscovery()
-	core, err := corev1client.NewForConfigAndClient(r.transport().Client(r.options.UserAgent))
+	core, err := corev1client.NewForConfigAndClient(r.api.Transport().Client(r.options.UserAgent))
 	if err != nil {
 		r.etcd.SetRouteError(err)
 		return

@@ -56,10 +56,7 @@ func (r *run) react(link *apiconn.Change) {
 	rotated := credentials != o.credentials
 	o.last, o.credentials = now, credentials
 
-	switch {
-	case link != nil && link.Replaced && r.tunnelled.Load():
-		r.etcd.Replaced()
-	case link != nil && link.Moved:
+	if link != nil && link.Moved && !link.Replaced {
 		r.etcd.Moved()
 	}
 	if now.State.Up() && (link != nil || rotated || !before.State.Up() || before.State == StateDegraded && now.State == StateConnected) {

@@ -32,9 +32,11 @@ func unknownAuthority(err error) bool {
 }
 
 // serve puts a handler where the fixture's API server was.
-func (f *fixture) serve(handler http.HandlerFunc) {
+func (f *fixture) serve(handler http.HandlerFunc) { f.serveWith(true, handler) }
+
+func (f *fixture) serveWith(http2 bool, handler http.HandlerFunc) {
 	server := httptest.NewUnstartedServer(handler)
-	server.EnableHTTP2 = true
+	server.EnableHTTP2 = http2
 	server.TLS = testutil.Must(f.API.CA.ClientTLS())
 	server.TLS.Certificates[0] = testutil.Must(f.API.CA.Server()).TLS()
 	server.StartTLS()

@@ -38,7 +38,8 @@ type refresher struct {
 
 	// The loop's own.
 	failures int
-	due      time.Time // of the periodic read
+	retry    *time.Timer // of a read that failed
+	due      time.Time   // of the periodic read
 }
 
 // material is the latest that was read of one kind of credentials.
@@ -51,6 +52,7 @@ type material[T any] struct {
 func (f *refresher) init(r *run) {
 	f.run = r
 	f.loop = task.NewLoop(r.ctx, f.step)
+	f.retry = time.AfterFunc(task.Never, func() { f.soon() })
 	f.allowance = rate.NewLimiter(rate.Every(r.options.Breaker.Backoff(1)), 2)
 	f.due = time.Now().Add(task.Jitter(r.options.RefreshInterval))
 }
@@ -79,27 +81,23 @@ func (f *refresher) now() {
 func (f *refresher) soon() <-chan struct{} {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.loop.Within(f.book(0))
-}
-
-// book returns the delay of a live read that is to come after at least d.
-// f.mu must be held.
-func (f *refresher) book(d time.Duration) time.Duration {
-	if now := time.Now(); f.booked.IsZero() {
+	if now := time.Now(); f.booked.IsZero() && f.run.ctx.Err() == nil {
 		again := now.Sub(f.lastAsked) < 2*f.run.options.Breaker.Backoff(64)
-		f.booked = now.Add(max(d, f.allowance.Reserve().Delay(), f.run.cluster.pool.rereads.reserve(again)))
+		f.booked = now.Add(max(f.allowance.Reserve().Delay(), f.run.cluster.pool.rereads.reserve(again)))
 		f.live, f.lastAsked = true, f.booked
 	}
-	return time.Until(f.booked)
+	return f.loop.Within(time.Until(f.booked))
 }
 
 func (f *refresher) wait() {
 	f.loop.Wait()
+	f.retry.Stop()
 	f.run.cluster.pool.secrets.set(f, nil)
 }
 
 func (f *refresher) step(ctx context.Context) time.Duration {
 	options := f.run.options
+	f.retry.Stop()
 	f.mu.Lock()
 	live := f.live || !time.Now().Before(f.due)
 	f.live, f.booked = false, time.Time{}
@@ -126,9 +124,8 @@ func (f *refresher) step(ctx context.Context) time.Duration {
 	if gated(failure) {
 		return min(next, backoff) // No Secret is read.
 	}
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return min(next, f.book(backoff))
+	f.retry.Reset(backoff)
+	return next
 }
 
 // gated reports whether the cluster is not to be dialled, through no fault.

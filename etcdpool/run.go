@@ -68,14 +68,12 @@ func newRun(c *cluster) *run {
 	return r
 }
 
-// transport serves the run's own requests, which do not count as use.
-func (r *run) transport() apiconn.Transport {
-	return func() (*apiconn.Conn, error) { return r.api, nil }
-}
-
 func (r *run) onAPILink(change apiconn.Change) {
 	if change.Replaced {
 		r.cluster.mapper.Reset()
+		if r.tunnelled.Load() {
+			r.etcd.Replaced()
+		}
 	}
 	r.observer.linked(change)
 }

@@ -124,7 +124,11 @@ func (s *session) send(req *http.Request) (*http.Response, error) {
 		target.Path = prefix + target.Path
 	}
 	req.URL, req.Host = &target, ""
-	return s.login.Load().roundTrip.RoundTrip(req)
+	resp, err := s.login.Load().roundTrip.RoundTrip(req)
+	if err == nil && resp.Close && resp.ProtoMajor == 1 {
+		s.disposable.Store(true)
+	}
+	return resp, err
 }
 
 // Close closes all sockets.

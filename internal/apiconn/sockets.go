@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/keeper"
@@ -27,6 +28,9 @@ type sockets struct {
 	ctx      context.Context
 	end      context.CancelFunc
 	lastRead task.Stamp
+	// disposable is set once the server has shown that it closes sockets after
+	// a response. Having none is then normal.
+	disposable atomic.Bool
 
 	mu      sync.Mutex
 	open    map[*socket]struct{}
@@ -68,7 +72,7 @@ func (s *sockets) change(edit func()) bool {
 		return false
 	}
 	edit()
-	over := len(s.open)+s.dialing == 0
+	over := len(s.open)+s.dialing == 0 && !s.disposable.Load()
 	if over {
 		s.end()
 	}

@@ -20,6 +20,9 @@ import (
 // function that finds the cluster's current Conn.
 type Transport func() (*Conn, error)
 
+// Transport returns a transport on this Conn alone, for the pool's own requests.
+func (c *Conn) Transport() Transport { return func() (*Conn, error) { return c, nil } }
+
 // Client returns what client-go needs to build clients on the transport.
 func (t Transport) Client(userAgent string) (*rest.Config, *http.Client) {
 	// One made-up host serves all clusters, because client-go's metrics keep a
@@ -64,7 +67,11 @@ func (c *Conn) roundTrip(req *http.Request) (*http.Response, error) {
 		if err != nil {
 			return nil, err
 		}
-		return c.attempt(call, req, kind, pinned.timeout)
+		resp, err := c.attempt(call, req, kind, pinned.timeout)
+		if err != nil {
+			return nil, err
+		}
+		return resp, nil
 	}
 
 	for n := 1; ; n++ {
@@ -72,21 +79,29 @@ func (c *Conn) roundTrip(req *http.Request) (*http.Response, error) {
 		if err != nil {
 			return nil, err
 		}
+		login := call.Link.login.Load()
 		resp, err := c.attempt(call, req, kind, c.cfg.CallTimeout)
 		failure, failed := remoteerr.Find(err)
 		if !failed {
 			return resp, err
+		}
+		if resp != nil {
+			// If the probe passes with the same credentials, the 401 came from
+			// behind the API server: a webhook, a kubelet or a proxied service.
+			if c.pause(ctx, c.Suspect()); c.Held() == call.Held && call.Link.login.Load() == login && ctx.Err() == nil {
+				return resp, nil
+			}
 		}
 		repeatable := !failure.MaybeSent || req.Method == http.MethodGet
 		if !repeatable || n == maxAttempts || errors.Is(err, context.DeadlineExceeded) || !rewind(&req) {
 			return nil, err
 		}
 		// Let the keeper find out what is wrong, and mend it if it can.
-		if call.Serving().Err() == nil {
+		if call.Serving().Err() == nil && resp == nil {
 			if n > 1 {
 				return nil, err
 			}
-			if failure.MaybeSent || failure.Reason == remoteerr.Unauthorized {
+			if failure.MaybeSent {
 				c.pause(ctx, c.Suspect())
 			} else {
 				c.pause(ctx, c.Verify())
@@ -140,7 +155,8 @@ func rewind(req **http.Request) bool {
 }
 
 // attempt sends a request once. Unless it is a stream, the response's body is
-// read here: client-go would log a failure to read it, and lose its type.
+// read here: client-go would log a failure to read it, and lose its type. A
+// 401 is returned both as a response and as an error.
 func (c *Conn) attempt(call *call, req *http.Request, kind requestKind, timeout time.Duration) (*http.Response, error) {
 	var sent atomic.Bool
 	ctx, cancel := context.WithCancelCause(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{
@@ -172,8 +188,9 @@ func (c *Conn) attempt(call *call, req *http.Request, kind requestKind, timeout 
 			err = context.Cause(ctx)
 		}
 		if remoteerr.Classify(err) == remoteerr.Unauthorized {
-			sent.Store(false)
 			c.cfg.Reread()
+			call.Abandon()
+			return resp, call.Explain(req.Context(), err, false)
 		}
 		return nil, call.Fail(req.Context(), err, sent.Load())
 	}

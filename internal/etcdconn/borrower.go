@@ -79,7 +79,22 @@ func (w watcher) Watch(ctx context.Context, key string, options ...clientv3.OpOp
 }
 
 func (w watcher) RequestProgress(ctx context.Context) error {
-	return w.currentWatcher().RequestProgress(ctx)
+	w.mu.Lock()
+	unused := w.watcher == nil
+	w.mu.Unlock()
+	c, err := w.stubs.resolve()
+	if err != nil || unused { // clientv3 would open a stream, and keep it.
+		return err
+	}
+	if _, err := c.choose(ctx, w.stubs.node, nil); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.cfg.CallTimeout)
+	defer cancel()
+	if err = w.currentWatcher().RequestProgress(ctx); ctx.Err() != nil && err != nil {
+		return c.GaveUp(ctx, "the watch stream")
+	}
+	return err
 }
 
 type lastingWatchClient struct {

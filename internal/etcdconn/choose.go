@@ -47,7 +47,8 @@ func (c *Conn) known(ctx context.Context) (*view, error) {
 		}
 		return false, nil
 	}
-	return v, c.Await(ctx, c.ctx, c.cfg.Patience(), "the list of members", c.changed.Next, try)
+	err := c.Await(ctx, c.ctx, c.cfg.Patience(), "the list of members", c.changed.Next, try)
+	return v, err
 }
 
 // choose returns a node's member, or the best voter that is not among those

@@ -152,11 +152,16 @@ func (c *Conn) SetRouteError(err error) { c.update(func(v *view) { v.routeErr = 
 // Moved replaces all tunnels, since the API server is now reached another way.
 func (c *Conn) Moved() { c.update(func(*view) { c.moves++ }) }
 
-// Replaced accepts whichever etcd cluster answers next, and ends the watches
-// and leases on the old one.
+// Replaced drops all members, with their calls, watches and leases, since the
+// route now leads to another cluster. Callers wait for the next SetEndpoints.
 func (c *Conn) Replaced() {
+	c.update(func(v *view) {
+		for _, m := range v.members {
+			m.end(m.Errorf(remoteerr.Closed, "the key now names another cluster"))
+		}
+		v.members, v.known, v.routeErr = nil, false, nil
+	})
 	c.history.reset(c, 0)
-	c.Moved()
 }
 
 // Retry skips the backoff of tunnelled members that are down.

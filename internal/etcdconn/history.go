@@ -58,8 +58,5 @@ func (h *history) restart(c *Conn, cluster uint64) {
 	h.cluster.Store(cluster)
 	for _, m := range c.view.Load().members {
 		m.revision.Store(0)
-		if cluster == 0 {
-			m.facts.Store(&facts{})
-		}
 	}
 }

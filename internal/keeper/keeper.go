@@ -67,7 +67,8 @@ type Config[C Credentials, L Link] struct {
 	// Open dials and makes one authenticated call. The link calls lost when
 	// it breaks.
 	Open func(ctx context.Context, credentials C, lost func(error)) (L, error)
-	// OnLink is called before a new link serves anyone.
+	// OnLink is called before a new link serves anyone, and after the old one
+	// has stopped.
 	OnLink func(L)
 
 	// Absorb, if set, may move next's credentials into current and report
@@ -108,6 +109,7 @@ type Keeper[C Credentials, L Link] struct {
 	// The loop's own.
 	nextProbe, nextDial time.Time
 	failedDials         int // in a row, beside a working link
+	stillborn           int // links in a row that broke as soon as they were made
 }
 
 // New returns a keeper that lives until ctx ends. The cause of that, a
@@ -149,6 +151,9 @@ func (k *Keeper[C, L]) Withdraw(cause *Error) {
 	k.mu.Lock()
 	k.current, k.candidate, k.status.Rejected = none, none, nil
 	k.withdrawn.Store(k.cfg.Blame(cause))
+	if held := k.held.Load(); held != nil {
+		held.close(cause) // An Offer may come before the loop's next step.
+	}
 	k.loop.Restart()
 	k.mu.Unlock()
 	k.changed.Broadcast()

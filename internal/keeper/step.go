@@ -13,6 +13,9 @@ import (
 // credentials are read again. If that finds newer ones, they see no failure.
 const rereadWait = time.Second
 
+// stillbornAge is the life of a link that was no use to anyone.
+const stillbornAge = 5 * time.Millisecond
+
 // step does whatever is due and returns the time until the next thing is. Its
 // context ends early when its input has changed, and then it concludes nothing.
 func (k *Keeper[C, L]) step(ctx context.Context) time.Duration {
@@ -80,7 +83,16 @@ func (k *Keeper[C, L]) suspend(cause *Error) {
 // connect makes a link where there is none. It reports false if the gate is shut.
 func (k *Keeper[C, L]) connect(ctx context.Context, current, candidate C) bool {
 	var none C
-	k.drop(errReplaced)
+	if old := k.held.Swap(nil); old != nil {
+		old.retire() // If it is only draining, its calls finish.
+		if k.stillborn++; time.Since(old.opened) > stillbornAge {
+			k.stillborn = 0
+		} else if k.stillborn > 3 {
+			k.stillborn = 0
+			k.goDown(ctx, k.cfg.Errorf(remoteerr.Unreachable, "the server closes each connection as soon as it is made"), candidate)
+			return true
+		}
+	}
 	shut := k.gate()
 	if shut == nil {
 		won := k.race(ctx, current, candidate)
@@ -251,6 +263,9 @@ func (k *Keeper[C, L]) redial(ctx context.Context, held *Held[L], current, candi
 	}
 }
 
+// Backoff returns the wait after the nth failure in a row.
+func (k *Keeper[C, L]) Backoff(n int) time.Duration { return k.cfg.Breaker.Backoff(n) }
+
 func (k *Keeper[C, L]) backOff() {
 	k.failedDials++
 	k.nextDial = time.Now().Add(k.cfg.Breaker.Backoff(k.failedDials))
@@ -288,13 +303,14 @@ func (k *Keeper[C, L]) install(next *Held[L], credentials C) {
 	if old != nil && k.cfg.Absorb != nil && k.cfg.Absorb(old.Link, next.Link) {
 		next.close(errReplaced)
 	} else {
+		if old := k.held.Load(); old != nil {
+			old.retire()
+		}
 		k.cfg.OnLink(next.Link)
 		k.suspect.Store(false)
 		k.breaker.Reset()
-		if old := k.held.Swap(next); old != nil {
-			old.retire()
-		}
-		if next.alive.Err() != nil { // it broke before anyone would have noticed
+		k.held.Store(next)
+		if next.serving.Err() != nil { // it broke before anyone would have noticed
 			k.loop.Within(k.cfg.Breaker.Backoff(1))
 		}
 	}
