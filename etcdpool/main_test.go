@@ -181,11 +181,11 @@ func hasReason(err error, want remoteerr.Reason, parts ...string) error {
 	return nil
 }
 
-func wantReason(t *testing.T, err error, want remoteerr.Reason, parts ...string) *remoteerr.RemoteClusterConnectionError {
+func wantReason(t *testing.T, err error, want remoteerr.Reason, parts ...string) remoteerr.RemoteClusterConnectionError {
 	t.Helper()
 	testutil.NoError(t, hasReason(err, want, parts...))
 	failure, _ := remoteerr.Find(err)
-	return failure
+	return *failure
 }
 
 func wantEqual[T comparable](t *testing.T, what string, got, want T) {

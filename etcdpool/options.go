@@ -104,7 +104,7 @@ func (o Options) complete() (Options, error) {
 // positive gives an unset option its default.
 func positive[T int | float32 | time.Duration](name string, option *T, fallback T) error {
 	if *option < 0 {
-		return fmt.Errorf("Options.%s is %v: it must be positive, or zero for the default of %v", name, *option, fallback)
+		return fmt.Errorf("the option %s is %v: it must be positive, or zero for the default of %v", name, *option, fallback)
 	}
 	*option = cmp.Or(*option, fallback)
 	return nil

@@ -45,7 +45,7 @@ func TestKeptClientsFailFastAndHeal(t *testing.T) {
 	f.awaitMemberState(0, etcdpool.StateDown)
 	for name, call := range calls {
 		if failure := wantReason(t, call(), remoteerr.Refused); !failure.BreakerOpen || failure.MaybeSent || failure.Target != remoteerr.APIServer {
-			t.Errorf("%s: got %+v", name, *failure)
+			t.Errorf("%s: got %+v", name, failure)
 		}
 	}
 	testutil.Eventually(t, "several trials", func() error {

@@ -35,7 +35,7 @@ func (s *session) identify(ctx context.Context) (types.UID, error) {
 			UID types.UID `json:"uid"`
 		} `json:"metadata"`
 	}
-	resp, body, err := s.get(ctx, "/api/v1/namespaces/kube-system?resourceVersion=0")
+	resp, body, err := s.get(ctx, "/api/v1/namespaces/kube-system?resourceVersion=0") //nolint:bodyclose // get does.
 	switch {
 	case err != nil:
 		return "", err
@@ -57,7 +57,7 @@ func (s *session) revision(ctx context.Context) (uint64, error) {
 	var list struct {
 		Metadata metav1.ListMeta `json:"metadata"`
 	}
-	_, body, err := s.get(ctx, "/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system")
+	_, body, err := s.get(ctx, "/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system") //nolint:bodyclose // get does.
 	if err != nil {
 		return 0, err
 	}

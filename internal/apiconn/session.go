@@ -85,7 +85,7 @@ func (c *Conn) newSession(credentials Credentials, lost func(error)) (*session, 
 		s.path += " " + via.String()
 	}
 	s.transport = &http.Transport{
-		DialContext:         s.sockets.dialContext,
+		DialContext:         s.dialContext,
 		Proxy:               proxy,
 		TLSClientConfig:     tlsConfig,
 		TLSHandshakeTimeout: c.cfg.DialTimeout + c.cfg.ProbeTimeout, // the dial's own limit comes first
@@ -133,6 +133,6 @@ func (s *session) send(req *http.Request) (*http.Response, error) {
 
 // Close closes all sockets.
 func (s *session) Close() {
-	s.sockets.close()
+	s.closeAll()
 	s.transport.CloseIdleConnections()
 }

@@ -87,7 +87,7 @@ func (s *sockets) change(edit func()) bool {
 // LastRead is when any socket last received a byte.
 func (s *sockets) LastRead() time.Time { return s.lastRead.Time() }
 
-func (s *sockets) close() {
+func (s *sockets) closeAll() {
 	s.mu.Lock()
 	s.end()
 	open := slices.Collect(maps.Keys(s.open))

@@ -9,7 +9,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// AnyVoter, in place of a node, lets the Conn choose the member.
+// AnyVoter stands in place of a node, and lets the Conn choose the member.
 const AnyVoter = ""
 
 // Nodes returns the sorted nodes of the members, once the route has named them.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -80,8 +81,7 @@ func (m *member) invoke(caller context.Context, call *call, u unary, limit time.
 	defer cancel()
 
 	var sentTo peer.Peer // stays empty if no stream was opened
-	options := append(u.options[:len(u.options):len(u.options)], grpc.Peer(&sentTo))
-	err := call.Link.grpc.Invoke(ctx, u.method, u.request, u.reply, options...)
+	err := call.Link.grpc.Invoke(ctx, u.method, u.request, u.reply, append(slices.Clip(u.options), grpc.Peer(&sentTo))...)
 	if err == nil || answered(err) {
 		call.Answered()
 		if err == nil {

@@ -42,7 +42,7 @@ func handshake(ctx context.Context, raw net.Conn, c credentials, lost func(error
 		DynamicRecordSizingDisabled: true,
 	}
 	if config.ServerName == "" {
-		config.InsecureSkipVerify = true //nolint:gosec // VerifyConnection checks the chain.
+		config.InsecureSkipVerify = true // VerifyConnection checks the chain.
 		config.VerifyConnection = func(state tls.ConnectionState) error { return verifyChain(state, config.RootCAs) }
 	}
 	conn := tls.Client(raw, config)
