@@ -81,8 +81,8 @@ func (o Options) complete() (Options, error) {
 	if secrets, ok := o.Credentials.(kubeconfig.Secrets); ok && secrets.Reader == nil {
 		return o, errors.New("Options.Credentials has no Reader: give it a client of the management cluster")
 	}
-	if err := o.Profile.route().validate(); err != nil {
-		return o, fmt.Errorf("Options.Profile.Route: %w", err)
+	if err := o.Profile.validate(); err != nil {
+		return o, fmt.Errorf("Options.Profile: %w", err)
 	}
 	if o.Scheme == nil {
 		o.Scheme = scheme.Scheme

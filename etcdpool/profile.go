@@ -2,7 +2,10 @@ package etcdpool
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"net"
+	"os"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -24,6 +27,10 @@ type Profile struct {
 	Certificate kubeconfig.CertificateOptions
 	// Policy says what a kubeconfig may do beyond carrying credentials.
 	Policy kubeconfig.Policy
+	// InCluster says that this is the cluster that the operator runs in. Its
+	// API server is then reached at the in-cluster address, past any load
+	// balancer and proxy, and still with the kubeconfig's credentials and CA.
+	InCluster bool
 	// Dial, if set, opens every socket to the API server or its proxy, those
 	// of tunnels included. It must return when ctx ends, and the connection
 	// must outlive ctx.
@@ -33,6 +40,45 @@ type Profile struct {
 // Kubeadm is the profile of Cluster API's kubeadm control plane: its Secrets,
 // and a port-forward to each static etcd pod.
 func Kubeadm() Profile { return Profile{} }
+
+// RKE2 is the profile of Cluster API's RKE2 control plane. The client
+// certificate is minted from the server CA in <cluster>-etcd, and members must
+// have a certificate for "localhost".
+func RKE2() Profile {
+	return Profile{Layout: mintOnly, Route: PortForward{ServerName: "localhost"}}
+}
+
+// K3s is the profile of Cluster API's k3s control plane with embedded etcd,
+// which is reached through the pods labelled app=etcd-proxy. The client
+// certificate is minted from the server CA in <cluster>-etcd.
+func K3s() Profile {
+	return Profile{Layout: mintOnly, Route: PortForward{Selector: "app=etcd-proxy"}}
+}
+
+func mintOnly(cluster types.NamespacedName) kubeconfig.Layout {
+	layout := kubeconfig.ClusterAPILayout(cluster)
+	layout.EtcdClientCert, layout.EtcdClientKey = kubeconfig.Item{}, kubeconfig.Item{}
+	return layout
+}
+
+func (p *Profile) validate() error {
+	if err := p.route().validate(); err != nil {
+		return fmt.Errorf("its Route: %w", err)
+	}
+	if p.InCluster && p.server() == "" {
+		return errors.New("InCluster is set, and KUBERNETES_SERVICE_HOST or KUBERNETES_SERVICE_PORT is not: this process is not in a pod")
+	}
+	return nil
+}
+
+// server returns the address that replaces the kubeconfig's, if any.
+func (p *Profile) server() string {
+	host, port := os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("KUBERNETES_SERVICE_PORT")
+	if !p.InCluster || host == "" || port == "" {
+		return ""
+	}
+	return "https://" + net.JoinHostPort(host, port)
+}
 
 func (p *Profile) layout(cluster types.NamespacedName) kubeconfig.Layout {
 	if p.Layout == nil {

@@ -171,7 +171,7 @@ func (f *refresher) read(ctx context.Context, live bool) *keeper.Error {
 
 	if f.wantAPI.Load() {
 		failure = f.api.load(ctx, r.api.Subject, confirmed(loader, kubeconfig.Loader.API), r.api.Withdraw, func(api *kubeconfig.API) {
-			r.api.Offer(apiconn.Credentials{Kubeconfig: api})
+			r.api.Offer(apiconn.Credentials{Kubeconfig: api, Server: profile.server()})
 		})
 	}
 	if wantEtcd {
@@ -189,8 +189,8 @@ func (f *refresher) profile(ctx context.Context) (Profile, *keeper.Error) {
 	}
 	profile, err := r.options.ProfileFor(ctx, r.cluster.key)
 	if err == nil {
-		if err = profile.route().validate(); err != nil {
-			return profile, r.api.Errorf(remoteerr.CredentialsInvalid, "the route from ProfileFor: %w", err)
+		if err = profile.validate(); err != nil {
+			return profile, r.api.Errorf(remoteerr.CredentialsInvalid, "the profile from ProfileFor: %w", err)
 		}
 		return profile, nil
 	}
