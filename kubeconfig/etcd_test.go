@@ -293,3 +293,15 @@ func FuzzPEM(f *testing.F) {
 		}
 	})
 }
+
+func TestASignersChainIsRenewedBeforeItsIntermediateExpires(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		root := issue("root", nil, asCA)
+		middle := issue("middle", root, asCA, func(c *x509.Certificate) { c.NotAfter = time.Now().Add(3 * time.Hour) })
+		l := loader(store{caSecret: pair(root.crt(), "")})
+		l.Certificate.Signer = signWith(middle)
+		if got := time.Until(must(l.Etcd(t.Context(), nil)).RenewAt()); got != 2*time.Hour {
+			t.Errorf("renewed in %v, want 2h", got)
+		}
+	})
+}

@@ -171,7 +171,11 @@ func (l *etcdLoad) minted(ctx context.Context, ca *authority) (*Etcd, error) {
 	}
 	etcd := l.build(content, chain, key)
 	etcd.fromCAKey = ca != nil
-	etcd.renewAt = now.Add(chain[0].NotAfter.Sub(now) / 3 * 2)
+	end := chain[0].NotAfter
+	if ca == nil {
+		end = chainExpiry(chain) // A Signer may have a newer intermediate by then.
+	}
+	etcd.renewAt = now.Add(end.Sub(now) / 3 * 2)
 	return etcd, nil
 }
 
