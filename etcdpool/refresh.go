@@ -143,7 +143,9 @@ func (f *refresher) read(ctx context.Context, live bool) *keeper.Error {
 			return nil
 		}
 		f.api.fail(failure, r.api.Withdraw)
-		f.etcd.fail(failure, r.etcd.Withdraw)
+		forEtcd := *failure
+		forEtcd.Target = remoteerr.Etcd
+		f.etcd.fail(&forEtcd, r.etcd.Withdraw)
 		return failure
 	}
 
@@ -174,7 +176,12 @@ func (f *refresher) read(ctx context.Context, live bool) *keeper.Error {
 			r.api.Offer(apiconn.Credentials{Kubeconfig: api, Server: profile.server()})
 		})
 	}
-	if wantEtcd {
+	if r.discovery != nil && f.api.newest.Load() == nil {
+		// Tunnels must not outlive the kubeconfig that opened them.
+		if refusal := r.api.Refusal(); refusal != nil {
+			r.etcd.Withdraw(refusal)
+		}
+	} else if wantEtcd {
 		if etcdFailure := f.etcd.load(ctx, r.etcd.Subject, confirmed(loader, kubeconfig.Loader.Etcd), r.etcd.Withdraw, r.etcd.Offer); failure == nil {
 			failure = etcdFailure
 		}

@@ -122,7 +122,6 @@ func (c *Conn) Offer(credentials *kubeconfig.Etcd) {
 // Withdraw takes the credentials away and closes all connections.
 func (c *Conn) Withdraw(cause *keeper.Error) {
 	blamed := c.Blame(cause)
-	blamed.Target = remoteerr.Etcd
 	c.update(func(v *view) { c.credentials, v.withdrawn = nil, blamed })
 }
 
