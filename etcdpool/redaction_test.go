@@ -34,7 +34,7 @@ type leakHunt struct {
 // hide notes a credential as it is, as fmt prints bytes, and as base64 at each
 // of the three offsets that it can have in a longer text.
 func (h *leakHunt) hide(what, secret string) {
-	forms := []string{secret, fmt.Sprintf("%x", secret), strings.Trim(fmt.Sprint([]byte(secret)), "[]"),
+	forms := []string{secret, fmt.Sprintf("%x", secret), strings.Trim(fmt.Sprintf("%d", []byte(secret)), "[]"),
 		strings.TrimSuffix(strings.TrimPrefix(fmt.Sprintf("%#v", []byte(secret)), "[]byte{"), "}")}
 	for offset := range 3 {
 		rest := secret[offset:]
@@ -77,7 +77,7 @@ func TestNoCredentialIsEverShown(t *testing.T) {
 	// klog's logger is global and unguarded, so the test has a process to itself.
 	const alone = "ETCDPOOL_TEST_ALONE"
 	if os.Getenv(alone) == "" {
-		child := exec.CommandContext(t.Context(), testutil.Must(os.Executable()), "-test.run=^"+t.Name()+"$", "-test.timeout=3m", "-test.v") //nolint:gosec // This program.
+		child := exec.CommandContext(t.Context(), testutil.Must(os.Executable()), "-test.run=^"+t.Name()+"$", "-test.timeout=3m", "-test.v")
 		child.Env = append(os.Environ(), alone+"=1")
 		if out, err := child.CombinedOutput(); err != nil || !strings.Contains(string(out), "--- PASS: "+t.Name()) {
 			t.Fatalf("%v:\n%s", err, out)
