@@ -1,6 +1,8 @@
 package etcdpool
 
 import (
+	"cmp"
+	"context"
 	"sync"
 	"sync/atomic"
 
@@ -8,33 +10,42 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/goetcdpool/go-etcdpool/internal/apicache"
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // cluster is what callers' clients hold on to. It has no socket or goroutine:
-// those belong to its run.
+// those belong to its run, which ends if it is idle and starts again on use.
 type cluster struct {
-	pool *Pool
-	key  types.NamespacedName
-	run  atomic.Pointer[run]
+	pool  *Pool
+	key   types.NamespacedName
+	run   atomic.Pointer[run]
+	owned atomic.Bool // by a call of Connect
 
-	mapper     *apiconn.Mapper
-	liveClient func() (client.Client, error)
-	clientset  func() (*kubernetes.Clientset, error)
+	mapper             *apiconn.Mapper
+	cache              *apicache.Cache
+	client, liveClient func() (client.Client, error)
+	clientset          func() (*kubernetes.Clientset, error)
 
-	mu    sync.Mutex // serialises starting and ending runs
-	ended error
+	// Under the pool's lock.
+	ended      error
+	hasCleanup bool
 }
 
 func newCluster(p *Pool, key types.NamespacedName) *cluster {
 	c := &cluster{pool: p, key: key}
 	config, httpClient := apiconn.Transport(c.api).Client(p.options.UserAgent)
 	c.mapper = apiconn.NewMapper(config, httpClient)
-	c.liveClient = sync.OnceValues(func() (client.Client, error) {
-		return client.New(config, client.Options{HTTPClient: httpClient, Scheme: p.options.Scheme, Mapper: c.mapper})
-	})
+	c.cache = apicache.New(&p.caching.Options, c.store)
+	newClient := func(cache *client.CacheOptions) func() (client.Client, error) {
+		return sync.OnceValues(func() (client.Client, error) {
+			return client.New(config, client.Options{HTTPClient: httpClient, Scheme: p.options.Scheme, Mapper: c.mapper, Cache: cache})
+		})
+	}
+	c.liveClient = newClient(nil)
+	c.client = newClient(&client.CacheOptions{Reader: c.cache, DisableFor: p.caching.uncached, Unstructured: true})
 	c.clientset = sync.OnceValues(func() (*kubernetes.Clientset, error) {
 		return kubernetes.NewForConfigAndClient(config, httpClient)
 	})
@@ -49,24 +60,40 @@ func (c *cluster) running() *run {
 	return c.run.Load()
 }
 
-// use returns the cluster's run, starting it if need be.
-func (c *cluster) use(target remoteerr.Target) (*run, error) {
-	r := c.run.Load()
-	if r == nil {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if c.ended != nil {
-			ended := subject(c.key, target).Blame(c.ended)
-			ended.Target = target
-			return nil, ended
-		}
+// use returns the cluster's run, starting it if need be, and keeps it from
+// being evicted for a while.
+func (c *cluster) use(target remoteerr.Target) (r *run, err error) {
+	for r == nil || r != c.run.Load() {
 		if r = c.run.Load(); r == nil {
-			r = newRun(c)
-			c.run.Store(r)
+			c.pool.mu.Lock()
+			r, err = c.start(target)
+			c.pool.mu.Unlock()
+		}
+		if err != nil {
+			return nil, err
+		}
+		if !r.used.Load() {
+			r.used.Store(true)
 		}
 	}
 	r.refresher.want(target)
 	return r, nil
+}
+
+// start gives the cluster a run if it has none. The pool's lock must be held.
+func (c *cluster) start(target remoteerr.Target) (*run, error) {
+	p := c.pool
+	if cause := cmp.Or(c.ended, context.Cause(p.ctx)); cause != nil {
+		ended := subject(c.key, target).Blame(cause)
+		ended.Target = target
+		return nil, ended
+	}
+	if c.run.Load() == nil {
+		c.run.Store(newRun(c))
+	}
+	p.clusters[c.key] = c
+	delete(p.dormant, c.key)
+	return c.run.Load(), nil
 }
 
 func (c *cluster) api() (*apiconn.Conn, error) {
@@ -77,6 +104,14 @@ func (c *cluster) api() (*apiconn.Conn, error) {
 	return r.api, nil
 }
 
+func (c *cluster) store() (*apicache.Store, error) {
+	r, err := c.use(remoteerr.APIServer)
+	if err != nil {
+		return nil, err
+	}
+	return r.store, nil
+}
+
 func (c *cluster) etcd() (*etcdconn.Conn, error) {
 	r, err := c.use(remoteerr.Etcd)
 	if err != nil {
@@ -85,19 +120,32 @@ func (c *cluster) etcd() (*etcdconn.Conn, error) {
 	return r.etcd, nil
 }
 
-// end stops the cluster for good. The channel is closed when it has stopped.
-func (c *cluster) end(cause error) <-chan struct{} {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.ended == nil {
-		c.ended = cause
+// end stops the cluster for good. It returns the run that is stopping, or nil.
+func (c *cluster) end(why error) *run {
+	p := c.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c.ended != nil {
+		return nil
 	}
+	c.ended = subject(c.key, remoteerr.APIServer).Blame(remoteerr.New(remoteerr.APIServer, remoteerr.Closed, why))
+	delete(p.clusters, c.key)
+	delete(p.dormant, c.key)
+	p.secrets.set(c, nil)
 	r := c.run.Swap(nil)
-	if r == nil {
-		stopped := make(chan struct{})
-		close(stopped)
-		return stopped
+	if r != nil {
+		r.cancel(c.ended)
+		p.hub.withdraw(r, c.ended)
 	}
-	r.cancel(cause)
-	return r.stopped
+	return r
+}
+
+// releaseSecrets follows the end of a run. A cluster with an owner still wants
+// to hear of its Secrets.
+func (c *cluster) releaseSecrets() {
+	c.pool.mu.RLock()
+	defer c.pool.mu.RUnlock()
+	if c.pool.clusters[c.key] != c {
+		c.pool.secrets.set(c, nil)
+	}
 }

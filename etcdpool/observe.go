@@ -1,13 +1,10 @@
 package etcdpool
 
 import (
-	"slices"
 	"sync"
 
-	"k8s.io/klog/v2"
-
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
-	"github.com/goetcdpool/go-etcdpool/remoteerr"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
 // observer turns changes in a run's status into what follows from them. Whoever
@@ -20,8 +17,9 @@ type observer struct {
 	pending *apiconn.Change // a new API connection that has not been acted on
 
 	// Owned by whoever is busy.
-	last        Status
-	credentials apiconn.Credentials
+	last Status
+	api  apiconn.Credentials
+	etcd *kubeconfig.Etcd
 }
 
 func (o *observer) linked(change apiconn.Change) {
@@ -52,82 +50,32 @@ func (r *run) observe() {
 
 func (r *run) react(link *apiconn.Change) {
 	o := &r.observer
-	before, now, credentials := o.last, r.status(), r.api.Current()
-	rotated := credentials != o.credentials
-	o.last, o.credentials = now, credentials
+	before, now := o.last, r.status()
+	o.last = now
+	rotated := replaced(&o.api, r.api.Current())
+	events := append(changes(before, now), departures(r.cluster.key, before, now)...)
+	if replaced(&o.etcd, r.etcd.Current()) || rotated {
+		events = append(events, Event{Type: EventCredentialsChanged})
+	}
 
 	if link != nil && link.Moved && !link.Replaced {
 		r.etcd.Moved()
 	}
 	if now.State.Up() && (link != nil || rotated || !before.State.Up() || before.State == StateDegraded && now.State == StateConnected) {
 		r.etcd.Retry()
+		r.store.Reconnected()
 	}
 	r.logChanges(before, now)
+	r.cluster.pool.hub.publish(r, events)
 }
 
-// logChanges writes one line for each change of state.
-func (r *run) logChanges(before, now Status) {
-	key := r.cluster.key
-	log := r.options.Logger.WithValues("Cluster", klog.KRef(key.Namespace, key.Name))
-	if now.State != before.State {
-		switch now.State {
-		case StateConnected:
-			log.Info("Connected to the cluster")
-		case StateDegraded:
-			log.Info("New connections to the cluster fail, though the held one works", describe(now.Err)...)
-		case StateDown:
-			log.Info("Cannot reach the cluster", describe(now.Err)...)
-		case StateNotReady:
-			log.V(1).Info("Not connecting to the cluster", describe(now.Err)...)
-		default:
-		}
+// replaced remembers the latest credentials, and reports whether they have
+// taken the place of others.
+func replaced[T comparable](last *T, now T) bool {
+	var none T
+	before := *last
+	if now != none {
+		*last = now
 	}
-	if now.RefreshErr != nil && reason(now.RefreshErr) != reason(before.RefreshErr) {
-		log.Info("Keeping the credentials in use, since the newest cannot be used", describe(now.RefreshErr)...)
-	}
-	if now.EtcdErr != nil && reason(now.EtcdErr) != reason(before.EtcdErr) && now.State.Up() && reason(now.EtcdErr) != remoteerr.NotManaged {
-		log.Info("Cannot reach etcd", describe(now.EtcdErr)...)
-	}
-
-	for _, member := range now.Members {
-		was := before.member(member.Node)
-		if member.State == was.State || member.State == StateConnecting {
-			continue
-		}
-		// What only follows from a line above is a detail.
-		memberLog := log.WithValues("Node", klog.KRef("", member.Node))
-		if !ownFault(member.Err) && !ownFault(was.Err) || now.EtcdErr != nil {
-			memberLog = memberLog.V(1)
-		}
-		switch member.State {
-		case StateConnected:
-			memberLog.Info("Connected to the etcd member")
-		case StateDegraded:
-			memberLog.Info("New connections to the etcd member fail, though the held one works", describe(member.Err)...)
-		default:
-			memberLog.Info("Cannot reach the etcd member", describe(member.Err)...)
-		}
-	}
+	return before != none && *last != before
 }
-
-// member returns the zero value for a node that has none.
-func (s *Status) member(node string) MemberStatus {
-	if i := slices.IndexFunc(s.Members, func(m MemberStatus) bool { return m.Node == node }); i >= 0 {
-		return s.Members[i]
-	}
-	return MemberStatus{}
-}
-
-func ownFault(err error) bool {
-	failure, ok := remoteerr.Find(err)
-	return ok && failure.Target == remoteerr.Etcd
-}
-
-func reason(err error) remoteerr.Reason {
-	if failure, ok := remoteerr.Find(err); ok {
-		return failure.Reason
-	}
-	return ""
-}
-
-func describe(err error) []any { return []any{"reason", reason(err), "err", err} }

@@ -39,6 +39,8 @@ type Options struct {
 
 	// Scheme serves the controller-runtime clients. Default: client-go's.
 	Scheme *runtime.Scheme
+	// Cache shapes the informers.
+	Cache CacheOptions
 	// Logger gets a line for each change of state. Default: none.
 	Logger logr.Logger
 	// UserAgent defaults to client-go's, which names the program.
@@ -70,6 +72,10 @@ type Options struct {
 	// off. Clusters that have just begun to fail have an allowance of the same
 	// size to themselves. Default: 10.
 	RefreshQPS float32
+	// IdleTimeout is how long a cluster keeps its sockets and informers with no
+	// call, no watch and no [Pool.Connect]; and, whatever keeps it, with its
+	// Secrets gone. Kept clients reconnect on their next use. Default: 30 min.
+	IdleTimeout time.Duration
 	// Breaker tunes the breakers: one for each API server and etcd member.
 	Breaker breaker.Options
 }
@@ -97,6 +103,9 @@ func (o Options) complete() (Options, error) {
 		positive("ProbeInterval", &o.ProbeInterval, 10*time.Second),
 		positive("ProbeTimeout", &o.ProbeTimeout, 5*time.Second),
 		positive("RefreshInterval", &o.RefreshInterval, 5*time.Minute),
+		positive("IdleTimeout", &o.IdleTimeout, 30*time.Minute),
+		positive("Cache.ListTimeout", &o.Cache.ListTimeout, 5*time.Minute),
+		positive("Cache.SyncPeriod", &o.Cache.SyncPeriod, 0),
 		positive("RefreshQPS", &o.RefreshQPS, 10),
 	)
 }
@@ -104,7 +113,7 @@ func (o Options) complete() (Options, error) {
 // positive gives an unset option its default.
 func positive[T int | float32 | time.Duration](name string, option *T, fallback T) error {
 	if *option < 0 {
-		return fmt.Errorf("the option %s is %v: it must be positive, or zero for the default of %v", name, *option, fallback)
+		return fmt.Errorf("the option %s is %v: it must be positive, or zero for the default", name, *option)
 	}
 	*option = cmp.Or(*option, fallback)
 	return nil

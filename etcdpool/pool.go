@@ -1,11 +1,15 @@
 package etcdpool
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"time"
+	"weak"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -22,14 +26,17 @@ import (
 // and fails at once while the cluster is down.
 type Pool struct {
 	options Options
+	caching *caching
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 	runs    sync.WaitGroup
 	secrets secretIndex
 	rereads rereadBudget
+	hub     hub
 
-	mu       sync.RWMutex
+	mu       sync.RWMutex // also serialises the starting and ending of runs
 	clusters map[types.NamespacedName]*cluster
+	dormant  map[types.NamespacedName]weak.Pointer[cluster] // evicted
 }
 
 // New returns a pool. It makes no connection yet.
@@ -38,7 +45,16 @@ func New(options Options) (*Pool, error) {
 	if err != nil {
 		return nil, fmt.Errorf("etcdpool: %w", err)
 	}
-	p := &Pool{options: options, clusters: map[types.NamespacedName]*cluster{}, rereads: newRereadBudget(options.RefreshQPS)}
+	p := &Pool{
+		options:  options,
+		rereads:  newRereadBudget(options.RefreshQPS),
+		hub:      hub{present: map[types.NamespacedName]*presence{}, subscribers: map[*subscriber]struct{}{}},
+		clusters: map[types.NamespacedName]*cluster{},
+		dormant:  map[types.NamespacedName]weak.Pointer[cluster]{},
+	}
+	if p.caching, err = newCaching(&p.options); err != nil {
+		return nil, fmt.Errorf("etcdpool: %w", err)
+	}
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
 	return p, nil
 }
@@ -60,13 +76,30 @@ func (p *Pool) cluster(key types.NamespacedName) (*cluster, error) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.ctx.Err() != nil {
-		return nil, subject(key, remoteerr.APIServer).Ended(p.ctx)
+	c := p.anyCluster(key)
+	if c == nil {
+		c = newCluster(p, key)
 	}
-	if p.clusters[key] == nil {
-		p.clusters[key] = newCluster(p, key)
+	_, err := c.start(remoteerr.APIServer)
+	return c, err
+}
+
+// anyCluster finds a cluster, dormant or not, or returns nil. p.mu must be held.
+func (p *Pool) anyCluster(key types.NamespacedName) *cluster {
+	return cmp.Or(p.clusters[key], p.dormant[key].Value())
+}
+
+// Connect has the pool connect to a cluster's API server now, and stay
+// connected however little it is used, until [Pool.Forget]. It does not wait:
+// see [Pool.Status] and [Pool.Subscribe].
+func (p *Pool) Connect(key types.NamespacedName) error {
+	c, err := p.cluster(key)
+	if err != nil {
+		return err
 	}
-	return p.clusters[key], nil
+	c.owned.Store(true)
+	_, err = c.use(remoteerr.APIServer)
+	return err
 }
 
 func subject(key types.NamespacedName, target remoteerr.Target) keeper.Subject {
@@ -84,8 +117,12 @@ func (p *Pool) Refresh(key types.NamespacedName) {
 // SecretChanged refreshes the clusters whose credentials are, or would be, in a
 // Secret. Call it from a watch on Secrets. It does not block.
 func (p *Pool) SecretChanged(secret types.NamespacedName) {
-	for _, r := range p.secrets.readers(secret) {
-		r.now()
+	for _, c := range p.secrets.readers(secret) {
+		if r := c.running(); r != nil {
+			r.refresher.now()
+		} else if c.owned.Load() { // and evicted for want of Secrets
+			_, _ = c.use(remoteerr.APIServer) // It fails only if the cluster has ended.
+		}
 	}
 }
 
@@ -97,39 +134,33 @@ const shutdownLimit = 2 * time.Second
 // the clients given out so far, fail with the reason Closed. A later getter
 // starts the cluster afresh.
 func (p *Pool) Forget(key types.NamespacedName) {
-	if c := p.lookup(key); c != nil {
-		task.Pause(context.Background(), shutdownLimit, p.remove(c, errors.New("the cluster was forgotten")))
+	p.mu.RLock()
+	c := p.anyCluster(key)
+	p.mu.RUnlock()
+	if c == nil {
+		return
 	}
-}
-
-// remove ends a cluster. The channel is closed when it has stopped.
-func (p *Pool) remove(c *cluster, why error) <-chan struct{} {
-	p.mu.Lock()
-	if p.clusters[c.key] == c {
-		delete(p.clusters, c.key)
+	if r := c.end(errors.New("the cluster was forgotten")); r != nil {
+		task.Pause(context.Background(), shutdownLimit, r.stopped)
 	}
-	p.mu.Unlock()
-	return c.end(remoteerr.New(remoteerr.APIServer, remoteerr.Closed, why))
 }
 
 // Close forgets all clusters, and makes the getters fail with the reason
 // Closed. It can be called more than once.
 func (p *Pool) Close() {
+	why := errors.New("the pool was closed")
 	p.mu.Lock()
-	p.cancel(remoteerr.New(remoteerr.APIServer, remoteerr.Closed, errors.New("the pool was closed")))
-	clusters := p.clusters
-	p.clusters = nil
+	p.cancel(remoteerr.New(remoteerr.APIServer, remoteerr.Closed, why))
+	clusters := slices.Collect(maps.Values(p.clusters))
 	p.mu.Unlock()
-
-	ctx, cancel := context.WithTimeout(context.Background(), shutdownLimit+time.Duration(len(clusters))*10*time.Millisecond)
-	defer cancel()
 	for _, c := range clusters {
-		c.end(context.Cause(p.ctx))
+		c.end(why)
 	}
+
 	stopped := make(chan struct{})
 	go func() {
 		defer close(stopped)
 		p.runs.Wait()
 	}()
-	task.Pause(ctx, task.Never, stopped)
+	task.Pause(context.Background(), shutdownLimit+time.Duration(len(clusters))*10*time.Millisecond, stopped)
 }

@@ -47,6 +47,7 @@ type material[T any] struct {
 	newest atomic.Pointer[T]
 	// unusable is why the latest read gave nothing, while older credentials stay.
 	unusable atomic.Pointer[keeper.Error]
+	gone     atomic.Bool // its Secret does not exist
 }
 
 func (f *refresher) init(r *run) {
@@ -92,7 +93,6 @@ func (f *refresher) soon() <-chan struct{} {
 func (f *refresher) wait() {
 	f.loop.Wait()
 	f.retry.Stop()
-	f.run.cluster.pool.secrets.set(f, nil)
 }
 
 func (f *refresher) step(ctx context.Context) time.Duration {
@@ -128,6 +128,17 @@ func (f *refresher) step(ctx context.Context) time.Duration {
 	return next
 }
 
+// usesAPI reports whether the cluster's state is that of its API server.
+func (f *refresher) usesAPI() bool { return f.wantAPI.Load() && !f.noAPI.Load() }
+
+// orphaned reports whether the Secret that the cluster cannot do without is gone.
+func (f *refresher) orphaned() bool {
+	if f.usesAPI() {
+		return f.api.gone.Load()
+	}
+	return f.etcd.gone.Load()
+}
+
 // gated reports whether the cluster is not to be dialled, through no fault.
 func gated(failure *keeper.Error) bool {
 	return failure.Reason == remoteerr.NotReady || failure.Reason == remoteerr.NotManaged
@@ -139,7 +150,7 @@ func (f *refresher) read(ctx context.Context, live bool) *keeper.Error {
 	profile, failure := f.profile(ctx)
 	if failure != nil {
 		if failure.Reason == remoteerr.Closed {
-			r.cluster.pool.remove(r.cluster, failure.Err)
+			r.cluster.end(failure.Err)
 			return nil
 		}
 		f.api.fail(failure, r.api.Withdraw)
@@ -153,7 +164,7 @@ func (f *refresher) read(ctx context.Context, live bool) *keeper.Error {
 		Source: r.options.Credentials, Cluster: key, Live: live,
 		Layout: profile.layout(key), Policy: profile.Policy, Certificate: profile.Certificate,
 	}
-	r.cluster.pool.secrets.set(f, loader.Layout.Secrets()) // before the read, so that no change is missed
+	r.cluster.pool.secrets.set(r.cluster, loader.Layout.Secrets()) // before the read, so that no change is missed
 	r.apiDial.Store(&profile.Dial)
 	f.noAPI.Store(reflect.ValueOf(loader.Layout.Kubeconfig).IsZero())
 
@@ -224,7 +235,7 @@ func confirmed[T any](loader kubeconfig.Loader, read func(kubeconfig.Loader, con
 // worth another try, or nil.
 func (m *material[T]) load(ctx context.Context, subject keeper.Subject, read func(context.Context, *T) (*T, error), withdraw func(*keeper.Error), offer func(*T)) *keeper.Error {
 	credentials, err := read(ctx, m.newest.Load())
-	if err == nil {
+	if m.gone.Store(errors.Is(err, kubeconfig.ErrNotFound)); err == nil {
 		m.newest.Store(credentials)
 		m.unusable.Store(nil)
 		offer(credentials)

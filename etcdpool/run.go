@@ -5,9 +5,11 @@ import (
 	"net"
 	"sync/atomic"
 
+	"github.com/goetcdpool/go-etcdpool/internal/apicache"
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/internal/keeper"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
 type dialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
@@ -23,9 +25,13 @@ type run struct {
 
 	api       *apiconn.Conn
 	etcd      *etcdconn.Conn
+	store     *apicache.Store
 	refresher refresher
 	observer  observer
 	discovery *discovery // the refresh loop owns it
+
+	used     atomic.Bool // since the idle loop last looked
+	idleness idleness
 
 	// From the latest profile.
 	apiDial, directDial atomic.Pointer[dialFunc]
@@ -56,14 +62,21 @@ func newRun(c *cluster) *run {
 		Dial:        r.dialMember,
 		Gate:        r.api.Refusal,
 	})
+	r.store = c.cache.NewStore(r.ctx, r.api, c.mapper)
+	idle := task.NewLoop(r.ctx, r.checkIdle)
+	idle.Within(r.options.IdleTimeout / idleChecks)
+
 	p.runs.Add(1)
 	context.AfterFunc(r.ctx, func() {
 		defer p.runs.Done()
 		defer close(r.stopped)
 		r.refresher.wait()
+		idle.Wait()
+		c.releaseSecrets()
 		r.stopDiscovery()
 		r.etcd.Wait()
 		r.api.Wait()
+		r.store.Wait()
 	})
 	return r
 }

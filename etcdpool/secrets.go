@@ -13,15 +13,15 @@ import (
 // secretIndex knows which clusters read which Secrets. Several may share one.
 type secretIndex struct {
 	mu       sync.Mutex
-	bySecret map[types.NamespacedName]map[*refresher]struct{}
-	byReader map[*refresher][]types.NamespacedName
+	bySecret map[types.NamespacedName]map[*cluster]struct{}
+	byReader map[*cluster][]types.NamespacedName
 }
 
-func (x *secretIndex) set(reader *refresher, secrets []types.NamespacedName) {
+func (x *secretIndex) set(reader *cluster, secrets []types.NamespacedName) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if x.bySecret == nil {
-		x.bySecret, x.byReader = map[types.NamespacedName]map[*refresher]struct{}{}, map[*refresher][]types.NamespacedName{}
+		x.bySecret, x.byReader = map[types.NamespacedName]map[*cluster]struct{}{}, map[*cluster][]types.NamespacedName{}
 	}
 	for _, secret := range x.byReader[reader] {
 		if delete(x.bySecret[secret], reader); len(x.bySecret[secret]) == 0 {
@@ -31,13 +31,13 @@ func (x *secretIndex) set(reader *refresher, secrets []types.NamespacedName) {
 	delete(x.byReader, reader)
 	for _, secret := range secrets {
 		if x.bySecret[secret] == nil {
-			x.bySecret[secret] = map[*refresher]struct{}{}
+			x.bySecret[secret] = map[*cluster]struct{}{}
 		}
 		x.bySecret[secret][reader], x.byReader[reader] = struct{}{}, secrets
 	}
 }
 
-func (x *secretIndex) readers(secret types.NamespacedName) []*refresher {
+func (x *secretIndex) readers(secret types.NamespacedName) []*cluster {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	return slices.Collect(maps.Keys(x.bySecret[secret]))

@@ -93,7 +93,7 @@ func (r *run) status() Status {
 	}
 	status.RefreshErr = asError(rejected)
 
-	if !r.refresher.wantAPI.Load() || r.refresher.noAPI.Load() {
+	if !r.refresher.usesAPI() {
 		switch up := slices.IndexFunc(status.Members, func(m MemberStatus) bool { return m.State.Up() }); {
 		case len(members) > 0:
 			status.ConnectionStatus = status.Members[max(up, 0)].ConnectionStatus
@@ -126,4 +126,12 @@ func asError(err *keeper.Error) error {
 		return nil
 	}
 	return new(*err)
+}
+
+// member returns the zero value for a node that has none.
+func (s *Status) member(node string) MemberStatus {
+	if i := slices.IndexFunc(s.Members, func(m MemberStatus) bool { return m.Node == node }); i >= 0 {
+		return s.Members[i]
+	}
+	return MemberStatus{}
 }

@@ -1,0 +1,50 @@
+package etcdpool
+
+import (
+	"context"
+	"errors"
+
+	"k8s.io/apimachinery/pkg/types"
+	toolscache "k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/internal/apicache"
+)
+
+// Watch is a handler on one kind of object in one cluster. It lasts through
+// outages and rotations, and misses no change, until it is stopped or the
+// cluster is forgotten. If the cluster is replaced or restored, the handler
+// gets the events that lead from the old state to the new.
+type Watch struct{ inner *apicache.Watch }
+
+// Watch gives handler the events of object's kind, beginning with an add for
+// each that exists. If the cluster has a watch of that name already, it returns
+// that one and drops handler, so a reconciler can call it on every pass.
+//
+// It does not block, and works while the cluster is down or does not serve the
+// kind yet. Controllers use kcpadapter.NewWatcher, which is built on it.
+func (p *Pool) Watch(key types.NamespacedName, name string, object client.Object, handler toolscache.ResourceEventHandler) (*Watch, error) {
+	if name == "" || handler == nil {
+		return nil, errors.New("etcdpool: a watch needs a name and a handler")
+	}
+	c, err := p.cluster(key)
+	if err != nil {
+		return nil, err
+	}
+	inner, err := c.cache.Watch(name, object, handler)
+	if err != nil {
+		return nil, err
+	}
+	return &Watch{inner}, nil
+}
+
+// HasSynced reports whether the handler has returned from every object of the
+// first list. An informer's own HasSynced is true before that.
+func (w *Watch) HasSynced() bool { return w.inner.HasSynced() }
+
+// WaitForSync waits until HasSynced. It gives up as a read from [Pool.Client]
+// does, with the same errors.
+func (w *Watch) WaitForSync(ctx context.Context) error { return w.inner.WaitForSync(ctx) }
+
+// Stop ends the events, but for one that is on its way, and frees the name.
+func (w *Watch) Stop() { w.inner.Stop() }

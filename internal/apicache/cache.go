@@ -1,0 +1,187 @@
+package apicache
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// Cache is the cache.Cache that callers hold. It finds the cluster's current
+// Store on each call, so it outlives one that was closed for being idle.
+type Cache struct {
+	options *Options
+	resolve func() (*Store, error)
+
+	mu      sync.Mutex
+	indexes []Index // added by IndexField
+}
+
+var _ cache.Cache = (*Cache)(nil)
+
+// New returns a cache on the stores that resolve finds.
+func New(options *Options, resolve func() (*Store, error)) *Cache {
+	return &Cache{options: options, resolve: resolve}
+}
+
+func (c *Cache) allIndexes() []Index {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Concat(c.options.Indexes, c.indexes)
+}
+
+func (c *Cache) find(object runtime.Object) (*Store, Kind, error) {
+	kind, err := c.options.KindOf(object)
+	if err != nil {
+		return nil, kind, err
+	}
+	s, err := c.resolve()
+	return s, kind, err
+}
+
+// read runs a read of a whole informer, again if a new list disturbed it.
+func (c *Cache) read(ctx context.Context, into runtime.Object, read func(client.Reader) error) error {
+	s, kind, err := c.find(into)
+	if err != nil {
+		return err
+	}
+	for {
+		e, err := s.synced(ctx, kind)
+		if err != nil {
+			return err
+		}
+		relists := e.relists.Load()
+		if ok, _ := e.readable(); !ok {
+			continue
+		}
+		if err := read(e.cache); e.relists.Load() == relists {
+			return err
+		}
+	}
+}
+
+// Get implements client.Reader.
+func (c *Cache) Get(ctx context.Context, key client.ObjectKey, object client.Object, options ...client.GetOption) error {
+	return c.read(ctx, object, func(r client.Reader) error { return r.Get(ctx, key, object, options...) })
+}
+
+// List implements client.Reader.
+func (c *Cache) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
+	return c.read(ctx, list, func(r client.Reader) error { return r.List(ctx, list, options...) })
+}
+
+// GetInformer implements cache.Informers.
+func (c *Cache) GetInformer(ctx context.Context, object client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {
+	s, kind, err := c.find(object)
+	if err != nil {
+		return nil, err
+	}
+	var chosen cache.InformerGetOptions
+	for _, option := range options {
+		option(&chosen)
+	}
+	get := s.synced
+	if chosen.BlockUntilSynced != nil && !*chosen.BlockUntilSynced {
+		get = s.entry
+	}
+	e, err := get(ctx, kind)
+	if err != nil {
+		return nil, err
+	}
+	e.lent.Store(true)
+	return e.informer, nil
+}
+
+// GetInformerForKind implements cache.Informers.
+func (c *Cache) GetInformerForKind(ctx context.Context, gvk schema.GroupVersionKind, options ...cache.InformerGetOption) (cache.Informer, error) {
+	object, err := c.options.empty(Kind{GroupVersionKind: gvk})
+	if err != nil {
+		return nil, err
+	}
+	return c.GetInformer(ctx, object, options...)
+}
+
+// RemoveInformer implements cache.Informers.
+func (c *Cache) RemoveInformer(_ context.Context, object client.Object) error {
+	s, kind, err := c.find(object)
+	if err != nil {
+		return err
+	}
+	if e := s.lookup(kind); e != nil {
+		s.remove(e)
+	}
+	return nil
+}
+
+// IndexField implements client.FieldIndexer. It starts no informer.
+func (c *Cache) IndexField(ctx context.Context, object client.Object, field string, extract client.IndexerFunc) error {
+	s, kind, err := c.find(object)
+	if err != nil {
+		return err
+	}
+	// Under the store's lock, an informer either exists or will see the index.
+	s.mu.RLock()
+	c.mu.Lock()
+	same := func(index Index) bool { return index.Kind == kind && index.Field == field }
+	taken := slices.ContainsFunc(c.options.Indexes, same) || slices.ContainsFunc(c.indexes, same)
+	if !taken {
+		c.indexes = append(c.indexes, Index{Kind: kind, Field: field, Extract: extract})
+	}
+	e := s.entries[kind]
+	c.mu.Unlock()
+	s.mu.RUnlock()
+
+	if taken {
+		return fmt.Errorf("%s has an index %q already", kind.Kind, field)
+	}
+	if e == nil {
+		return nil
+	}
+	if <-e.built; e.err != nil {
+		return nil //nolint:nilerr // The next informer gets the index.
+	}
+	return e.cache.IndexField(ctx, object, field, extract)
+}
+
+// Start only waits for ctx or the cluster to end: the pool runs the informers.
+func (c *Cache) Start(ctx context.Context) error {
+	s, err := c.resolve()
+	if err != nil {
+		return err
+	}
+	task.Pause(ctx, task.Never, s.ctx.Done())
+	return nil
+}
+
+// WaitForCacheSync waits, for as long as ctx allows, until the informers that
+// have been started hold their first list or are known to be unable to get it.
+// It waits out an outage.
+func (c *Cache) WaitForCacheSync(ctx context.Context) bool {
+	s, err := c.resolve()
+	if err != nil {
+		return false
+	}
+	for _, e := range s.all() {
+		for {
+			changed := s.conn.Changed()
+			_, err := s.synced(ctx, e.kind)
+			failure, unreachable := remoteerr.Find(err)
+			if ctx.Err() != nil || s.ctx.Err() != nil {
+				return false
+			}
+			if !unreachable {
+				break
+			}
+			task.Pause(ctx, failure.RetryAfter, changed)
+		}
+	}
+	return s.ctx.Err() == nil
+}

@@ -1,0 +1,92 @@
+package apicache
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+
+	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
+)
+
+// entry is the informer of one kind: one for each namespace, if it is limited
+// to some.
+type entry struct {
+	store   *Store
+	kind    Kind
+	ctx     context.Context
+	stop    context.CancelFunc
+	changed task.Signal
+	relists atomic.Int64 // lets a reader see that a list began under it
+	lent    atomic.Bool  // someone may have added a handler
+
+	// Set before built is closed.
+	built    chan struct{}
+	err      error
+	cache    cache.Cache
+	informer cache.Informer
+	feeds    []*feed
+}
+
+// run builds the informer, which takes discovery, and runs it until it is stopped.
+func (e *entry) run(indexes []Index) {
+	s := e.store
+	if e.err = e.build(indexes); e.err != nil {
+		s.remove(e)
+		close(e.built)
+		return
+	}
+	close(e.built)
+	var followers sync.WaitGroup
+	for _, f := range e.feeds {
+		followers.Go(func() {
+			s.conn.Follow(e.ctx, apiconn.Follower{Source: f.source, Sink: f, ListTimeout: s.options.ListTimeout})
+		})
+	}
+	_ = e.cache.Start(e.ctx) // It fails only if it is started twice.
+	followers.Wait()
+}
+
+func (e *entry) build(indexes []Index) error {
+	s := e.store
+	object, err := s.options.empty(e.kind)
+	if err != nil {
+		return err
+	}
+	config, httpClient := s.conn.Transport().Client(s.options.UserAgent)
+	options := s.options.forKind(e.kind)
+	options.HTTPClient, options.Mapper, options.NewInformer = httpClient, s.mapper, e.newFeed
+	if e.cache, err = cache.New(config, options); err != nil {
+		return err
+	}
+	if e.informer, err = e.cache.GetInformer(e.ctx, object, cache.BlockUntilSynced(false)); err != nil {
+		return err
+	}
+	for _, index := range indexes {
+		if index.Kind != e.kind {
+			continue
+		}
+		if err := e.cache.IndexField(e.ctx, object, index.Field, index.Extract); err != nil {
+			return fmt.Errorf("index %q on %s: %w", index.Field, e.kind.Kind, err)
+		}
+	}
+	return nil
+}
+
+// readable reports whether the informer is whole and follows the server. If
+// not, an error means that waiting is no use.
+func (e *entry) readable() (bool, error) {
+	conn := e.store.conn
+	if refusal := conn.Refusal(); refusal != nil {
+		return false, refusal
+	}
+	for _, f := range e.feeds {
+		if state := f.state.Load(); state.session == nil || state.session.Err() != nil {
+			return false, state.err
+		}
+	}
+	return true, nil
+}

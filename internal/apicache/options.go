@@ -1,0 +1,127 @@
+// Package apicache is one cluster's informers. They start on first use, outlive
+// connections, and are read only while they are known to be whole and current.
+//
+// Each kind has a controller-runtime cache of its own, so that a kind that is
+// slow or forbidden holds up no other. Its reflector never meets the network:
+// a feed stands between the two.
+package apicache
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	toolscache "k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
+)
+
+// Options are shared by all clusters of a pool, and do not change.
+type Options struct {
+	Scheme    *runtime.Scheme
+	UserAgent string
+	// ReadTimeout bounds a reader's wait for a list, and ListTimeout each page of it.
+	ReadTimeout, ListTimeout time.Duration
+
+	Defaults cache.ByObject
+	ByKind   map[schema.GroupVersionKind]cache.ByObject
+	Indexes  []Index
+}
+
+// Index is a field index on one kind.
+type Index struct {
+	Kind    Kind
+	Field   string
+	Extract client.IndexerFunc
+}
+
+// Kind is what one informer holds: objects of one kind, in one Go form.
+type Kind struct {
+	schema.GroupVersionKind
+	form form
+}
+
+type form uint8
+
+const (
+	typed form = iota
+	untyped
+	metadata
+)
+
+// KindOf returns the kind of an object, or of a list's items.
+func (o *Options) KindOf(object runtime.Object) (Kind, error) {
+	if object == nil {
+		return Kind{}, errors.New("the object is nil: pass an empty one of the kind that is meant")
+	}
+	gvk, err := apiutil.GVKForObject(object, o.Scheme)
+	if err != nil {
+		return Kind{}, err
+	}
+	kind := Kind{GroupVersionKind: gvk}
+	switch object.(type) {
+	case runtime.Unstructured:
+		kind.form = untyped
+	case *metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList:
+		kind.form = metadata
+	}
+	if _, isList := object.(metav1.ListInterface); isList {
+		if _, isObject := object.(metav1.Object); !isObject {
+			kind.Kind = strings.TrimSuffix(kind.Kind, "List")
+		}
+	}
+	return kind, nil
+}
+
+// empty returns a new object of a kind.
+func (o *Options) empty(kind Kind) (client.Object, error) {
+	var object client.Object
+	switch kind.form {
+	case untyped:
+		object = &unstructured.Unstructured{}
+	case metadata:
+		object = &metav1.PartialObjectMetadata{}
+	default:
+		made, err := o.Scheme.New(kind.GroupVersionKind)
+		if err != nil {
+			return nil, err
+		}
+		object, ok := made.(client.Object)
+		if !ok {
+			return nil, fmt.Errorf("%T has no metadata, so it cannot be cached", made)
+		}
+		return object, nil
+	}
+	object.GetObjectKind().SetGroupVersionKind(kind.GroupVersionKind)
+	return object, nil
+}
+
+// forKind returns the options of a cache that holds one kind alone.
+func (o *Options) forKind(kind Kind) cache.Options {
+	by := o.ByKind[kind.GroupVersionKind]
+	if by.Transform == nil {
+		by.Transform = o.Defaults.Transform
+	}
+	if by.SyncPeriod == nil {
+		by.SyncPeriod = o.Defaults.SyncPeriod
+	}
+	return cache.Options{
+		Scheme:                       o.Scheme,
+		DefaultNamespaces:            by.Namespaces,
+		DefaultLabelSelector:         by.Label,
+		DefaultFieldSelector:         by.Field,
+		DefaultTransform:             by.Transform,
+		DefaultUnsafeDisableDeepCopy: by.UnsafeDisableDeepCopy,
+		DefaultEnableWatchBookmarks:  by.EnableWatchBookmarks,
+		SyncPeriod:                   by.SyncPeriod,
+		// The reflector's only error is being stopped.
+		DefaultWatchErrorHandler: func(context.Context, *toolscache.Reflector, error) {},
+	}
+}
