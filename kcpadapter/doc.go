@@ -6,6 +6,10 @@
 // a remote outage neither counts as a reconcile error nor builds up the
 // controller's backoff.
 //
+// With [Options.Owner], each cluster is connected and forgotten as the object
+// that stands for it comes and goes. [Events] wakes a controller when a
+// connection changes, and a [Watcher] when an object in a remote cluster does.
+//
 // The manager's user needs get on the clusters' Secrets. With list and watch as
 // well, a change is followed at once; without them, when a connection fails or
 // at the next periodic read.

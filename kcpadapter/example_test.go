@@ -9,6 +9,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
@@ -20,11 +21,15 @@ func Example() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	pool, err := kcpadapter.NewPool(mgr, kcpadapter.Options{})
+	// A ConfigMap stands in for the type that describes a cluster.
+	pool, err := kcpadapter.NewPool(mgr, kcpadapter.Options{Owner: &corev1.ConfigMap{}})
 	if err != nil {
 		log.Fatal(err)
 	}
 	listMembers := reconcile.Func(func(ctx context.Context, req ctrl.Request) (ctrl.Result, error) {
+		if err := mgr.GetClient().Get(ctx, req.NamespacedName, &corev1.ConfigMap{}); err != nil {
+			return ctrl.Result{}, client.IgnoreNotFound(err)
+		}
 		etcd, err := pool.Etcd(ctx, req.NamespacedName)
 		if err != nil {
 			return ctrl.Result{}, err
@@ -36,8 +41,10 @@ func Example() {
 		ctrl.LoggerFrom(ctx).Info("Listed etcd", "members", len(list.Members))
 		return ctrl.Result{RequeueAfter: time.Minute}, nil
 	})
-	// A ConfigMap stands in for the type that describes a cluster.
-	if err := ctrl.NewControllerManagedBy(mgr).For(&corev1.ConfigMap{}).Complete(kcpadapter.Wrap(listMembers)); err != nil {
+	err = ctrl.NewControllerManagedBy(mgr).For(&corev1.ConfigMap{}).
+		WatchesRawSource(kcpadapter.Events(pool)).
+		Complete(kcpadapter.Wrap(listMembers))
+	if err != nil {
 		log.Fatal(err)
 	}
 	if err := mgr.Start(ctrl.SetupSignalHandler()); err != nil {

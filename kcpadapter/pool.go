@@ -2,10 +2,13 @@ package kcpadapter
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 
+	"github.com/go-logr/logr"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
@@ -22,6 +25,29 @@ type Options struct {
 	// them everywhere. Secrets elsewhere are still read, but not watched.
 	// Default: all namespaces.
 	Namespaces []string
+
+	// Owner is an empty object, typed, unstructured or metadata, of the kind
+	// that stands for a cluster. A cluster's key is that of its owner.
+	//
+	// The leader connects to each ready owner's cluster unasked; other replicas
+	// connect on first use. Every replica forgets a cluster when its owner is
+	// gone or has a new UID, and calls for one with no owner fail with the
+	// reason Closed. An owner that is being deleted still counts.
+	//
+	// Owners are watched through the manager's cache, which needs get, list and
+	// watch on them. Default: none, and you call [etcdpool.Pool.Forget].
+	Owner client.Object
+	// Ready reports whether an owner's cluster may be dialled. Until then calls
+	// fail with the reason NotReady, and no failure is counted. Default:
+	// [InfrastructureProvisioned] for Cluster API's Cluster, and otherwise always.
+	//
+	// Ready and Filter get objects of Owner's type, concurrently. They must not
+	// block, change the object or depend on anything but it.
+	Ready func(owner client.Object) bool
+	// Filter reports whether an owner is this replica's. For the others, calls
+	// fail with the reason NotManaged, and what the pool held is released.
+	// Default: all are.
+	Filter func(owner client.Object) bool
 }
 
 // NewPool returns a pool that the manager runs, whether it leads or not. The
@@ -48,6 +74,17 @@ func NewPool(mgr manager.Manager, options Options) (*etcdpool.Pool, error) {
 		poolOptions.Logger = mgr.GetLogger().WithName("etcdpool")
 	}
 
+	var life *owners
+	if options.Owner != nil {
+		var err error
+		if life, err = newOwners(mgr, options); err != nil {
+			return nil, fmt.Errorf("kcpadapter: %w", err)
+		}
+		poolOptions.ProfileFor = life.profileFor
+	} else if options.Ready != nil || options.Filter != nil {
+		return nil, errors.New("kcpadapter: Options.Ready and Options.Filter judge owners: set Options.Owner too")
+	}
+
 	watches, err := newSecretWatches(mgr, options.Namespaces, poolOptions.Logger)
 	if err != nil {
 		return nil, fmt.Errorf("kcpadapter: %w", err)
@@ -57,7 +94,10 @@ func NewPool(mgr manager.Manager, options Options) (*etcdpool.Pool, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := mgr.Add(&runnable{pool: pool, watches: watches, cache: readyCache{mgr.GetCache()}}); err != nil {
+	if life != nil {
+		life.pool = pool
+	}
+	if err := mgr.Add(&runnable{pool: pool, watches: watches, owners: life, log: poolOptions.Logger, cache: readyCache{mgr.GetCache()}}); err != nil {
 		pool.Close()
 		return nil, fmt.Errorf("kcpadapter: adding the pool to the manager: %w", err)
 	}
@@ -68,6 +108,8 @@ func NewPool(mgr manager.Manager, options Options) (*etcdpool.Pool, error) {
 type runnable struct {
 	pool    *etcdpool.Pool
 	watches []*secretWatch
+	owners  *owners // nil without Options.Owner
+	log     logr.Logger
 	cache   readyCache
 }
 
@@ -81,6 +123,9 @@ func (r *runnable) Start(ctx context.Context) error {
 	var wg sync.WaitGroup
 	for _, w := range r.watches {
 		wg.Go(func() { w.run(ctx, r.pool.SecretChanged) })
+	}
+	if r.owners != nil {
+		wg.Go(func() { r.owners.run(ctx, r.log) })
 	}
 	wg.Wait()
 	return nil

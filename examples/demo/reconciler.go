@@ -5,7 +5,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -21,7 +20,6 @@ const interval = 100 * time.Millisecond
 // resource that would describe a cluster.
 type reconciler struct {
 	client client.Client
-	pool   *etcdpool.Pool
 	admin  *etcdadmin.Admin
 	// record takes the place of writing a status.
 	record func(pass)
@@ -36,20 +34,20 @@ type pass struct {
 }
 
 func addReconciler(mgr ctrl.Manager, record func(pass)) (*etcdpool.Pool, error) {
-	pool, err := kcpadapter.NewPool(mgr, kcpadapter.Options{})
+	// The pool connects when a ConfigMap appears, and lets go when it is gone.
+	pool, err := kcpadapter.NewPool(mgr, kcpadapter.Options{Owner: &corev1.ConfigMap{}})
 	if err != nil {
 		return nil, err
 	}
-	r := &reconciler{client: mgr.GetClient(), pool: pool, admin: etcdadmin.New(pool), record: record}
-	return pool, ctrl.NewControllerManagedBy(mgr).For(&corev1.ConfigMap{}).Complete(kcpadapter.Wrap(r))
+	r := &reconciler{client: mgr.GetClient(), admin: etcdadmin.New(pool), record: record}
+	return pool, ctrl.NewControllerManagedBy(mgr).For(&corev1.ConfigMap{}).
+		WatchesRawSource(kcpadapter.Events(pool)).
+		Complete(kcpadapter.Wrap(r))
 }
 
 func (r *reconciler) Reconcile(ctx context.Context, req ctrl.Request) (ctrl.Result, error) {
-	if err := r.client.Get(ctx, req.NamespacedName, &corev1.ConfigMap{}); apierrors.IsNotFound(err) {
-		r.pool.Forget(req.NamespacedName)
-		return ctrl.Result{}, nil
-	} else if err != nil {
-		return ctrl.Result{}, err
+	if err := r.client.Get(ctx, req.NamespacedName, &corev1.ConfigMap{}); err != nil {
+		return ctrl.Result{}, client.IgnoreNotFound(err)
 	}
 
 	p := pass{began: time.Now()}

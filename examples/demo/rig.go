@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -55,12 +56,22 @@ func (d *demo) start(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
+	subscription := testutil.GoroutineBaseline("etcdpool.(*Pool).Subscribe")
 	ctx, d.stopManager = context.WithCancel(ctx)
 	d.manager.Go(func() {
 		if err := mgr.Start(ctx); err != nil {
 			fmt.Fprintln(os.Stderr, "the manager stopped:", err)
 		}
 	})
+	// The event source's goroutine belongs to the controller, and so in the baseline.
+	if err := await(ctx, "the controller to start", func() error {
+		if subscription.Count() == 0 {
+			return errors.New("it has not subscribed to the pool's events")
+		}
+		return nil
+	}); err != nil {
+		return err
+	}
 	d.goroutines = testutil.GoroutineBaseline(
 		"go-etcdpool/etcdpool.", "go-etcdpool/etcdadmin.", "go-etcdpool/portforward.", "go-etcdpool/internal/task.",
 		"go-etcdpool/internal/keeper.", "go-etcdpool/internal/apiconn.", "go-etcdpool/internal/etcdconn.",

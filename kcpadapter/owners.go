@@ -1,0 +1,235 @@
+package kcpadapter
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	toolscache "k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// ownerRetry is how long to wait before asking again for the owners' informer,
+// or for a connection that may have been lost to a race.
+const ownerRetry = time.Second
+
+// owners ties each cluster's life in the pool to that of its owner.
+//
+// A change is recorded first and told to the pool second, and the pool asks
+// admit before it dials. So a call that races with a change cannot undo it.
+type owners struct {
+	mgr     manager.Manager
+	options Options
+	kind    string
+	pool    *etcdpool.Pool // set before the pool is used
+
+	mu    sync.Mutex
+	known map[types.NamespacedName]standing
+}
+
+// standing is all that matters about an owner. The zero value is "no owner".
+type standing struct {
+	uid     types.UID
+	refusal remoteerr.Reason // NotReady, NotManaged or none
+	listed  bool             // by the informer, which will report its changes
+}
+
+func newOwners(mgr manager.Manager, options Options) (*owners, error) {
+	gvk, err := apiutil.GVKForObject(options.Owner, mgr.GetScheme())
+	if err != nil {
+		return nil, fmt.Errorf("finding the kind of Options.Owner (add its type to the manager's scheme, or set its apiVersion and kind): %w", err)
+	}
+	if options.Ready == nil && gvk.GroupKind() == clusterAPICluster {
+		if _, ok := options.Owner.(*metav1.PartialObjectMetadata); ok {
+			return nil, errors.New("a Cluster's metadata does not say whether it is provisioned: make Options.Owner typed or unstructured, or set Options.Ready")
+		}
+		options.Ready = InfrastructureProvisioned
+	}
+	options.Owner = options.Owner.DeepCopyObject().(client.Object)
+	return &owners{mgr: mgr, options: options, kind: gvk.Kind, known: map[types.NamespacedName]standing{}}, nil
+}
+
+func (o *owners) judge(owner client.Object) standing {
+	s := standing{uid: owner.GetUID()}
+	switch {
+	case o.options.Filter != nil && !o.options.Filter(owner):
+		s.refusal = remoteerr.NotManaged
+	case o.options.Ready != nil && !o.options.Ready(owner):
+		s.refusal = remoteerr.NotReady
+	}
+	return s
+}
+
+// run follows the owners, and returns once this replica leads or ctx has ended.
+// The handler stays for as long as the manager's cache runs.
+func (o *owners) run(ctx context.Context, log logr.Logger) {
+	// The manager would wait for an informer that was added before its cache started.
+	if !o.mgr.GetCache().WaitForCacheSync(ctx) {
+		return
+	}
+	registration, err := o.register(ctx)
+	if err != nil && ctx.Err() == nil {
+		log.Error(err, "Cannot watch the clusters' owners, and will keep trying: is their kind installed?", "kind", o.kind)
+	}
+	for delay := ownerRetry; err != nil; delay = min(2*delay, 10*ownerRetry) {
+		if task.Pause(ctx, delay, nil); ctx.Err() != nil {
+			return
+		}
+		registration, err = o.register(ctx)
+	}
+	if !toolscache.WaitForCacheSync(ctx.Done(), registration.HasSynced) {
+		return
+	}
+	for key, s := range o.snapshot() {
+		if !s.listed {
+			o.pool.Refresh(key) // An owner that went before the first list causes no event.
+		}
+	}
+	if task.Pause(ctx, task.Never, o.mgr.Elected()) {
+		for key := range o.snapshot() {
+			o.connect(key)
+		}
+	}
+}
+
+func (o *owners) register(ctx context.Context) (toolscache.ResourceEventHandlerRegistration, error) {
+	informer, err := o.mgr.GetCache().GetInformer(ctx, o.options.Owner, cache.BlockUntilSynced(false))
+	if err != nil {
+		return nil, err
+	}
+	return informer.AddEventHandler(toolscache.ResourceEventHandlerFuncs{
+		AddFunc:    o.changed,
+		UpdateFunc: func(_, owner any) { o.changed(owner) },
+		DeleteFunc: o.deleted,
+	})
+}
+
+func (o *owners) snapshot() map[types.NamespacedName]standing {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return maps.Clone(o.known)
+}
+
+func (o *owners) standing(key types.NamespacedName) standing {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.known[key]
+}
+
+func (o *owners) changed(object any) {
+	owner, ok := object.(client.Object)
+	if !ok {
+		return
+	}
+	key, now := client.ObjectKeyFromObject(owner), o.judge(owner)
+	now.listed = true
+	o.mu.Lock()
+	before, had := o.known[key]
+	o.known[key] = now
+	o.mu.Unlock()
+
+	switch {
+	case now == before:
+		return
+	case !had, now.uid == before.uid && now.refusal == before.refusal:
+	case now.uid != before.uid, now.refusal == remoteerr.NotManaged:
+		o.pool.Forget(key)
+	default:
+		o.pool.Refresh(key)
+	}
+	o.connect(key)
+}
+
+func (o *owners) deleted(object any) {
+	name, err := toolscache.DeletionHandlingObjectToName(object)
+	if err != nil {
+		return
+	}
+	o.mu.Lock()
+	delete(o.known, name.AsNamespacedName())
+	o.mu.Unlock()
+	o.pool.Forget(name.AsNamespacedName())
+}
+
+// connect holds a connection to a cluster, if it is ready and this replica leads.
+func (o *owners) connect(key types.NamespacedName) {
+	select {
+	case <-o.mgr.Elected():
+		if s := o.standing(key); s.listed && s.refusal == "" {
+			_ = o.pool.Connect(key) // It fails only if the cluster or the pool has just ended.
+		}
+	default:
+	}
+}
+
+// profileFor puts the owner's verdict before the user's own choice of profile.
+func (o *owners) profileFor(ctx context.Context, key types.NamespacedName) (etcdpool.Profile, error) {
+	if err := o.admit(ctx, key); err != nil {
+		return etcdpool.Profile{}, err
+	}
+	if choose := o.options.Pool.ProfileFor; choose != nil {
+		return choose(ctx, key)
+	}
+	return o.options.Pool.Profile, nil
+}
+
+// admit returns why a cluster may not be dialled, or nil.
+func (o *owners) admit(ctx context.Context, key types.NamespacedName) (err error) {
+	s := o.standing(key)
+	if !s.listed {
+		if s, err = o.readLive(ctx, key); err != nil {
+			return err
+		}
+	}
+	switch {
+	case s == standing{}:
+		// If an owner appears just now, the pool ends the cluster that was connected for it.
+		time.AfterFunc(ownerRetry, func() { o.connect(key) })
+		return remoteerr.New(remoteerr.APIServer, remoteerr.Closed, fmt.Errorf("the %s that owns it is gone", o.kind))
+	case s.refusal == remoteerr.NotManaged:
+		return remoteerr.New(remoteerr.APIServer, s.refusal, fmt.Errorf("this replica's filter leaves out the %s that owns it", o.kind))
+	case s.refusal == remoteerr.NotReady:
+		return remoteerr.New(remoteerr.APIServer, s.refusal, fmt.Errorf("the %s that owns it is not ready yet", o.kind))
+	}
+	return nil
+}
+
+// readLive asks the server about an owner that the informer has not shown: it
+// may be gone, or the informer may lag or not have started.
+func (o *owners) readLive(ctx context.Context, key types.NamespacedName) (standing, error) {
+	var now standing
+	owner := o.options.Owner.DeepCopyObject().(client.Object)
+	if err := o.mgr.GetAPIReader().Get(ctx, key, owner); err == nil {
+		now = o.judge(owner)
+	} else if !apierrors.IsNotFound(err) {
+		return now, fmt.Errorf("reading the %s that owns the cluster: %w", o.kind, err)
+	}
+
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	switch before, had := o.known[key]; {
+	case ctx.Err() != nil: // The cluster may have been forgotten since the answer.
+		return now, ctx.Err()
+	case before.listed:
+		return before, nil
+	case now == standing{}, had && before.uid != now.uid:
+		delete(o.known, key)
+		return standing{}, nil
+	}
+	o.known[key] = now
+	return now, nil
+}

@@ -1,0 +1,178 @@
+package kcpadapter
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"weak"
+
+	"k8s.io/apimachinery/pkg/types"
+	toolscache "k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/workqueue"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/event"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+)
+
+// watchers numbers the watchers, so that no two have the same name in a pool.
+var watchers atomic.Uint64
+
+// Watcher is one controller's source of events on one kind, in any number of
+// remote clusters. Give it to the builder's WatchesRawSource, and call
+// [Watcher.Watch] from the reconciler.
+type Watcher[object client.Object, request comparable] struct {
+	pool       *etcdpool.Pool
+	name       string
+	kind       object
+	handlerFor func(types.NamespacedName) handler.TypedEventHandler[object, request]
+	predicates []predicate.TypedPredicate[object]
+
+	mu    sync.Mutex
+	ctx   context.Context // the controller's; nil until it starts
+	queue workqueue.TypedRateLimitingInterface[request]
+	// Weak, because the pool does not say when a watch has ended: it lets go of
+	// the handler, and a forgotten cluster must not be kept alive from here.
+	feeds map[types.NamespacedName]weak.Pointer[feed[object, request]]
+}
+
+// NewWatcher returns a watcher of kind, which is an empty object: typed,
+// unstructured or metadata. The name appears in logs and errors, and need not be
+// unique.
+//
+// handlerFor is called once for each watch, before its first event. It is told
+// the cluster, which the remote objects do not name.
+func NewWatcher[object client.Object, request comparable](
+	pool *etcdpool.Pool, name string, kind object,
+	handlerFor func(cluster types.NamespacedName) handler.TypedEventHandler[object, request],
+	predicates ...predicate.TypedPredicate[object],
+) *Watcher[object, request] {
+	return &Watcher[object, request]{
+		pool: pool, name: fmt.Sprintf("%s#%d", name, watchers.Add(1)), kind: kind, handlerFor: handlerFor, predicates: predicates,
+		feeds: map[types.NamespacedName]weak.Pointer[feed[object, request]]{},
+	}
+}
+
+// String names the watcher in the controller's log.
+func (w *Watcher[object, request]) String() string { return "remote watcher " + w.name }
+
+// Start is for the controller to call. It does not block. All watches stop when
+// ctx ends.
+func (w *Watcher[object, request]) Start(ctx context.Context, queue workqueue.TypedRateLimitingInterface[request]) error {
+	if w.pool == nil || w.handlerFor == nil {
+		return fmt.Errorf("kcpadapter: starting the watcher %s: NewWatcher needs a pool and a handlerFor function", w.name)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.ctx != nil {
+		return fmt.Errorf("kcpadapter: the watcher %s was started twice: give each controller its own", w.name)
+	}
+	w.ctx, w.queue = ctx, queue
+	context.AfterFunc(ctx, w.stop)
+	return nil
+}
+
+// Watch makes sure that a cluster is watched, and returns the watch. Call it on
+// every pass: it does no I/O, works while the cluster is down, and starts a new
+// watch if the last was stopped or its cluster was forgotten.
+func (w *Watcher[object, request]) Watch(cluster types.NamespacedName) (*etcdpool.Watch, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.ctx == nil {
+		return nil, fmt.Errorf("kcpadapter: watching %s: no controller has started the watcher %s: pass it to WatchesRawSource, and call Watch from the reconciler", cluster, w.name)
+	}
+	if err := w.ctx.Err(); err != nil {
+		return nil, fmt.Errorf("kcpadapter: watching %s: the controller of the watcher %s has stopped: %w", cluster, w.name, err)
+	}
+	fresh := &feed[object, request]{watcher: w, cluster: cluster}
+	watch, err := w.pool.Watch(cluster, w.name, w.kind, fresh)
+	if err != nil {
+		return nil, err
+	}
+	if held := w.feeds[cluster].Value(); held != nil && *held.watch == *watch {
+		return held.watch, nil
+	}
+	fresh.watch = watch
+	w.feeds[cluster] = weak.Make(fresh)
+	runtime.AddCleanup(fresh, w.prune, cluster)
+	return watch, nil
+}
+
+func (w *Watcher[object, request]) prune(cluster types.NamespacedName) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.feeds[cluster].Value() == nil {
+		delete(w.feeds, cluster)
+	}
+}
+
+func (w *Watcher[object, request]) stop() {
+	w.mu.Lock()
+	feeds := maps.Clone(w.feeds)
+	w.mu.Unlock()
+	for _, pointer := range feeds {
+		if f := pointer.Value(); f != nil {
+			f.watch.Stop()
+		}
+	}
+}
+
+// feed turns one watch's notifications into the controller's events. The
+// handler gets the controller's own queue, and so can set priorities on it.
+type feed[object client.Object, request comparable] struct {
+	watcher *Watcher[object, request]
+	cluster types.NamespacedName
+	watch   *etcdpool.Watch
+
+	once    sync.Once
+	handler handler.TypedEventHandler[object, request]
+}
+
+func (f *feed[object, request]) OnAdd(added any, isInInitialList bool) {
+	if o, ok := added.(object); ok {
+		e := event.TypedCreateEvent[object]{Object: o, IsInInitialList: isInInitialList}
+		deliver(f, e, predicate.TypedPredicate[object].Create, handler.TypedEventHandler[object, request].Create)
+	}
+}
+
+func (f *feed[object, request]) OnUpdate(before, after any) {
+	b, wasOK := before.(object)
+	if a, ok := after.(object); ok && wasOK {
+		e := event.TypedUpdateEvent[object]{ObjectOld: b, ObjectNew: a}
+		deliver(f, e, predicate.TypedPredicate[object].Update, handler.TypedEventHandler[object, request].Update)
+	}
+}
+
+func (f *feed[object, request]) OnDelete(deleted any) {
+	tombstone, missed := deleted.(toolscache.DeletedFinalStateUnknown)
+	if missed {
+		deleted = tombstone.Obj
+	}
+	if o, ok := deleted.(object); ok {
+		e := event.TypedDeleteEvent[object]{Object: o, DeleteStateUnknown: missed}
+		deliver(f, e, predicate.TypedPredicate[object].Delete, handler.TypedEventHandler[object, request].Delete)
+	}
+}
+
+// deliver hands an event to the handler, if all predicates allow it.
+func deliver[object client.Object, request comparable, E any](
+	f *feed[object, request], e E,
+	allows func(predicate.TypedPredicate[object], E) bool,
+	handle func(handler.TypedEventHandler[object, request], context.Context, E, workqueue.TypedRateLimitingInterface[request]),
+) {
+	w := f.watcher
+	for _, p := range w.predicates {
+		if !allows(p, e) {
+			return
+		}
+	}
+	f.once.Do(func() { f.handler = w.handlerFor(f.cluster) })
+	ctx, cancel := context.WithCancel(w.ctx)
+	defer cancel()
+	handle(f.handler, ctx, e, w.queue)
+}
