@@ -67,8 +67,8 @@ func (p *Pool) RESTConfig(ctx context.Context, key types.NamespacedName) (*rest.
 }
 
 // DialPod opens a tunnel to a TCP port of a pod. The caller must close it;
-// forgetting the cluster closes it too. ctx bounds only the dial. If nothing
-// listens on the port, the first Read fails with the reason Refused.
+// so does forgetting the cluster or deleting its kubeconfig. ctx bounds only the
+// dial. If nothing listens on the port, the first Read fails with the reason Refused.
 func (p *Pool) DialPod(ctx context.Context, key, pod types.NamespacedName, port int) (net.Conn, error) {
 	r, err := p.use(key, remoteerr.APIServer)
 	if err != nil {

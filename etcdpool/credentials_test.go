@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -152,6 +154,11 @@ func TestADeletedSecretClosesWhatDependsOnIt(t *testing.T) {
 			t.Parallel()
 			f := newFixture(t, members(1), noTrials)
 			live, etcd, secret := f.live(), f.etcd(), tc.secret(f.Cluster)
+			tunnel := testutil.Must(f.pool.DialPod(t.Context(), f.Key, f.pod(0), testutil.EtcdPort))
+			defer tunnel.Close()
+			if tc.apiWorks {
+				testutil.NoError(t, tunnel.Close())
+			}
 			f.secrets.Delete(secret)
 			f.pool.SecretChanged(types.NamespacedName{Namespace: secret.Namespace, Name: secret.Name})
 			testutil.EventuallyEqual(t, "tunnels", f.Node(0).Member.Relay.Open, 0)
@@ -250,4 +257,58 @@ func TestAFailingFleetCannotFloodTheManagementCluster(t *testing.T) {
 			t.Errorf("%d reads, want re-reads at %d a second or more, and at most %d in all", got, qps, limit)
 		}
 	})
+}
+
+func TestALaggingCacheCannotRollCredentialsBack(t *testing.T) {
+	t.Parallel()
+	cached := testutil.NewSecretStore()
+	f := newFixture(t, members(1), func(o *etcdpool.Options) {
+		o.Credentials = kubeconfig.Secrets{Reader: o.Credentials.(kubeconfig.Secrets).Reader, Cached: cached}
+	})
+	cached.Set(f.Secrets()...)
+	f.live()
+	old := f.Relay()
+	testutil.Must(f.MoveEndpoint())
+	f.publish(f.KubeconfigSecret())
+	testutil.EventuallyEqual(t, "old sockets", old.Open, 0)
+	f.etcd()
+	wantEqual(t, "cached reads", cached.Reads(), 1)
+	wantEqual(t, "dials of the old address", old.Accepted(), 1)
+}
+
+func TestAGateThatHasOpenedLeavesNoTrace(t *testing.T) {
+	t.Parallel()
+	var open atomic.Bool
+	f := newFixture(t, members(1), func(o *etcdpool.Options) {
+		profile := o.Profile
+		o.ProfileFor = func(context.Context, types.NamespacedName) (etcdpool.Profile, error) {
+			if !open.Load() {
+				return profile, remoteerr.New(remoteerr.APIServer, remoteerr.NotReady, errors.New("provisioning"))
+			}
+			return profile, nil
+		}
+	})
+	wantReason(t, errOf(f.pool.LiveClient(t.Context(), f.Key)), remoteerr.NotReady)
+	f.awaitState(etcdpool.StateNotReady)
+	wantEqual(t, "failures, reads and dials", f.status().Failures+f.secrets.Reads()+f.Relay().Accepted(), 0)
+	open.Store(true)
+	f.awaitState(etcdpool.StateConnected)
+	testutil.NoError(t, errors.Join(f.status().EtcdErr, errOf(f.pool.Etcd(t.Context(), f.Key))))
+}
+
+func TestAGatewayCannotEchoTheTokenIntoAnError(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, members(0))
+	k := f.TokenKubeconfig()
+	f.secrets.Set(f.kubeconfig(k))
+	f.serve(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/api/v1/nodes" {
+			http.Error(w, r.Header.Get("Authorization"), http.StatusInternalServerError)
+		}
+		w.Header().Set("Audit-Id", "1")
+	})
+	_, err := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().Nodes().List(t.Context(), metav1.ListOptions{})
+	if err == nil || !strings.Contains(err.Error(), "Bearer [redacted]") {
+		t.Errorf("got %v", err)
+	}
 }

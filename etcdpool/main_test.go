@@ -201,7 +201,7 @@ func errOf[T any](_ T, err error) error { return err }
 // clientGoroutines counts those of the pool and of the client side of its libraries.
 func clientGoroutines() *testutil.Goroutines {
 	return testutil.GoroutineBaseline("go-etcdpool/etcdpool.", "go-etcdpool/internal/apiconn", "go-etcdpool/internal/etcdconn",
-		"go-etcdpool/internal/keeper", "go-etcdpool/internal/task", "go-etcdpool/portforward", "go-etcdpool/internal/remotecache",
+		"go-etcdpool/internal/keeper", "go-etcdpool/internal/task", "go-etcdpool/portforward", "go-etcdpool/internal/apicache",
 		"transport.(*http2Client)", "transport.NewHTTP2Client", "grpcsync.", "http2ClientConn", "http2clientStream",
-		"client-go/tools/cache", "pkg/watch.", "etcd/client/v3.")
+		"client-go/tools/cache", "controller-runtime/pkg/cache", "pkg/watch.", "etcd/client/v3.")
 }

@@ -31,7 +31,7 @@ type refresher struct {
 	etcd              material[kubeconfig.Etcd]
 
 	mu        sync.Mutex
-	live      bool          // the next read must bypass caches
+	live      bool          // set for good by the first live read: a cache may be behind it
 	booked    time.Time     // when the read that a failure asked for is due; zero if none
 	lastAsked time.Time     // by a failure
 	allowance *rate.Limiter // of this cluster
@@ -40,14 +40,6 @@ type refresher struct {
 	failures int
 	retry    *time.Timer // of a read that failed
 	due      time.Time   // of the periodic read
-}
-
-// material is the latest that was read of one kind of credentials.
-type material[T any] struct {
-	newest atomic.Pointer[T]
-	// unusable is why the latest read gave nothing, while older credentials stay.
-	unusable atomic.Pointer[keeper.Error]
-	gone     atomic.Bool // its Secret does not exist
 }
 
 func (f *refresher) init(r *run) {
@@ -92,40 +84,63 @@ func (f *refresher) soon() <-chan struct{} {
 
 func (f *refresher) wait() {
 	f.loop.Wait()
-	f.retry.Stop()
+	task.Discard(f.retry)
 }
 
 func (f *refresher) step(ctx context.Context) time.Duration {
 	options := f.run.options
-	f.retry.Stop()
+	f.retry.Reset(task.Never)
 	f.mu.Lock()
-	live := f.live || !time.Now().Before(f.due)
-	f.live, f.booked = false, time.Time{}
+	periodic := !time.Now().Before(f.due)
+	f.live, f.booked = f.live || periodic, time.Time{}
+	live := f.live
 	f.mu.Unlock()
-	if live {
+	if periodic {
 		f.due = time.Now().Add(task.Jitter(options.RefreshInterval))
 	}
+	next := time.Until(f.due)
 
 	ctx, cancel := context.WithTimeout(ctx, options.DialTimeout)
 	defer cancel()
-	failure := f.read(ctx, live)
-	f.run.observe()
-
-	next := time.Until(f.due)
-	if failure == nil {
-		f.failures = 0
-		if etcd := f.etcd.newest.Load(); etcd != nil && !etcd.RenewAt().IsZero() {
-			next = min(next, max(time.Until(etcd.RenewAt()), options.Breaker.Backoff(1)))
+	defer f.run.observe()
+	profile, failure := f.profile(ctx)
+	if failure != nil {
+		f.refuse(failure)
+		f.failures++
+		if gated(failure) {
+			return min(next, options.Breaker.Backoff(f.failures)) // No Secret is read.
 		}
-		return next
+	} else if failure = f.read(ctx, profile, live); failure != nil {
+		f.failures++
 	}
-	f.failures++
-	backoff := options.Breaker.Backoff(f.failures)
-	if gated(failure) {
-		return min(next, backoff) // No Secret is read.
+	if failure != nil {
+		f.retry.Reset(options.Breaker.Backoff(f.failures))
+	} else {
+		f.failures = 0
 	}
-	f.retry.Reset(backoff)
+	if etcd := f.etcd.newest.Load(); etcd != nil && etcd.RenewAt().After(time.Now()) {
+		next = min(next, time.Until(etcd.RenewAt()))
+	} else if etcd != nil && !etcd.RenewAt().IsZero() && failure == nil {
+		next = min(next, options.Breaker.Backoff(1))
+	}
 	return next
+}
+
+// refuse acts on an error from ProfileFor.
+func (f *refresher) refuse(failure *keeper.Error) {
+	r := f.run
+	if failure.Reason == remoteerr.Closed {
+		r.cluster.end(failure.Err)
+		return
+	}
+	if f.wantAPI.Load() {
+		f.api.fail(failure, gated(failure), r.api.Withdraw)
+	}
+	if f.wantEtcd.Load() {
+		forEtcd := *failure
+		forEtcd.Target = remoteerr.Etcd
+		f.etcd.fail(&forEtcd, gated(failure), r.etcd.Withdraw)
+	}
 }
 
 // usesAPI reports whether the cluster's state is that of its API server.
@@ -145,21 +160,8 @@ func gated(failure *keeper.Error) bool {
 }
 
 // read returns a failure that is worth another try, or nil.
-func (f *refresher) read(ctx context.Context, live bool) *keeper.Error {
+func (f *refresher) read(ctx context.Context, profile Profile, live bool) (failure *keeper.Error) {
 	r, key := f.run, f.run.cluster.key
-	profile, failure := f.profile(ctx)
-	if failure != nil {
-		if failure.Reason == remoteerr.Closed {
-			r.cluster.end(failure.Err)
-			return nil
-		}
-		f.api.fail(failure, r.api.Withdraw)
-		forEtcd := *failure
-		forEtcd.Target = remoteerr.Etcd
-		f.etcd.fail(&forEtcd, r.etcd.Withdraw)
-		return failure
-	}
-
 	loader := kubeconfig.Loader{
 		Source: r.options.Credentials, Cluster: key, Live: live,
 		Layout: profile.layout(key), Policy: profile.Policy, Certificate: profile.Certificate,
@@ -172,7 +174,7 @@ func (f *refresher) read(ctx context.Context, live bool) *keeper.Error {
 	if wantEtcd && profile.NoEtcd {
 		wantEtcd = false
 		r.stopDiscovery()
-		f.etcd.fail(r.etcd.Errorf(remoteerr.NotManaged, "its profile says that it has no etcd"), r.etcd.Withdraw)
+		f.etcd.fail(r.etcd.Errorf(remoteerr.NotManaged, "its profile says that it has no etcd"), true, r.etcd.Withdraw)
 		r.etcd.SetEndpoints(nil)
 	}
 	if wantEtcd {
@@ -217,44 +219,4 @@ func (f *refresher) profile(ctx context.Context) (Profile, *keeper.Error) {
 		err = remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsMissing, fmt.Errorf("ProfileFor: %s", err.Error()))
 	}
 	return profile, r.api.Blame(err)
-}
-
-// confirmed returns a read that takes no cache's word for a failure.
-func confirmed[T any](loader kubeconfig.Loader, read func(kubeconfig.Loader, context.Context, *T) (*T, error)) func(context.Context, *T) (*T, error) {
-	return func(ctx context.Context, previous *T) (*T, error) {
-		credentials, err := read(loader, ctx, previous)
-		if err == nil || loader.Live || ctx.Err() != nil || errors.Is(err, kubeconfig.ErrNotFound) {
-			return credentials, err
-		}
-		loader.Live = true
-		return read(loader, ctx, previous)
-	}
-}
-
-// load reads the credentials and offers them. It returns a failure that is
-// worth another try, or nil.
-func (m *material[T]) load(ctx context.Context, subject keeper.Subject, read func(context.Context, *T) (*T, error), withdraw func(*keeper.Error), offer func(*T)) *keeper.Error {
-	credentials, err := read(ctx, m.newest.Load())
-	if m.gone.Store(errors.Is(err, kubeconfig.ErrNotFound)); err == nil {
-		m.newest.Store(credentials)
-		m.unusable.Store(nil)
-		offer(credentials)
-		return nil
-	}
-	failure := subject.Blame(err)
-	if m.fail(failure, withdraw); gated(failure) {
-		return nil // The layout has no such credentials.
-	}
-	return failure
-}
-
-// fail keeps the credentials in hand, unless they are known to be gone.
-func (m *material[T]) fail(failure *keeper.Error, withdraw func(*keeper.Error)) {
-	if m.newest.Load() != nil && !gated(failure) && !errors.Is(failure, kubeconfig.ErrNotFound) {
-		m.unusable.Store(failure)
-		return
-	}
-	m.newest.Store(nil)
-	m.unusable.Store(nil)
-	withdraw(failure)
 }

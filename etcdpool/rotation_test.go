@@ -58,12 +58,12 @@ func (f *fixture) load(pinned ...*etcdpool.EtcdClient) (stop func()) {
 // rotation holds what a test's Secrets say now.
 type rotation struct {
 	*fixture
-	config   testutil.Kubeconfig
-	bundle   []byte            // of etcd
-	pair     *testutil.KeyPair // supplied; nil to mint
-	relays   [2]*testutil.Relay
-	proxies  [2]*testutil.Proxy
-	serving  *testutil.CA // that the API server uses next
+	config  testutil.Kubeconfig
+	bundle  []byte            // of etcd
+	pair    *testutil.KeyPair // supplied; nil to mint
+	relays  [2]*testutil.Relay
+	proxies [2]*testutil.Proxy
+	serving *testutil.CA // that the API server uses next
 }
 
 func (r *rotation) publishAll() {
@@ -268,6 +268,17 @@ func TestAnUpdateThatDoesNotWorkIsReportedAndRetried(t *testing.T) {
 			f.publish(f.kubeconfig(k))
 			return func() { testutil.NoError(f.t, f.Front.SetCAs(ca, f.API.CA)) }
 		}, remoteerr.Untrusted},
+		"a wrong path in the address": {func(f *fixture) func() {
+			k := f.Kubeconfig()
+			k.Server += "/k8s/clusters/typo"
+			f.publish(f.kubeconfig(k))
+			return func() { f.secrets.Set(f.KubeconfigSecret()) }
+		}, remoteerr.Unreachable},
+		"a source that is not ready": {func(f *fixture) func() {
+			f.secrets.Fail(remoteerr.New(remoteerr.APIServer, remoteerr.NotReady, errors.New("sealed")))
+			f.pool.Refresh(f.Key)
+			return func() { f.secrets.Fail(nil) }
+		}, remoteerr.NotReady},
 		"a kubeconfig that does not parse": {func(f *fixture) func() {
 			secret := f.KubeconfigSecret()
 			secret.Data["value"] = []byte("{")
@@ -312,7 +323,7 @@ func TestAnUpdateThatDoesNotWorkIsReportedAndRetried(t *testing.T) {
 	}
 }
 
-func TestAnUpdateIsPromotedUnprovenIfTheOldCannotDial(t *testing.T) {
+func TestOldSocketsDoNotHideThatNeitherAddressWorks(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, members(0))
 	live, old := f.live(), f.Relay()
@@ -325,4 +336,56 @@ func TestAnUpdateIsPromotedUnprovenIfTheOldCannotDial(t *testing.T) {
 	testutil.EventuallyEqual(t, "old sockets", old.Open, 0)
 	moved.Heal()
 	f.awaitState(etcdpool.StateConnected)
+}
+
+func TestWorkingCredentialsOutlastABadUpdate(t *testing.T) {
+	t.Parallel()
+	badCA := func(f *fixture) *corev1.Secret {
+		ca := newCA()
+		return testutil.TLSSecret(f.Key, "etcd", ca.CertPEM, ca.KeyPEM)
+	}
+	for name, tc := range map[string]struct {
+		update  func(*fixture) *corev1.Secret
+		disturb func(*fixture)
+	}{
+		"through an outage": {
+			func(f *fixture) *corev1.Secret {
+				k := f.Kubeconfig()
+				k.Server = "https://" + testutil.ClosedAddr(f.t)
+				return f.kubeconfig(k)
+			},
+			func(f *fixture) {
+				f.cutOff()
+				f.awaitState(etcdpool.StateDown)
+				f.Relay().Heal()
+			},
+		},
+		"for a pod that is recreated": {badCA, func(f *fixture) {
+			n := f.Node(0)
+			testutil.NoError(f.t, n.DeletePod(f.t.Context(), n.Pod))
+			testutil.EventuallyEqual(f.t, "tunnels", n.Member.Relay.Open, 0)
+			testutil.NoError(f.t, n.CreatePod(f.t.Context(), n.Pod, map[string]string{"component": "etcd"}))
+		}},
+		"when the kubeconfig goes and comes back": {
+			func(f *fixture) *corev1.Secret { return testutil.TLSSecret(f.Key, "etcd", []byte("not PEM"), nil) },
+			func(f *fixture) {
+				f.secrets.Delete(f.KubeconfigSecret())
+				f.pool.Refresh(f.Key)
+				f.awaitState(etcdpool.StateDown)
+				f.publish(f.KubeconfigSecret())
+			},
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := newFixture(t, members(1))
+			live, etcd := f.live(), f.etcd()
+			reported := func() bool { return f.status().RefreshErr != nil }
+			f.publish(tc.update(f))
+			testutil.EventuallyEqual(t, "the report", reported, true)
+			tc.disturb(f)
+			testutil.Eventually(t, "calls to work", func() error { return errors.Join(readAPI(t.Context(), live), readEtcd(t.Context(), etcd)) })
+			testutil.EventuallyEqual(t, "the report", reported, true)
+		})
+	}
 }

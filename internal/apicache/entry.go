@@ -2,11 +2,15 @@ package apicache
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 
 	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
@@ -62,9 +66,18 @@ func (e *entry) build(indexes []Index) error {
 	if e.cache, err = cache.New(config, options); err != nil {
 		return err
 	}
-	if e.informer, err = e.cache.GetInformer(e.ctx, object, cache.BlockUntilSynced(false)); err != nil {
-		return err
+	// A read makes the informer of its namespace; see spanning for why not GetInformer.
+	namespaces := slices.Collect(maps.Keys(options.DefaultNamespaces))
+	if len(namespaces) == 0 {
+		namespaces = []string{cache.AllNamespaces}
 	}
+	for _, namespace := range namespaces {
+		err := e.cache.Get(e.ctx, client.ObjectKey{Namespace: namespace}, object)
+		if _, made := errors.AsType[*cache.ErrCacheNotStarted](err); !made {
+			return err
+		}
+	}
+	e.informer = span(e.ctx, e.feeds)
 	for _, index := range indexes {
 		if index.Kind != e.kind {
 			continue

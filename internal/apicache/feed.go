@@ -121,25 +121,28 @@ func (f *feed) Replace(list runtime.Object) error {
 // reconcile makes the store hold items. An object whose name has passed to
 // another is deleted first, so that handlers do not take the two for one.
 func (f *feed) reconcile(items []runtime.Object, version string) {
-	uids := make(map[types.NamespacedName]types.UID, len(items))
+	fresh := make(map[types.NamespacedName]client.Object, len(items))
 	for _, item := range items {
 		if object, ok := item.(client.Object); ok {
-			uids[client.ObjectKeyFromObject(object)] = object.GetUID()
+			fresh[client.ObjectKeyFromObject(object)] = object
 		}
 	}
 	f.catchUp()
-	for _, held := range f.informer.GetStore().List() {
-		object, ok := held.(client.Object)
+	for _, item := range f.informer.GetStore().List() {
+		held, ok := item.(client.Object)
 		if !ok {
 			continue
 		}
-		// A transform may have erased the UID.
-		if uid, stays := uids[client.ObjectKeyFromObject(object)]; !stays || object.GetUID() != "" && object.GetUID() != uid {
-			f.Apply(watch.Event{Type: watch.Deleted, Object: object.DeepCopyObject()})
+		key := client.ObjectKeyFromObject(held)
+		switch object := fresh[key]; {
+		case object == nil, held.GetUID() != "" && held.GetUID() != object.GetUID(): // A transform may erase the UID.
+			f.Apply(watch.Event{Type: watch.Deleted, Object: held.DeepCopyObject()})
+		case held.GetUID() != "" && held.GetResourceVersion() == object.GetResourceVersion():
+			delete(fresh, key)
 		}
 	}
-	for _, item := range items {
-		f.Apply(watch.Event{Type: watch.Modified, Object: item}) // Handlers hear only of real changes.
+	for _, object := range fresh {
+		f.Apply(watch.Event{Type: watch.Modified, Object: object}) // Handlers get an add if it is new.
 	}
 	f.catchUp()
 	f.bookmark(version)

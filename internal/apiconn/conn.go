@@ -7,6 +7,7 @@ import (
 	"context"
 	"net"
 	"net/http"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -69,6 +70,11 @@ type Conn struct {
 	limiter *rate.Limiter
 	streams atomic.Int64 // callers' open watches, logs and tunnels
 
+	// grant lasts until the credentials are withdrawn. It holds callers' tunnels open.
+	mu     sync.Mutex
+	grant  context.Context
+	revoke context.CancelCauseFunc
+
 	// The keeper's loop owns these. They describe the latest session.
 	path     string
 	identity types.UID
@@ -77,18 +83,19 @@ type Conn struct {
 // New returns a Conn that dials once it is offered credentials.
 func New(ctx context.Context, cfg Config) *Conn {
 	c := &Conn{cfg: cfg, ctx: ctx, Subject: keeper.Subject{Cluster: cfg.Cluster, Target: remoteerr.APIServer}}
+	c.grant, c.revoke = context.WithCancelCause(ctx)
 	c.limiter = rate.NewLimiter(rate.Inf, 0)
 	if cfg.QPS > 0 {
 		c.limiter = rate.NewLimiter(rate.Limit(cfg.QPS), cfg.Burst)
 	}
 	c.Keeper = keeper.New(ctx, keeper.Config[Credentials, *session]{
-		Settings:        cfg.Settings,
-		Subject:         c.Subject,
-		Hooks:           cfg.Hooks,
-		Open:            c.open,
-		OnLink:          c.onLink,
-		Absorb:          (*session).absorb,
-		PromoteUnproven: true,
+		Settings: cfg.Settings,
+		Subject:  c.Subject,
+		Hooks:    cfg.Hooks,
+		Open:     c.open,
+		OnLink:   c.onLink,
+		Absorb:   (*session).absorb,
+		Strict:   true,
 	})
 	return c
 }
@@ -100,6 +107,15 @@ func (c *Conn) onLink(s *session) {
 		c.identity = s.identity
 	}
 	c.cfg.OnLink(change)
+}
+
+// Withdraw takes the credentials away, and closes all that was opened with them.
+func (c *Conn) Withdraw(cause *keeper.Error) {
+	c.Keeper.Withdraw(cause)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.revoke(cause)
+	c.grant, c.revoke = context.WithCancelCause(c.ctx)
 }
 
 // differ reports whether two identities are both known and not the same.

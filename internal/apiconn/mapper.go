@@ -2,19 +2,32 @@ package apiconn
 
 import (
 	"net/http"
+	"slices"
+	"strings"
+	"sync"
 	"sync/atomic"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/discovery"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 )
 
 // Mapper is a RESTMapper that discovers on demand, and can forget what it knows.
+//
+// Clients and caches only ask for the resource of a kind in a given version.
+// That takes one small request, under no lock. Any other question takes full
+// discovery, which holds some 300 KiB for each cluster.
 type Mapper struct {
 	config *rest.Config
 	client *http.Client
 	inner  atomic.Pointer[meta.RESTMapper]
+
+	mu    sync.Mutex
+	known map[schema.GroupVersionKind]meta.RESTMapping
 }
 
 // NewMapper returns a Mapper that knows nothing yet.
@@ -23,7 +36,51 @@ func NewMapper(config *rest.Config, client *http.Client) *Mapper {
 }
 
 // Reset forgets all that was discovered.
-func (m *Mapper) Reset() { m.inner.Store(nil) }
+func (m *Mapper) Reset() {
+	m.inner.Store(nil)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.known = nil
+}
+
+func (m *Mapper) mapping(kind schema.GroupVersionKind) (*meta.RESTMapping, error) {
+	m.mu.Lock()
+	mapping, ok := m.known[kind]
+	m.mu.Unlock()
+	if ok {
+		return &mapping, nil
+	}
+	client, err := discovery.NewDiscoveryClientForConfigAndClient(m.config, m.client)
+	if err != nil {
+		return nil, err
+	}
+	served, err := client.ServerResourcesForGroupVersion(kind.GroupVersion().String())
+	if apierrors.IsNotFound(err) {
+		served = &metav1.APIResourceList{}
+	} else if err != nil {
+		return nil, err
+	}
+	// Like client-go's, this mapper knows the kinds of lists too.
+	for _, name := range []string{kind.Kind, strings.TrimSuffix(kind.Kind, "List")} {
+		i := slices.IndexFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Kind == name && !strings.Contains(r.Name, "/") })
+		if i < 0 {
+			continue
+		}
+		resource := served.APIResources[i]
+		mapping = meta.RESTMapping{Resource: kind.GroupVersion().WithResource(resource.Name), GroupVersionKind: kind, Scope: meta.RESTScopeRoot}
+		if resource.Namespaced {
+			mapping.Scope = meta.RESTScopeNamespace
+		}
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		if m.known == nil {
+			m.known = map[schema.GroupVersionKind]meta.RESTMapping{}
+		}
+		m.known[kind] = mapping
+		return &mapping, nil
+	}
+	return nil, &meta.NoKindMatchError{GroupKind: kind.GroupKind(), SearchedVersions: []string{kind.Version}}
+}
 
 func ask[T any](m *Mapper, question func(meta.RESTMapper) (T, error)) (T, error) {
 	inner := m.inner.Load()
@@ -61,6 +118,9 @@ func (m *Mapper) ResourcesFor(input schema.GroupVersionResource) ([]schema.Group
 
 // RESTMapping implements meta.RESTMapper.
 func (m *Mapper) RESTMapping(kind schema.GroupKind, versions ...string) (*meta.RESTMapping, error) {
+	if len(versions) == 1 && versions[0] != "" {
+		return m.mapping(kind.WithVersion(versions[0]))
+	}
 	return ask(m, func(i meta.RESTMapper) (*meta.RESTMapping, error) { return i.RESTMapping(kind, versions...) })
 }
 

@@ -14,11 +14,15 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// DialPod opens a tunnel for a caller. It is closed when the Conn ends.
+// DialPod opens a tunnel for a caller. It is closed when the Conn ends or its
+// credentials are withdrawn.
 func (c *Conn) DialPod(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
 	if _, err := c.Ready(ctx); err != nil {
 		return nil, err
 	}
+	c.mu.Lock()
+	grant := c.grant
+	c.mu.Unlock()
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.DialTimeout)
 	defer cancel()
 	conn, err := c.Tunnel(ctx, pod, port)
@@ -26,8 +30,8 @@ func (c *Conn) DialPod(ctx context.Context, pod types.NamespacedName, port int) 
 		return nil, err
 	}
 	c.streams.Add(1)
-	stop := context.AfterFunc(c.ctx, func() { _ = conn.Close() })
-	return &podConn{Conn: conn, owner: c, release: sync.OnceFunc(func() {
+	stop := context.AfterFunc(grant, func() { _ = conn.Close() })
+	return &podConn{Conn: conn, owner: c, grant: grant, release: sync.OnceFunc(func() {
 		stop()
 		c.streams.Add(-1)
 	})}, nil
@@ -37,6 +41,7 @@ func (c *Conn) DialPod(ctx context.Context, pod types.NamespacedName, port int) 
 type podConn struct {
 	net.Conn
 	owner   *Conn
+	grant   context.Context
 	release func()
 }
 
@@ -59,8 +64,8 @@ func (p *podConn) explain(err error) error {
 	switch {
 	case err == nil, errors.Is(err, os.ErrDeadlineExceeded):
 		return err
-	case p.owner.ctx.Err() != nil:
-		return p.owner.Ended(p.owner.ctx)
+	case p.grant.Err() != nil:
+		return p.owner.Ended(p.grant)
 	case errors.Is(err, io.EOF), errors.Is(err, net.ErrClosed):
 		return err
 	}

@@ -44,11 +44,19 @@ func (s *session) identify(ctx context.Context) (types.UID, error) {
 	case resp.StatusCode == http.StatusForbidden && strings.Contains(string(body), `system:anonymous`):
 		// The server did not ask for a certificate from our issuer, or there is none.
 		return "", unauthorized("the server took us for an anonymous user")
-	case !fromAPIServer(resp, body):
+	case !fromAPIServer(resp, body), unknownPath(resp, body):
 		return "", remoteerr.New(remoteerr.APIServer, remoteerr.Unreachable,
-			fmt.Errorf("%s answered %s, and not as a Kubernetes API server does: check the kubeconfig's server", s.server.Host, status(resp)))
+			fmt.Errorf("%s answered %s, and not as a Kubernetes API server does: check the kubeconfig's server", s.server.Host+s.server.Path, status(resp)))
 	}
 	return "", nil
+}
+
+// unknownPath reports whether a refusal is about something other than the
+// namespace that was asked for, as it is when the server's URL has a wrong path.
+func unknownPath(resp *http.Response, body []byte) bool {
+	var status metav1.Status
+	refused := resp.StatusCode == http.StatusNotFound || resp.StatusCode == http.StatusForbidden
+	return refused && (json.Unmarshal(body, &status) != nil || status.Details == nil || status.Details.Name != metav1.NamespaceSystem)
 }
 
 // revision returns the latest resourceVersion of the cluster's main store, or 0

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptrace"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -210,6 +211,13 @@ func buffer(resp *http.Response) error {
 	if err != nil {
 		return fmt.Errorf("reading the response: %w", err)
 	}
-	resp.Body = io.NopCloser(&body)
-	return turnedAway(resp, body.Bytes())
+	data := body.Bytes()
+	if resp.StatusCode >= http.StatusMultipleChoices && resp.Request != nil {
+		// Some gateways echo the headers of a request that they refuse, and client-go quotes them.
+		if _, credential, _ := strings.Cut(resp.Request.Header.Get("Authorization"), " "); credential != "" {
+			data = bytes.ReplaceAll(data, []byte(credential), []byte("[redacted]"))
+		}
+	}
+	resp.Body = io.NopCloser(bytes.NewReader(data))
+	return turnedAway(resp, data)
 }

@@ -59,6 +59,9 @@ type Conn struct {
 	view    atomic.Pointer[view]
 	history history
 
+	// proven are the credentials that last opened a link. A new member starts
+	// with them, in case the newest do not work.
+	proven     atomic.Pointer[kubeconfig.Etcd]
 	voterStubs atomic.Pointer[Stubs]
 
 	mu          sync.Mutex // serialises changes of view
@@ -100,6 +103,9 @@ func (c *Conn) update(edit func(*view)) {
 		case v.withdrawn != nil && (v.withdrawn != old.withdrawn || !slices.Contains(old.members, m)):
 			m.Withdraw(v.withdrawn)
 		case c.credentials != nil:
+			if proven := c.proven.Load(); proven != nil && !slices.Contains(old.members, m) {
+				m.offer(proven, c.moves)
+			}
 			m.offer(c.credentials, c.moves)
 		}
 	}
@@ -122,6 +128,7 @@ func (c *Conn) Offer(credentials *kubeconfig.Etcd) {
 // Withdraw takes the credentials away and closes all connections.
 func (c *Conn) Withdraw(cause *keeper.Error) {
 	blamed := c.Blame(cause)
+	c.proven.Store(nil)
 	c.update(func(v *view) { c.credentials, v.withdrawn = nil, blamed })
 }
 
@@ -130,9 +137,11 @@ func (c *Conn) SetEndpoints(endpoints []Endpoint) {
 	c.update(func(v *view) {
 		members := make([]*member, len(endpoints))
 		for i, endpoint := range endpoints {
-			if members[i] = v.find(endpoint.Node); members[i] == nil {
-				members[i] = c.newMember(endpoint.Node)
+			m := v.find(endpoint.Node)
+			if m == nil || *m.endpoint.Load() != endpoint && c.proven.Load() != c.credentials {
+				m = c.newMember(endpoint.Node)
 			}
+			members[i] = m
 			members[i].endpoint.Store(&endpoint)
 		}
 		for _, m := range v.members {
@@ -159,6 +168,7 @@ func (c *Conn) Replaced() {
 			m.end(m.Errorf(remoteerr.Closed, "the key now names another cluster"))
 		}
 		v.members, v.known, v.routeErr = nil, false, nil
+		c.proven.Store(nil)
 	})
 	c.history.reset(c, 0)
 }

@@ -14,14 +14,16 @@ import (
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/goetcdpool/go-etcdpool/internal/keeper"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
 // link is one gRPC connection on one socket. gRPC does not get to dial or to
 // shake hands: it would flatten the errors to text, and redial by itself.
 type link struct {
 	*socket
-	member *member
-	grpc   *grpc.ClientConn
+	member      *member
+	credentials *kubeconfig.Etcd
+	grpc        *grpc.ClientConn
 
 	// Between open and onLink:
 	proof *pb.StatusResponse // nil if the member refused to give its status
@@ -29,7 +31,7 @@ type link struct {
 }
 
 func (m *member) open(ctx context.Context, credentials credentials, lost func(error)) (*link, error) {
-	l := &link{member: m, floor: m.revision.Load()}
+	l := &link{member: m, credentials: credentials.etcd, floor: m.revision.Load()}
 	raw, err := m.conn.cfg.Dial(ctx, credentials.endpoint)
 	if err != nil {
 		return nil, m.blame(err)

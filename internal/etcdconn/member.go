@@ -111,6 +111,7 @@ func (m *member) blame(cause error) *keeper.Error {
 func (m *member) onLink(l *link) {
 	status, before := l.proof, m.facts.Load()
 	l.proof = nil
+	m.conn.proven.Store(l.credentials)
 	if status == nil {
 		return
 	}

@@ -77,10 +77,10 @@ type Config[C Credentials, L Link] struct {
 	// Gate, if set, returns an error while dialling is pointless. That counts
 	// as no failure. Callers' goroutines call it too.
 	Gate func() *Error
-	// PromoteUnproven gives up the current credentials, and the link made from
-	// them, as soon as they cannot open a new connection and others are on
-	// offer. Without it both are tried until one works.
-	PromoteUnproven bool
+	// Strict gives up a working link as soon as its credentials cannot open a
+	// new connection and others are on offer: living on old sockets would hide
+	// that the server has moved. Either way, both are tried until one works.
+	Strict bool
 }
 
 // Keeper looks after one connection. It does nothing until it is offered
@@ -119,7 +119,9 @@ func New[C Credentials, L Link](ctx context.Context, cfg Config[C, L]) *Keeper[C
 	k.loop = task.NewLoop(ctx, k.step)
 	k.breaker = breaker.New(cfg.Breaker, func() {
 		cfg.Reread()
-		k.loop.Within(0)
+		if k.held.Load() != nil {
+			k.loop.Restart() // Callers' failures have overtaken any probe.
+		}
 	})
 	return k
 }

@@ -89,7 +89,7 @@ func (k *Keeper[C, L]) connect(ctx context.Context, current, candidate C) bool {
 			k.stillborn = 0
 		} else if k.stillborn > 3 {
 			k.stillborn = 0
-			k.goDown(ctx, k.cfg.Errorf(remoteerr.Unreachable, "the server closes each connection as soon as it is made"), candidate)
+			k.goDown(ctx, k.cfg.Errorf(remoteerr.Unreachable, "the server closes each connection as soon as it is made"))
 			return true
 		}
 	}
@@ -104,7 +104,7 @@ func (k *Keeper[C, L]) connect(ctx context.Context, current, candidate C) bool {
 			return true
 		}
 		if shut = k.gate(); shut == nil {
-			k.goDown(ctx, won.err, candidate)
+			k.goDown(ctx, won.err)
 			return true
 		}
 	}
@@ -116,15 +116,12 @@ func (k *Keeper[C, L]) connect(ctx context.Context, current, candidate C) bool {
 }
 
 // goDown opens the breaker after no credentials could make a link.
-func (k *Keeper[C, L]) goDown(ctx context.Context, cause *Error, candidate C) {
+func (k *Keeper[C, L]) goDown(ctx context.Context, cause *Error) {
 	if k.breaker.RetryAt().IsZero() {
 		k.awaitReread(ctx, cause)
 	}
 	if ctx.Err() != nil {
 		return
-	}
-	if k.cfg.PromoteUnproven {
-		k.promote(candidate)
 	}
 	k.drop(cause)
 	k.lastProbe.Touch()
@@ -139,7 +136,7 @@ func (k *Keeper[C, L]) awaitReread(ctx context.Context, cause *Error) {
 		return
 	}
 	done := k.cfg.Reread()
-	if !aboutCredentials(cause) && !k.cfg.PromoteUnproven {
+	if !aboutCredentials(cause) && !k.cfg.Strict {
 		return
 	}
 	if task.Pause(ctx, rereadWait, done) && aboutCredentials(cause) {
@@ -245,8 +242,8 @@ func (k *Keeper[C, L]) redial(ctx context.Context, held *Held[L], current, candi
 		nextDial := k.nextDial
 		k.install(tried.held, current)
 		k.nextDial = nextDial
-	case rejected != nil && k.cfg.PromoteUnproven:
-		k.goDown(ctx, rejected, candidate)
+	case rejected != nil && k.cfg.Strict:
+		k.goDown(ctx, rejected)
 	case k.probe(ctx, held):
 		if k.failedDials == 0 {
 			k.awaitReread(ctx, tried.err)
@@ -259,7 +256,7 @@ func (k *Keeper[C, L]) redial(ctx context.Context, held *Held[L], current, candi
 			k.setState(Degraded, tried.err)
 		}
 	case k.gate() == nil:
-		k.goDown(ctx, tried.err, candidate)
+		k.goDown(ctx, tried.err)
 	}
 }
 

@@ -31,7 +31,6 @@ type Loop struct {
 func NewLoop(ctx context.Context, step func(context.Context) time.Duration) *Loop {
 	l := &Loop{ctx: ctx, step: step}
 	l.timer = time.AfterFunc(Never, l.run)
-	l.timer.Stop()
 	return l
 }
 
@@ -70,7 +69,7 @@ func (l *Loop) Wait() {
 // schedule brings the next step forward to d from now. l.mu must be held.
 func (l *Loop) schedule(d time.Duration) {
 	if l.ctx.Err() != nil {
-		l.timer.Stop()
+		Discard(l.timer)
 		release(l.waiters)
 		l.waiters = nil
 		return
@@ -110,6 +109,15 @@ func (l *Loop) run() {
 	}
 	l.cancel = nil
 	l.schedule(next)
+}
+
+// Discard makes a pending timer fire now, which must be harmless. One that is
+// only stopped keeps all that it refers to in memory, until the runtime gets
+// round to it.
+func Discard(timer *time.Timer) {
+	if timer.Stop() {
+		timer.Reset(0)
+	}
 }
 
 func release(waiters []chan struct{}) {
