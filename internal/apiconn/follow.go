@@ -179,7 +179,11 @@ func (f *Follower) watch(ctx context.Context, h *held) error {
 	if err != nil {
 		return err
 	}
-	defer w.Stop()
+	defer func() {
+		w.Stop()
+		for range w.ResultChan() { //nolint:revive // A filtered watch's goroutine blocks on an event that no one takes.
+		}
+	}()
 	f.Sink.Watching(h.Serving())
 	for event := range w.ResultChan() {
 		if event.Type == watch.Error {
