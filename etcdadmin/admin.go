@@ -22,6 +22,7 @@ type Pool interface {
 // remembers which members are not worth waiting for. It is safe for concurrent
 // use, and has nothing to close.
 type Admin struct {
+	turns    turns
 	pool     Pool
 	named    func(member, node string) bool
 	grace    time.Duration
