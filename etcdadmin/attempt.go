@@ -1,0 +1,184 @@
+package etcdadmin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+const (
+	// maxReadings bounds how often one change reads the state. The pauses in
+	// between double from firstPause, and add up to about 1.5 s.
+	maxReadings = 6
+	firstPause  = 50 * time.Millisecond
+	// sendLimit outlasts etcd's own request timeout, 7 s by default. A handover
+	// that does not happen has no other bound.
+	sendLimit = 10 * time.Second
+)
+
+var (
+	errListUnconfirmed = errors.New("no quorum has confirmed the member list")
+	errLeaderMoving    = errors.New("leadership is changing")
+)
+
+// attempt is one call that changes membership or leadership.
+type attempt struct {
+	admin *Admin
+	key   types.NamespacedName
+	what  string
+	// cluster is the ID in the first reading.
+	cluster uint64
+	// outdated is set once the latest reading is known to be worth repeating.
+	outdated bool
+}
+
+// run takes the cluster's turn and calls step with fresh, linearizable reports
+// until it succeeds, or fails in a way that another reading will not cure. step
+// sends at most one request that changes anything.
+func (c *attempt) run(ctx context.Context, step func(Report) error) error {
+	release, err := c.admin.turns.take(ctx, c.key, c.what)
+	if err != nil {
+		return err
+	}
+	defer release()
+	for reading := range maxReadings {
+		if reading > 0 && !pauseFor(ctx, firstPause<<(reading-1)) {
+			if errors.Is(ctx.Err(), context.Canceled) {
+				return ctx.Err()
+			}
+			break
+		}
+		c.outdated = false
+		if err = c.once(ctx, step); err == nil || !c.outdated {
+			break
+		}
+	}
+	return err
+}
+
+func (c *attempt) once(ctx context.Context, step func(Report) error) error {
+	r, err := c.admin.Inspect(ctx, c.key)
+	if err != nil {
+		return err
+	}
+	if c.cluster == 0 {
+		c.cluster = r.ClusterID
+	}
+	if err := c.sameCluster(r.ClusterID); err != nil {
+		return c.unsafe(err.Error())
+	}
+	switch {
+	case r.disagrees(ClusterIDMismatch):
+		return c.unsafe(r.conflict(0))
+	case !r.Quorum:
+		return c.unsafe(noQuorumSeen)
+	case !r.Linearizable:
+		return c.again(errListUnconfirmed)
+	case r.Leader == 0:
+		return c.again(errLeaderMoving)
+	}
+	err = step(r)
+	// News of a change takes a moment to reach every member.
+	if refusal := (*UnsafeError)(nil); errors.As(err, &refusal) {
+		c.outdated = r.disagrees(MemberListMismatch) ||
+			slices.ContainsFunc(r.Members, func(m Member) bool { return m.Answered && m.Leader != r.Leader })
+	}
+	return err
+}
+
+func (r Report) disagrees(kind DisagreementKind) bool {
+	return slices.ContainsFunc(r.Disagreements, func(d Disagreement) bool { return d.Kind == kind })
+}
+
+func (c *attempt) sameCluster(id uint64) error {
+	if id != c.cluster {
+		return fmt.Errorf("the etcd cluster's ID went from %x to %x meanwhile: check that the change is still wanted", c.cluster, id)
+	}
+	return nil
+}
+
+// send makes one request of one member, and says what its failure means.
+func (c *attempt) send(ctx context.Context, via *Member, request func(context.Context, *etcdpool.EtcdClient) error) error {
+	client, err := c.admin.pool.EtcdMember(ctx, c.key, via.Node)
+	if err != nil {
+		return err
+	}
+	if err := ctx.Err(); err != nil {
+		return c.failed(err)
+	}
+	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), sendLimit)
+	defer cancel()
+	if err := request(ctx, client); err != nil {
+		return c.explain(err)
+	}
+	return nil
+}
+
+// explain takes the outcome for unknown unless err proves that nothing changed.
+func (c *attempt) explain(err error) error {
+	if failure, ok := remoteerr.Find(err); ok {
+		if failure.MaybeSent {
+			return c.unknown(err)
+		}
+		c.outdated = true // The next reading may choose another member.
+		return err
+	}
+	is := func(answers ...error) bool {
+		return slices.ContainsFunc(answers, func(answer error) bool { return errors.Is(err, answer) })
+	}
+	var answer rpctypes.EtcdError
+	switch {
+	case is(rpctypes.ErrNotLeader, rpctypes.ErrNoLeader, rpctypes.ErrLeaderChanged, rpctypes.ErrBadLeaderTransferee,
+		rpctypes.ErrMemberNotFound, rpctypes.ErrMemberExist, rpctypes.ErrPeerURLExist, rpctypes.ErrMemberNotLearner):
+		return c.again(err)
+	case is(rpctypes.ErrMemberLearnerNotReady, rpctypes.ErrUnhealthy, rpctypes.ErrMemberNotEnoughStarted,
+		rpctypes.ErrTooManyLearners, rpctypes.ErrTooManyRequests):
+		return c.notYet(err)
+	case errors.As(err, &answer) &&
+		slices.Contains([]codes.Code{codes.InvalidArgument, codes.PermissionDenied, codes.Unauthenticated, codes.FailedPrecondition}, answer.Code()):
+		return c.failed(err)
+	}
+	return c.unknown(err)
+}
+
+// again asks for another reading, and is the error if there are none left.
+func (c *attempt) again(cause error) error {
+	c.outdated = true
+	return c.notYet(cause)
+}
+
+func (c *attempt) notYet(cause error) error {
+	return &NotYetError{Name: c.key.String(), Change: c.what, Err: cause}
+}
+
+func (c *attempt) unsafe(reason string) error {
+	return &UnsafeError{Name: c.key.String(), Change: c.what, Reason: reason}
+}
+
+func (c *attempt) unknown(cause error) error {
+	return &OutcomeUnknownError{Name: c.key.String(), Change: c.what, Err: cause}
+}
+
+func (c *attempt) failed(cause error) error {
+	return fmt.Errorf("cluster %s: cannot %s: %w", c.key, c.what, cause)
+}
+
+// pauseFor reports whether d passed before ctx ended.
+func pauseFor(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

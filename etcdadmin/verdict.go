@@ -1,0 +1,191 @@
+package etcdadmin
+
+import (
+	"fmt"
+	"slices"
+)
+
+// Verdict says whether a change is safe, as of one report.
+type Verdict struct {
+	Allowed bool
+	// Reason says why or why not. It holds no ports or timings.
+	Reason string
+}
+
+// ChangeOption tells a verdict or a change of membership what only the caller
+// knows. One that has no bearing on a call is ignored, so one list serves all.
+type ChangeOption func(*terms)
+
+type terms struct {
+	vouched, successors []uint64
+	withoutHandover     bool
+}
+
+// VouchFor counts these members as healthy if they are Unknown, for instance
+// because their kubelets are dead. It has no effect on an Unhealthy member, nor
+// on a report that is not Linearizable. Vouching for a member that is in fact
+// down can cost the quorum.
+func VouchFor(ids ...uint64) ChangeOption {
+	return func(t *terms) { t.vouched = append(t.vouched, ids...) }
+}
+
+// PreferSuccessors names the members that should take over from a leader, best
+// first. If none of them is a Healthy voter, another is chosen.
+func PreferSuccessors(ids ...uint64) ChangeOption {
+	return func(t *terms) { t.successors = append(t.successors, ids...) }
+}
+
+// AllowNoHandover lets [Admin.Remove] remove a leader that cannot be reached,
+// which stops writes until the others have elected a new one. A leader that
+// answers still hands over first.
+func AllowNoHandover() ChangeOption {
+	return func(t *terms) { t.withoutHandover = true }
+}
+
+func termsOf(options []ChangeOption) terms {
+	var t terms
+	for _, option := range options {
+		if option != nil {
+			option(&t)
+		}
+	}
+	return t
+}
+
+func allow(format string, args ...any) Verdict {
+	return Verdict{Allowed: true, Reason: fmt.Sprintf(format, args...)}
+}
+
+func deny(format string, args ...any) Verdict { return Verdict{Reason: fmt.Sprintf(format, args...)} }
+
+const noQuorumSeen = "no quorum was seen: bring back a majority of the voters, or the paths to them"
+
+// MayRemove says whether a member may go. A learner may. A voter may if there
+// is a quorum and the healthy voters that remain are a majority of the new
+// size; one of two only if both are healthy, and the last one never. A member
+// that is not listed may go if the report is Linearizable.
+//
+// Nobody may go while cluster IDs or member lists disagree, except that a
+// member's own outdated list does not keep it from being removed.
+//
+// A caller that removes members by other means should first move leadership
+// away: see [Report.NextLeader].
+func (r Report) MayRemove(id uint64, options ...ChangeOption) Verdict {
+	t, m := termsOf(options), r.memberWithID(id)
+	voters, healthy := r.countVoters(t, id)
+	switch conflict := r.conflict(id); {
+	case conflict != "":
+		return deny("%s", conflict)
+	case m == nil && r.Linearizable:
+		return allow("member %x is already gone", id)
+	case m == nil:
+		return deny("member %x is not listed, but no quorum confirmed the list", id)
+	case m.Learner:
+		return allow("member %x is a learner, and has no vote", id)
+	case voters == 0:
+		return deny("member %x is the last voter: add another first", id)
+	case !r.Quorum:
+		return deny(noQuorumSeen)
+	case voters == 1 && !r.countsAsHealthy(m, t):
+		return deny("member %x is %v, and going from two voters to one needs both healthy", id, m.Health)
+	}
+	return majorityOf(voters, healthy)
+}
+
+// MayAdd says whether the cluster may grow by a voter, at once or by way of a
+// learner. It may if the healthy voters are a majority of the new size without
+// the newcomer, or if the only voter is healthy. It may not without a quorum,
+// while a member has never started, or while cluster IDs or member lists
+// disagree.
+func (r Report) MayAdd(options ...ChangeOption) Verdict {
+	voters, healthy := r.countVoters(termsOf(options), 0)
+	unstarted := slices.IndexFunc(r.Disagreements, func(d Disagreement) bool { return d.Kind == MemberNeverStarted })
+	switch conflict := r.conflict(0); {
+	case conflict != "":
+		return deny("%s", conflict)
+	case !r.Quorum:
+		return deny(noQuorumSeen)
+	case unstarted >= 0:
+		return deny("member %x has never started: start it or remove it first", r.Disagreements[unstarted].MemberID)
+	case voters == 1 && healthy == 1:
+		return allow("the only voter is healthy")
+	}
+	return majorityOf(voters+1, healthy)
+}
+
+// NextLeader says who should lead once the member leaving, which may be 0, has
+// gone. Among the other Healthy voters that is the first of [PreferSuccessors],
+// or else the present leader, or else the one with the longest log. Vouching
+// does not make a member eligible. The ID is 0 unless the verdict allows it.
+func (r Report) NextLeader(leaving uint64, options ...ChangeOption) (uint64, Verdict) {
+	if conflict := r.conflict(leaving); conflict != "" {
+		return 0, deny("%s", conflict)
+	}
+	if !r.Quorum {
+		return 0, deny(noQuorumSeen)
+	}
+	eligible := func(m *Member) bool { return m != nil && m.ID != leaving && !m.Learner && m.Health == Healthy }
+	for _, id := range termsOf(options).successors {
+		if eligible(r.memberWithID(id)) {
+			return id, allow("member %x is the first preferred successor that is a healthy voter", id)
+		}
+	}
+	if eligible(r.memberWithID(r.Leader)) {
+		return r.Leader, allow("member %x leads already", r.Leader)
+	}
+	var best *Member
+	for i := range r.Members {
+		if m := &r.Members[i]; eligible(m) && (best == nil || m.RaftIndex > best.RaftIndex) {
+			best = m
+		}
+	}
+	if best == nil {
+		return 0, deny("no other voter is known to be healthy")
+	}
+	return best.ID, allow("member %x is a healthy voter, and none has a longer log", best.ID)
+}
+
+func majorityOf(voters, healthy int) Verdict {
+	needed := voters/2 + 1
+	if healthy < needed {
+		return deny("%d of %d voters would be known to be healthy, and a quorum takes %d: repair or remove the others first", healthy, voters, needed)
+	}
+	return allow("%d of %d voters would be healthy, and a quorum takes %d", healthy, voters, needed)
+}
+
+// conflict returns why the report cannot be acted on, if the members disagree
+// about who they are. A member cut off from its peers has an old list for good,
+// and removing it is the cure, so the list of the one leaving does not count.
+func (r Report) conflict(leaving uint64) string {
+	for _, d := range r.Disagreements {
+		excused := leaving != 0 && d.MemberID == leaving && r.Linearizable
+		if d.Kind == ClusterIDMismatch || d.Kind == MemberListMismatch && !excused {
+			return fmt.Sprintf("the members disagree (%s): %s", d.Kind, d.Message)
+		}
+	}
+	return ""
+}
+
+// countVoters counts the voters other than leaving, and the healthy among them.
+func (r Report) countVoters(t terms, leaving uint64) (voters, healthy int) {
+	for i := range r.Members {
+		if m := &r.Members[i]; !m.Learner && (leaving == 0 || m.ID != leaving) {
+			voters++
+			if r.countsAsHealthy(m, t) {
+				healthy++
+			}
+		}
+	}
+	return voters, healthy
+}
+
+func (r Report) countsAsHealthy(m *Member, t terms) bool {
+	return m.Health == Healthy || m.Health == Unknown && r.Linearizable && slices.Contains(t.vouched, m.ID)
+}
+
+func (r Report) memberWithID(id uint64) *Member {
+	if i := slices.IndexFunc(r.Members, func(m Member) bool { return m.ID == id }); i >= 0 {
+		return &r.Members[i]
+	}
+	return nil
+}
