@@ -1,0 +1,169 @@
+package etcdadmin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// defragmentFloor is the least gain that is worth a defragmentation. A fresh
+// file has a few free pages too, so without it the work would never end.
+const defragmentFloor = 256 << 10
+
+// DefragmentOption changes a default of [Admin.Defragment].
+type DefragmentOption func(*defragmentRule)
+
+type defragmentRule struct {
+	percent int
+	size    int64
+}
+
+// DefragmentAt makes a member due once at least percent of its database file is
+// unused and the file has at least size bytes. The defaults are 45 and 100 MiB.
+// However low they are, a member with less than 256 KiB to gain is not due.
+func DefragmentAt(percent int, size int64) DefragmentOption {
+	return func(r *defragmentRule) { r.percent, r.size = percent, size }
+}
+
+// DefragmentResult says what a call to [Admin.Defragment] did.
+type DefragmentResult struct {
+	// Member is the one that was defragmented, as it was beforehand. It is nil
+	// if none was due.
+	Member *Member
+	// Remaining is how many more members were due. Call again unless it is 0.
+	Remaining int
+}
+
+// Defragment defragments at most one member: of those that are due (see
+// [DefragmentAt]), the one with the largest file, and the leader last. Learners
+// are left out, since etcd does not let them be defragmented.
+//
+// The member serves nothing meanwhile, so all members must be Healthy, or the
+// error is an [UnsafeError]. Even so, a cluster of one or two voters stalls.
+// The call blocks until the member has finished, or until ctx's deadline, or
+// for 10 min if there is none. etcd carries on if the caller gives up or the
+// reply is lost: that is an [OutcomeUnknownError], and further calls are unsafe
+// until the member answers again. During an [Admin.Snapshot] of the cluster the
+// error is a [NotYetError].
+//
+// While there is a NOSPACE alarm the thresholds do not apply, and every voter
+// with space to gain is due. To cure the alarm, compact with
+// clientv3.WithCompactPhysical, call Defragment until no member remains, and
+// then [Admin.Disarm]. If no member is due after compacting, the data itself
+// fills the quota: delete keys or raise it.
+func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, options ...DefragmentOption) (DefragmentResult, error) {
+	const change = "defragment etcd"
+	rule := defragmentRule{percent: 45, size: 100 << 20}
+	for _, option := range options {
+		option(&rule)
+	}
+	if rule.percent < 0 || rule.percent > 100 || rule.size < 0 {
+		return DefragmentResult{}, fmt.Errorf("cluster %s: cannot %s at %d%% and %d bytes: give 0 to 100 percent and a size that is not negative", key, change, rule.percent, rule.size)
+	}
+
+	releaseFiles, err := a.takeDatabaseTurn(ctx, key, change)
+	if err != nil {
+		return DefragmentResult{}, err
+	}
+	defer releaseFiles()
+	release, err := a.turns.take(ctx, key, change)
+	if err != nil {
+		return DefragmentResult{}, err
+	}
+	defer release()
+
+	report, err := a.Inspect(ctx, key)
+	if err != nil {
+		return DefragmentResult{}, err
+	}
+	due, unsafe := rule.plan(report)
+	if unsafe != "" {
+		return DefragmentResult{}, &UnsafeError{Name: key.String(), Change: change, Reason: unsafe}
+	}
+	if len(due) == 0 {
+		return DefragmentResult{}, nil
+	}
+	m := &due[0]
+	client, err := a.pool.EtcdMember(ctx, key, m.Node)
+	if err != nil {
+		return DefragmentResult{}, err
+	}
+	if _, err := client.Defragment(ctx, m.Node); err != nil {
+		return DefragmentResult{}, maintenanceError(key, "defragment etcd member "+m.Name, err)
+	}
+	return DefragmentResult{Member: m, Remaining: len(due) - 1}, nil
+}
+
+// plan returns the members that are due, in order, or why it is unsafe to start.
+func (rule defragmentRule) plan(r Report) (due []Member, unsafe string) {
+	if !r.Quorum {
+		return nil, "the cluster has no known quorum; restore it first"
+	}
+	for _, m := range r.Members {
+		if m.Health != Healthy {
+			return nil, fmt.Sprintf("member %s is %v; wait until all are Healthy, or remove it", cmp.Or(m.Name, fmt.Sprintf("%x", m.ID)), m.Health)
+		}
+	}
+	voters := slices.DeleteFunc(slices.Clone(r.Members), func(m Member) bool { return m.Learner })
+	full := slices.ContainsFunc(r.Alarms, func(a Alarm) bool { return a.Type == AlarmNoSpace })
+	for _, m := range voters {
+		gain := m.DBSize - m.DBSizeInUse
+		if full {
+			// etcd counts freed pages only at a later write, and a full cluster
+			// makes none. The member that served the compaction has made one,
+			// and all hold the same data, give or take a tenth for its layout.
+			for _, other := range voters {
+				gain = max(gain, m.DBSize-other.DBSizeInUse*11/10)
+			}
+		}
+		if gain >= defragmentFloor && (full || m.DBSize >= rule.size && gain*100 >= m.DBSize*int64(rule.percent)) {
+			due = append(due, m)
+		}
+	}
+	slices.SortStableFunc(due, func(a, b Member) int {
+		switch r.Leader {
+		case a.ID:
+			return 1
+		case b.ID:
+			return -1
+		}
+		return cmp.Compare(b.DBSize, a.DBSize)
+	})
+	return due, ""
+}
+
+// takeDatabaseTurn keeps snapshots and defragmentations apart: a member that is
+// asked to defragment serves nothing until its snapshot has been read. This is
+// not the turn for changes, so that a slow backup does not hold up a repair.
+func (a *Admin) takeDatabaseTurn(ctx context.Context, key types.NamespacedName, change string) (release func(), err error) {
+	release, err = a.turns.take(ctx, types.NamespacedName{Namespace: key.Namespace, Name: key.Name + "/database"}, change)
+	if errors.Is(err, errBusy) {
+		err = &NotYetError{Name: key.String(), Change: change, Err: errors.New("a snapshot or a defragmentation of this cluster is in progress")}
+	}
+	return release, err
+}
+
+// maintenanceError says what a failed call means for the change that it carried.
+func maintenanceError(key types.NamespacedName, change string, err error) error {
+	failure, failed := remoteerr.Find(err)
+	var answer rpctypes.EtcdError
+	switch {
+	case failed && !failure.MaybeSent:
+		return err
+	case errors.Is(err, rpctypes.ErrNoLeader), errors.Is(err, rpctypes.ErrTooManyRequests):
+		return &NotYetError{Name: key.String(), Change: change, Err: err}
+	case failed, errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded),
+		errors.As(err, &answer) && answer.Code() == codes.Unavailable:
+		return &OutcomeUnknownError{Name: key.String(), Change: change, Err: err}
+	default:
+		return fmt.Errorf("cluster %s: etcd failed to %s: %w", key, change, err)
+	}
+}

@@ -1,0 +1,160 @@
+package etcdadmin
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+var errSnapshotDamaged = errors.New("the data does not match etcd's checksum, so it is damaged or cut short")
+
+// SnapshotOption changes a default of [Admin.Snapshot].
+type SnapshotOption func(*snapshotCopier)
+
+// SnapshotProgress has report called after each write, on the goroutine that
+// called [Admin.Snapshot], with the bytes written so far and the expected total.
+// That is an estimate, from the size of the member's database a moment earlier,
+// and never less than written. The last call of a snapshot that succeeds has the
+// two equal.
+func SnapshotProgress(report func(written, total int64)) SnapshotOption {
+	return func(c *snapshotCopier) {
+		if report != nil {
+			c.progress = report
+		}
+	}
+}
+
+// SnapshotResult describes a snapshot that was written and verified.
+type SnapshotResult struct {
+	// Member is where it came from, as inspected beforehand.
+	Member Member
+	// Size is the number of bytes written, with the checksum.
+	Size int64
+	// Linearizable is set if a quorum confirmed that the snapshot holds every
+	// write acknowledged before the call. Otherwise it may lack some.
+	Linearizable bool
+}
+
+// Snapshot streams a copy of the database to w, in the format that "etcdutl
+// snapshot restore" reads, and verifies its trailing checksum. After an error,
+// discard whatever was written. A snapshot holds every Secret of the cluster.
+//
+// It reads from the Healthy voter that has applied the most. If there is none,
+// as without a quorum, it reads from the member that has applied the most of
+// those that answer, leaving out any that is known to be corrupt or to belong to
+// another cluster. Without a quorum etcd cannot list CORRUPT alarms.
+//
+// The pool's EtcdTimeout bounds each chunk, and only ctx bounds the whole. While
+// another snapshot or a defragmentation of the cluster lasts, the error is a
+// [NotYetError]. Other changes go on meanwhile.
+func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Writer, options ...SnapshotOption) (SnapshotResult, error) {
+	const change = "take a snapshot of etcd"
+	copier := snapshotCopier{progress: func(int64, int64) {}}
+	for _, option := range options {
+		option(&copier)
+	}
+	release, err := a.takeDatabaseTurn(ctx, key, change)
+	if err != nil {
+		return SnapshotResult{}, err
+	}
+	defer release()
+
+	report, err := a.Inspect(ctx, key)
+	if err != nil {
+		return SnapshotResult{}, err
+	}
+	m, found := snapshotSource(report)
+	if !found {
+		return SnapshotResult{}, &UnsafeError{Name: key.String(), Change: change, Reason: "every member is silent, corrupt or of another cluster; bring a sound one back first"}
+	}
+	client, err := a.pool.EtcdMember(ctx, key, m.Node)
+	if err != nil {
+		return SnapshotResult{}, err
+	}
+	result := SnapshotResult{Member: m}
+	if report.Quorum {
+		// A member answers a linearizable call only once it has caught up.
+		bounded, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), m.Latency+minorityGraces*a.grace)
+		_, err := client.MemberList(bounded)
+		cancel()
+		result.Linearizable = err == nil
+	}
+
+	ctx, cancel := context.WithCancel(ctx) // Closing the reader does not end the stream.
+	defer cancel()
+	stream, err := client.SnapshotWithVersion(ctx)
+	if err == nil {
+		defer func() { _ = stream.Snapshot.Close() }()
+		result.Size, err = copier.copy(w, stream.Snapshot, m.DBSize+sha256.Size)
+	}
+	if err != nil {
+		return SnapshotResult{}, fmt.Errorf("cluster %s: the snapshot of etcd member %s failed after %d bytes; discard them and take another: %w", key, m.Name, result.Size, err)
+	}
+	return result, nil
+}
+
+// snapshotSource chooses the member to read from.
+func snapshotSource(r Report) (best Member, found bool) {
+	sound := func(m Member) bool { return m.Health == Healthy && !m.Learner }
+	for _, m := range r.Members {
+		foreign := slices.ContainsFunc(r.Disagreements, func(d Disagreement) bool { return d.Kind == ClusterIDMismatch && d.Node == m.Node })
+		if !m.Answered || foreign || slices.Contains(m.Alarms, AlarmCorrupt) {
+			continue
+		}
+		better := sound(m)
+		if sound(m) == sound(best) { // A tie spares the leader.
+			better = m.RaftAppliedIndex > best.RaftAppliedIndex || m.RaftAppliedIndex == best.RaftAppliedIndex && best.ID == r.Leader
+		}
+		if better || !found {
+			best, found = m, true
+		}
+	}
+	return best, found
+}
+
+type snapshotCopier struct {
+	progress func(written, total int64)
+}
+
+// copy passes the stream on, and checks that it ends with the SHA-256 of the rest.
+func (c snapshotCopier) copy(w io.Writer, stream io.Reader, expected int64) (written int64, err error) {
+	hash := sha256.New()
+	buffer := make([]byte, sha256.Size+32<<10)
+	held := 0 // bytes at the buffer's start that may be the checksum
+	for {
+		n, readErr := stream.Read(buffer[held:])
+		if n > 0 {
+			took, err := w.Write(buffer[held : held+n])
+			if written += int64(took); err == nil && took < n {
+				err = io.ErrShortWrite
+			}
+			if err != nil {
+				return written, fmt.Errorf("writing to the destination: %w", err)
+			}
+			c.progress(written, max(written, expected))
+			data := max(0, held+n-sha256.Size)
+			hash.Write(buffer[:data])
+			held = copy(buffer, buffer[data:held+n])
+		}
+		if readErr == io.EOF { //nolint:errorlint // A broken connection may wrap one.
+			break
+		}
+		if readErr != nil {
+			return written, fmt.Errorf("reading from etcd: %w", readErr)
+		}
+	}
+	if !bytes.Equal(buffer[:held], hash.Sum(nil)) {
+		return written, errSnapshotDamaged
+	}
+	if written < expected {
+		c.progress(written, written)
+	}
+	return written, nil
+}
