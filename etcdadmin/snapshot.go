@@ -143,7 +143,7 @@ func (c snapshotCopier) copy(w io.Writer, stream io.Reader, expected int64) (wri
 			hash.Write(buffer[:data])
 			held = copy(buffer, buffer[data:held+n])
 		}
-		if readErr == io.EOF { //nolint:errorlint // A broken connection may wrap one.
+		if readErr == io.EOF { // Not errors.Is: a broken connection may wrap one.
 			break
 		}
 		if readErr != nil {
