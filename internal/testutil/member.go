@@ -288,6 +288,7 @@ func (m *Member) config() (*embed.Config, error) {
 	cfg.TickMs, cfg.ElectionMs = 50, 1000
 	cfg.UnsafeNoFsync = true
 	cfg.EnableGRPCGateway = false
+	cfg.GRPCAdditionalServerOptions = append(cfg.GRPCAdditionalServerOptions, containRemovalPanic())
 	cfg.QuotaBackendBytes = e.opts.QuotaBytes
 	cfg.StrictReconfigCheck = !e.opts.SkipReconfigCheck
 	// Only what ends the process is worth printing.
