@@ -5,6 +5,11 @@
 // that could not be asked ([Unknown]), so that a broken tunnel is never taken
 // for a reason to replace a machine.
 //
+// [Report.MayRemove], [Report.MayAdd] and [Report.NextLeader] apply the quorum
+// rules to a report. [Admin.Remove], [Admin.MoveLeader], [Admin.AddLearner] and
+// [Admin.Promote] apply them to a fresh one and then act. They take turns on each
+// cluster, and can be repeated after any error.
+//
 // A report is plain data. Tests of code that acts on one can write it as a
 // literal.
 package etcdadmin

@@ -14,7 +14,7 @@ func (e *UnsafeError) Error() string {
 }
 
 // NotYetError means that etcd turned a change down for a reason that passes by
-// itself, such as a learner that is still catching up. Nothing has changed.
+// itself, such as a learner that is still catching up. It was not made.
 type NotYetError struct {
 	// Name is the cluster, as "namespace/name".
 	Name string
