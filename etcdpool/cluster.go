@@ -80,6 +80,14 @@ func (c *cluster) use(target remoteerr.Target) (r *run, err error) {
 	return r, nil
 }
 
+func (c *cluster) refresh() {
+	if r := c.run.Load(); r != nil {
+		r.refresher.now()
+	} else if c.owned.Load() { // and evicted for want of Secrets
+		_, _ = c.use(remoteerr.APIServer) // It fails only if the cluster has ended.
+	}
+}
+
 // start gives the cluster a run if it has none. The pool's lock must be held.
 func (c *cluster) start(target remoteerr.Target) (*run, error) {
 	p := c.pool

@@ -109,8 +109,8 @@ func subject(key types.NamespacedName, target remoteerr.Target) keeper.Subject {
 // Refresh has a cluster's Secrets read again now, bypassing caches. It does not
 // wait for that, and does nothing for a cluster that the pool does not hold.
 func (p *Pool) Refresh(key types.NamespacedName) {
-	if r := p.lookup(key).running(); r != nil {
-		r.refresher.now()
+	if c := p.lookup(key); c != nil {
+		c.refresh()
 	}
 }
 
@@ -118,11 +118,7 @@ func (p *Pool) Refresh(key types.NamespacedName) {
 // Secret. Call it from a watch on Secrets. It does not block.
 func (p *Pool) SecretChanged(secret types.NamespacedName) {
 	for _, c := range p.secrets.readers(secret) {
-		if r := c.running(); r != nil {
-			r.refresher.now()
-		} else if c.owned.Load() { // and evicted for want of Secrets
-			_, _ = c.use(remoteerr.APIServer) // It fails only if the cluster has ended.
-		}
+		c.refresh()
 	}
 }
 

@@ -52,6 +52,7 @@ func newRun(c *cluster) *run {
 		Burst:       r.options.Burst,
 		UserAgent:   r.options.UserAgent,
 		Dialer:      func() dialFunc { return *r.apiDial.Load() },
+		OnRestore:   c.mapper.Reset,
 		OnLink:      r.onAPILink,
 	})
 	r.etcd = etcdconn.New(r.ctx, etcdconn.Config{

@@ -1,6 +1,9 @@
 package etcdpool_test
 
 import (
+	"errors"
+	"fmt"
+	"net/http"
 	"slices"
 	"strconv"
 	"strings"
@@ -10,6 +13,9 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
@@ -180,6 +186,10 @@ func TestCachesFollowAClusterWhoseHistoryIsLost(t *testing.T) {
 
 	t.Log("a restore from an older snapshot")
 	snapshot := testutil.Must(f.API.Store.Snapshot(t.Context()))
+	// This informer's position is too early to show the restore.
+	ghost := testutil.Must(f.API.Client.CoreV1().Nodes().Create(t.Context(), &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "ghost"}}, metav1.CreateOptions{}))
+	getGhost := func() error { return cached.Get(t.Context(), client.ObjectKeyFromObject(ghost), &corev1.Node{}) }
+	testutil.NoError(t, getGhost())
 	f.remove("kept")
 	for i := range 100 { // more than a restart writes
 		f.create("lost-" + strconv.Itoa(i))
@@ -189,9 +199,11 @@ func TestCachesFollowAClusterWhoseHistoryIsLost(t *testing.T) {
 		f.API.Stop()
 		testutil.NoError(t, f.API.Store.Restore(t.Context(), snapshot))
 		testutil.NoError(t, f.API.Start(t.Context()))
+		f.create("x", "y", "z")
 	})
 	f.converge(f.API, cached, m)
-	wantEqual(t, "objects", len(m.snapshot()), 3)
+	wantEqual(t, "objects", len(m.snapshot()), 6)
+	testutil.EventuallyEqual(t, "the Node to go", func() bool { return apierrors.IsNotFound(getGhost()) }, true)
 
 	t.Log("another cluster under the same name")
 	other := testutil.NewTestCluster(t, members(0))
@@ -201,4 +213,68 @@ func TestCachesFollowAClusterWhoseHistoryIsLost(t *testing.T) {
 	f.converge(other.API, cached, m)
 	f.createIn(other.API, "later")
 	f.converge(other.API, cached, m)
+}
+
+func TestReadsResumeOnlyAfterTheBacklogOfAnOutage(t *testing.T) {
+	t.Parallel()
+	f := newCacheFixture(t, members(0))
+	cached := f.cached()
+	f.watch()
+	f.cutOff()
+	f.awaitState(etcdpool.StateDown)
+	for i := range 100 {
+		f.create("missed-" + strconv.Itoa(i))
+	}
+	f.Relay().Heal()
+	f.Relay().Delay(200 * time.Millisecond)
+	f.awaitState(etcdpool.StateConnected)
+	var list corev1.ServiceAccountList
+	testutil.NoError(t, cached.List(t.Context(), &list))
+	wantEqual(t, "items", len(list.Items), 100)
+}
+
+func TestAnEventThatCannotBeDecodedJamsNothing(t *testing.T) {
+	t.Parallel()
+	f := newCacheFixture(t, members(0))
+	var lists atomic.Int32
+	f.serve(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Audit-Id", "1")
+		w.Header().Set("Content-Type", "application/json")
+		switch version := r.URL.Query().Get("resourceVersion"); {
+		case r.URL.Path == "/api/v1":
+			fmt.Fprint(w, `{"resources": [{"name": "nodes", "kind": "Node"}]}`)
+		case r.URL.Path != "/api/v1/nodes":
+			fmt.Fprint(w, `{"metadata": {"resourceVersion": "9"}}`)
+		case !r.URL.Query().Has("watch"):
+			fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "NodeList", "metadata": {"resourceVersion": "%d"}}`, lists.Add(1))
+		case version == "1":
+			fmt.Fprint(w, `{"type": "ADDED", "object": {"apiVersion": "v1", "kind": "Node", "spec": 7}}`)
+		case version == "2":
+			fmt.Fprint(w, `{"type": "ADDED", "object": {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "good", "uid": "1", "resourceVersion": "3"}}}`)
+		}
+	})
+	m := newMirror(t)
+	testutil.Must(f.pool.Watch(f.Key, "w", &corev1.Node{}, m))
+	testutil.EventuallyEqual(t, "events", m.count, 1)
+	f.pool.Close()
+}
+
+func TestATransformsErrorIsReportedAndRetried(t *testing.T) {
+	t.Parallel()
+	var mended atomic.Bool
+	f := newCacheFixture(t, members(0), func(o *etcdpool.Options) {
+		o.Cache.DefaultTransform = func(object any) (any, error) {
+			if !mended.Load() {
+				return nil, errors.New("the transform is broken")
+			}
+			return object, nil
+		}
+	})
+	f.create("a")
+	list := func() error { return f.cached().List(t.Context(), &corev1.ServiceAccountList{}) }
+	if err := list(); err == nil || !strings.Contains(err.Error(), "the transform is broken") {
+		t.Fatalf("got %v", err)
+	}
+	mended.Store(true)
+	testutil.Eventually(t, "the list", list)
 }

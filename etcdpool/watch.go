@@ -12,8 +12,8 @@ import (
 )
 
 // Watch is a handler on one kind of object in one cluster. It lasts through
-// outages and rotations, and misses no change, until it is stopped or the
-// cluster is forgotten. If the cluster is replaced or restored, the handler
+// outages and rotations, and misses no change, until it is stopped, the cluster
+// is forgotten, or its Secrets have been gone for the IdleTimeout. If the cluster is replaced or restored, the handler
 // gets the events that lead from the old state to the new.
 type Watch struct{ inner *apicache.Watch }
 

@@ -97,7 +97,7 @@ func (e *entry) readable() (bool, error) {
 		return false, refusal
 	}
 	for _, f := range e.feeds {
-		if state := f.state.Load(); state.session == nil || state.session.Err() != nil {
+		if state := f.state.Load(); !state.current() {
 			return false, state.err
 		}
 	}

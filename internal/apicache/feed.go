@@ -26,12 +26,14 @@ type feed struct {
 	source   toolscache.ListerWatcherWithContext // the server
 	informer toolscache.SharedIndexInformer
 	first    chan runtime.Object
+	rejected chan error // why the informer did not take the first list
 	events   chan watch.Event
 	state    atomic.Pointer[feedState]
 
 	// The follower's own.
 	listed, stale bool
 	barriers      int
+	backlog       string // the version of the last event that came while reads were held back
 }
 
 // feedState says whether the informer may be read: if it is whole and its
@@ -41,8 +43,10 @@ type feedState struct {
 	err     error
 }
 
+func (s *feedState) current() bool { return s.session != nil && s.session.Err() == nil }
+
 func (e *entry) newFeed(source toolscache.ListerWatcher, object runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
-	f := &feed{entry: e, source: toolscache.ToListerWatcherWithContext(source), first: make(chan runtime.Object, 1), events: make(chan watch.Event)}
+	f := &feed{entry: e, source: toolscache.ToListerWatcherWithContext(source), first: make(chan runtime.Object, 1), rejected: make(chan error, 1), events: make(chan watch.Event)}
 	f.state.Store(&feedState{})
 	f.informer = toolscache.NewSharedIndexInformer(informerSource{&toolscache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
@@ -57,6 +61,13 @@ func (e *entry) newFeed(source toolscache.ListerWatcher, object runtime.Object, 
 			return watch.NewProxyWatcher(f.events), nil
 		},
 	}}, object, resync, indexers)
+	// It fails only for an informer that has started.
+	_ = f.informer.SetWatchErrorHandlerWithContext(func(_ context.Context, _ *toolscache.Reflector, err error) {
+		select {
+		case f.rejected <- err:
+		default: // It is being stopped.
+		}
+	})
 	e.feeds = append(e.feeds, f)
 	return f.informer
 }
@@ -77,7 +88,14 @@ func (f *feed) Stale() {
 	f.entry.relists.Add(1)
 }
 
-func (f *feed) Watching(session context.Context) { f.publish(feedState{session: session}) }
+func (f *feed) Watching(session context.Context) {
+	if f.backlog != "" {
+		f.catchUp()
+		f.bookmark(f.backlog)
+		f.backlog = ""
+	}
+	f.publish(feedState{session: session})
+}
 
 func (f *feed) Failed(err error) {
 	if apierrors.IsNotFound(err) {
@@ -92,6 +110,13 @@ func (f *feed) Failed(err error) {
 }
 
 func (f *feed) Apply(event watch.Event) {
+	if object, ok := event.Object.(client.Object); ok && !f.state.Load().current() {
+		f.backlog = object.GetResourceVersion()
+	}
+	f.send(event)
+}
+
+func (f *feed) send(event watch.Event) {
 	select {
 	case f.events <- event:
 	case <-f.entry.ctx.Done():
@@ -112,7 +137,12 @@ func (f *feed) Replace(list runtime.Object) error {
 		f.reconcile(items, version)
 	} else {
 		f.first <- list
-		task.Pause(f.entry.ctx, task.Never, f.informer.HasSyncedChecker().Done())
+		select {
+		case err := <-f.rejected: // by a transform
+			return err
+		case <-f.informer.HasSyncedChecker().Done():
+		case <-f.entry.ctx.Done():
+		}
 	}
 	f.listed, f.stale = true, false
 	return f.entry.ctx.Err()
@@ -136,13 +166,13 @@ func (f *feed) reconcile(items []runtime.Object, version string) {
 		key := client.ObjectKeyFromObject(held)
 		switch object := fresh[key]; {
 		case object == nil, held.GetUID() != "" && held.GetUID() != object.GetUID(): // A transform may erase the UID.
-			f.Apply(watch.Event{Type: watch.Deleted, Object: held.DeepCopyObject()})
+			f.send(watch.Event{Type: watch.Deleted, Object: held.DeepCopyObject()})
 		case held.GetUID() != "" && held.GetResourceVersion() == object.GetResourceVersion():
 			delete(fresh, key)
 		}
 	}
 	for _, object := range fresh {
-		f.Apply(watch.Event{Type: watch.Modified, Object: object}) // Handlers get an add if it is new.
+		f.send(watch.Event{Type: watch.Modified, Object: object}) // Handlers get an add if it is new.
 	}
 	f.catchUp()
 	f.bookmark(version)
@@ -169,5 +199,5 @@ func (f *feed) catchUp() {
 func (f *feed) bookmark(version string) {
 	object, _ := f.entry.store.options.empty(f.entry.kind) // It has made one before.
 	object.SetResourceVersion(version)
-	f.Apply(watch.Event{Type: watch.Bookmark, Object: object})
+	f.send(watch.Event{Type: watch.Bookmark, Object: object})
 }

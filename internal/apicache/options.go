@@ -7,7 +7,6 @@
 package apicache
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -17,7 +16,6 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
@@ -121,7 +119,5 @@ func (o *Options) forKind(kind Kind) cache.Options {
 		DefaultUnsafeDisableDeepCopy: by.UnsafeDisableDeepCopy,
 		DefaultEnableWatchBookmarks:  by.EnableWatchBookmarks,
 		SyncPeriod:                   by.SyncPeriod,
-		// The reflector's only error is being stopped.
-		DefaultWatchErrorHandler: func(context.Context, *toolscache.Reflector, error) {},
 	}
 }

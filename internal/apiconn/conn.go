@@ -36,6 +36,8 @@ type Config struct {
 	WrapTransport func(http.RoundTripper) http.RoundTripper
 	// OnLink is called before a new connection serves anyone.
 	OnLink func(Change)
+	// OnRestore is called when the cluster has gone back to an earlier state.
+	OnRestore func()
 }
 
 // Change is how a new connection differs from the one before it.
@@ -70,10 +72,13 @@ type Conn struct {
 	limiter *rate.Limiter
 	streams atomic.Int64 // callers' open watches, logs and tunnels
 
+	mu sync.Mutex
 	// grant lasts until the credentials are withdrawn. It holds callers' tunnels open.
-	mu     sync.Mutex
 	grant  context.Context
 	revoke context.CancelCauseFunc
+	// era lasts until the cluster is found to have been restored.
+	era    context.Context
+	endEra context.CancelFunc
 
 	// The keeper's loop owns these. They describe the latest session.
 	path     string
@@ -84,6 +89,7 @@ type Conn struct {
 func New(ctx context.Context, cfg Config) *Conn {
 	c := &Conn{cfg: cfg, ctx: ctx, Subject: keeper.Subject{Cluster: cfg.Cluster, Target: remoteerr.APIServer}}
 	c.grant, c.revoke = context.WithCancelCause(ctx)
+	c.era, c.endEra = context.WithCancel(ctx)
 	c.limiter = rate.NewLimiter(rate.Inf, 0)
 	if cfg.QPS > 0 {
 		c.limiter = rate.NewLimiter(rate.Limit(cfg.QPS), cfg.Burst)
@@ -116,6 +122,24 @@ func (c *Conn) Withdraw(cause *keeper.Error) {
 	defer c.mu.Unlock()
 	c.revoke(cause)
 	c.grant, c.revoke = context.WithCancelCause(c.ctx)
+}
+
+func (c *Conn) currentEra() context.Context {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.era
+}
+
+// restored ends an era. One follower's position may show a restore that
+// another's does not, and all of them must list afresh.
+func (c *Conn) restored(era context.Context) {
+	c.cfg.OnRestore()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.era == era {
+		c.endEra()
+		c.era, c.endEra = context.WithCancel(c.ctx)
+	}
 }
 
 // differ reports whether two identities are both known and not the same.

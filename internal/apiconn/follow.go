@@ -1,6 +1,7 @@
 package apiconn
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -51,6 +52,7 @@ type Follower struct {
 	conn     *Conn
 	version  string // where to resume; empty if a list is needed
 	identity types.UID
+	era      context.Context
 	trusted  *session // on which version is known to be meaningful
 }
 
@@ -68,7 +70,7 @@ func (c *Conn) Follow(ctx context.Context, f Follower) {
 		began, version := time.Now(), f.version
 		err := f.round(ctx, h)
 		switch {
-		case ctx.Err() != nil, h.Serving().Err() != nil:
+		case ctx.Err() != nil, h.Serving().Err() != nil, f.era.Err() != nil:
 			failures = 0
 			continue
 		case apierrors.IsResourceExpired(err), apierrors.IsGone(err):
@@ -104,51 +106,55 @@ func (f *Follower) startOver() {
 
 // round lists if need be, and watches until the watch ends.
 func (f *Follower) round(ctx context.Context, h *held) error {
-	ctx, cancel := task.Until(ctx, h.Serving())
+	if f.version != "" && (f.era.Err() != nil || differ(f.identity, h.Link.identity)) {
+		f.startOver()
+	}
+	f.era, f.identity = f.conn.currentEra(), cmp.Or(h.Link.identity, f.identity)
+	serving, cancel := task.Until(h.Serving(), f.era)
 	defer cancel()
+	ctx, stop := task.Until(ctx, serving)
+	defer stop()
 	call := context.WithValue(ctx, pinKey{}, pin{h, f.conn.cfg.CallTimeout})
+
+	var backlog uint64 // the version up to which events may be waiting
 	if f.version != "" && f.trusted != h.Link {
-		if same, err := f.sameHistory(call, h.Link); err != nil {
+		var err error
+		if backlog, err = f.liveVersion(call, h.Link); err != nil {
 			return err
-		} else if !same {
-			f.startOver()
+		}
+		if backlog < parseVersion(f.version) {
+			f.conn.restored(f.era)
+			return nil
 		}
 	}
 	f.trusted = h.Link
-	if h.Link.identity != "" {
-		f.identity = h.Link.identity
-	}
 	if f.version == "" {
 		if err := f.list(context.WithValue(ctx, pinKey{}, pin{h, f.ListTimeout})); err != nil {
 			return err
 		}
 	}
-	return f.watch(call, h)
+	return f.watch(call, h, backlog)
 }
 
-// sameHistory reports whether the server is the cluster that we followed, and
-// has not been restored to a state before our position.
-func (f *Follower) sameHistory(ctx context.Context, s *session) (bool, error) {
-	if differ(f.identity, s.identity) {
-		return false, nil
-	}
-	position := parseVersion(f.version)
+// liveVersion returns the server's latest resourceVersion. If that is before
+// our position, the cluster has been restored.
+func (f *Follower) liveVersion(ctx context.Context, s *session) (uint64, error) {
 	bounded, cancel := context.WithTimeout(ctx, f.conn.cfg.CallTimeout)
 	defer cancel()
 	live, err := s.revision(bounded)
 	if err != nil {
-		return false, f.conn.Blame(err)
+		return 0, f.conn.Blame(err)
 	}
-	if live >= position {
-		return true, nil
+	if live >= parseVersion(f.version) {
+		return live, nil
 	}
 	// Namespaces are out of bounds, or this resource has a store of its own.
 	list, err := f.Source.ListWithContext(ctx, metav1.ListOptions{Limit: 1})
 	if err != nil {
-		return false, err
+		return 0, err
 	}
 	version, err := meta.NewAccessor().ResourceVersion(list)
-	return parseVersion(version) >= position, err
+	return parseVersion(version), err
 }
 
 func (f *Follower) list(ctx context.Context) error {
@@ -170,7 +176,8 @@ func (f *Follower) list(ctx context.Context) error {
 	return err
 }
 
-func (f *Follower) watch(ctx context.Context, h *held) error {
+func (f *Follower) watch(ctx context.Context, h *held, backlog uint64) error {
+	began := time.Now()
 	w, err := f.Source.WatchWithContext(ctx, metav1.ListOptions{
 		ResourceVersion:     f.version,
 		AllowWatchBookmarks: true,
@@ -184,19 +191,48 @@ func (f *Follower) watch(ctx context.Context, h *held) error {
 		for range w.ResultChan() { //nolint:revive // A filtered watch's goroutine blocks on an event that no one takes.
 		}
 	}()
-	f.Sink.Watching(h.Serving())
-	for event := range w.ResultChan() {
-		if event.Type == watch.Error {
-			return apierrors.FromObject(event.Object)
+
+	// The server does not say when it has sent all that was missed. Take it to
+	// have done so on reaching the backlog's end, or on falling quiet.
+	lull := max(50*time.Millisecond, 2*time.Since(began))
+	quiet := time.NewTimer(lull)
+	defer quiet.Stop()
+	for caughtUp := false; ; {
+		if !caughtUp && parseVersion(f.version) >= backlog {
+			caughtUp = true
+			quiet.Stop()
+			f.Sink.Watching(h.Serving())
 		}
-		version, err := meta.NewAccessor().ResourceVersion(event.Object)
-		if err != nil {
-			return err
+		select {
+		case <-quiet.C:
+			backlog = 0
+		case event, open := <-w.ResultChan():
+			if !open {
+				return nil
+			}
+			if err := f.apply(event); err != nil {
+				return err
+			}
+			if !caughtUp {
+				quiet.Reset(lull)
+			}
 		}
-		if event.Type != watch.Bookmark {
-			f.Sink.Apply(event)
-		}
-		f.version = version
 	}
+}
+
+func (f *Follower) apply(event watch.Event) error {
+	if event.Type == watch.Error {
+		// Resuming would only meet the same fault again.
+		f.startOver()
+		return apierrors.FromObject(event.Object)
+	}
+	version, err := meta.NewAccessor().ResourceVersion(event.Object)
+	if err != nil {
+		return err
+	}
+	if event.Type != watch.Bookmark {
+		f.Sink.Apply(event)
+	}
+	f.version = version
 	return nil
 }

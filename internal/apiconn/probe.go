@@ -20,8 +20,8 @@ import (
 // Probe checks that the same cluster still answers and accepts our credentials.
 func (s *session) Probe(ctx context.Context) error {
 	identity, err := s.identify(ctx)
-	if err == nil && differ(identity, s.identity) {
-		return errors.New("another cluster answers at this address")
+	if err == nil && identity != "" && identity != s.identity {
+		return errors.New("the cluster is not the one that the session was opened to, or that was not known")
 	}
 	return err
 }
