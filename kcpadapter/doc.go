@@ -10,6 +10,10 @@
 // that stands for it comes and goes. [Events] wakes a controller when a
 // connection changes, and a [Watcher] when an object in a remote cluster does.
 //
+// [EtcdConditions] turns an inspection of etcd into the conditions that a
+// KubeadmControlPlane and its Machines carry. Result also requeues the changes
+// to etcd that are unsafe, too early or of unknown outcome.
+//
 // The manager's user needs get on the clusters' Secrets. With list and watch as
 // well, a change is followed at once; without them, when a connection fails or
 // at the next periodic read.

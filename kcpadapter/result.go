@@ -5,6 +5,7 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -12,10 +13,15 @@ import (
 // controller-runtime ignores a RequeueAfter that comes with an error, and backs
 // off for up to 1000 s instead.
 //
+// It does the same for a change to etcd that is worth asking for again: after
+// 1 s for an [etcdadmin.OutcomeUnknownError], 5 s for an [etcdadmin.NotYetError]
+// and 20 s for an [etcdadmin.UnsafeError]. If a connection error lies behind
+// one, the wait is at least its RetryAfter.
+//
 // The reconciler's own positive RequeueAfter is kept. Without one, it is the
-// shortest RetryAfter among the connection errors. These may be wrapped, joined
-// or in Kubernetes' Aggregate, at any depth. If err holds any other error as
-// well, result and err are returned as they are.
+// shortest wait among the errors. These may be wrapped, joined or in Kubernetes'
+// Aggregate, at any depth. If err holds any other error as well, result and err
+// are returned as they are.
 //
 // Result logs nothing: see [Wrap].
 func Result(result reconcile.Result, err error) (reconcile.Result, error) {
@@ -29,17 +35,37 @@ func Result(result reconcile.Result, err error) (reconcile.Result, error) {
 	return result, nil
 }
 
-// fallbackWait serves an error that was built without a RetryAfter. A zero
-// RequeueAfter would drop the request.
-const fallbackWait = 5 * time.Second
+const (
+	// fallbackWait serves an error that was built without a RetryAfter. A zero
+	// RequeueAfter would drop the request.
+	fallbackWait = 5 * time.Second
+	// outcomeWait is short, since the cluster may be halfway through a change.
+	outcomeWait = time.Second
+	// notYetWait is how long etcd wants its peers connected before a change.
+	notYetWait = 5 * time.Second
+	// unsafeWait is long, since a member has to recover or be repaired first.
+	unsafeWait = 20 * time.Second
+)
 
-// requeueable is the one list of the errors that are waited out. It looks at
-// err alone, not at what err wraps.
+// requeueable is the one list of the errors that are waited out. It goes by the
+// type of err alone, not of what err wraps.
 func requeueable(err error) (wait time.Duration, ok bool) {
-	if e, ok := err.(*remoteerr.RemoteClusterConnectionError); ok { //nolint:errorlint // retryAfter does the unwrapping.
+	switch e := err.(type) { //nolint:errorlint // retryAfter does the unwrapping.
+	case *remoteerr.RemoteClusterConnectionError:
 		return e.RetryAfter, true
+	case *etcdadmin.OutcomeUnknownError:
+		wait = outcomeWait
+	case *etcdadmin.NotYetError:
+		wait = notYetWait
+	case *etcdadmin.UnsafeError:
+		wait = unsafeWait
+	default:
+		return 0, false
 	}
-	return 0, false
+	if failure, ok := remoteerr.Find(err); ok {
+		wait = max(wait, failure.RetryAfter)
+	}
+	return wait, true
 }
 
 // retryAfter returns the shortest wait in err, if every branch of err leads to a

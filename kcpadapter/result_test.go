@@ -12,6 +12,7 @@ import (
 	kerrors "k8s.io/apimachinery/pkg/util/errors"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -32,7 +33,7 @@ type emptyAggregate struct{}
 func (emptyAggregate) Error() string   { return "empty" }
 func (emptyAggregate) Errors() []error { return nil }
 
-func TestResultAbsorbsConnectionErrorsAndNothingElse(t *testing.T) {
+func TestResultAbsorbsWhatIsWorthWaitingOutAndNothingElse(t *testing.T) {
 	const s = time.Second
 	other := errors.New("conflict")
 	for _, tc := range []struct {
@@ -53,6 +54,12 @@ func TestResultAbsorbsConnectionErrorsAndNothingElse(t *testing.T) {
 		{name: "an aggregate of one", err: aggregate(down(s)), want: s},
 		{name: "nested", err: wrapped(aggregate(down(3*s), errors.Join(wrapped(aggregate(down(2*s)))))), want: 2 * s},
 		{name: "a cause that is itself joined", err: remoteerr.New(remoteerr.Etcd, remoteerr.Timeout, errors.Join(other, other)), want: 5 * s},
+		{name: "unsafe", err: wrapped(&etcdadmin.UnsafeError{}), want: 20 * s},
+		{name: "not yet", err: &etcdadmin.NotYetError{Err: other}, want: 5 * s},
+		{name: "an unknown outcome", err: &etcdadmin.OutcomeUnknownError{Err: other}, want: s},
+		{name: "an unknown outcome in an outage", err: &etcdadmin.OutcomeUnknownError{Err: down(9 * s)}, want: 9 * s},
+		{name: "unsafe and down", err: errors.Join(&etcdadmin.UnsafeError{}, down(3*s)), want: 3 * s},
+		{name: "unsafe and another error", err: errors.Join(&etcdadmin.UnsafeError{}, other), stays: true},
 		{name: "another error", own: s, want: s, err: other, stays: true},
 		{name: "cancellation", err: wrapped(context.Canceled), stays: true},
 		{name: "joined with another", err: errors.Join(down(s), other), stays: true},

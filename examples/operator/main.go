@@ -1,0 +1,72 @@
+// Command operator reports the health of remote clusters' etcd on ControlPlane
+// objects, and removes members on request. See README.md.
+package main
+
+import (
+	"context"
+	"flag"
+	"log"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+	"k8s.io/klog/v2"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+)
+
+// namespace is the only one in which config/rbac.yaml allows anything.
+const namespace = "etcdpool-example"
+
+func main() {
+	grace := flag.Duration("grace", 5*time.Minute, "how long the last known conditions stand in an outage")
+	flag.Parse()
+	ctrl.SetLogger(klog.Background())
+	if err := run(ctrl.SetupSignalHandler(), ctrl.GetConfigOrDie(), ctrl.Options{}, *grace); err != nil {
+		log.Fatal(err)
+	}
+}
+
+// run blocks until ctx has ended and the manager has stopped.
+func run(ctx context.Context, config *rest.Config, options ctrl.Options, grace time.Duration) (err error) {
+	if options.Scheme, err = newScheme(); err != nil {
+		return err
+	}
+	options.Cache.DefaultNamespaces = map[string]cache.Config{namespace: {}}
+	options.Metrics.BindAddress = "0"
+	// An Admin serialises changes within a process, and the lease among processes.
+	options.LeaderElection, options.LeaderElectionReleaseOnCancel = true, true
+	options.LeaderElectionNamespace, options.LeaderElectionID = namespace, "operator"
+	mgr, err := ctrl.NewManager(config, options)
+	if err != nil {
+		return err
+	}
+	pool, err := kcpadapter.NewPool(mgr, kcpadapter.Options{Owner: &ControlPlane{}, Namespaces: []string{namespace}})
+	if err != nil {
+		return err
+	}
+	defer pool.Close() // In case the manager never starts.
+
+	nodes := kcpadapter.NewWatcher(pool, "nodes", &corev1.Node{}, enqueueCluster, predicate.TypedLabelChangedPredicate[*corev1.Node]{})
+	r := &reconciler{client: mgr.GetClient(), pool: pool, admin: etcdadmin.New(pool), nodes: nodes, grace: grace}
+	err = ctrl.NewControllerManagedBy(mgr).For(&ControlPlane{}).
+		WatchesRawSource(nodes).
+		WatchesRawSource(kcpadapter.Events(pool)).
+		Complete(kcpadapter.Wrap(r))
+	if err != nil {
+		return err
+	}
+	return mgr.Start(ctx)
+}
+
+func enqueueCluster(key types.NamespacedName) handler.TypedEventHandler[*corev1.Node, ctrl.Request] {
+	return handler.TypedEnqueueRequestsFromMapFunc(func(context.Context, *corev1.Node) []ctrl.Request {
+		return []ctrl.Request{{NamespacedName: key}}
+	})
+}

@@ -1,0 +1,175 @@
+package kcpadapter
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// The condition types, as on a KubeadmControlPlane and on its Machines.
+const (
+	ConditionEtcdClusterHealthy = "EtcdClusterHealthy"
+	ConditionEtcdMemberHealthy  = "EtcdMemberHealthy"
+)
+
+// The conditions' reasons, which are KubeadmControlPlane's too.
+const (
+	// ReasonHealthy goes with the status True.
+	ReasonHealthy = "Healthy"
+	// ReasonNotHealthy goes with False: a fault is known.
+	ReasonNotHealthy = "NotHealthy"
+	// ReasonDeleting goes with False, for a member that is being deleted.
+	ReasonDeleting = "Deleting"
+	// ReasonHealthUnknown goes with Unknown, for a cluster that shows no fault
+	// and has members whose health is not known.
+	ReasonHealthUnknown = "HealthUnknown"
+	// ReasonInspectionFailed goes with Unknown: etcd could not be asked.
+	ReasonInspectionFailed = "InspectionFailed"
+	// ReasonConnectionDown goes with Unknown: the API server is out of reach.
+	ReasonConnectionDown = "ConnectionDown"
+)
+
+const defaultConditionGrace = 5 * time.Minute
+
+// ExpectedMember is a machine that should have an etcd member.
+type ExpectedMember struct {
+	// Name is its key in [Conditions.Members], and must be unique.
+	Name string
+	// Node is empty while the machine is being provisioned.
+	Node     string
+	Deleting bool
+	// Generation becomes its condition's ObservedGeneration.
+	Generation int64
+}
+
+// Conditions is what one pass writes to the status and the next reads back.
+type Conditions struct {
+	// Cluster is EtcdClusterHealthy.
+	Cluster metav1.Condition
+	// Members holds EtcdMemberHealthy for each expected member, by its name.
+	Members map[string]metav1.Condition
+	// DownSince is when the present outage began, or nil. It is set once for
+	// each outage. Store it with the conditions: without it, every restart of
+	// the operator begins the grace period again.
+	DownSince *metav1.Time
+}
+
+// ConditionInput is all that [EtcdConditions] goes by.
+type ConditionInput struct {
+	// Report and Err are both results of [etcdadmin.Admin.Inspect]. Err may
+	// also be whatever kept you from calling it.
+	Report etcdadmin.Report
+	Err    error
+	// Expected may be in any order.
+	Expected []ExpectedMember
+	// Previous is the last pass's result. Parts that are missing count as never set.
+	Previous Conditions
+	// Connection is [etcdpool.Pool.Status]. It dates an outage for which
+	// Previous has no DownSince. Default: such an outage begins Now.
+	Connection etcdpool.Status
+	// Generation becomes the cluster condition's ObservedGeneration.
+	Generation int64
+	// Grace is how long the previous conditions stand in an outage. Negative
+	// is not at all. Default: 5 min.
+	Grace time.Duration
+	// Now defaults to the clock's time.
+	Now time.Time
+}
+
+// EtcdConditions turns an inspection into conditions. It does no I/O and leaves
+// its input alone. The same findings give the same conditions, with no address
+// or timing in their messages, so writing them does not set off another write.
+//
+// In an outage, a condition of which nothing new is known stands as it was for
+// the grace period. graceLeft is then positive: requeue no later than that. An
+// outage is a connection error in Err, or an API server that keeps some members
+// out of reach. A member that is known to be broken shows at once.
+func EtcdConditions(in ConditionInput) (conditions Conditions, graceLeft time.Duration) {
+	if in.Now.IsZero() {
+		in.Now = time.Now()
+	}
+	out := Conditions{Members: make(map[string]metav1.Condition, len(in.Expected))}
+	if in.inOutage() {
+		out.DownSince = new(metav1.NewTime(in.outageStart()).Rfc3339Copy())
+		graceLeft = max(0, out.DownSince.Add(cmp.Or(in.Grace, defaultConditionGrace)).Sub(in.Now))
+	}
+	settle := func(kind string, f finding, previous metav1.Condition, generation int64) metav1.Condition {
+		if f.outage && graceLeft > 0 && previous.Status != "" {
+			return previous
+		}
+		c := metav1.Condition{Type: kind, Status: f.status, Reason: f.reason, Message: f.message, ObservedGeneration: generation}
+		// The API server keeps whole seconds, and the result must equal its copy.
+		c.LastTransitionTime = metav1.NewTime(in.Now).Rfc3339Copy()
+		if previous.Status == c.Status && !previous.LastTransitionTime.IsZero() {
+			c.LastTransitionTime = previous.LastTransitionTime
+		}
+		return c
+	}
+
+	r := newRoster(in.Report, in.Err, in.Expected)
+	for _, e := range r.expected {
+		out.Members[e.Name] = settle(ConditionEtcdMemberHealthy, r.member(e), in.Previous.Members[e.Name], e.Generation)
+	}
+	out.Cluster = settle(ConditionEtcdClusterHealthy, r.cluster(out.Members), in.Previous.Cluster, in.Generation)
+	return out, graceLeft
+}
+
+func (in *ConditionInput) inOutage() bool {
+	if in.Err != nil {
+		return isOutage(in.Err)
+	}
+	for i := range in.Report.Members {
+		if apiServerIsDown(in.Report.Members[i].Cause) {
+			return true
+		}
+	}
+	return false
+}
+
+// outageStart prefers the stored time, the only one to outlive the process.
+// LastTransitionTime cannot serve: on a cluster that has long been healthy it
+// would end the grace at once.
+func (in *ConditionInput) outageStart() time.Time {
+	var start time.Time
+	if !in.Previous.DownSince.IsZero() {
+		start = in.Previous.DownSince.Time
+	} else {
+		// Tunnels can outlast the API server, so the members' last answer counts,
+		// unless some answer still: it would then move on with every probe.
+		answering := false
+		for _, m := range in.Connection.Members {
+			answering = answering || m.State.Up()
+			if m.LastSuccess.After(start) {
+				start = m.LastSuccess
+			}
+		}
+		if in.Connection.State == etcdpool.StateDown && (start.IsZero() || answering) {
+			start = in.Connection.Since
+		}
+	}
+	if start.IsZero() || start.After(in.Now) { // Another replica's clock may be ahead.
+		return in.Now
+	}
+	return start
+}
+
+// isOutage counts a cancellation, so that an operator that is stopping does not
+// wipe out what is known.
+func isOutage(err error) bool {
+	if failure, ok := remoteerr.Find(err); ok {
+		return failure.Reason != remoteerr.NotReady
+	}
+	return errors.Is(err, context.Canceled)
+}
+
+func apiServerIsDown(err error) bool {
+	failure, ok := remoteerr.Find(err)
+	return ok && failure.Target == remoteerr.APIServer && failure.Reason != remoteerr.NotReady
+}

@@ -1,0 +1,206 @@
+package kcpadapter
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// finding is what one inspection says of a member or the cluster. Its message
+// never quotes an error, whose text may hold ports and timings.
+type finding struct {
+	status          metav1.ConditionStatus
+	reason, message string
+	// outage is set if the previous condition may stand in its place.
+	outage bool
+}
+
+func healthy() finding { return finding{status: metav1.ConditionTrue, reason: ReasonHealthy} }
+
+func notHealthy(message string) finding {
+	return finding{status: metav1.ConditionFalse, reason: ReasonNotHealthy, message: message}
+}
+
+func uninspected(message string) finding {
+	return finding{status: metav1.ConditionUnknown, reason: ReasonInspectionFailed, message: message}
+}
+
+// unanswered describes a failure to ask what, which is etcd or one member.
+func unanswered(what string, err error) finding {
+	var reason remoteerr.Reason
+	if failure, ok := remoteerr.Find(err); ok {
+		reason = failure.Reason
+	} else if errors.Is(err, context.DeadlineExceeded) {
+		reason = remoteerr.Timeout
+	}
+	switch {
+	case reason == "":
+		return uninspected("Could not inspect " + what)
+	case reason == remoteerr.NotReady:
+		return uninspected("The cluster is still being provisioned")
+	case apiServerIsDown(err):
+		return finding{status: metav1.ConditionUnknown, reason: ReasonConnectionDown, message: fmt.Sprintf("Cannot reach the API server (%s)", reason), outage: true}
+	default:
+		return uninspected(fmt.Sprintf("Cannot reach %s (%s)", what, reason))
+	}
+}
+
+// roster pairs the expected members with the reported ones.
+type roster struct {
+	report   etcdadmin.Report
+	err      error
+	expected []ExpectedMember // sorted
+	// on holds the member of each expected node that has one.
+	on map[string]*etcdadmin.Member
+	// adrift holds the members that have started and are on no known node, and
+	// extra the others that nobody expects.
+	adrift, extra []*etcdadmin.Member
+	// vacant counts the expected nodes that have no member.
+	vacant int
+}
+
+func newRoster(report etcdadmin.Report, err error, expected []ExpectedMember) *roster {
+	r := &roster{report: report, err: err, expected: slices.Clone(expected), on: map[string]*etcdadmin.Member{}}
+	slices.SortFunc(r.expected, func(a, b ExpectedMember) int { return cmp.Compare(a.Name, b.Name) })
+	for i := range report.Members {
+		m := &report.Members[i]
+		// A member whose pod is gone has no node, and still has its name.
+		node := cmp.Or(m.Node, m.Name)
+		taken := m.Node == "" && (r.on[node] != nil || slices.ContainsFunc(report.Members, func(other etcdadmin.Member) bool { return other.Node == node }))
+		switch {
+		case node != "" && !taken && slices.ContainsFunc(expected, func(e ExpectedMember) bool { return e.Node == node }):
+			r.on[node] = m
+		case m.Node == "" && m.Name != "":
+			r.adrift = append(r.adrift, m)
+		default:
+			r.extra = append(r.extra, m)
+		}
+	}
+	for _, e := range expected {
+		if e.Node != "" && r.on[e.Node] == nil {
+			r.vacant++
+		}
+	}
+	return r
+}
+
+func (r *roster) member(e ExpectedMember) finding {
+	m, what := r.on[e.Node], "the etcd member on node "+e.Node
+	switch {
+	case e.Deleting:
+		return finding{status: metav1.ConditionFalse, reason: ReasonDeleting, message: "The member is being deleted"}
+	case e.Node == "":
+		return uninspected("The member has no node yet")
+	case r.err != nil && (m == nil || m.Health != etcdadmin.Unhealthy):
+		return r.failure()
+	case m == nil && (len(r.adrift) > 0 || !r.report.Linearizable):
+		return uninspected("Could not tell whether node " + e.Node + " has an etcd member")
+	case m == nil:
+		return notHealthy("Node " + e.Node + " has no etcd member")
+	case len(m.Alarms) > 0:
+		return notHealthy(fmt.Sprintf("The member has alarms: %s", slices.Sorted(slices.Values(m.Alarms))))
+	case m.Health == etcdadmin.Unhealthy:
+		return notHealthy(r.fault(m))
+	case m.Learner:
+		return notHealthy("The member is a learner, and has no vote yet")
+	case m.Health == etcdadmin.Healthy:
+		return healthy()
+	case m.Node == "":
+		return uninspected("There is no route to " + what)
+	case m.Answered:
+		return uninspected("The member answered, but its health could not be confirmed")
+	default:
+		return unanswered(what, m.Cause)
+	}
+}
+
+func (r *roster) failure() finding {
+	f := unanswered("etcd", r.err)
+	f.outage = isOutage(r.err)
+	return f
+}
+
+func (r *roster) fault(m *etcdadmin.Member) string {
+	failure, unreached := remoteerr.Find(m.Cause)
+	switch {
+	case unreached:
+		return fmt.Sprintf("The member does not accept connections on node %s (%s)", m.Node, failure.Reason)
+	case !m.Answered:
+		return "The member is not running"
+	case slices.ContainsFunc(r.report.Disagreements, func(d etcdadmin.Disagreement) bool {
+		return d.Kind == etcdadmin.ClusterIDMismatch && d.Node == m.Node
+	}):
+		return "The member belongs to another etcd cluster"
+	default:
+		// One text for all ways to lack a leader, which alternate in an election.
+		return "The member does not follow a leader that has a quorum"
+	}
+}
+
+// cluster sums up the members' conditions, and adds what belongs to none of them.
+func (r *roster) cluster(members map[string]metav1.Condition) finding {
+	if r.err != nil && !slices.ContainsFunc(r.report.Members, func(m etcdadmin.Member) bool { return m.Health == etcdadmin.Unhealthy }) {
+		return r.failure()
+	}
+	var faults, doubts []string
+	var sound int
+	for _, e := range r.expected {
+		switch c := members[e.Name]; {
+		case c.Status == metav1.ConditionTrue:
+			sound++
+		case c.Status == metav1.ConditionFalse:
+			faults = append(faults, e.Name+": "+c.Message)
+		case e.Node != "": // A machine on its way is no reason for doubt.
+			doubts = append(doubts, e.Name+": "+c.Message)
+		}
+	}
+	faults = append(faults, r.clusterFaults()...)
+	message := "* " + strings.Join(slices.Concat(faults, doubts), "\n* ")
+	switch {
+	case len(faults) > 0:
+		return notHealthy(message)
+	case len(doubts) > 0:
+	case sound == 0:
+		message = "No member has a node yet"
+	default:
+		return healthy()
+	}
+	return finding{status: metav1.ConditionUnknown, reason: ReasonHealthUnknown, message: message}
+}
+
+func (r *roster) clusterFaults() (faults []string) {
+	if r.err != nil { // The report's members are then only nodes.
+		for _, m := range r.extra {
+			if m.Health == etcdadmin.Unhealthy {
+				faults = append(faults, r.fault(m))
+			}
+		}
+		return faults
+	}
+	unexpected := r.extra
+	if len(r.adrift) > r.vacant { // Otherwise they may be those of the vacant nodes.
+		unexpected = slices.Concat(r.extra, r.adrift)
+	}
+	for _, m := range unexpected {
+		faults = append(faults, fmt.Sprintf("Member %x (%s) matches no expected member", m.ID, cmp.Or(m.Name, "never started")))
+	}
+	for _, d := range r.report.Disagreements {
+		if d.Kind == etcdadmin.ClusterIDMismatch || d.Kind == etcdadmin.MemberListMismatch {
+			faults = append(faults, "The members disagree: "+d.Message)
+		}
+	}
+	for _, a := range r.report.Alarms {
+		if !slices.ContainsFunc(r.report.Members, func(m etcdadmin.Member) bool { return a.MemberID == 0 || m.ID == a.MemberID }) {
+			faults = append(faults, fmt.Sprintf("Removed member %x has left a %s alarm", a.MemberID, a.Type))
+		}
+	}
+	return faults
+}
