@@ -227,6 +227,7 @@ func TestReadsResumeOnlyAfterTheBacklogOfAnOutage(t *testing.T) {
 	}
 	f.Relay().Heal()
 	f.Relay().Delay(200 * time.Millisecond)
+	f.Relay().Throttle(100_000)
 	f.awaitState(etcdpool.StateConnected)
 	var list corev1.ServiceAccountList
 	testutil.NoError(t, cached.List(t.Context(), &list))

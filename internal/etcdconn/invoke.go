@@ -111,7 +111,17 @@ func (m *member) notice(reply any) {
 	switch r := reply.(type) {
 	case *pb.StatusResponse:
 		m.learn(r)
-	case *pb.MemberPromoteResponse, *pb.MemberRemoveResponse, *pb.MoveLeaderResponse:
+	case *pb.MemberRemoveResponse:
+		// Calls should avoid the member that is leaving. So should probes: etcd
+		// 3.6 panics if it is asked for its status now.
+		for _, other := range m.conn.view.Load().members {
+			f := *other.facts.Load()
+			if !slices.ContainsFunc(r.GetMembers(), func(left *pb.Member) bool { return left.GetID() == f.id }) {
+				f.leader = 0
+				other.facts.Store(&f)
+			}
+		}
+	case *pb.MemberPromoteResponse, *pb.MoveLeaderResponse:
 		for _, other := range m.conn.view.Load().members {
 			other.Suspect()
 		}
