@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -164,6 +165,7 @@ func TestOperatorWorksWithOnlyItsDeclaredPermissions(t *testing.T) {
 		t.Fatal("the start of the outage is not stored")
 	}
 	stop()
+	testutil.EventuallyEqual(t, "a new start would be another second", func() bool { return time.Since(began.Time) > time.Second }, true)
 	r.start(time.Since(began.Time) + 2*time.Second)
 	status = r.await("the grace ends", "ConnectionDown: ConnectionDown ConnectionDown, APIServer/Refused")
 	if !status.DownSince.Equal(began) {
@@ -172,6 +174,16 @@ func TestOperatorWorksWithOnlyItsDeclaredPermissions(t *testing.T) {
 	r.Relay().Heal()
 	if status = r.await("the cluster is back", "Healthy: Healthy Healthy"); status.DownSince != nil {
 		t.Errorf("still down since %s", status.DownSince)
+	}
+
+	// A Node with no pod raises no event in the pool, so only the watch tells of it.
+	added := time.Now()
+	testutil.NoError(t, r.admin.Create(t.Context(), &corev1.Node{ObjectMeta: metav1.ObjectMeta{
+		Name: "new", Labels: map[string]string{"node-role.kubernetes.io/control-plane": ""},
+	}}))
+	r.await("the new Node shows", "NotHealthy: Healthy Healthy NotHealthy")
+	if time.Since(added) > interval*2/3 {
+		t.Error("the new Node showed only at the periodic pass")
 	}
 
 	if lines := r.logs.Lines("forbidden"); len(lines) > 0 {
