@@ -22,3 +22,10 @@ lint: ## Run go vet and golangci-lint in every module
 	@hack/each-module.sh go vet -race ./...
 	@linter=$$(hack/golangci-lint.sh) && GOFLAGS="$$(go env GOFLAGS) -race" \
 		hack/each-module.sh "$$linter" run --config "$(CURDIR)/.golangci.yml" ./...
+
+SEEDS ?= 1,2,3,4
+FAULTS ?= 250
+
+.PHONY: soak
+soak: ## Run FAULTS faults under load for each of SEEDS, with the race detector
+	@$(WITH_APISERVER) go test -race -count 1 -v -timeout 0 ./internal/soak -args -seeds $(SEEDS) -faults $(FAULTS)

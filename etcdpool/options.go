@@ -76,6 +76,11 @@ type Options struct {
 	// call, no watch and no [Pool.Connect]; and, whatever keeps it, with its
 	// Secrets gone. Kept clients reconnect on their next use. Default: 30 min.
 	IdleTimeout time.Duration
+	// ConcurrentDials limits how many dials and reads of Secrets begin at once,
+	// at start-up or after a common outage. A slow one gives up its place after
+	// half a second, and retries of failing servers have as many places again to
+	// themselves. Default: 64.
+	ConcurrentDials int
 	// Breaker tunes the breakers: one for each API server and etcd member.
 	Breaker breaker.Options
 }
@@ -106,6 +111,7 @@ func (o Options) complete() (Options, error) {
 		positive("IdleTimeout", &o.IdleTimeout, 30*time.Minute),
 		positive("Cache.ListTimeout", &o.Cache.ListTimeout, 5*time.Minute),
 		positive("Cache.SyncPeriod", &o.Cache.SyncPeriod, 0),
+		positive("ConcurrentDials", &o.ConcurrentDials, 64),
 		positive("RefreshQPS", &o.RefreshQPS, 10),
 	)
 }
@@ -121,6 +127,7 @@ func positive[T int | float32 | time.Duration](name string, option *T, fallback 
 
 func (o *Options) settings() keeper.Settings {
 	return keeper.Settings{
+		Slots:         keeper.NewSlots(o.ConcurrentDials),
 		DialTimeout:   o.DialTimeout,
 		ProbeTimeout:  o.ProbeTimeout,
 		ProbeInterval: o.ProbeInterval,

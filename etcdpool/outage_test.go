@@ -4,18 +4,23 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
+	"github.com/go-logr/logr"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -275,4 +280,30 @@ func TestAWatchOutlivesTheCallTimeout(t *testing.T) {
 		t.Fatal("the watch has ended")
 	}
 	wantEqual(t, "watch requests", f.API.Count(testutil.Request{User: f.User, Verb: "watch"}), 1)
+}
+
+func TestDialsAreBoundedAndSilentClustersCannotUseThemUp(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const clusters, slots = 40, 4
+		var dials atomic.Int32
+		config := testutil.Kubeconfig{Server: "https://127.0.0.1:1", Token: "token"}.Bytes()
+		pool := newPool(t, nil, logr.Discard(), func(o *etcdpool.Options) {
+			o.ConcurrentDials, o.DialTimeout = slots, time.Hour
+			o.Credentials = kubeconfig.SourceFunc(func(context.Context, kubeconfig.Request) (map[string][]byte, error) {
+				return map[string][]byte{"value": config}, nil
+			})
+			o.Profile.Dial = func(ctx context.Context, _, _ string) (net.Conn, error) {
+				dials.Add(1)
+				<-ctx.Done()
+				return nil, ctx.Err()
+			}
+		})
+		for i := range clusters {
+			testutil.NoError(t, pool.Connect(types.NamespacedName{Name: fmt.Sprint(i)}))
+		}
+		time.Sleep(400 * time.Millisecond)
+		wantEqual(t, "the first dials are bounded", dials.Load() <= slots, true)
+		time.Sleep(10 * time.Second)
+		wantEqual(t, "dials, of which none has ended", dials.Load(), clusters)
+	})
 }

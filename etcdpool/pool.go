@@ -25,14 +25,15 @@ import (
 // A getter waits for the first connection. After that it costs a map lookup,
 // and fails at once while the cluster is down.
 type Pool struct {
-	options Options
-	caching *caching
-	ctx     context.Context
-	cancel  context.CancelCauseFunc
-	runs    sync.WaitGroup
-	secrets secretIndex
-	rereads rereadBudget
-	hub     hub
+	options  Options
+	settings keeper.Settings
+	caching  *caching
+	ctx      context.Context
+	cancel   context.CancelCauseFunc
+	runs     sync.WaitGroup
+	secrets  secretIndex
+	rereads  rereadBudget
+	hub      hub
 
 	mu       sync.RWMutex // also serialises the starting and ending of runs
 	clusters map[types.NamespacedName]*cluster
@@ -47,6 +48,7 @@ func New(options Options) (*Pool, error) {
 	}
 	p := &Pool{
 		options:  options,
+		settings: options.settings(),
 		rereads:  newRereadBudget(options.RefreshQPS),
 		hub:      hub{present: map[types.NamespacedName]*presence{}, subscribers: map[*subscriber]struct{}{}},
 		clusters: map[types.NamespacedName]*cluster{},

@@ -44,7 +44,7 @@ func newRun(c *cluster) *run {
 	r.ctx, r.cancel = context.WithCancelCause(p.ctx)
 	r.refresher.init(r)
 	r.api = apiconn.New(r.ctx, apiconn.Config{
-		Settings:    r.options.settings(),
+		Settings:    p.settings,
 		Hooks:       keeper.Hooks{Reread: r.refresher.soon, OnChange: func() { r.etcd.Notify() }},
 		Cluster:     c.key.String(),
 		CallTimeout: r.options.APITimeout,
@@ -56,7 +56,7 @@ func newRun(c *cluster) *run {
 		OnLink:      r.onAPILink,
 	})
 	r.etcd = etcdconn.New(r.ctx, etcdconn.Config{
-		Settings:    r.options.settings(),
+		Settings:    p.settings,
 		Hooks:       keeper.Hooks{Reread: r.refresher.soon, OnChange: r.observe},
 		Cluster:     c.key.String(),
 		CallTimeout: r.options.EtcdTimeout,

@@ -215,49 +215,62 @@ func TestCachesFollowAClusterWhoseHistoryIsLost(t *testing.T) {
 	f.converge(other.API, cached, m)
 }
 
-func TestReadsResumeOnlyAfterTheBacklogOfAnOutage(t *testing.T) {
-	t.Parallel()
-	f := newCacheFixture(t, members(0))
-	cached := f.cached()
-	f.watch()
-	f.cutOff()
-	f.awaitState(etcdpool.StateDown)
-	for i := range 100 {
-		f.create("missed-" + strconv.Itoa(i))
-	}
-	f.Relay().Heal()
-	f.Relay().Delay(200 * time.Millisecond)
-	f.Relay().Throttle(100_000)
-	f.awaitState(etcdpool.StateConnected)
-	var list corev1.ServiceAccountList
-	testutil.NoError(t, cached.List(t.Context(), &list))
-	wantEqual(t, "items", len(list.Items), 100)
-}
-
-func TestAnEventThatCannotBeDecodedJamsNothing(t *testing.T) {
-	t.Parallel()
-	f := newCacheFixture(t, members(0))
+// serveNodes stands in for an API server that is at version 9. Its nth list of
+// Nodes is empty and has the version n.
+func (f *fixture) serveNodes(watch func(w http.ResponseWriter, version string)) {
 	var lists atomic.Int32
 	f.serve(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Audit-Id", "1")
 		w.Header().Set("Content-Type", "application/json")
-		switch version := r.URL.Query().Get("resourceVersion"); {
+		switch {
 		case r.URL.Path == "/api/v1":
 			fmt.Fprint(w, `{"resources": [{"name": "nodes", "kind": "Node"}]}`)
 		case r.URL.Path != "/api/v1/nodes":
 			fmt.Fprint(w, `{"metadata": {"resourceVersion": "9"}}`)
 		case !r.URL.Query().Has("watch"):
 			fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "NodeList", "metadata": {"resourceVersion": "%d"}}`, lists.Add(1))
-		case version == "1":
-			fmt.Fprint(w, `{"type": "ADDED", "object": {"apiVersion": "v1", "kind": "Node", "spec": 7}}`)
-		case version == "2":
-			fmt.Fprint(w, `{"type": "ADDED", "object": {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "good", "uid": "1", "resourceVersion": "3"}}}`)
+		default:
+			w.(http.Flusher).Flush()
+			watch(w, r.URL.Query().Get("resourceVersion"))
+			w.(http.Flusher).Flush()
+			<-r.Context().Done()
 		}
+	})
+	f.t.Cleanup(f.pool.Close) // before the server, which waits for its watches
+}
+
+const nodeAdded = `{"type": "ADDED", "object": {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "new", "uid": "1", "resourceVersion": "9"}}}`
+
+func TestReadsResumeOnlyAfterTheBacklogOfAnOutage(t *testing.T) {
+	t.Parallel()
+	f := newCacheFixture(t, members(0))
+	var resumed atomic.Bool
+	f.serveNodes(func(w http.ResponseWriter, _ string) {
+		if resumed.Load() {
+			time.Sleep(100 * time.Millisecond) // well within a round trip
+			fmt.Fprint(w, nodeAdded)
+		}
+	})
+	cached := f.cached()
+	testutil.NoError(t, cached.List(t.Context(), &corev1.NodeList{}))
+	f.cutOff()
+	f.awaitState(etcdpool.StateDown)
+	resumed.Store(true)
+	f.Relay().Heal()
+	f.Relay().Delay(200 * time.Millisecond)
+	f.awaitState(etcdpool.StateConnected)
+	testutil.NoError(t, cached.Get(t.Context(), client.ObjectKey{Name: "new"}, &corev1.Node{}))
+}
+
+func TestAnEventThatCannotBeDecodedJamsNothing(t *testing.T) {
+	t.Parallel()
+	f := newCacheFixture(t, members(0))
+	f.serveNodes(func(w http.ResponseWriter, version string) {
+		fmt.Fprint(w, map[string]string{"1": `{"type": "ADDED", "object": {"apiVersion": "v1", "kind": "Node", "spec": 7}}`, "2": nodeAdded}[version])
 	})
 	m := newMirror(t)
 	testutil.Must(f.pool.Watch(f.Key, "w", &corev1.Node{}, m))
 	testutil.EventuallyEqual(t, "events", m.count, 1)
-	f.pool.Close()
 }
 
 func TestATransformsErrorIsReportedAndRetried(t *testing.T) {

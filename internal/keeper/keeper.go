@@ -28,6 +28,7 @@ type Settings struct {
 	// DialInterval is how often a new connection is tried beside a working one.
 	DialInterval time.Duration
 	Breaker      breaker.Options
+	Slots        *Slots
 }
 
 // Link is an open connection.
