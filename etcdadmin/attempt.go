@@ -31,7 +31,7 @@ var (
 	errLeaderMoving    = errors.New("leadership is changing")
 )
 
-// attempt is one call that changes membership or leadership.
+// attempt is one call that changes a cluster.
 type attempt struct {
 	admin *Admin
 	key   types.NamespacedName
@@ -109,12 +109,9 @@ func (c *attempt) sameCluster(id uint64) error {
 
 // send makes one request of one member, and says what its failure means.
 func (c *attempt) send(ctx context.Context, via *Member, request func(context.Context, *etcdpool.EtcdClient) error) error {
-	client, err := c.admin.pool.EtcdMember(ctx, c.key, via.Node)
+	client, err := c.clientOf(ctx, via)
 	if err != nil {
 		return err
-	}
-	if err := ctx.Err(); err != nil {
-		return c.failed(err)
 	}
 	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), sendLimit)
 	defer cancel()
@@ -122,6 +119,21 @@ func (c *attempt) send(ctx context.Context, via *Member, request func(context.Co
 		return c.explain(err)
 	}
 	return nil
+}
+
+// clientOf is the last step before a request. It fails if ctx has ended, as when
+// a silent member has used up the time, since afterwards that leaves doubt.
+func (c *attempt) clientOf(ctx context.Context, m *Member) (*etcdpool.EtcdClient, error) {
+	client, err := c.admin.pool.EtcdMember(ctx, c.key, m.Node)
+	switch {
+	case err != nil:
+		return nil, err
+	case errors.Is(ctx.Err(), context.DeadlineExceeded):
+		return nil, c.notYet(fmt.Errorf("reading the state left no time for the request: %w", ctx.Err()))
+	case ctx.Err() != nil:
+		return nil, c.failed(ctx.Err())
+	}
+	return client, nil
 }
 
 // explain takes the outcome for unknown unless err proves that nothing changed.

@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"slices"
 
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -26,10 +26,11 @@ type defragmentRule struct {
 	size    int64
 }
 
-// DefragmentAt makes a member due once at least percent of its database file is
-// unused and the file has at least size bytes. The defaults are 45 and 100 MiB.
-// However low they are, a member with less than 256 KiB to gain is not due.
-func DefragmentAt(percent int, size int64) DefragmentOption {
+// WithThresholds makes a member due once at least percent of its database file
+// is unused and the file has at least size bytes. The defaults are 45 and 100
+// MiB. However low they are, a member with less than 256 KiB to gain is not
+// due.
+func WithThresholds(percent int, size int64) DefragmentOption {
 	return func(r *defragmentRule) { r.percent, r.size = percent, size }
 }
 
@@ -43,16 +44,17 @@ type DefragmentResult struct {
 }
 
 // Defragment defragments at most one member: of those that are due (see
-// [DefragmentAt]), the one with the largest file, and the leader last. Learners
-// are left out, since etcd does not let them be defragmented.
+// [WithThresholds]), the one with the largest file, and the leader last.
+// Learners are left out, since etcd does not let them be defragmented.
 //
-// The member serves nothing meanwhile, so all members must be Healthy, or the
-// error is an [UnsafeError]. Even so, a cluster of one or two voters stalls.
-// The call blocks until the member has finished, or until ctx's deadline, or
-// for 10 min if there is none. etcd carries on if the caller gives up or the
-// reply is lost: that is an [OutcomeUnknownError], and further calls are unsafe
-// until the member answers again. During an [Admin.Snapshot] of the cluster the
-// error is a [NotYetError].
+// The member serves nothing meanwhile, so all members must be Healthy and agree
+// on the cluster's ID and members, or the error is an [UnsafeError]. Even so, a
+// cluster of one or two voters stalls. The call blocks until the member has
+// finished, or until ctx's deadline, or for 10 min if there is none. etcd
+// carries on if the caller gives up or the reply is lost: that is an
+// [OutcomeUnknownError], and further calls are unsafe until the member answers
+// again. During an [Admin.Snapshot] of the cluster the error is a
+// [NotYetError].
 //
 // While there is a NOSPACE alarm the thresholds do not apply, and every voter
 // with space to gain is due. To cure the alarm, compact with
@@ -74,38 +76,42 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 		return DefragmentResult{}, err
 	}
 	defer releaseFiles()
-	release, err := a.turns.take(ctx, key, change)
-	if err != nil {
-		return DefragmentResult{}, err
-	}
-	defer release()
 
-	report, err := a.Inspect(ctx, key)
-	if err != nil {
-		return DefragmentResult{}, err
-	}
-	due, unsafe := rule.plan(report)
-	if unsafe != "" {
-		return DefragmentResult{}, &UnsafeError{Name: key.String(), Change: change, Reason: unsafe}
-	}
-	if len(due) == 0 {
-		return DefragmentResult{}, nil
-	}
-	m := &due[0]
-	client, err := a.pool.EtcdMember(ctx, key, m.Node)
-	if err != nil {
-		return DefragmentResult{}, err
-	}
-	if _, err := client.Defragment(ctx, m.Node); err != nil {
-		return DefragmentResult{}, maintenanceError(key, "defragment etcd member "+m.Name, err)
-	}
-	return DefragmentResult{Member: m, Remaining: len(due) - 1}, nil
+	var result DefragmentResult
+	c := &attempt{admin: a, key: key, what: change}
+	err = c.run(ctx, func(r Report) error {
+		due, unsafe := rule.plan(r)
+		if unsafe != "" {
+			return c.unsafe(unsafe)
+		}
+		if len(due) == 0 {
+			return nil
+		}
+		m := &due[0]
+		client, err := c.clientOf(ctx, m)
+		if err != nil {
+			return err
+		}
+		_, err = client.Defragment(ctx, m.Node) // Not through send, whose limit is too short.
+		if err == nil {
+			result = DefragmentResult{Member: m, Remaining: len(due) - 1}
+			return nil
+		}
+		err = fmt.Errorf("member %s: %w", m.Name, err)
+		if answer, ok := status.FromError(err); ok && answer.Code() == codes.Unknown && !errors.Is(err, remoteerr.ErrConnection) {
+			// The member's own failure, such as a full disk. An unknown outcome
+			// would invite the caller to stall it again at once.
+			return c.failed(err)
+		}
+		return c.explain(err)
+	})
+	return result, err
 }
 
 // plan returns the members that are due, in order, or why it is unsafe to start.
 func (rule defragmentRule) plan(r Report) (due []Member, unsafe string) {
-	if !r.Quorum {
-		return nil, "the cluster has no known quorum; restore it first"
+	if conflict := r.conflict(0); conflict != "" {
+		return nil, conflict
 	}
 	for _, m := range r.Members {
 		if m.Health != Healthy {
@@ -149,21 +155,4 @@ func (a *Admin) takeDatabaseTurn(ctx context.Context, key types.NamespacedName, 
 		err = &NotYetError{Name: key.String(), Change: change, Err: errors.New("a snapshot or a defragmentation of this cluster is in progress")}
 	}
 	return release, err
-}
-
-// maintenanceError says what a failed call means for the change that it carried.
-func maintenanceError(key types.NamespacedName, change string, err error) error {
-	failure, failed := remoteerr.Find(err)
-	var answer rpctypes.EtcdError
-	switch {
-	case failed && !failure.MaybeSent:
-		return err
-	case errors.Is(err, rpctypes.ErrNoLeader), errors.Is(err, rpctypes.ErrTooManyRequests):
-		return &NotYetError{Name: key.String(), Change: change, Err: err}
-	case failed, errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded),
-		errors.As(err, &answer) && answer.Code() == codes.Unavailable:
-		return &OutcomeUnknownError{Name: key.String(), Change: change, Err: err}
-	default:
-		return fmt.Errorf("cluster %s: etcd failed to %s: %w", key, change, err)
-	}
 }

@@ -8,8 +8,11 @@ import (
 	"testing"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
@@ -149,7 +152,7 @@ func TestDefragmentingMemberIsNotTakenForDead(t *testing.T) {
 	defer release()
 	done := make(chan error, 1)
 	go func() {
-		_, err := r.admin.Defragment(t.Context(), key, etcdadmin.DefragmentAt(45, 0))
+		_, err := r.admin.Defragment(t.Context(), key, etcdadmin.WithThresholds(45, 0))
 		done <- err
 	}()
 	testutil.Eventually(t, "the member gives no status for several probes", func() error {
@@ -171,12 +174,21 @@ func TestDefragmentationWithoutReplyHasUnknownOutcome(t *testing.T) {
 	t.Parallel()
 	r := newUpkeepRig(t, testutil.EtcdOptions{}, etcdpool.Options{})
 	r.fragment(t)
+
+	t.Log("a failure that the member reports is no unknown outcome")
+	diskFull := status.Error(codes.Unknown, "no space left on device")
+	p := &tap{Pool: r.pool, before: func(string) error { return diskFull }}
+	if _, err := etcdadmin.New(p).Defragment(t.Context(), key, etcdadmin.WithThresholds(0, 0)); !errors.Is(err, diskFull) || isA[*etcdadmin.OutcomeUnknownError](err) {
+		t.Errorf("got %v", err)
+	}
+	p.wantSent(t, "defragment@"+r.Etcd.Member(0).Node)
+
 	member := r.Etcd.Member(0)
 	release := member.HoldBackend()
 	defer release()
 	done := make(chan error, 1)
 	go func() {
-		_, err := r.admin.Defragment(t.Context(), key, etcdadmin.DefragmentAt(0, 0))
+		_, err := r.admin.Defragment(t.Context(), key, etcdadmin.WithThresholds(0, 0))
 		done <- err
 	}()
 	testutil.Eventually(t, "the member defragments", func() error {
@@ -193,17 +205,28 @@ func TestDefragmentationWithoutReplyHasUnknownOutcome(t *testing.T) {
 	}
 	release()
 	r.awaitHealthy(t)
-	if again, err := r.admin.Defragment(t.Context(), key, etcdadmin.DefragmentAt(0, 0)); err != nil || again.Member != nil {
+	if again, err := r.admin.Defragment(t.Context(), key, etcdadmin.WithThresholds(0, 0)); err != nil || again.Member != nil {
 		t.Errorf("got %+v, %v, want the work found done", again, err)
 	}
 }
 
 func TestDefragmentAndDisarmRejectBadArguments(t *testing.T) {
 	admin := etcdadmin.New(nil)
-	if _, err := admin.Defragment(t.Context(), key, etcdadmin.DefragmentAt(101, 0)); err == nil {
+	if _, err := admin.Defragment(t.Context(), key, etcdadmin.WithThresholds(101, 0)); err == nil {
 		t.Error("101% was accepted")
 	}
 	if err := admin.Disarm(t.Context(), key, etcdadmin.Alarm{}); err == nil {
 		t.Error("an alarm without a type was accepted")
 	}
+}
+
+func TestCorruptAlarmOfTheWholeClusterCanBeDisarmed(t *testing.T) {
+	t.Parallel()
+	e := testutil.NewTestEtcd(t, testutil.EtcdOptions{})
+	admin := etcdadmin.New(direct(t, e.CA(), e.Members()...))
+	_, err := pb.NewMaintenanceClient(e.Member(0).Admin().ActiveConnection()).Alarm(t.Context(),
+		&pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, Alarm: pb.AlarmType_CORRUPT})
+	testutil.NoError(t, err)
+	testutil.NoError(t, admin.Disarm(t.Context(), key, await(t, admin, "cp-1=Unhealthy quorum+0").Alarms[0]))
+	await(t, admin, "cp-1=Healthy quorum+0")
 }

@@ -10,6 +10,13 @@
 // [Admin.Promote] apply them to a fresh one and then act. They take turns on each
 // cluster, and can be repeated after any error.
 //
+// [Admin.Defragment] and [Admin.Disarm] take the same turns, and cure a full
+// database. [Admin.Snapshot] streams a verified backup.
+//
+// A call that is worth repeating fails with an [UnsafeError], a [NotYetError],
+// an [OutcomeUnknownError] or a connection error. Test for the first three
+// first, since they may wrap a connection error.
+//
 // A report is plain data. Tests of code that acts on one can write it as a
 // literal.
 package etcdadmin

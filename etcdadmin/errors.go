@@ -13,8 +13,8 @@ func (e *UnsafeError) Error() string {
 	return "cluster " + e.Name + ": it is unsafe to " + e.Change + ": " + e.Reason
 }
 
-// NotYetError means that etcd turned a change down for a reason that passes by
-// itself, such as a learner that is still catching up. It was not made.
+// NotYetError means that a change was not made, for a reason that passes by
+// itself, such as a learner that is still catching up or another change.
 type NotYetError struct {
 	// Name is the cluster, as "namespace/name".
 	Name string

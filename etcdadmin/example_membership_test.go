@@ -19,7 +19,7 @@ func ExampleReport_MayRemove() {
 	}}
 	fmt.Println(report.MayRemove(3).Allowed)
 	fmt.Println(report.MayRemove(2).Reason)
-	fmt.Println(report.MayRemove(2, etcdadmin.VouchFor(3)).Reason)
+	fmt.Println(report.MayRemove(2, etcdadmin.WithAssumedHealthy(3)).Reason)
 	// Output:
 	// true
 	// 1 of 2 voters would be known to be healthy, and a quorum takes 2: repair or remove the others first
@@ -40,7 +40,7 @@ func ExampleReport_NextLeader() {
 		{ID: 3, Health: etcdadmin.Healthy},
 		{ID: 4, Health: etcdadmin.Healthy, Learner: true},
 	}}
-	_, verdict := report.NextLeader(1, etcdadmin.PreferSuccessors(4, 3))
+	_, verdict := report.NextLeader(1, etcdadmin.WithPreferredSuccessors(4, 3))
 	fmt.Println(verdict.Reason)
 	// Output: member 3 is the first preferred successor that is a healthy voter
 }

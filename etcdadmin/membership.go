@@ -22,8 +22,8 @@ var (
 
 // Remove takes a member out of the cluster, if [Report.MayRemove] allows that
 // on a fresh inspection. A leader first hands over to [Report.NextLeader]; see
-// [AllowNoHandover] for one that cannot be reached. The request goes through
-// another member.
+// [WithOptionalHandover] for one that cannot be reached. The request goes
+// through another member.
 //
 // Remove returns nil only once a linearizable list lacks the member, which may
 // be so from the start. Like every change it can be repeated after any error,
@@ -48,7 +48,7 @@ func (a *Admin) Remove(ctx context.Context, key types.NamespacedName, id uint64,
 				return c.unsafe(verdict.Reason)
 			}
 			if !m.Answered {
-				return c.unsafe("it leads, and cannot be reached to hand over: restore the path to it, or pass AllowNoHandover")
+				return c.unsafe("it leads, and cannot be reached to hand over: restore the path to it, or pass WithOptionalHandover")
 			}
 			if err := c.handOver(ctx, m, next); err != nil {
 				return err

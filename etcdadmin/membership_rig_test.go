@@ -14,8 +14,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 
-// tap is a pool that records removals and handovers, and lets a test act
-// between the reading of the state and the request.
+// tap is a pool that records removals, handovers and defragmentations, and lets
+// a test act between the reading of the state and the request.
 type tap struct {
 	*etcdpool.Pool
 	// before runs ahead of each request. An error stands in for etcd's answer.
@@ -59,6 +59,13 @@ func (c tapped) MoveLeader(ctx context.Context, id uint64) (*clientv3.MoveLeader
 		return nil, err
 	}
 	return c.Maintenance.MoveLeader(ctx, id)
+}
+
+func (c tapped) Defragment(ctx context.Context, node string) (*clientv3.DefragmentResponse, error) {
+	if err := c.note("defragment"); err != nil {
+		return nil, err
+	}
+	return c.Maintenance.Defragment(ctx, node)
 }
 
 func (p *tap) wantSent(t *testing.T, want string) {

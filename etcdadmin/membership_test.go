@@ -3,6 +3,7 @@ package etcdadmin_test
 import (
 	"context"
 	"errors"
+	"io"
 	"strings"
 	"sync"
 	"testing"
@@ -21,7 +22,7 @@ func TestLeaderHandsOverAndGoesThroughAnotherMember(t *testing.T) {
 	e, p, admin := tappedThree(t)
 	leaving := e.Member(0)
 	for range 2 {
-		testutil.NoError(t, admin.Remove(t.Context(), key, leaving.ID(), etcdadmin.PreferSuccessors(e.Member(2).ID())))
+		testutil.NoError(t, admin.Remove(t.Context(), key, leaving.ID(), etcdadmin.WithPreferredSuccessors(e.Member(2).ID())))
 	}
 	p.wantSent(t, "move@cp-1 remove@cp-3")
 	wantMembers(t, e.Member(1), 2)
@@ -54,7 +55,7 @@ func TestOnlyTheDeadMemberMayGo(t *testing.T) {
 	dead.Stop()
 	await(t, admin, "cp-1=Healthy cp-2=Healthy cp-3=Unhealthy quorum+0")
 	for _, live := range e.Members()[:2] {
-		wantA[*etcdadmin.UnsafeError](t, admin.Remove(t.Context(), key, live.ID(), etcdadmin.VouchFor(dead.ID())))
+		wantA[*etcdadmin.UnsafeError](t, admin.Remove(t.Context(), key, live.ID(), etcdadmin.WithAssumedHealthy(dead.ID())))
 	}
 	wantA[*etcdadmin.UnsafeError](t, admin.MoveLeader(t.Context(), key, dead.ID()))
 	_, err := admin.AddLearner(t.Context(), key, testutil.Must(e.Prepare()).PeerURL())
@@ -153,6 +154,44 @@ func TestMixedClustersAreNotChanged(t *testing.T) {
 		wantA[*etcdadmin.UnsafeError](t, admin.Promote(t.Context(), key, id))
 	}
 	wantMembers(t, e.Member(0), 3)
+
+	_, err = admin.Defragment(t.Context(), key)
+	wantA[*etcdadmin.UnsafeError](t, err)
+	wantA[*etcdadmin.UnsafeError](t, admin.Disarm(t.Context(), key, etcdadmin.Alarm{MemberID: e.Member(0).ID(), Type: etcdadmin.AlarmNoSpace}))
+
+	t.Log("a snapshot needs most of the answers to be of one cluster")
+	if taken, err := admin.Snapshot(t.Context(), key, io.Discard); err != nil || taken.Member.ID == other.ID() {
+		t.Errorf("got %+v, %v", taken, err)
+	}
+	_, err = etcdadmin.New(direct(t, e.CA(), e.Member(0), other), etcdadmin.WithGrace(10*time.Second)).Snapshot(t.Context(), key, io.Discard)
+	wantA[*etcdadmin.UnsafeError](t, err)
+}
+
+func TestStrayClusterDoesNotStandInForOneThatIsDown(t *testing.T) {
+	t.Parallel()
+	e, _, _ := tappedThree(t)
+	other := testutil.NewTestEtcd(t, testutil.EtcdOptions{CA: e.CA(), NodePrefix: "other"}).Member(0)
+	admin, id := etcdadmin.New(direct(t, e.CA(), append(e.Members(), other)...)), e.Member(2).ID()
+	await(t, admin, allHealthy+" ClusterIDMismatch(other-1) NodeWithoutMember(other-1)")
+	for _, m := range e.Members() {
+		m.Stop()
+	}
+	if err := admin.Remove(t.Context(), key, id); err == nil {
+		t.Error("the member passed for removed")
+	}
+	if taken, err := admin.Snapshot(t.Context(), key, io.Discard); err == nil {
+		t.Errorf("got a snapshot of %s", taken.Member.Node)
+	}
+}
+
+func TestDeadlineSpentOnReadingIsNotYet(t *testing.T) {
+	t.Parallel()
+	e, p, _ := tappedThree(t)
+	e.Member(2).Relay.DropReplies()
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+	defer cancel()
+	wantA[*etcdadmin.NotYetError](t, etcdadmin.New(p, etcdadmin.WithGrace(time.Minute)).Remove(ctx, key, e.Member(2).ID()))
+	p.wantSent(t, "")
 }
 
 func TestChangeStopsIfTheClusterIsReplaced(t *testing.T) {
@@ -190,7 +229,7 @@ func TestLearnerThatNeverStartsIsFoundByURLAndRemoved(t *testing.T) {
 	wantA[*etcdadmin.UnsafeError](t, err)
 	wantA[*etcdadmin.NotYetError](t, admin.Promote(ctx, key, id))
 	wantA[*etcdadmin.UnsafeError](t, admin.MoveLeader(ctx, key, id))
-	wantA[*etcdadmin.UnsafeError](t, admin.Remove(ctx, key, voter.ID(), etcdadmin.AllowNoHandover()))
+	wantA[*etcdadmin.UnsafeError](t, admin.Remove(ctx, key, voter.ID(), etcdadmin.WithOptionalHandover()))
 	testutil.NoError(t, admin.Remove(ctx, key, id))
 
 	t.Log("bad arguments change nothing")
@@ -238,7 +277,7 @@ func TestDeadKubeletsDoNotBlockRepair(t *testing.T) {
 		t.Fatalf("got %s", summary(r))
 	}
 
-	id, vouch, abrupt := leader.Member.ID(), etcdadmin.VouchFor(other.Member.ID()), etcdadmin.AllowNoHandover()
+	id, vouch, abrupt := leader.Member.ID(), etcdadmin.WithAssumedHealthy(other.Member.ID()), etcdadmin.WithOptionalHandover()
 	wantA[*etcdadmin.NotYetError](t, admin.MoveLeader(ctx, key, c.Node(2).Member.ID()))
 	wantA[*etcdadmin.UnsafeError](t, admin.Remove(ctx, key, id, abrupt))
 	wantA[*etcdadmin.UnsafeError](t, admin.Remove(ctx, key, id, vouch))

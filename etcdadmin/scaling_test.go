@@ -86,7 +86,7 @@ func TestScalingAndReplacingEveryMemberLosesNoWrite(t *testing.T) {
 		n := c.Node(0)
 		reconcile(func() error { return admin.MoveLeader(ctx, key, n.Member.ID()) })
 		reconcile(func() error {
-			return admin.Remove(ctx, key, n.Member.ID(), etcdadmin.PreferSuccessors(c.Node(1).Member.ID()))
+			return admin.Remove(ctx, key, n.Member.ID(), etcdadmin.WithPreferredSuccessors(c.Node(1).Member.ID()))
 		})
 		testutil.NoError(t, c.RemoveNode(ctx, n))
 		wantMembers(t, c.Node(0).Member, len(c.Nodes()))

@@ -18,12 +18,12 @@ var errSnapshotDamaged = errors.New("the data does not match etcd's checksum, so
 // SnapshotOption changes a default of [Admin.Snapshot].
 type SnapshotOption func(*snapshotCopier)
 
-// SnapshotProgress has report called after each write, on the goroutine that
-// called [Admin.Snapshot], with the bytes written so far and the expected total.
-// That is an estimate, from the size of the member's database a moment earlier,
-// and never less than written. The last call of a snapshot that succeeds has the
+// WithProgress has report called after each write, on the goroutine that called
+// [Admin.Snapshot], with the bytes written so far and the expected total. That
+// is an estimate, from the size of the member's database a moment earlier, and
+// never less than written. The last call of a snapshot that succeeds has the
 // two equal.
-func SnapshotProgress(report func(written, total int64)) SnapshotOption {
+func WithProgress(report func(written, total int64)) SnapshotOption {
 	return func(c *snapshotCopier) {
 		if report != nil {
 			c.progress = report
@@ -48,8 +48,10 @@ type SnapshotResult struct {
 //
 // It reads from the Healthy voter that has applied the most. If there is none,
 // as without a quorum, it reads from the member that has applied the most of
-// those that answer, leaving out any that is known to be corrupt or to belong to
-// another cluster. Without a quorum etcd cannot list CORRUPT alarms.
+// those that answer, leaving out any that is known to be corrupt or to belong
+// to another cluster. Without a quorum etcd cannot list CORRUPT alarms. Unless
+// most of the nodes that answer are of one cluster, the error is an
+// [UnsafeError].
 //
 // The pool's EtcdTimeout bounds each chunk, and only ctx bounds the whole. While
 // another snapshot or a defragmentation of the cluster lasts, the error is a
@@ -69,6 +71,9 @@ func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Wri
 	report, err := a.Inspect(ctx, key)
 	if err != nil {
 		return SnapshotResult{}, err
+	}
+	if !report.outnumbersForeigners() {
+		return SnapshotResult{}, &UnsafeError{Name: key.String(), Change: change, Reason: "the nodes that answer may be of another etcd cluster; stop the foreign etcd or take its node out of the route"}
 	}
 	m, found := snapshotSource(report)
 	if !found {
@@ -98,6 +103,25 @@ func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Wri
 		return SnapshotResult{}, fmt.Errorf("cluster %s: the snapshot of etcd member %s failed after %d bytes; discard them and take another: %w", key, m.Name, result.Size, err)
 	}
 	return result, nil
+}
+
+// outnumbersForeigners reports whether ClusterID is more than a guess.
+func (r Report) outnumbersForeigners() bool {
+	foreign := map[string]bool{}
+	for _, d := range r.Disagreements {
+		// The pool confirms no list through a stray cluster. If one answers while
+		// ours is down, it has a quorum, and our nodes seem to have no member.
+		if d.Kind == ClusterIDMismatch || d.Kind == NodeWithoutMember && r.Quorum && !r.Linearizable {
+			foreign[d.Node] = true
+		}
+	}
+	own := 0
+	for _, m := range r.Members {
+		if m.Answered && !foreign[m.Node] {
+			own++
+		}
+	}
+	return len(foreign) == 0 || own > len(foreign)
 }
 
 // snapshotSource chooses the member to read from.

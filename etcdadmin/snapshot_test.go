@@ -36,7 +36,7 @@ func TestSnapshotRestoresToTheSameKeysWithOrWithoutQuorum(t *testing.T) {
 	check := func(quorum bool) etcdadmin.SnapshotResult {
 		var file bytes.Buffer
 		var calls, last, lastTotal int64
-		result, err := r.admin.Snapshot(t.Context(), key, &file, etcdadmin.SnapshotProgress(func(written, total int64) {
+		result, err := r.admin.Snapshot(t.Context(), key, &file, etcdadmin.WithProgress(func(written, total int64) {
 			if written != int64(file.Len()) || total < written {
 				t.Errorf("got %d of %d, with %d written", written, total, file.Len())
 			}
@@ -128,7 +128,7 @@ func TestInterruptedSnapshotSaysWhichEndFailed(t *testing.T) {
 
 	relay, cut := r.Etcd.Member(0).Relay, false
 	relay.Throttle(256 << 10)
-	_, err := r.admin.Snapshot(t.Context(), key, io.Discard, etcdadmin.SnapshotProgress(func(int64, int64) {
+	_, err := r.admin.Snapshot(t.Context(), key, io.Discard, etcdadmin.WithProgress(func(int64, int64) {
 		if cut {
 			return
 		}

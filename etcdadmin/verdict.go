@@ -21,24 +21,24 @@ type terms struct {
 	withoutHandover     bool
 }
 
-// VouchFor counts these members as healthy if they are Unknown, for instance
-// because their kubelets are dead. It has no effect on an Unhealthy member, nor
-// on a report that is not Linearizable. Vouching for a member that is in fact
-// down can cost the quorum.
-func VouchFor(ids ...uint64) ChangeOption {
+// WithAssumedHealthy counts these members as healthy if they are Unknown, for
+// instance because their kubelets are dead. It has no effect on an Unhealthy
+// member, nor on a report that is not Linearizable. Vouching for a member that
+// is in fact down can cost the quorum.
+func WithAssumedHealthy(ids ...uint64) ChangeOption {
 	return func(t *terms) { t.vouched = append(t.vouched, ids...) }
 }
 
-// PreferSuccessors names the members that should take over from a leader, best
-// first. If none of them is a Healthy voter, another is chosen.
-func PreferSuccessors(ids ...uint64) ChangeOption {
+// WithPreferredSuccessors names the members that should take over from a
+// leader, best first. If none of them is a Healthy voter, another is chosen.
+func WithPreferredSuccessors(ids ...uint64) ChangeOption {
 	return func(t *terms) { t.successors = append(t.successors, ids...) }
 }
 
-// AllowNoHandover lets [Admin.Remove] remove a leader that cannot be reached,
-// which stops writes until the others have elected a new one. A leader that
-// answers still hands over first.
-func AllowNoHandover() ChangeOption {
+// WithOptionalHandover lets [Admin.Remove] remove a leader that cannot be
+// reached, which stops writes until the others have elected a new one. A leader
+// that answers still hands over first.
+func WithOptionalHandover() ChangeOption {
 	return func(t *terms) { t.withoutHandover = true }
 }
 
@@ -114,9 +114,10 @@ func (r Report) MayAdd(options ...ChangeOption) Verdict {
 }
 
 // NextLeader says who should lead once the member leaving, which may be 0, has
-// gone. Among the other Healthy voters that is the first of [PreferSuccessors],
-// or else the present leader, or else the one with the longest log. Vouching
-// does not make a member eligible. The ID is 0 unless the verdict allows it.
+// gone. Among the other Healthy voters that is the first of
+// [WithPreferredSuccessors], or else the present leader, or else the one with
+// the longest log. Vouching does not make a member eligible. The ID is 0 unless
+// the verdict allows it.
 func (r Report) NextLeader(leaving uint64, options ...ChangeOption) (uint64, Verdict) {
 	if conflict := r.conflict(leaving); conflict != "" {
 		return 0, deny("%s", conflict)

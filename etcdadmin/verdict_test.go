@@ -29,7 +29,7 @@ func (x mix) report(quorum, linearizable bool) (etcdadmin.Report, etcdadmin.Chan
 		}
 		r.Members = append(r.Members, m)
 	}
-	return r, etcdadmin.VouchFor(vouched...)
+	return r, etcdadmin.WithAssumedHealthy(vouched...)
 }
 
 // votes counts the voters that can be relied on and those that cannot.
@@ -106,7 +106,7 @@ func TestNextLeaderIsPreferredThenPresentThenFurthestAhead(t *testing.T) {
 		{leaving: 1, want: 2, preferred: []uint64{1, 4, 5, 9, 2}},
 		{leaving: 1, want: 3, preferred: []uint64{4}},
 	} {
-		if got, verdict := r.NextLeader(tc.leaving, nil, etcdadmin.PreferSuccessors(tc.preferred...)); got != tc.want {
+		if got, verdict := r.NextLeader(tc.leaving, nil, etcdadmin.WithPreferredSuccessors(tc.preferred...)); got != tc.want {
 			t.Errorf("%+v: got %d, %+v", tc, got, verdict)
 		}
 	}
