@@ -166,7 +166,7 @@ func isOutage(err error) bool {
 	if failure, ok := remoteerr.Find(err); ok {
 		return failure.Reason != remoteerr.NotReady
 	}
-	return errors.Is(err, context.Canceled)
+	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
 }
 
 func apiServerIsDown(err error) bool {

@@ -116,7 +116,7 @@ func isAnswer(err error) bool {
 	_, fromAPI := errors.AsType[*apierrors.StatusError](err)
 	_, fromEtcd := errors.AsType[rpctypes.EtcdError](err)
 	s, isStatus := status.FromError(err)
-	return fromAPI || fromEtcd || isStatus && strings.Contains(s.Message(), "etcdserver:")
+	return fromAPI || fromEtcd || isStatus && (strings.Contains(s.Message(), "etcdserver:") || s.Message() == "raft proposal dropped")
 }
 
 func (l *load) stop() {
