@@ -1,0 +1,137 @@
+package capi
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+	"k8s.io/client-go/rest"
+	clusterv1 "sigs.k8s.io/cluster-api/api/core/v1beta2"
+	"sigs.k8s.io/cluster-api/controllers/clustercache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+	"sigs.k8s.io/controller-runtime/pkg/source"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+)
+
+const (
+	// firstDialWait is long enough for a healthy cluster's first dial, and short
+	// enough that silent clusters do not tie up a controller's workers.
+	firstDialWait = time.Second
+	// attemptInterval is how often Cluster API tries to connect.
+	attemptInterval = 30 * time.Second
+)
+
+// ClusterCache is a [clustercache.ClusterCache] on a pool. It is safe for
+// concurrent use.
+//
+// A getter waits for a cluster's first dial. After that it does no I/O, and fails
+// at once while the cluster is down.
+type ClusterCache struct {
+	pool     *etcdpool.Pool
+	clusters client.Reader
+	filter   func(client.Object) bool // may be nil
+	timeout  time.Duration
+	log      logr.Logger
+
+	mu      sync.Mutex
+	watches map[etcdpool.Watch]*registration
+}
+
+var _ clustercache.ClusterCache = (*ClusterCache)(nil)
+
+// Pool returns the pool, whose keys are those of the Clusters. The manager closes it.
+func (c *ClusterCache) Pool() *etcdpool.Pool { return c.pool }
+
+// GetClient returns [etcdpool.Pool.Client], which may be kept.
+func (c *ClusterCache) GetClient(ctx context.Context, cluster client.ObjectKey) (client.Client, error) {
+	return marking(c.pool.Client(ctx, cluster))
+}
+
+// GetReader is [ClusterCache.GetClient] for reading.
+func (c *ClusterCache) GetReader(ctx context.Context, cluster client.ObjectKey) (client.Reader, error) {
+	return c.GetClient(ctx, cluster)
+}
+
+// GetUncachedClient returns [etcdpool.Pool.LiveClient], which may be kept.
+func (c *ClusterCache) GetUncachedClient(ctx context.Context, cluster client.ObjectKey) (client.Client, error) {
+	return marking(c.pool.LiveClient(ctx, cluster))
+}
+
+// GetRESTConfig returns a copy of the credentials that work now. Connections made
+// from it do not follow a rotation, and their errors are not typed.
+func (c *ClusterCache) GetRESTConfig(ctx context.Context, cluster client.ObjectKey) (*rest.Config, error) {
+	config, err := c.pool.RESTConfig(ctx, cluster)
+	if err != nil {
+		return nil, mark(err)
+	}
+	config.Timeout = c.timeout
+	return config, nil
+}
+
+// GetHealthCheckingState reports on the connection to a cluster's API server. If
+// the first dial is not over, it starts it and waits for up to a second, because
+// KubeadmControlPlane asks before it calls a getter and gives up on a zero state.
+//
+// Until a cluster has answered once, ConsecutiveFailures rises by one every 30 s,
+// however often the pool dials. Cluster API's controllers use the count as a
+// clock: after a restart, they keep the conditions that they find until it is 5.
+func (c *ClusterCache) GetHealthCheckingState(ctx context.Context, cluster client.ObjectKey) clustercache.HealthCheckingState {
+	status := c.pool.Status(cluster)
+	if status.State == etcdpool.StateIdle || status.State == etcdpool.StateConnecting {
+		ctx, cancel := context.WithTimeout(ctx, firstDialWait)
+		defer cancel()
+		_, _ = c.pool.Cache(ctx, cluster) // The status has the outcome.
+		status = c.pool.Status(cluster)
+	}
+	return healthState(status.ConnectionStatus, time.Now())
+}
+
+func healthState(status etcdpool.ConnectionStatus, now time.Time) clustercache.HealthCheckingState {
+	state := clustercache.HealthCheckingState{
+		LastProbeTime: status.LastProbe, LastProbeSuccessTime: status.LastSuccess, ConsecutiveFailures: status.Failures,
+	}
+	if status.LastSuccess.IsZero() && status.State == etcdpool.StateDown {
+		state.ConsecutiveFailures = 1 + int(now.Sub(status.Since)/attemptInterval)
+	}
+	return state
+}
+
+// GetClusterSource returns a source that enqueues what mapFunc makes of a Cluster
+// when its connection or its credentials change, and when it has been down for
+// each [clustercache.WatchForProbeFailure]. It begins with the present state of
+// each cluster, and a slow mapFunc delays no other source.
+func (c *ClusterCache) GetClusterSource(controllerName string, mapFunc func(context.Context, client.Object) []reconcile.Request, options ...clustercache.GetClusterSourceOption) source.Source {
+	var downFor []time.Duration
+	for _, option := range options {
+		switch d := option.(type) {
+		case clustercache.WatchForProbeFailure:
+			downFor = append(downFor, time.Duration(d))
+		case *clustercache.WatchForProbeFailure:
+			downFor = append(downFor, time.Duration(*d))
+		default:
+			c.log.Info("Ignoring an unknown option of GetClusterSource", "controller", controllerName, "option", option)
+		}
+	}
+	return kcpadapter.MapEvents(c.pool, func(ctx context.Context, e etcdpool.Event) []reconcile.Request {
+		if e.Node != "" {
+			return nil
+		}
+		cluster := &clusterv1.Cluster{}
+		if err := c.clusters.Get(ctx, e.Cluster, cluster); err != nil {
+			if client.IgnoreNotFound(err) != nil && ctx.Err() == nil {
+				c.log.Error(err, "Cannot read a Cluster, so a change in its connection is not reported", "controller", controllerName, "cluster", e.Cluster)
+			}
+			return nil
+		}
+		// A raw source bypasses the controller's predicates, and a Cluster that
+		// leaves the filter has a last event.
+		if c.filter != nil && !c.filter(cluster) {
+			return nil
+		}
+		return mapFunc(ctx, cluster)
+	}, downFor...)
+}

@@ -1,0 +1,128 @@
+package capi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	toolscache "k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/cluster-api/controllers/clustercache"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+)
+
+// registration is one Watcher on one set of a cluster's informers.
+//
+// Its key is a marker: a watch of the pool's that does nothing. The pool returns
+// the same one for just as long as the informers last, so it tells whether the
+// Watcher's handler is still there without the lag of an event.
+type registration struct {
+	start func() error // runs once
+	ended atomic.Bool
+}
+
+// Watch starts watcher, unless the cluster has one of that name. Call it on every
+// pass: a watch lasts through outages and rotations, and is started again after
+// the pool has forgotten or evicted the cluster. Like the getters, it fails while
+// the cluster is down.
+func (c *ClusterCache) Watch(ctx context.Context, cluster client.ObjectKey, watcher clustercache.Watcher) error {
+	if watcher == nil || watcher.Name() == "" {
+		return errors.New("capi: Watch needs a watcher with a name")
+	}
+	informers, marker, err := c.informers(ctx, cluster, watcher)
+	if err == nil {
+		err = c.register(*marker, informers, watcher).start()
+	}
+	if err != nil {
+		return fmt.Errorf("starting the watch %q of %T: %w", watcher.Name(), watcher.Object(), mark(err))
+	}
+	return nil
+}
+
+// informers returns a cluster's informers and a marker that is among them.
+func (c *ClusterCache) informers(ctx context.Context, cluster client.ObjectKey, watcher clustercache.Watcher) (cache.Cache, *etcdpool.Watch, error) {
+	var before cache.Cache
+	var marker *etcdpool.Watch
+	for {
+		informers, err := c.pool.Cache(ctx, cluster)
+		if err != nil || informers == before { // Not forgotten since the marker was placed.
+			return informers, marker, err
+		}
+		before = informers
+		if marker, err = c.pool.Watch(cluster, "clustercache/"+watcher.Name(), watcher.Object(), toolscache.ResourceEventHandlerFuncs{}); err != nil {
+			return nil, nil, err
+		}
+	}
+}
+
+func (c *ClusterCache) register(marker etcdpool.Watch, informers cache.Cache, watcher clustercache.Watcher) *registration {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if r := c.watches[marker]; r != nil {
+		return r
+	}
+	r := &registration{}
+	r.start = sync.OnceValue(func() error {
+		if err := watcher.Watch(watcherCache{informers, r}); err != nil {
+			c.end(marker, r)
+			return err
+		}
+		// The informers own this goroutine: Start returns when they stop.
+		go func() {
+			_ = informers.Start(context.Background()) // It fails only if they have.
+			c.end(marker, r)
+		}()
+		return nil
+	})
+	c.watches[marker] = r
+	return r
+}
+
+func (c *ClusterCache) end(marker etcdpool.Watch, r *registration) {
+	r.ended.Store(true)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.watches[marker] == r {
+		delete(c.watches, marker)
+	}
+}
+
+// watcherCache is what a Watcher gets. A source.Kind asks for its informer until
+// the controller stops, whatever the error, and gives up only on one that refuses
+// its handler. So that is what it gets once its registration has ended.
+type watcherCache struct {
+	cache.Cache
+	registration *registration
+}
+
+func (c watcherCache) GetInformer(ctx context.Context, object client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {
+	if c.registration.ended.Load() {
+		return endedInformer{toolscache.NewSharedIndexInformer(&toolscache.ListWatch{}, object, 0, toolscache.Indexers{})}, nil
+	}
+	informer, err := c.Cache.GetInformer(ctx, object, options...)
+	return informer, mark(err)
+}
+
+var errWatchEnded = fmt.Errorf("%w: the cluster was forgotten or evicted, so call Watch again", clustercache.ErrClusterNotConnected)
+
+// endedInformer is an informer that never runs.
+type endedInformer struct{ cache.Informer }
+
+func (endedInformer) IsStopped() bool { return true }
+
+func (endedInformer) AddEventHandler(toolscache.ResourceEventHandler) (toolscache.ResourceEventHandlerRegistration, error) {
+	return nil, errWatchEnded
+}
+
+func (endedInformer) AddEventHandlerWithResyncPeriod(toolscache.ResourceEventHandler, time.Duration) (toolscache.ResourceEventHandlerRegistration, error) {
+	return nil, errWatchEnded
+}
+
+func (endedInformer) AddEventHandlerWithOptions(toolscache.ResourceEventHandler, toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
+	return nil, errWatchEnded
+}
