@@ -20,8 +20,8 @@ const (
 	// socketsPerCluster is the API connection and the tunnels.
 	socketsPerCluster = 1 + members
 	// serverFilesPerCluster is what those cost a process of Servers, which holds
-	// both ends of most hops: 2 for the API connection, and 9 for a tunnel.
-	serverFilesPerCluster = 2 + 9*members
+	// both ends of most hops. It is measured, and rounded up.
+	serverFilesPerCluster = 34
 )
 
 // shard is a process of Servers with two endpoints, one of which will go silent.
@@ -60,7 +60,7 @@ func fleets(ctx context.Context, args []string) error {
 		}
 		return nil
 	})
-	flags.DurationVar(&base.idle, "idle", 20*time.Second, "how long to watch the idle fleet; over 5m takes in the periodic refresh")
+	flags.DurationVar(&base.idle, "idle", 30*time.Second, "how long to watch the idle fleet; over 5m takes in the periodic refresh")
 	flags.DurationVar(&base.window, "window", 6*time.Second, "how long to sample each p99, at 100 passes a second")
 	perRig := flags.Int("per-rig", 0, "the most clusters for one process of servers (default: what the limit on open files allows)")
 	base.profiler.register(flags)

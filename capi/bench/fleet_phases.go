@@ -51,7 +51,7 @@ func (f *fleet) connect(ctx context.Context) (err error) {
 // rest measures the fleet with no calls.
 func (f *fleet) rest(ctx context.Context) error {
 	// Recent traffic stands in for a probe, so the first seconds are too quiet.
-	pause(ctx, min(f.idle, 10*time.Second))
+	pause(ctx, 5*time.Second)
 	before, err1 := f.requests()
 	start, cpu := time.Now(), cpuSeconds()
 	pause(ctx, f.idle)

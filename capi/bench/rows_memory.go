@@ -6,6 +6,8 @@ import (
 	"fmt"
 
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
 )
 
 // footprintClusters is how many clusters a footprint is averaged over.
@@ -26,8 +28,8 @@ func (t *trial) growth(ctx context.Context, name string, keys []types.Namespaced
 	})
 }
 
-// memberFootprint measures what the first pass adds to clusters that are
-// connected and know their members.
+// memberFootprint measures clusters that have had a pass. From the pool's it
+// takes away what they hold besides the members.
 func (t *trial) memberFootprint(ctx context.Context) error {
 	if _, holdsNone := t.subject.(*clusterAPI); holdsNone {
 		return nil
@@ -36,32 +38,43 @@ func (t *trial) memberFootprint(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if p, ok := t.subject.(*pooled); ok {
-		if err := each(keys, 1, func(key types.NamespacedName) error {
-			_, err := p.pool.EtcdNodes(ctx, key)
-			return err
-		}); err != nil {
-			return err
-		}
-	}
-	before, err := t.rig.sockets()
-	if err != nil {
-		return err
-	}
-	err = t.growth(ctx, "member", keys, members, func(key types.NamespacedName) error {
+	if err := t.growth(ctx, "member", keys, members, func(key types.NamespacedName) error {
 		if err := t.hold(ctx, key); err != nil {
 			return err
 		}
 		return t.pass(ctx, key)
-	})
-	after, err2 := t.rig.sockets()
-	if err := errors.Join(err, err2); err != nil {
+	}); err != nil {
 		return err
 	}
-	if opened := after.Accepted - before.Accepted; opened != members*len(keys) {
-		return fmt.Errorf("the passes opened %d connections, not the %d that the cost is divided by", opened, members*len(keys))
+	if _, ok := t.subject.(*pooled); !ok {
+		return nil
 	}
-	return nil
+	err = t.memberless(ctx, keys)
+	t.figures["member bytes"] -= t.figures.get("memberless bytes")
+	t.figures["member goroutines"] -= t.figures.get("memberless goroutines")
+	return err
+}
+
+// memberless measures the same clusters in a pool that looks for etcd's pods and
+// finds none. The pool dials members as soon as it finds them, so there is no
+// moment between the two to measure at.
+func (t *trial) memberless(ctx context.Context, keys []types.NamespacedName) error {
+	p, err := newPooled(ctx, t.rig, etcdpool.Options{Profile: etcdpool.Profile{Route: etcdpool.PortForward{Selector: "component=none"}}})
+	if err != nil {
+		return err
+	}
+	defer p.close()
+	look := func(key types.NamespacedName) error {
+		nodes, err := p.pool.EtcdNodes(ctx, key)
+		if len(nodes) > 0 || !p.pool.Status(key).State.Up() {
+			return errors.Join(fmt.Errorf("cluster %s should be connected and have no members, and has %d", key, len(nodes)), err)
+		}
+		return nil
+	}
+	if err := look(t.key); err != nil {
+		return err
+	}
+	return t.growth(ctx, "memberless", keys, members, look)
 }
 
 // clusterFootprint measures clusters with a Node informer and, in the pool, the
