@@ -117,7 +117,7 @@ func (s *Servers) NewEndpoint(_ struct{}, out *Endpoint) error {
 }
 
 // Set applies a Fault.
-func (s *Servers) Set(f Fault, _ *struct{}) error {
+func (s *Servers) Set(f Fault, _ *struct{}) error { //nolint:unparam // net/rpc needs the error.
 	var relay *testutil.Relay
 	if f.Kubelet {
 		relay = s.cluster.Node(f.Index).Kubelet.Relay
@@ -140,7 +140,7 @@ func (s *Servers) Set(f Fault, _ *struct{}) error {
 }
 
 // Sockets adds the counts of all endpoints.
-func (s *Servers) Sockets(_ struct{}, out *Sockets) error {
+func (s *Servers) Sockets(_ struct{}, out *Sockets) error { //nolint:unparam // net/rpc needs the error.
 	for _, relay := range s.endpoints {
 		out.Accepted += relay.Accepted()
 		out.Open += relay.Open()
@@ -149,7 +149,7 @@ func (s *Servers) Sockets(_ struct{}, out *Sockets) error {
 }
 
 // Requests counts the workload clusters' API requests so far, by verb and resource.
-func (s *Servers) Requests(_ struct{}, out *map[string]int) error {
+func (s *Servers) Requests(_ struct{}, out *map[string]int) error { //nolint:unparam // net/rpc needs the error.
 	*out = map[string]int{}
 	for _, r := range s.cluster.API.Requests(testutil.Request{User: s.cluster.User}) {
 		what := r.Resource
