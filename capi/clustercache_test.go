@@ -174,18 +174,19 @@ func TestItsOwnClusterIsReachedFromInside(t *testing.T) {
 	t.Setenv("POD_NAME", pod.Name)
 
 	t.Setenv("POD_UID", "a namesake's")
-	r.manage(clustercache.Options{})
+	c := r.manage(clustercache.Options{})
 	stop := r.start()
 	testutil.EventuallyEqual(t, "the pod is looked for", func() bool {
 		return r.API.Count(testutil.Request{User: r.User, Verb: "get", Resource: "pods"}) > 0
 	}, true)
+	r.move(c)
 	stop()
 	if inside.Accepted() > 0 {
 		t.Error("a pod with another UID was taken for this one")
 	}
 
 	t.Setenv("POD_UID", string(pod.UID))
-	c := r.manage(clustercache.Options{}, quickRetries)
+	c = r.manage(clustercache.Options{}, quickRetries)
 	r.start()
 	r.awaitHost(c, inside.URL())
 

@@ -50,6 +50,12 @@ func TestMain(m *testing.M) {
 		goleak.IgnoreTopFunction("k8s.io/apimachinery/pkg/watch.(*filteredWatch).loop"),
 		// KubeadmControlPlane's reconciler has no way to stop this one.
 		goleak.IgnoreAnyFunction("sigs.k8s.io/cluster-api/internal/util/ssa.NewCache.func2"),
+		// Its tunnels never read their error stream, so one that gets a message there
+		// cannot close. The pool opens no tunnel in these tests.
+		goleak.IgnoreAnyFunction("github.com/moby/spdystream.(*Connection).handleDataFrame"),
+		goleak.IgnoreAnyFunction("github.com/moby/spdystream.(*Connection).Serve"),
+		goleak.IgnoreAnyFunction("github.com/moby/spdystream.(*Connection).shutdown"),
+		goleak.IgnoreAnyFunction("github.com/moby/spdystream.(*Connection).shutdown.func1"),
 	)
 }
 

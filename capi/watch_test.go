@@ -169,7 +169,9 @@ func TestClusterSource(t *testing.T) {
 		Reconciler: reconcile.Func(func(context.Context, reconcile.Request) (reconcile.Result, error) { return reconcile.Result{}, nil }),
 	}))
 	testutil.NoError(t, ctrl.Watch(c.GetClusterSource("source", func(ctx context.Context, object client.Object) []reconcile.Request {
-		switch state := c.GetHealthCheckingState(ctx, r.Key); {
+		switch state := c.GetHealthCheckingState(ctx, client.ObjectKeyFromObject(object)); {
+		case object.GetName() == "later":
+			seen.add("later")
 		case object.(*clusterv1.Cluster).Labels[clusterv1.WatchLabel] != "mine":
 			seen.add("another's")
 		case state.ConsecutiveFailures == 0:
@@ -202,8 +204,11 @@ func TestClusterSource(t *testing.T) {
 
 	r.label(nil)
 	r.awaitState(c, etcdpool.StateIdle)
+	// Events keep their order, so the first cluster's last one precedes this one's.
+	r.Key.Name = "later"
+	r.createCluster()
 	r.label(map[string]string{clusterv1.WatchLabel: "mine"})
-	await("up", ups+2)
+	await("later", 1)
 	if seen.of("another's") > 0 {
 		t.Error("a Cluster outside the filter was reported")
 	}
