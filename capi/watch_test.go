@@ -203,7 +203,7 @@ func TestClusterSource(t *testing.T) {
 	await("up", ups+1)
 
 	r.label(nil)
-	r.awaitState(c, etcdpool.StateIdle)
+	testutil.EventuallyEqual(t, "the cluster is up", func() bool { return c.Pool().Status(r.Key).State.Up() }, false)
 	// Events keep their order, so the first cluster's last one precedes this one's.
 	r.Key.Name = "later"
 	r.createCluster()
