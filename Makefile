@@ -26,7 +26,7 @@ lint: ## Run go vet and golangci-lint in every module
 	@linter=$$(hack/golangci-lint.sh) && GOFLAGS="$$(go env GOFLAGS) -race" \
 		hack/each-module.sh "$$linter" run --config "$(CURDIR)/.golangci.yml" ./...
 
-SEEDS ?= 1,2,3,4
+SEEDS ?= 2,3,4,5,6
 FAULTS ?= 250
 
 .PHONY: soak

@@ -76,10 +76,10 @@ type Options struct {
 	// call, no watch and no [Pool.Connect]; and, whatever keeps it, with its
 	// Secrets gone. Kept clients reconnect on their next use. Default: 30 min.
 	IdleTimeout time.Duration
-	// ConcurrentDials limits how many dials and reads of Secrets begin at once,
-	// at start-up or after a common outage. A slow one gives up its place after
-	// half a second, and retries of failing servers have as many places again to
-	// themselves. Default: 64.
+	// ConcurrentDials limits how many dials and reads of Secrets are under way
+	// at start-up or after a common outage. Those that wait for a silent server
+	// soon give up their places, and retries of failing servers have as many
+	// places again to themselves. Default: 64.
 	ConcurrentDials int
 	// Breaker tunes the breakers: one for each API server and etcd member.
 	Breaker breaker.Options

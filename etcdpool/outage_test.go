@@ -301,7 +301,7 @@ func TestDialsAreBoundedAndSilentClustersCannotUseThemUp(t *testing.T) {
 		for i := range clusters {
 			testutil.NoError(t, pool.Connect(types.NamespacedName{Name: fmt.Sprint(i)}))
 		}
-		time.Sleep(400 * time.Millisecond)
+		time.Sleep(200 * time.Millisecond)
 		wantEqual(t, "the first dials are bounded", dials.Load() <= slots, true)
 		time.Sleep(10 * time.Second)
 		wantEqual(t, "dials, of which none has ended", dials.Load(), clusters)

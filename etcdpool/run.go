@@ -62,6 +62,7 @@ func newRun(c *cluster) *run {
 		CallTimeout: r.options.EtcdTimeout,
 		Dial:        r.dialMember,
 		Gate:        r.api.Refusal,
+		AwaitAPI:    func(ctx context.Context) { _, _ = r.api.Ready(ctx) }, // The dial meets the same error.
 	})
 	r.store = c.cache.NewStore(r.ctx, r.api, c.mapper)
 	idle := task.NewLoop(r.ctx, r.checkIdle)

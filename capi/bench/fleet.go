@@ -61,7 +61,7 @@ func fleets(ctx context.Context, args []string) error {
 		return nil
 	})
 	flags.DurationVar(&base.idle, "idle", 30*time.Second, "how long to watch the idle fleet; over 5m takes in the periodic refresh")
-	flags.DurationVar(&base.window, "window", 6*time.Second, "how long to sample each p99, at 100 passes a second")
+	flags.DurationVar(&base.window, "window", 15*time.Second, "how long to sample each p99, at 100 passes a second")
 	perRig := flags.Int("per-rig", 0, "the most clusters for one process of servers (default: what the limit on open files allows)")
 	base.profiler.register(flags)
 	if err := flags.Parse(args); err != nil {

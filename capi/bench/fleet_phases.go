@@ -111,15 +111,15 @@ func (f *fleet) admit(ctx context.Context) (float64, error) {
 	return median(times), err
 }
 
-// pester inspects each silent cluster a second after its last failure, as a
+// pester inspects each cluster of the tenth about a second after its last pass, as a
 // controller would, until it is stopped.
 func (f *fleet) pester(ctx context.Context) (stop func()) {
 	return background(ctx, func(ctx context.Context) {
 		var wg sync.WaitGroup
 		for _, key := range f.silent {
 			wg.Go(func() {
-				for ok := true; ok; ok = pause(ctx, time.Second) {
-					_ = f.pass(ctx, key) // It is meant to fail.
+				for ok := true; ok; ok = pause(ctx, rand.N(2*time.Second)) { //nolint:gosec // No secret.
+					_ = f.pass(ctx, key) // It may be meant to fail.
 				}
 			})
 		}
@@ -133,10 +133,11 @@ func (f *fleet) silence(ctx context.Context) error {
 	always := func() bool { return true }
 	seconds, admitted := f.admit(ctx)
 	f.figures["calm newcomer"] = seconds
+	stop := f.pester(ctx) // The same calls are made whether that tenth is silent or not.
 	if err := errors.Join(admitted, f.sample(ctx, "calm", always), f.setAll(Fault{Freeze: true}, false)); err != nil {
+		stop()
 		return err
 	}
-	stop := f.pester(ctx)
 	noticed := 0
 	err := f.sample(ctx, "frozen", func() bool {
 		for noticed < len(f.silent) && !f.pool.Status(f.silent[noticed]).State.Up() {

@@ -45,6 +45,8 @@ type Config struct {
 	Dial func(context.Context, Endpoint) (net.Conn, error)
 	// Gate returns an error while no tunnel can be opened.
 	Gate func() *keeper.Error
+	// AwaitAPI waits, within bounds, until tunnels can be opened or the gate is shut.
+	AwaitAPI func(context.Context)
 }
 
 // Conn keeps a connection to each member of one cluster until its context ends.

@@ -58,6 +58,11 @@ func (c *Conn) newMember(node string) *member {
 		Open:     m.open,
 		OnLink:   m.onLink,
 		Gate:     m.gate,
+		Prepare: func(ctx context.Context) {
+			if m.endpoint.Load().Tunnelled() {
+				c.cfg.AwaitAPI(ctx)
+			}
+		},
 	})
 	c.leaving.Add(1)
 	context.AfterFunc(ctx, func() {

@@ -48,6 +48,9 @@ func (k *Keeper[C, L]) race(ctx context.Context, current, candidate C) attempt[C
 
 // open dials once.
 func (k *Keeper[C, L]) open(ctx context.Context, credentials C) attempt[C, L] {
+	if k.cfg.Prepare != nil {
+		k.cfg.Prepare(ctx)
+	}
 	// Someone may be waiting, unless there is a link or they are being refused.
 	urgent := k.held.Load() == nil && k.breaker.RetryAt().IsZero() || credentials != k.Current()
 	defer k.cfg.Slots.Take(ctx, urgent)()

@@ -78,6 +78,9 @@ type Config[C Credentials, L Link] struct {
 	// Gate, if set, returns an error while dialling is pointless. That counts
 	// as no failure. Callers' goroutines call it too.
 	Gate func() *Error
+	// Prepare, if set, waits for what a dial depends on, so that the dial does
+	// not spend its slot and its time on that.
+	Prepare func(ctx context.Context)
 	// Strict gives up a working link as soon as its credentials cannot open a
 	// new connection and others are on offer: living on old sockets would hide
 	// that the server has moved. Either way, both are tried until one works.
