@@ -19,8 +19,8 @@ func findAPIServer() (string, error) {
 	if path, err := exec.LookPath(name); err == nil {
 		return path, nil
 	}
-	return "", errors.New("kube-apiserver is in neither KUBEBUILDER_ASSETS nor PATH: run `make test`, which fetches it, " +
-		"or install it with setup-envtest or conda-forge's kubernetes-server and set KUBEBUILDER_ASSETS to its folder")
+	return "", errors.New("kube-apiserver is in neither KUBEBUILDER_ASSETS nor PATH: " +
+		"install it with setup-envtest or conda-forge's kubernetes-server and set KUBEBUILDER_ASSETS to its folder")
 }
 
 // A process is a child that does not outlive this program.

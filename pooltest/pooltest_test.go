@@ -1,0 +1,131 @@
+package pooltest_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/pooltest"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+func TestMain(m *testing.M) { testutil.Main(m) }
+
+// inspect describes what an inspection finds.
+func inspect(t *testing.T, c *pooltest.Cluster) string {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), 4*time.Second)
+	defer cancel()
+	report, err := etcdadmin.New(c.Pool).Inspect(ctx, c.Key)
+	if errors.Is(err, remoteerr.ErrConnection) {
+		return "unreachable"
+	}
+	testutil.NoError(t, err)
+	var found []string
+	for _, m := range report.Members {
+		if m.ID != c.MemberID(m.Node) {
+			t.Errorf("%s has the ID %x", m.Node, m.ID)
+		}
+		found = append(found, m.Health.String())
+		for _, alarm := range m.Alarms {
+			found = append(found, string(alarm))
+		}
+	}
+	return fmt.Sprint(found, " quorum ", report.Quorum)
+}
+
+func TestEverySwitchTakesEffectBeforeItReturns(t *testing.T) {
+	const well = "[Healthy Healthy Healthy] quorum true"
+	for _, apiServer := range []bool{false, true} {
+		t.Run(fmt.Sprint("API server ", apiServer), func(t *testing.T) {
+			t.Parallel()
+			c := pooltest.New(t, pooltest.Options{APIServer: apiServer})
+			secrets := func() string { return fmt.Sprint(c.Secrets()) }
+			for _, tc := range []struct {
+				name   string
+				flip   func()
+				want   string
+				rotate bool
+			}{
+				{"nothing", func() {}, well, false},
+				{"StopMember", func() { c.StopMember("cp-2") }, "[Healthy Unhealthy Healthy] quorum true", false},
+				{"LoseQuorum", c.LoseQuorum, "[Unhealthy Unhealthy Unhealthy] quorum false", false},
+				{"Cut of a node", func() { c.Cut("cp-1") }, "[Unknown Healthy Healthy] quorum true", false},
+				{"Cut", func() { c.Cut() }, "unreachable", false},
+				{"Freeze of a node", func() { c.Freeze("cp-3") }, "[Healthy Healthy Unknown] quorum true", false},
+				{"Freeze", func() { c.Freeze() }, "unreachable", false},
+				{"RotateCA", c.RotateCA, well, true},
+				{"MoveEndpoint", c.MoveEndpoint, well, apiServer},
+				{"MoveEndpoint after a Cut", func() { c.Cut(); c.MoveEndpoint() }, well, apiServer},
+			} {
+				before := secrets()
+				if tc.flip(); tc.rotate != (secrets() != before) {
+					t.Errorf("%s: the Secrets have changed: %v", tc.name, !tc.rotate)
+				}
+				if got := inspect(t, c); got != tc.want {
+					t.Errorf("%s: got %s, want %s", tc.name, got, tc.want)
+				}
+				if c.Heal(); inspect(t, c) != well {
+					t.Fatalf("%s: not well after Heal: %s", tc.name, inspect(t, c))
+				}
+			}
+
+			c.RaiseAlarm("cp-1", etcdadmin.AlarmNoSpace)
+			if got, want := inspect(t, c), "[Healthy NOSPACE Healthy Healthy] quorum true"; got != want {
+				t.Errorf("got %s, want %s", got, want)
+			}
+			if _, err := c.Etcd().Put(t.Context(), "key", "value"); !errors.Is(err, rpctypes.ErrNoSpace) {
+				t.Errorf("a write got %v", err)
+			}
+			if apiServer {
+				var nodes corev1.NodeList
+				testutil.NoError(t, testutil.Must(client.New(c.RESTConfig(), client.Options{})).List(t.Context(), &nodes))
+				if len(nodes.Items) != 3 {
+					t.Errorf("%d Nodes", len(nodes.Items))
+				}
+			}
+		})
+	}
+}
+
+// fatal records the message with which a switch ends its test.
+type fatal struct {
+	testing.TB
+	message *string
+}
+
+func (f fatal) Fatal(args ...any) { f.Fatalf("%s", fmt.Sprint(args...)) }
+
+func (f fatal) Fatalf(format string, args ...any) {
+	*f.message = fmt.Sprintf(format, args...)
+	panic(f)
+}
+
+func TestMisuseIsNamed(t *testing.T) {
+	t.Parallel()
+	tb := fatal{t, new(string)}
+	c := pooltest.New(tb, pooltest.Options{Members: 1})
+	for says, misuse := range map[string]func(){
+		"the nodes are [cp-1]":    func() { c.StopMember("cp-9") },
+		"has no alarm":            func() { c.RaiseAlarm("cp-1", "FIRE") },
+		"needs Options.APIServer": func() { c.RESTConfig() },
+		"1 to 5":                  func() { pooltest.New(tb, pooltest.Options{Members: 6}) },
+	} {
+		func() {
+			defer func() { _ = recover() }()
+			misuse()
+		}()
+		if !strings.Contains(*tb.message, says) {
+			t.Errorf("want %q, got %q", says, *tb.message)
+		}
+	}
+}
