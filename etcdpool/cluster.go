@@ -80,9 +80,9 @@ func (c *cluster) use(target remoteerr.Target) (r *run, err error) {
 	return r, nil
 }
 
-func (c *cluster) refresh() {
+func (c *cluster) refresh(why trigger) {
 	if r := c.run.Load(); r != nil {
-		r.refresher.now()
+		r.refresher.now(why)
 	} else if c.owned.Load() { // and evicted for want of Secrets
 		_, _ = c.use(remoteerr.APIServer) // It fails only if the cluster has ended.
 	}

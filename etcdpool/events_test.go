@@ -71,6 +71,7 @@ func TestAStalledSubscriberBlocksNobodyAndSeesTheLatest(t *testing.T) {
 	const flaps = 20
 	f := newFixture(t, members(0))
 	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
 	stalled, prompt := f.pool.Subscribe(ctx), f.pool.Subscribe(t.Context())
 	testutil.NoError(t, f.pool.Connect(f.Key))
 	for range flaps {

@@ -5,9 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"time"
 
 	"github.com/go-logr/logr"
+	"github.com/prometheus/client_golang/prometheus"
+	"google.golang.org/grpc"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes/scheme"
@@ -43,6 +46,18 @@ type Options struct {
 	Cache CacheOptions
 	// Logger gets a line for each change of state. Default: none.
 	Logger logr.Logger
+	// Metrics, if set, holds the pool's metrics until it is closed.
+	Metrics prometheus.Registerer
+	// Name is the label "pool" of the metrics. Default: "default", and
+	// "default-2" and so on for further pools on the same registry.
+	Name string
+	// WrapTransport, if set, wraps the transport of each API connection and
+	// tunnel, for tracing. It sees the requests as they are sent, credentials
+	// included, and those of the pool's own probes.
+	WrapTransport func(http.RoundTripper) http.RoundTripper
+	// EtcdDialOptions are added to each etcd connection, for interceptors and
+	// stats handlers. The pool's own dialer and TLS settings prevail.
+	EtcdDialOptions []grpc.DialOption
 	// UserAgent defaults to client-go's, which names the program.
 	UserAgent string
 	// QPS and Burst limit the API requests to one cluster, over all its

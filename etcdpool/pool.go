@@ -25,15 +25,17 @@ import (
 // A getter waits for the first connection. After that it costs a map lookup,
 // and fails at once while the cluster is down.
 type Pool struct {
-	options  Options
-	settings keeper.Settings
-	caching  *caching
-	ctx      context.Context
-	cancel   context.CancelCauseFunc
-	runs     sync.WaitGroup
-	secrets  secretIndex
-	rereads  rereadBudget
-	hub      hub
+	options    Options
+	settings   keeper.Settings
+	caching    *caching
+	metrics    *metrics // nil if there are none
+	unregister sync.Once
+	ctx        context.Context
+	cancel     context.CancelCauseFunc
+	runs       sync.WaitGroup
+	secrets    secretIndex
+	rereads    rereadBudget
+	hub        hub
 
 	mu       sync.RWMutex // also serialises the starting and ending of runs
 	clusters map[types.NamespacedName]*cluster
@@ -55,6 +57,9 @@ func New(options Options) (*Pool, error) {
 		dormant:  map[types.NamespacedName]weak.Pointer[cluster]{},
 	}
 	if p.caching, err = newCaching(&p.options); err != nil {
+		return nil, fmt.Errorf("etcdpool: %w", err)
+	}
+	if p.metrics, err = register(p); err != nil {
 		return nil, fmt.Errorf("etcdpool: %w", err)
 	}
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
@@ -112,7 +117,7 @@ func subject(key types.NamespacedName, target remoteerr.Target) keeper.Subject {
 // wait for that, and does nothing for a cluster that the pool does not hold.
 func (p *Pool) Refresh(key types.NamespacedName) {
 	if c := p.lookup(key); c != nil {
-		c.refresh()
+		c.refresh(byRequest)
 	}
 }
 
@@ -120,7 +125,7 @@ func (p *Pool) Refresh(key types.NamespacedName) {
 // Secret. Call it from a watch on Secrets. It does not block.
 func (p *Pool) SecretChanged(secret types.NamespacedName) {
 	for _, c := range p.secrets.readers(secret) {
-		c.refresh()
+		c.refresh(bySecret)
 	}
 }
 
@@ -153,6 +158,9 @@ func (p *Pool) Close() {
 	p.mu.Unlock()
 	for _, c := range clusters {
 		c.end(why)
+	}
+	if p.metrics != nil { // Only once: by now another pool may have the name.
+		p.unregister.Do(func() { p.options.Metrics.Unregister(p.metrics) })
 	}
 
 	stopped := make(chan struct{})

@@ -1,6 +1,7 @@
 package etcdpool
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,6 +33,7 @@ type refresher struct {
 
 	mu        sync.Mutex
 	live      bool          // set for good by the first live read: a cache may be behind it
+	why       trigger       // of the next read; empty if it is only due
 	booked    time.Time     // when the read that a failure asked for is due; zero if none
 	lastAsked time.Time     // by a failure
 	allowance *rate.Limiter // of this cluster
@@ -57,14 +59,17 @@ func (f *refresher) want(target remoteerr.Target) {
 		wanted = &f.wantEtcd
 	}
 	if !wanted.Load() && !wanted.Swap(true) {
+		f.mu.Lock()
+		f.why = cmp.Or(f.why, byFirstUse)
+		f.mu.Unlock()
 		f.loop.Within(0)
 	}
 }
 
 // now asks for a live read at once, because something has changed.
-func (f *refresher) now() {
+func (f *refresher) now(why trigger) {
 	f.mu.Lock()
-	f.live = true
+	f.live, f.why = true, why
 	f.mu.Unlock()
 	f.loop.Within(0)
 }
@@ -77,7 +82,7 @@ func (f *refresher) soon() <-chan struct{} {
 	if now := time.Now(); f.booked.IsZero() && f.run.ctx.Err() == nil {
 		again := now.Sub(f.lastAsked) < 2*f.run.options.Breaker.Backoff(64)
 		f.booked = now.Add(max(f.allowance.Reserve().Delay(), f.run.cluster.pool.rereads.reserve(again)))
-		f.live, f.lastAsked = true, f.booked
+		f.live, f.lastAsked, f.why = true, f.booked, cmp.Or(f.why, byFailure)
 	}
 	return f.loop.Within(time.Until(f.booked))
 }
@@ -93,7 +98,8 @@ func (f *refresher) step(ctx context.Context) time.Duration {
 	f.mu.Lock()
 	periodic := !time.Now().Before(f.due)
 	f.live, f.booked = f.live || periodic, time.Time{}
-	live := f.live
+	live, why := f.live, cmp.Or(f.why, bySchedule)
+	f.why = ""
 	f.mu.Unlock()
 	if periodic {
 		f.due = time.Now().Add(task.Jitter(options.RefreshInterval))
@@ -111,8 +117,11 @@ func (f *refresher) step(ctx context.Context) time.Duration {
 		if gated(failure) {
 			return min(next, options.Breaker.Backoff(f.failures)) // No Secret is read.
 		}
-	} else if failure = f.read(ctx, profile, live); failure != nil {
-		f.failures++
+	} else {
+		f.run.countRefresh(why)
+		if failure = f.read(ctx, profile, live); failure != nil {
+			f.failures++
+		}
 	}
 	if failure != nil {
 		f.retry.Reset(options.Breaker.Backoff(f.failures))

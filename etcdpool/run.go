@@ -10,6 +10,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/internal/keeper"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 type dialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
@@ -27,6 +28,7 @@ type run struct {
 	etcd      *etcdconn.Conn
 	store     *apicache.Store
 	refresher refresher
+	tally     tally
 	observer  observer
 	discovery *discovery // the refresh loop owns it
 
@@ -44,22 +46,24 @@ func newRun(c *cluster) *run {
 	r.ctx, r.cancel = context.WithCancelCause(p.ctx)
 	r.refresher.init(r)
 	r.api = apiconn.New(r.ctx, apiconn.Config{
-		Settings:    p.settings,
-		Hooks:       keeper.Hooks{Reread: r.refresher.soon, OnChange: func() { r.etcd.Notify() }},
-		Cluster:     c.key.String(),
-		CallTimeout: r.options.APITimeout,
-		QPS:         r.options.QPS,
-		Burst:       r.options.Burst,
-		UserAgent:   r.options.UserAgent,
-		Dialer:      func() dialFunc { return *r.apiDial.Load() },
-		OnRestore:   c.mapper.Reset,
-		OnLink:      r.onAPILink,
+		Settings:      p.settings,
+		Hooks:         keeper.Hooks{Reread: r.refresher.soon, OnChange: func() { r.etcd.Notify() }, Meter: r.meter(remoteerr.APIServer)},
+		Cluster:       c.key.String(),
+		CallTimeout:   r.options.APITimeout,
+		QPS:           r.options.QPS,
+		Burst:         r.options.Burst,
+		UserAgent:     r.options.UserAgent,
+		Dialer:        func() dialFunc { return *r.apiDial.Load() },
+		WrapTransport: r.options.WrapTransport,
+		OnRestore:     c.mapper.Reset,
+		OnLink:        r.onAPILink,
 	})
 	r.etcd = etcdconn.New(r.ctx, etcdconn.Config{
 		Settings:    p.settings,
-		Hooks:       keeper.Hooks{Reread: r.refresher.soon, OnChange: r.observe},
+		Hooks:       keeper.Hooks{Reread: r.refresher.soon, OnChange: r.observe, Meter: r.meter(remoteerr.Etcd)},
 		Cluster:     c.key.String(),
 		CallTimeout: r.options.EtcdTimeout,
+		DialOptions: r.options.EtcdDialOptions,
 		Dial:        r.dialMember,
 		Gate:        r.api.Refusal,
 		AwaitAPI:    func(ctx context.Context) { _, _ = r.api.Ready(ctx) }, // The dial meets the same error.

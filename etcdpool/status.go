@@ -47,6 +47,8 @@ type ConnectionStatus struct {
 	LastProbe, LastSuccess time.Time
 	// Failures counts those in a row.
 	Failures int
+	// BreakerOpen is set while the pool waits to dial again after a failure.
+	BreakerOpen bool
 }
 
 // Status is a snapshot of a cluster.
@@ -116,7 +118,7 @@ func (r *run) status() Status {
 func connectionStatus(s keeper.Status) ConnectionStatus {
 	return ConnectionStatus{
 		State: State(s.State), Since: s.Since, Err: asError(s.Err),
-		LastProbe: s.LastProbe, LastSuccess: s.LastSuccess, Failures: s.Failures,
+		LastProbe: s.LastProbe, LastSuccess: s.LastSuccess, Failures: s.Failures, BreakerOpen: s.BreakerOpen,
 	}
 }
 

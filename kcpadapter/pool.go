@@ -10,6 +10,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/metrics"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
@@ -19,7 +20,8 @@ import (
 type Options struct {
 	// Pool configures the pool itself. Its Credentials default to a
 	// [kubeconfig.Secrets], whose Reader defaults to the manager's API reader.
-	// Its Scheme and Logger default to the manager's.
+	// Its Scheme and Logger default to the manager's, and its Metrics to
+	// controller-runtime's registry.
 	Pool etcdpool.Options
 	// Namespaces limits the watch on Secrets, for a manager that may not list
 	// them everywhere. Secrets elsewhere are still read, but not watched.
@@ -69,6 +71,9 @@ func NewPool(mgr manager.Manager, options Options) (*etcdpool.Pool, error) {
 	}
 	if poolOptions.Scheme == nil {
 		poolOptions.Scheme = mgr.GetScheme()
+	}
+	if poolOptions.Metrics == nil {
+		poolOptions.Metrics = metrics.Registry
 	}
 	if poolOptions.Logger.IsZero() {
 		poolOptions.Logger = mgr.GetLogger().WithName("etcdpool")

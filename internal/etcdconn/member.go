@@ -54,7 +54,7 @@ func (c *Conn) newMember(node string) *member {
 	m.Keeper = keeper.New(ctx, keeper.Config[credentials, *link]{
 		Settings: c.cfg.Settings,
 		Subject:  m.Subject,
-		Hooks:    keeper.Hooks{Reread: c.cfg.Reread, OnChange: c.Notify},
+		Hooks:    keeper.Hooks{Reread: c.cfg.Reread, OnChange: c.Notify, Meter: c.cfg.Meter},
 		Open:     m.open,
 		OnLink:   m.onLink,
 		Gate:     m.gate,

@@ -118,6 +118,9 @@ func (c *Call[C, L]) Answered() {
 	c.slow.Stop()
 	c.count(nil)
 	c.keeper.lastSuccess.Touch()
+	if meter := c.keeper.cfg.Meter; meter != nil {
+		meter.Answered(time.Since(c.began))
+	}
 }
 
 // Abandon reports an outcome that says nothing about the server.
@@ -146,7 +149,8 @@ func (c *Call[C, L]) Fail(ctx context.Context, cause error, sent bool) error {
 	return err
 }
 
-// Explain returns the error that Fail would, and reports nothing.
+// Explain returns the error that Fail would, and counts nothing against the
+// breaker.
 func (c *Call[C, L]) Explain(ctx context.Context, cause error, sent bool) error {
 	k := c.keeper
 	switch {
@@ -161,6 +165,9 @@ func (c *Call[C, L]) Explain(ctx context.Context, cause error, sent bool) error 
 	}
 	failure := k.cfg.Blame(cause)
 	failure.MaybeSent, failure.BreakerOpen = sent, false
+	if k.cfg.Meter != nil {
+		k.cfg.Meter.Failed(failure)
+	}
 	return failure
 }
 

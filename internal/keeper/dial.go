@@ -46,7 +46,7 @@ func (k *Keeper[C, L]) race(ctx context.Context, current, candidate C) attempt[C
 	return first
 }
 
-// open dials once.
+// open dials once, when it is its turn.
 func (k *Keeper[C, L]) open(ctx context.Context, credentials C) attempt[C, L] {
 	if k.cfg.Prepare != nil {
 		k.cfg.Prepare(ctx)
@@ -54,6 +54,15 @@ func (k *Keeper[C, L]) open(ctx context.Context, credentials C) attempt[C, L] {
 	// Someone may be waiting, unless there is a link or they are being refused.
 	urgent := k.held.Load() == nil && k.breaker.RetryAt().IsZero() || credentials != k.Current()
 	defer k.cfg.Slots.Take(ctx, urgent)()
+	began := time.Now()
+	result := k.dial(ctx, credentials)
+	if k.cfg.Meter != nil && ctx.Err() == nil {
+		k.cfg.Meter.Dialled(time.Since(began), result.err)
+	}
+	return result
+}
+
+func (k *Keeper[C, L]) dial(ctx context.Context, credentials C) attempt[C, L] {
 	ctx, cancel := context.WithTimeout(ctx, k.cfg.DialTimeout)
 	defer cancel()
 	held := newHeld[L](k.ctx)

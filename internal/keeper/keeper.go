@@ -56,6 +56,16 @@ type Hooks struct {
 	Reread func() <-chan struct{}
 	// OnChange is called after the state may have changed.
 	OnChange func()
+	// Meter may be nil.
+	Meter Meter
+}
+
+// Meter is told how dials and calls went. It must not block.
+type Meter interface {
+	// Dialled gets a nil failure for a dial that worked.
+	Dialled(took time.Duration, failure *Error)
+	Answered(took time.Duration)
+	Failed(failure *Error)
 }
 
 // Config binds a keeper to one server. The functions run on the keeper's loop,

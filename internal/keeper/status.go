@@ -28,6 +28,7 @@ type Status struct {
 
 	LastProbe, LastSuccess time.Time
 	Failures               int
+	BreakerOpen            bool
 }
 
 // Status returns a snapshot.
@@ -40,6 +41,7 @@ func (k *Keeper[C, L]) Status() Status {
 		status.LastProbe = status.LastSuccess
 	}
 	status.Failures += k.breaker.Failures()
+	status.BreakerOpen = !k.breaker.RetryAt().IsZero()
 	return status
 }
 
