@@ -1,0 +1,264 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+	"unicode"
+
+	"github.com/go-logr/logr"
+	"go.etcd.io/etcd/etcdutl/v3/snapshot"
+	"go.uber.org/zap"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
+	"sigs.k8s.io/controller-runtime/pkg/log"
+	"sigs.k8s.io/yaml"
+
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+)
+
+func TestMain(m *testing.M) {
+	klog.SetLogger(logr.Discard())
+	log.SetLogger(logr.Discard())
+	testutil.Main(m)
+}
+
+// site is a workload cluster whose Secrets are in a namespace of their own.
+type site struct {
+	*testutil.Cluster
+	t          *testing.T
+	management string // the path of its kubeconfig
+}
+
+func newSite(t *testing.T, etcd testutil.EtcdOptions) *site {
+	t.Helper()
+	c := testutil.NewTestCluster(t, testutil.ClusterOptions{Etcd: etcd})
+	c.Key = types.NamespacedName{Namespace: c.ID, Name: "prod"}
+	testutil.Must(c.API.Client.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: c.ID}}, metav1.CreateOptions{}))
+	s := &site{Cluster: c, t: t, management: filepath.Join(t.TempDir(), "config")}
+	direct := c.Kubeconfig()
+	direct.Server = c.API.URL()
+	testutil.NoError(t, os.WriteFile(s.management, direct.Bytes(), 0o600))
+	s.store(c.Secrets()...)
+	return s
+}
+
+func (s *site) store(secrets ...*corev1.Secret) {
+	for _, secret := range secrets {
+		api := s.API.Client.CoreV1().Secrets(secret.Namespace)
+		_ = api.Delete(s.t.Context(), secret.Name, metav1.DeleteOptions{}) // It may not exist.
+		testutil.Must(api.Create(s.t.Context(), secret, metav1.CreateOptions{}))
+	}
+}
+
+func (s *site) editKubeconfig(edit func(*testutil.Kubeconfig)) {
+	k := s.Kubeconfig()
+	edit(&k)
+	s.store(testutil.KubeconfigSecret(s.Key, k))
+}
+
+// run checks the exit code, and that the output has all of parts and nothing
+// that a terminal would act on.
+func (s *site) run(want exitCode, args string, parts ...string) []byte {
+	s.t.Helper()
+	var out bytes.Buffer
+	common := []string{"etcdpool", "--kubeconfig", s.management, "-n", s.Key.Namespace, "--etcd-selector", s.Selector(), "--dial-timeout", "3s"}
+	got := run(s.t.Context(), append(common, strings.Fields(args)...), &out, &out)
+	if got != want {
+		s.t.Errorf("%s: %v, want %v:\n%s", args, got, want, &out)
+	}
+	for _, part := range parts {
+		if !strings.Contains(strings.Join(strings.Fields(out.String()), " "), part) {
+			s.t.Errorf("%s: want %q in:\n%s", args, part, &out)
+		}
+	}
+	if strings.ContainsFunc(out.String(), func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }) {
+		s.t.Errorf("%s: control characters in %q", args, &out)
+	}
+	return out.Bytes()
+}
+
+func newCA() *testutil.CA { return testutil.Must(testutil.NewCA(testutil.CertOptions{})) }
+
+func TestStatus(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, testutil.EtcdOptions{Members: 3, NameSuffix: "\x1b[2J\u009b\u202e"})
+	revision := func() int64 { return testutil.Must(s.Etcd.Admin().Get(t.Context(), "key")).Header.Revision }
+	before := revision()
+	s.run(exitHealthy, "status prod", "leader Healthy", s.Node(2).Name, "quorum: 1")
+	s.run(exitHealthy, "status", s.Key.Namespace+" prod Healthy 3/3")
+
+	var fromJSON, fromYAML struct{ Clusters []clusterSummary }
+	testutil.NoError(t, json.Unmarshal(s.run(exitHealthy, "status -o json "+s.Key.String()), &fromJSON))
+	testutil.NoError(t, yaml.Unmarshal(s.run(exitHealthy, "status -o yaml"), &fromYAML))
+	for _, got := range [][]clusterSummary{fromJSON.Clusters, fromYAML.Clusters} {
+		if len(got) != 1 || !got[0].Quorum || len(got[0].Members) != 3 || got[0].Members[0].ID != hex(s.Node(0).Member.ID()) {
+			t.Errorf("got %+v", got)
+		}
+	}
+
+	s.Node(1).Member.Stop()
+	testutil.Must(s.Etcd.Leader(t.Context()))
+	s.run(exitUnhealthy, "status prod", "prod is Unhealthy", "losing the quorum: 0")
+
+	away := s.Kubeconfig()
+	away.Server = "https://" + testutil.ClosedAddr(t)
+	extra := testutil.KubeconfigSecret(types.NamespacedName{Namespace: s.Key.Namespace, Name: "prod-user"}, away)
+	extra.Labels = map[string]string{"cluster.x-k8s.io/cluster-name": "prod"}
+	s.store(extra, testutil.KubeconfigSecret(types.NamespacedName{Namespace: "default", Name: s.ID}, away))
+	if out := s.run(exitUnhealthy, "status", "prod Unhealthy 2/3"); bytes.Contains(out, []byte("prod-user")) {
+		t.Errorf("a user's kubeconfig was taken for a cluster:\n%s", out)
+	}
+	s.run(exitUnreachable, "status -A", "prod Unhealthy", "default "+s.ID+" Unreachable")
+
+	s.run(exitHealthy, "snapshot prod "+filepath.Join(t.TempDir(), "db"))
+	s.run(exitUnhealthy, "doctor prod")
+	for _, request := range s.API.Requests(testutil.Request{User: s.User}) {
+		if !strings.Contains("get list watch", request.Verb) && request.Resource != "pods/portforward" && request.Resource != "selfsubjectaccessreviews" {
+			t.Errorf("a change: %+v", request)
+		}
+	}
+	if revision() != before {
+		t.Error("etcd was written to")
+	}
+}
+
+func TestMistakesAreNamed(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, testutil.EtcdOptions{})
+	for args, says := range map[string]string{
+		"status -o wide":                "json or yaml",
+		"status prod -A":                "either a cluster",
+		"status a/b/c":                  "NAME or NAMESPACE/NAME",
+		"status -n kube-public":         "found no Secret",
+		"status --distribution talos":   "kubeadm, rke2 or k3s",
+		"status --etcd-selector a=b=c":  "invalid selector",
+		"status --kubeconfig /no/such":  "/no/such",
+		"doctor":                        "accepts 1 arg",
+		"snapshot prod " + t.TempDir():  "not a regular file",
+		"snapshot prod /no/such/dir/db": "no such file",
+	} {
+		s.run(exitError, args, says)
+	}
+	var help bytes.Buffer
+	if run(t.Context(), []string{"/bin/kubectl-etcdpool", "status", "--help"}, &help, io.Discard); !strings.Contains(help.String(), "kubectl etcdpool status") {
+		t.Errorf("as a plugin:\n%s", &help)
+	}
+}
+
+func TestTheDoctorNamesTheFirstBrokenStep(t *testing.T) {
+	t.Parallel()
+	kubeconfig := func(edit func(*site, *testutil.Kubeconfig)) func(*site) {
+		return func(s *site) { s.editKubeconfig(func(k *testutil.Kubeconfig) { edit(s, k) }) }
+	}
+	for name, tc := range map[string]struct {
+		fault func(*site)
+		says  string
+		code  exitCode
+	}{
+		"nothing": {func(*site) {}, "ok quorum", exitHealthy},
+		"no Secret": {func(s *site) {
+			testutil.NoError(s.t, s.API.Client.CoreV1().Secrets(s.Key.Namespace).Delete(s.t.Context(), "prod-etcd", metav1.DeleteOptions{}))
+		}, "BROKEN Secret", exitUnreachable},
+		"bad PEM": {func(s *site) { s.store(testutil.TLSSecret(s.Key, "etcd", []byte("bad"), nil)) }, "BROKEN parsing", exitUnreachable},
+		"expired certificate": {kubeconfig(func(s *site, k *testutil.Kubeconfig) {
+			k.Client = testutil.Must(s.API.CA.Issue(testutil.CertOptions{Lifetime: -time.Minute}))
+		}), "BROKEN expiry", exitUnreachable},
+		"closed port": {func(s *site) { s.Relay().Refuse() }, "BROKEN TCP", exitUnreachable},
+		"wrong CA":    {kubeconfig(func(_ *site, k *testutil.Kubeconfig) { k.CA = newCA().CertPEM }), "BROKEN TLS", exitUnreachable},
+		"unknown token": {
+			kubeconfig(func(_ *site, k *testutil.Kubeconfig) { k.Client, k.Token = nil, "unknown" }), "BROKEN authentication", exitUnreachable,
+		},
+		"no permissions": {
+			kubeconfig(func(s *site, k *testutil.Kubeconfig) { k.Client = testutil.Must(s.API.CA.Client("powerless")) }), "BROKEN RBAC", exitUnreachable,
+		},
+		"a server that talks to the terminal": {func(s *site) {
+			server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				w.Header().Set("Content-Type", "application/json")
+				w.WriteHeader(http.StatusInternalServerError)
+				_, _ = io.WriteString(w, `{"kind": "Status", "apiVersion": "v1", "status": "Failure", "message": "\u001b]0;owned\u0007"}`)
+			}))
+			server.TLS = testutil.Must(s.API.CA.ClientTLS())
+			server.TLS.Certificates[0] = testutil.Must(s.API.CA.Server()).TLS()
+			server.StartTLS()
+			s.t.Cleanup(server.Close)
+			s.Relay().Retarget(server.Listener.Addr().String())
+		}, "owned", exitUnreachable},
+		"no pod":       {func(s *site) { testutil.NoError(s.t, s.Node(0).DeletePod(s.t.Context(), s.Node(0).Pod)) }, "BROKEN pods", exitUnreachable},
+		"dead kubelet": {func(s *site) { s.Node(0).Kubelet.Stop() }, "kubelet and container runtime", exitUnreachable},
+		"etcd down":    {func(s *site) { s.Node(0).Member.Stop() }, "etcd is not running", exitUnhealthy},
+		"wrong etcd CA": {func(s *site) {
+			ca := newCA()
+			s.store(testutil.TLSSecret(s.Key, "etcd", ca.CertPEM, ca.KeyPEM))
+		}, "BROKEN etcd TLS", exitUnreachable},
+		"a member that never started": {func(s *site) {
+			testutil.Must(s.Etcd.Admin().MemberAddAsLearner(s.t.Context(), []string{testutil.Must(s.Etcd.Prepare()).PeerURL()}))
+		}, "BROKEN quorum", exitUnhealthy},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := newSite(t, testutil.EtcdOptions{})
+			tc.fault(s)
+			if out := s.run(tc.code, "doctor prod", tc.says); bytes.Contains(out, []byte("Remedy: ")) == (tc.code == exitHealthy) {
+				t.Errorf("a remedy belongs with a broken step:\n%s", out)
+			}
+		})
+	}
+}
+
+func TestASnapshotIsPrivateAndAppearsOnlyWhole(t *testing.T) {
+	t.Parallel()
+	s, dir := newSite(t, testutil.EtcdOptions{}), t.TempDir()
+	file := filepath.Join(dir, "db")
+	revision := testutil.Must(s.Etcd.Admin().Put(t.Context(), "key", string(make([]byte, 1<<20)))).Header.Revision
+	check := func() {
+		t.Helper()
+		entries := testutil.Must(os.ReadDir(dir))
+		if mode := testutil.Must(os.Stat(file)).Mode(); len(entries) != 1 || mode != 0o600 {
+			t.Errorf("found %v, with the mode %v", entries, mode)
+		}
+		if got := testutil.Must(snapshot.NewV3(zap.NewNop()).Status(file)).Revision; got != revision {
+			t.Errorf("the snapshot is at revision %d, want %d", got, revision)
+		}
+	}
+	s.run(exitHealthy, "snapshot prod "+file, "Saved 1.")
+	check()
+	s.run(exitError, "snapshot prod "+file, "--force")
+	revision = testutil.Must(s.Etcd.Admin().Put(t.Context(), "other", "")).Header.Revision
+	s.run(exitHealthy, "snapshot --force prod "+file)
+	check()
+
+	s.Relay().Throttle(200_000)
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		s.run(exitUnreachable, "snapshot --force prod "+file)
+	}()
+	testutil.EventuallyEqual(t, "part of the snapshot", func() bool {
+		partial, _ := filepath.Glob(filepath.Join(dir, "*.partial"))
+		info, err := os.Stat(strings.Join(partial, ""))
+		return err == nil && info.Size() > 0
+	}, true)
+	s.Relay().Cut()
+	<-done
+	check()
+}
+
+func TestTheProgressBarIsDrawnOnlyOnATerminal(t *testing.T) {
+	t.Parallel()
+	var out bytes.Buffer
+	newProgressBar(&out).show(1, 2)
+	(&progressBar{terminal: &out}).show(1<<20, 2<<20)
+	if want := "\r[" + strings.Repeat("=", 20) + strings.Repeat(" ", 20) + "] 1.0 MiB of 2.0 MiB "; out.String() != want {
+		t.Errorf("got %q, want %q", &out, want)
+	}
+}
