@@ -4,32 +4,45 @@ TESTFLAGS ?=
 BENCHFLAGS ?=
 # How long the tests of one package may take.
 TIMEOUT ?= 15m
+# The schedules of make soak.
+SEEDS ?= 2,3,4,5,6
+FAULTS ?= 250
+
+# The tests mostly wait for servers, so more run at once than there are CPUs.
+TEST = -race -parallel 4 -timeout $(TIMEOUT) $(TESTFLAGS)
 
 WITH_APISERVER = apiserver=$$(hack/kube-apiserver.sh) && KUBEBUILDER_ASSETS=$$(dirname "$$apiserver")
 
-.PHONY: bench bench-fleet
-.PHONY: help demo test lint
+.PHONY: help demo test test-old-etcd test-latest test-install lint apidiff soak bench bench-fleet
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 # No race detector here: it would distort the times that the demo prints.
 demo: ## Take a real cluster through outages, on loopback
 	@$(WITH_APISERVER) go run ./examples/demo
 
 test: ## Run the tests of every module, with the race detector
-	@$(WITH_APISERVER) hack/each-module.sh go test -race -timeout $(TIMEOUT) $(TESTFLAGS) ./...
+	@$(WITH_APISERVER) hack/each-module.sh go test $(TEST) ./...
+
+test-old-etcd: ## Test against an etcd 3.4 server
+	@etcd=$$(hack/old-etcd.sh) && $(WITH_APISERVER) OLD_ETCD=$$etcd go test $(TEST) -tags oldetcd ./internal/compat
+
+test-latest: ## Test on controller-runtime v0.25, k8s.io v0.37 and etcd v3.7
+	@$(WITH_APISERVER) hack/test-latest.sh $(TEST) ./...
+
+test-install: ## Follow the README in empty folders, from a module zip and from git
+	@hack/test-install.sh
+
+apidiff: ## List incompatible API changes since the commit BASE
+	@hack/apidiff.sh $(BASE)
 
 # -race lets both tools reuse the packages that the tests compiled.
 lint: ## Run go vet and golangci-lint in every module
-	@hack/each-module.sh go vet -race ./...
+	@hack/each-module.sh go vet -race -tags oldetcd ./...
 	@linter=$$(hack/golangci-lint.sh) && GOFLAGS="$$(go env GOFLAGS) -race" \
 		hack/each-module.sh "$$linter" run --config "$(CURDIR)/.golangci.yml" ./...
 
-SEEDS ?= 2,3,4,5,6
-FAULTS ?= 250
-
-.PHONY: soak
 soak: ## Run FAULTS faults under load for each of SEEDS, with the race detector
 	@$(WITH_APISERVER) go test -race -count 1 -v -timeout 0 ./internal/soak -args -seeds $(SEEDS) -faults $(FAULTS)
 

@@ -1,0 +1,25 @@
+package capi_test
+
+import (
+	"context"
+
+	clusterv1 "sigs.k8s.io/cluster-api/api/core/v1beta2"
+	"sigs.k8s.io/cluster-api/controllers/clustercache"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+
+	"github.com/goetcdpool/go-etcdpool/capi"
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+)
+
+// These are the manual's fragments of code that need Cluster API.
+
+var _ = func(ctx context.Context, options clustercache.Options, controllerOptions controller.Options) (clustercache.ClusterCache, error) {
+	clusterCache, err := capi.SetupWithManager(ctx, mgr, options, controllerOptions)
+	return clusterCache, err
+}
+
+var _ = func() (*etcdpool.Pool, error) {
+	pool, err := kcpadapter.NewPool(mgr, kcpadapter.Options{Owner: &clusterv1.Cluster{}})
+	return pool, err
+}

@@ -1,0 +1,48 @@
+package docs
+
+import (
+	"context"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+)
+
+// These are the manual's fragments of code, with what they need to compile.
+
+var _ = func(pool *etcdpool.Pool, builder *ctrl.Builder, req ctrl.Request, predicates []predicate.TypedPredicate[*corev1.Node],
+	handlerFor func(types.NamespacedName) handler.TypedEventHandler[*corev1.Node, ctrl.Request],
+) (*etcdpool.Watch, error) {
+	nodes := kcpadapter.NewWatcher(pool, "nodes", &corev1.Node{}, handlerFor, predicates...)
+	builder.WatchesRawSource(nodes)
+
+	// In Reconcile, on every pass:
+	watch, err := nodes.Watch(req.NamespacedName)
+	return watch, err
+}
+
+var _ = func(ctx context.Context, pool *etcdpool.Pool, admin *etcdadmin.Admin, key types.NamespacedName, in kcpadapter.ConditionInput) (kcpadapter.Conditions, ctrl.Result) {
+	expected, previous := in.Expected, in.Previous
+	report, err := admin.Inspect(ctx, key)
+	conditions, graceLeft := kcpadapter.EtcdConditions(kcpadapter.ConditionInput{
+		Report: report, Err: err, Expected: expected, Previous: previous, Connection: pool.Status(key),
+	})
+	// Store conditions.Cluster, .Members and .DownSince. If graceLeft > 0, requeue no later than that.
+	return conditions, ctrl.Result{RequeueAfter: graceLeft}
+}
+
+var _ = func(ctx context.Context, pool *etcdpool.Pool, key types.NamespacedName, id uint64) (err error) {
+	admin := etcdadmin.New(pool)
+
+	report, err := admin.Inspect(ctx, key)
+	if err == nil && report.MayRemove(id).Allowed { // The verdict does no I/O.
+		err = admin.Remove(ctx, key, id)
+	}
+	return err
+}
