@@ -19,8 +19,8 @@ import (
 // CacheOptions shape the informers behind [Pool.Client], in every cluster. They
 // do not affect how the pool finds etcd's pods.
 type CacheOptions struct {
-	// Uncached lists the kinds that Client reads from the server. So it does
-	// Secrets and ConfigMaps, unless ByObject names them.
+	// Uncached lists the kinds that Client reads from the server. Secrets and
+	// ConfigMaps are always among them, unless ByObject names them.
 	Uncached []client.Object
 	// ByObject gives a kind its selectors, namespaces and transform.
 	ByObject map[client.Object]cache.ByObject

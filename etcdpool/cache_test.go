@@ -241,6 +241,7 @@ func TestWatchesAreNamedAndCanBeStopped(t *testing.T) {
 	wantEqual(t, "events", [2]int{first.count(), second.count()}, [2]int{1, 0})
 
 	w.Stop()
+	<-again.Done()
 	testutil.NoError(t, testutil.Must(f.pool.Watch(f.Key, "w", &corev1.ServiceAccount{}, second)).WaitForSync(t.Context()))
 	f.create("b")
 	testutil.EventuallyEqual(t, "events of the new watch", second.count, 2)

@@ -66,9 +66,10 @@ func (p *Pool) RESTConfig(ctx context.Context, key types.NamespacedName) (*rest.
 	return r.api.RESTConfig(ctx)
 }
 
-// DialPod opens a tunnel to a TCP port of a pod. The caller must close it;
-// so does forgetting the cluster or deleting its kubeconfig. ctx bounds only the
-// dial. If nothing listens on the port, the first Read fails with the reason Refused.
+// DialPod opens a tunnel to a TCP port of a pod. The caller must close it. It
+// also ends if the cluster is forgotten or its kubeconfig is deleted; ctx bounds
+// only the dial. If nothing listens on the port, the first Read fails with the
+// reason Refused.
 func (p *Pool) DialPod(ctx context.Context, key, pod types.NamespacedName, port int) (net.Conn, error) {
 	r, err := p.use(key, remoteerr.APIServer)
 	if err != nil {

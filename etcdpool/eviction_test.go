@@ -109,6 +109,7 @@ func TestEndingWakesEveryWaiterOfASilentCluster(t *testing.T) {
 			testutil.EventuallyEqual(t, "the stalled dial", f.Relay().Accepted, dials+1)
 			end(f.fixture)
 			wg.Wait()
+			<-w.Done()
 			testutil.EventuallyEqual(t, "sockets", f.Relay().Open, 0)
 		})
 	}

@@ -27,7 +27,7 @@ func register(p *Pool) (*metrics, error) {
 	if p.options.Metrics == nil {
 		return nil, nil //nolint:nilnil // See above.
 	}
-	name := cmp.Or(p.options.Name, "default")
+	name := cmp.Or(p.options.MetricsName, "default")
 	for n := 2; ; n++ {
 		m := newMetrics(p, name)
 		err := p.options.Metrics.Register(m)
@@ -37,8 +37,8 @@ func register(p *Pool) (*metrics, error) {
 			return m, nil
 		case !taken:
 			return nil, fmt.Errorf("registering the metrics: %w", err)
-		case p.options.Name != "":
-			return nil, fmt.Errorf("a pool named %q has its metrics on this registry already: choose another Options.Name", name)
+		case p.options.MetricsName != "":
+			return nil, fmt.Errorf("a pool named %q has its metrics on this registry already: choose another Options.MetricsName", name)
 		}
 		name = "default-" + strconv.Itoa(n)
 	}

@@ -91,15 +91,15 @@ func TestPoolsShareARegistry(t *testing.T) {
 	registry := prometheus.NewPedanticRegistry()
 	f := newFixture(t, members(0))
 	for _, name := range []string{"", "", "mine"} {
-		pool := newPool(t, f.secrets, logr.Discard(), func(o *etcdpool.Options) { o.Metrics, o.Name = registry, name })
+		pool := newPool(t, f.secrets, logr.Discard(), func(o *etcdpool.Options) { o.Metrics, o.MetricsName = registry, name })
 		testutil.Must(pool.LiveClient(t.Context(), f.Key))
 	}
 	for _, name := range []string{"default", "default-2", "mine"} {
 		n, _ := scrape(registry, "etcdpool_connection_state{", "pool="+name+",")
 		wantEqual(t, "series of "+name, n, 1)
 	}
-	_, err := etcdpool.New(etcdpool.Options{Credentials: kubeconfig.Secrets{Reader: f.secrets}, Metrics: registry, Name: "mine"})
-	if err == nil || !strings.Contains(err.Error(), "another Options.Name") {
+	_, err := etcdpool.New(etcdpool.Options{Credentials: kubeconfig.Secrets{Reader: f.secrets}, Metrics: registry, MetricsName: "mine"})
+	if err == nil || !strings.Contains(err.Error(), "another Options.MetricsName") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -48,9 +48,9 @@ type Options struct {
 	Logger logr.Logger
 	// Metrics, if set, holds the pool's metrics until it is closed.
 	Metrics prometheus.Registerer
-	// Name is the label "pool" of the metrics. Default: "default", and
-	// "default-2" and so on for further pools on the same registry.
-	Name string
+	// MetricsName is their label "pool". Default: "default", and "default-2"
+	// and so on for further pools on the same registry.
+	MetricsName string
 	// WrapTransport, if set, wraps the transport of each API connection and
 	// tunnel, for tracing. It sees the requests as they are sent, credentials
 	// included, and those of the pool's own probes.

@@ -48,3 +48,7 @@ func (w *Watch) WaitForSync(ctx context.Context) error { return w.inner.WaitForS
 
 // Stop ends the events, but for one that is on its way, and frees the name.
 func (w *Watch) Stop() { w.inner.Stop() }
+
+// Done returns a channel that is closed when the watch has ended, for whatever
+// reason. Call [Pool.Watch] again to begin another.
+func (w *Watch) Done() <-chan struct{} { return w.inner.Done() }

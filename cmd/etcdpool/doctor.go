@@ -6,6 +6,7 @@ import (
 	"io"
 
 	"github.com/spf13/cobra"
+	"k8s.io/apimachinery/pkg/types"
 )
 
 // finding is a broken step.
@@ -29,16 +30,9 @@ func newDoctor(t *target) *cobra.Command {
 		Short: "Walk the way to a cluster's etcd, and name the first broken step",
 		Args:  cobra.ExactArgs(1),
 		RunE: func(command *cobra.Command, args []string) error {
-			f, err := t.open()
-			if err != nil {
-				return err
-			}
-			defer f.Close()
-			key, err := f.key(args[0])
-			if err != nil {
-				return err
-			}
-			return walk(command.Context(), command.OutOrStdout(), newExamination(f, key).steps())
+			return t.with(args[0], func(f *fleet, key types.NamespacedName) error {
+				return walk(command.Context(), command.OutOrStdout(), (&examination{fleet: f, key: key}).steps())
+			})
 		},
 	}
 }

@@ -39,10 +39,6 @@ type examination struct {
 	memberErr []error // by node
 }
 
-func newExamination(f *fleet, key types.NamespacedName) *examination {
-	return &examination{fleet: f, key: key}
-}
-
 func (e *examination) steps() []step {
 	return []step{
 		{"Secret", e.secrets}, {"parsing", e.parsing}, {"expiry", e.expiry},

@@ -33,25 +33,18 @@ complete and its checksum has been verified.`,
 			} else if err == nil && !force {
 				return fmt.Errorf("%s exists: choose another name, or pass --force", args[1])
 			}
-			f, err := t.open()
-			if err != nil {
+			return t.with(args[0], func(f *fleet, key types.NamespacedName) error {
+				bar := newProgressBar(command.ErrOrStderr())
+				result, err := f.save(command.Context(), key, args[1], force, bar.show)
+				if bar.clear(); err != nil {
+					return err
+				}
+				if !result.Linearizable {
+					command.PrintErrln("warning: no quorum confirmed this snapshot, so it may lack the latest writes")
+				}
+				_, err = fmt.Fprintf(command.OutOrStdout(), "Saved %s from member %s to %s\n", size(result.Size), printable(result.Member.Name), args[1])
 				return err
-			}
-			defer f.Close()
-			key, err := f.key(args[0])
-			if err != nil {
-				return err
-			}
-			bar := newProgressBar(command.ErrOrStderr())
-			result, err := f.save(command.Context(), key, args[1], force, bar.show)
-			if bar.clear(); err != nil {
-				return err
-			}
-			if !result.Linearizable {
-				command.PrintErrln("warning: no quorum confirmed this snapshot, so it may lack the latest writes")
-			}
-			_, err = fmt.Fprintf(command.OutOrStdout(), "Saved %s from member %s to %s\n", size(result.Size), printable(result.Member.Name), args[1])
-			return err
+			})
 		},
 	}
 	command.Flags().BoolVar(&force, "force", false, "Replace FILE if it exists")

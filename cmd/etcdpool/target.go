@@ -75,6 +75,20 @@ func (t *target) open() (*fleet, error) {
 	return f, err
 }
 
+// with runs a command on one cluster.
+func (t *target) with(cluster string, run func(*fleet, types.NamespacedName) error) error {
+	f, err := t.open()
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	key, err := f.key(cluster)
+	if err != nil {
+		return err
+	}
+	return run(f, key)
+}
+
 // key reads NAME or NAMESPACE/NAME.
 func (f *fleet) key(argument string) (types.NamespacedName, error) {
 	key := types.NamespacedName{Namespace: f.namespace, Name: argument}

@@ -159,3 +159,6 @@ func (w *Watch) Stop() {
 		_ = a.entry.informer.RemoveEventHandler(a.registration) // It is this informer's.
 	}
 }
+
+// Done returns a channel that is closed when the watch has ended.
+func (w *Watch) Done() <-chan struct{} { return w.ctx.Done() }
