@@ -4,7 +4,9 @@ import (
 	"context"
 	"fmt"
 
+	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"sigs.k8s.io/cluster-api/controllers/clustercache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -18,6 +20,8 @@ func mark(err error) error {
 	}
 	return err
 }
+
+func marked[T any](value T, err error) (T, error) { return value, mark(err) }
 
 // markingClient marks the errors of calls. Cluster API's cached client serves old
 // data in an outage and the pool's fails, so controllers that keep their
@@ -63,6 +67,12 @@ func (c markingClient) DeleteAllOf(ctx context.Context, object client.Object, op
 	return mark(c.Client.DeleteAllOf(ctx, object, options...))
 }
 
+func (c markingClient) IsObjectNamespaced(object runtime.Object) (bool, error) {
+	return marked(c.Client.IsObjectNamespaced(object))
+}
+
+func (c markingClient) RESTMapper() meta.RESTMapper { return markingMapper{c.Client.RESTMapper()} }
+
 func (c markingClient) Status() client.SubResourceWriter { return c.SubResource("status") }
 
 func (c markingClient) SubResource(name string) client.SubResourceClient {
@@ -89,4 +99,37 @@ func (c markingSubResource) Update(ctx context.Context, object client.Object, op
 
 func (c markingSubResource) Patch(ctx context.Context, object client.Object, patch client.Patch, options ...client.SubResourcePatchOption) error {
 	return mark(c.SubResourceClient.Patch(ctx, object, patch, options...))
+}
+
+// markingMapper marks the errors of discovery.
+type markingMapper struct{ meta.RESTMapper }
+
+func (m markingMapper) Reset() { meta.MaybeResetRESTMapper(m.RESTMapper) }
+
+func (m markingMapper) KindFor(resource schema.GroupVersionResource) (schema.GroupVersionKind, error) {
+	return marked(m.RESTMapper.KindFor(resource))
+}
+
+func (m markingMapper) KindsFor(resource schema.GroupVersionResource) ([]schema.GroupVersionKind, error) {
+	return marked(m.RESTMapper.KindsFor(resource))
+}
+
+func (m markingMapper) ResourceFor(resource schema.GroupVersionResource) (schema.GroupVersionResource, error) {
+	return marked(m.RESTMapper.ResourceFor(resource))
+}
+
+func (m markingMapper) ResourcesFor(resource schema.GroupVersionResource) ([]schema.GroupVersionResource, error) {
+	return marked(m.RESTMapper.ResourcesFor(resource))
+}
+
+func (m markingMapper) RESTMapping(kind schema.GroupKind, versions ...string) (*meta.RESTMapping, error) {
+	return marked(m.RESTMapper.RESTMapping(kind, versions...))
+}
+
+func (m markingMapper) RESTMappings(kind schema.GroupKind, versions ...string) ([]*meta.RESTMapping, error) {
+	return marked(m.RESTMapper.RESTMappings(kind, versions...))
+}
+
+func (m markingMapper) ResourceSingularizer(resource string) (string, error) {
+	return marked(m.RESTMapper.ResourceSingularizer(resource))
 }

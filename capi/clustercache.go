@@ -28,8 +28,9 @@ const (
 // ClusterCache is a [clustercache.ClusterCache] on a pool. It is safe for
 // concurrent use.
 //
-// A getter waits for a cluster's first dial. After that it does no I/O, and fails
-// at once while the cluster is down.
+// Unlike Cluster API's, a getter waits for a cluster's first dial, and for the
+// dial that follows a broken connection. Otherwise it does no I/O, and fails at
+// once while the cluster is down.
 type ClusterCache struct {
 	pool     *etcdpool.Pool
 	clusters client.Reader
@@ -46,7 +47,9 @@ var _ clustercache.ClusterCache = (*ClusterCache)(nil)
 // Pool returns the pool, whose keys are those of the Clusters. The manager closes it.
 func (c *ClusterCache) Pool() *etcdpool.Pool { return c.pool }
 
-// GetClient returns [etcdpool.Pool.Client], which may be kept.
+// GetClient returns a client that reads from a cache, as [etcdpool.Pool.Client]
+// does. It may be kept until the Cluster is deleted, replaced or filtered out.
+// Unlike Cluster API's, its reads fail while the cluster is down.
 func (c *ClusterCache) GetClient(ctx context.Context, cluster client.ObjectKey) (client.Client, error) {
 	return marking(c.pool.Client(ctx, cluster))
 }
@@ -56,7 +59,7 @@ func (c *ClusterCache) GetReader(ctx context.Context, cluster client.ObjectKey) 
 	return c.GetClient(ctx, cluster)
 }
 
-// GetUncachedClient returns [etcdpool.Pool.LiveClient], which may be kept.
+// GetUncachedClient is [ClusterCache.GetClient] with every read sent to the server.
 func (c *ClusterCache) GetUncachedClient(ctx context.Context, cluster client.ObjectKey) (client.Client, error) {
 	return marking(c.pool.LiveClient(ctx, cluster))
 }
@@ -80,6 +83,10 @@ func (c *ClusterCache) GetRESTConfig(ctx context.Context, cluster client.ObjectK
 // however often the pool dials. Cluster API's controllers use the count as a
 // clock: after a restart, they keep the conditions that they find until it is 5.
 func (c *ClusterCache) GetHealthCheckingState(ctx context.Context, cluster client.ObjectKey) clustercache.HealthCheckingState {
+	// Until the API server has been asked for, the status may be that of etcd.
+	noWait, cancel := context.WithCancel(ctx)
+	cancel()
+	_, _ = c.pool.Cache(noWait, cluster) // The status has the outcome.
 	status := c.pool.Status(cluster)
 	if status.State == etcdpool.StateIdle || status.State == etcdpool.StateConnecting {
 		ctx, cancel := context.WithTimeout(ctx, firstDialWait)

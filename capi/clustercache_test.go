@@ -8,6 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	applycorev1 "k8s.io/client-go/applyconfigurations/core/v1"
 	clusterv1 "sigs.k8s.io/cluster-api/api/core/v1beta2"
@@ -58,6 +59,9 @@ func TestConnectionErrorsMatchBoth(t *testing.T) {
 		"Patch":              cached.Patch(ctx, pod, patch),
 		"Delete":             cached.Delete(ctx, pod),
 		"DeleteAllOf":        cached.DeleteAllOf(ctx, pod),
+		"IsObjectNamespaced": errorOf(cached.IsObjectNamespaced(&clusterv1.Machine{})),
+		"RESTMapping":        errorOf(cached.RESTMapper().RESTMapping(schema.GroupKind{Group: "example.com", Kind: "Unseen"}, "v1")),
+		"KindFor":            errorOf(cached.RESTMapper().KindFor(schema.GroupVersionResource{Group: "example.com", Version: "v1", Resource: "unseens"})),
 		"status Apply":       cached.Status().Apply(ctx, config),
 		"status Update":      cached.Status().Update(ctx, pod),
 		"status Patch":       cached.Status().Patch(ctx, pod, patch),
@@ -83,6 +87,16 @@ func TestHealthAloneStartsTheConnection(t *testing.T) {
 	if state := c.GetHealthCheckingState(t.Context(), client.ObjectKey{Namespace: r.Key.Namespace, Name: "absent"}); state != (clustercache.HealthCheckingState{}) {
 		t.Errorf("a cluster that does not exist has the state %+v", state)
 	}
+}
+
+func TestHealthIsTheAPIServersWhenEtcdWasAskedForFirst(t *testing.T) {
+	r := newRig(t, apiOnly)
+	c := r.manage(clustercache.Options{}, func(o *kcpadapter.Options) { o.Pool.Profile.NoEtcd = true })
+	if _, err := c.Pool().Etcd(t.Context(), r.Key); err == nil {
+		t.Fatal("got a client for an etcd that does not exist")
+	}
+	r.awaitState(c, etcdpool.StateNotReady)
+	testutil.EventuallyEqual(t, "no success", func() bool { return c.GetHealthCheckingState(t.Context(), r.Key).LastProbeSuccessTime.IsZero() }, false)
 }
 
 func TestTheClusterDecidesWhetherToConnect(t *testing.T) {
