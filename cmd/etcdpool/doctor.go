@@ -30,7 +30,7 @@ func newDoctor(t *target) *cobra.Command {
 		Short: "Walk the way to a cluster's etcd, and name the first broken step",
 		Args:  cobra.ExactArgs(1),
 		RunE: func(command *cobra.Command, args []string) error {
-			return t.with(args[0], func(f *fleet, key types.NamespacedName) error {
+			return t.with(command.Context(), args[0], func(f *fleet, key types.NamespacedName) error {
 				return walk(command.Context(), command.OutOrStdout(), (&examination{fleet: f, key: key}).steps())
 			})
 		},

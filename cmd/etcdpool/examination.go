@@ -181,7 +181,7 @@ func (e *examination) tunnels(ctx context.Context) (string, *finding) {
 		switch {
 		case err == nil, failedWith(err, remoteerr.Untrusted, remoteerr.Unauthorized), strings.Contains(err.Error(), "TLS handshake with etcd") && failedWith(err, remoteerr.Timeout):
 		case failedWith(err, remoteerr.Refused):
-			return "", &finding{err, "The tunnel works, and etcd is not running on that node: read its pod's logs.", exitUnhealthy}
+			return "", e.brokenMember(err, "The tunnel reaches the pod, and etcd is not running there: read the pod's logs.")
 		default:
 			return "", e.brokenMember(err, "Check that node's kubelet and container runtime, and the API server's way to its port 10250.")
 		}

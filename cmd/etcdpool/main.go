@@ -20,6 +20,7 @@ import (
 	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -47,7 +48,12 @@ func main() {
 	// The libraries would print what remote servers tell them.
 	klog.SetLogger(logr.Discard())
 	log.SetLogger(logr.Discard())
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	// A closed terminal must leave no partial snapshot either, but nohup is obeyed.
+	signals := []os.Signal{os.Interrupt, syscall.SIGTERM}
+	if !signal.Ignored(syscall.SIGHUP) {
+		signals = append(signals, syscall.SIGHUP)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), signals...)
 	code := run(ctx, os.Args, os.Stdout, os.Stderr)
 	stop()
 	os.Exit(int(code))
@@ -62,7 +68,13 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) exitCode 
 	if code, said := errors.AsType[exitCode](err); said || err == nil {
 		return code
 	}
+	if ctx.Err() != nil {
+		err = errors.New("interrupted")
+	}
 	_, _ = fmt.Fprintln(stderr, "error:", printable(err.Error()))
+	if _, unsafe := errors.AsType[*etcdadmin.UnsafeError](err); unsafe {
+		return exitUnhealthy
+	}
 	if errors.Is(err, remoteerr.ErrConnection) {
 		return exitUnreachable
 	}

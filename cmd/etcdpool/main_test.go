@@ -14,6 +14,7 @@ import (
 	"unicode"
 
 	"github.com/go-logr/logr"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/etcdutl/v3/snapshot"
 	"go.uber.org/zap"
 	corev1 "k8s.io/api/core/v1"
@@ -149,6 +150,9 @@ func TestMistakesAreNamed(t *testing.T) {
 	} {
 		s.run(exitError, args, says)
 	}
+	for _, command := range []string{"status", "status prod", "doctor prod", "snapshot prod " + filepath.Join(t.TempDir(), "db")} {
+		s.run(exitError, command+" --server https://"+testutil.ClosedAddr(t), "management cluster")
+	}
 	var help bytes.Buffer
 	if run(t.Context(), []string{"/bin/kubectl-etcdpool", "status", "--help"}, &help, io.Discard); !strings.Contains(help.String(), "kubectl etcdpool status") {
 		t.Errorf("as a plugin:\n%s", &help)
@@ -195,7 +199,7 @@ func TestTheDoctorNamesTheFirstBrokenStep(t *testing.T) {
 		}, "owned", exitUnreachable},
 		"no pod":       {func(s *site) { testutil.NoError(s.t, s.Node(0).DeletePod(s.t.Context(), s.Node(0).Pod)) }, "BROKEN pods", exitUnreachable},
 		"dead kubelet": {func(s *site) { s.Node(0).Kubelet.Stop() }, "kubelet and container runtime", exitUnreachable},
-		"etcd down":    {func(s *site) { s.Node(0).Member.Stop() }, "etcd is not running", exitUnhealthy},
+		"etcd down":    {func(s *site) { s.Node(0).Member.Stop() }, "etcd is not running", exitUnreachable},
 		"wrong etcd CA": {func(s *site) {
 			ca := newCA()
 			s.store(testutil.TLSSecret(s.Key, "etcd", ca.CertPEM, ca.KeyPEM))
@@ -251,6 +255,15 @@ func TestASnapshotIsPrivateAndAppearsOnlyWhole(t *testing.T) {
 	s.Relay().Cut()
 	<-done
 	check()
+}
+
+func TestASnapshotOfACorruptClusterExitsUnhealthy(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, testutil.EtcdOptions{})
+	m := s.Node(0).Member
+	testutil.Must(pb.NewMaintenanceClient(m.Admin().ActiveConnection()).Alarm(t.Context(),
+		&pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: m.ID(), Alarm: pb.AlarmType_CORRUPT}))
+	s.run(exitUnhealthy, "snapshot prod "+filepath.Join(t.TempDir(), "db"), "corrupt")
 }
 
 func TestTheProgressBarIsDrawnOnlyOnATerminal(t *testing.T) {

@@ -33,7 +33,7 @@ complete and its checksum has been verified.`,
 			} else if err == nil && !force {
 				return fmt.Errorf("%s exists: choose another name, or pass --force", args[1])
 			}
-			return t.with(args[0], func(f *fleet, key types.NamespacedName) error {
+			return t.with(command.Context(), args[0], func(f *fleet, key types.NamespacedName) error {
 				bar := newProgressBar(command.ErrOrStderr())
 				result, err := f.save(command.Context(), key, args[1], force, bar.show)
 				if bar.clear(); err != nil {

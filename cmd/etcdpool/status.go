@@ -66,7 +66,7 @@ func newStatus(t *target) *cobra.Command {
 
 func (f *fleet) chosen(ctx context.Context, args []string, allNamespaces bool) ([]types.NamespacedName, error) {
 	if len(args) > 0 {
-		key, err := f.key(args[0])
+		key, err := f.key(ctx, args[0])
 		return []types.NamespacedName{key}, err
 	}
 	namespace, where := f.namespace, "the namespace "+f.namespace

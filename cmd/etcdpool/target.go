@@ -8,6 +8,9 @@ import (
 	"time"
 
 	"github.com/spf13/pflag"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
@@ -67,7 +70,10 @@ func (t *target) open() (*fleet, error) {
 	if f.namespace, _, err = t.kube.ToRawKubeConfigLoader().Namespace(); err != nil {
 		return nil, err
 	}
-	if f.management, err = client.New(config, client.Options{}); err != nil {
+	// Discovery takes no context, so an interrupt could not end it.
+	mapper := meta.NewDefaultRESTMapper(nil)
+	mapper.Add(corev1.SchemeGroupVersion.WithKind("Secret"), meta.RESTScopeNamespace)
+	if f.management, err = client.New(config, client.Options{Mapper: mapper}); err != nil {
 		return nil, err
 	}
 	f.options = etcdpool.Options{Credentials: kubeconfig.Secrets{Reader: f.management}, Profile: profile, DialTimeout: t.dialTimeout}
@@ -76,27 +82,33 @@ func (t *target) open() (*fleet, error) {
 }
 
 // with runs a command on one cluster.
-func (t *target) with(cluster string, run func(*fleet, types.NamespacedName) error) error {
+func (t *target) with(ctx context.Context, cluster string, run func(*fleet, types.NamespacedName) error) error {
 	f, err := t.open()
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	key, err := f.key(cluster)
+	key, err := f.key(ctx, cluster)
 	if err != nil {
 		return err
 	}
 	return run(f, key)
 }
 
-// key reads NAME or NAMESPACE/NAME.
-func (f *fleet) key(argument string) (types.NamespacedName, error) {
+// key reads NAME or NAMESPACE/NAME. It fails if the management cluster does not
+// answer, which the pool would report as a fault of the cluster.
+func (f *fleet) key(ctx context.Context, argument string) (types.NamespacedName, error) {
 	key := types.NamespacedName{Namespace: f.namespace, Name: argument}
 	if namespace, name, ok := strings.Cut(argument, "/"); ok {
 		key = types.NamespacedName{Namespace: namespace, Name: name}
 	}
 	if key.Namespace == "" || key.Name == "" || strings.Contains(key.Name, "/") {
 		return key, fmt.Errorf("%q is not a cluster: give NAME or NAMESPACE/NAME", argument)
+	}
+	secret := &metav1.PartialObjectMetadata{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Secret"}}
+	err := f.management.Get(ctx, kubeconfig.ClusterAPILayout(key).Kubeconfig.Secret, secret)
+	if err != nil && !apierrors.IsNotFound(err) && !apierrors.IsForbidden(err) {
+		return key, fmt.Errorf("reading from the management cluster: %w; check --kubeconfig and --context", err)
 	}
 	return key, nil
 }
