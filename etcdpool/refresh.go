@@ -106,7 +106,7 @@ func (f *refresher) step(ctx context.Context) time.Duration {
 	}
 	next := time.Until(f.due)
 
-	defer f.run.cluster.pool.settings.Slots.Take(ctx, f.failures == 0 && !periodic)()
+	defer f.run.cluster.pool.settings.Slots.Take(ctx, why != bySchedule && (why != byFailure || f.failures == 0))()
 	ctx, cancel := context.WithTimeout(ctx, options.DialTimeout)
 	defer cancel()
 	defer f.run.observe()

@@ -52,7 +52,7 @@ func (k *Keeper[C, L]) open(ctx context.Context, credentials C) attempt[C, L] {
 		k.cfg.Prepare(ctx)
 	}
 	// Someone may be waiting, unless there is a link or they are being refused.
-	urgent := k.held.Load() == nil && k.breaker.RetryAt().IsZero() || credentials != k.Current()
+	urgent := k.held.Load() == nil && k.breaker.RetryAt().IsZero() || k.news
 	defer k.cfg.Slots.Take(ctx, urgent)()
 	began := time.Now()
 	result := k.dial(ctx, credentials)

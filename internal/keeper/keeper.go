@@ -121,6 +121,7 @@ type Keeper[C Credentials, L Link] struct {
 	status    Status
 
 	// The loop's own.
+	news                bool // this step follows an Offer or a Retry
 	nextProbe, nextDial time.Time
 	failedDials         int // in a row, beside a working link
 	stillborn           int // links in a row that broke as soon as they were made

@@ -59,9 +59,9 @@ func (s *Slots) Take(ctx context.Context, urgent bool) (release func()) {
 				return
 			}
 		}
-		l.finished.Touch()
 	})
 	return func() {
+		l.finished.Touch()
 		close(done)
 		holder.Wait()
 	}

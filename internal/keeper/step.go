@@ -26,7 +26,7 @@ func (k *Keeper[C, L]) step(ctx context.Context) time.Duration {
 		return 0
 	}
 	current, candidate, offered, withdrawn := k.current, k.candidate, k.offered, k.withdrawn.Load()
-	k.offered = false
+	k.offered, k.news = false, offered
 	k.mu.Unlock()
 
 	held, refusal := k.held.Load(), k.breaker.Err()
