@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
+	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
@@ -17,8 +19,8 @@ import (
 // it waits until they have a leader.
 func (c *Cluster) StopMember(node string) {
 	c.t.Helper()
+	c.noteRemovals()
 	c.member(node).Stop()
-	c.stopped[node] = true
 	if c.quorate() {
 		c.Leader()
 	}
@@ -31,7 +33,6 @@ func (c *Cluster) LoseQuorum() {
 	for _, m := range slices.Backward(c.etcd.Members()) {
 		if c.quorate() && m.Running() {
 			m.Stop()
-			c.stopped[m.Node] = true
 		}
 	}
 	c.awaitStatus("the leader to be missed", func(status *pb.StatusResponse) bool { return status.GetLeader() == 0 })
@@ -51,9 +52,8 @@ func (c *Cluster) Cut(nodes ...string) {
 	}
 	c.mu.Unlock()
 	for _, link := range links {
-		if c.kube != nil {
-			link.Refuse()
-		}
+		c.broken[link] = true
+		link.Refuse()
 		link.Cut()
 	}
 }
@@ -64,12 +64,13 @@ func (c *Cluster) Cut(nodes ...string) {
 func (c *Cluster) Freeze(nodes ...string) {
 	c.t.Helper()
 	for _, link := range c.links(nodes) {
+		c.broken[link] = true
 		link.Freeze()
 	}
 }
 
 // Heal mends all links, and starts the members that StopMember or LoseQuorum
-// stopped. It leaves alarms as they are.
+// stopped, unless they have been removed. It leaves alarms as they are.
 func (c *Cluster) Heal() {
 	c.t.Helper()
 	c.mu.Lock()
@@ -78,38 +79,48 @@ func (c *Cluster) Heal() {
 	for _, link := range append(c.links(nil), c.links(c.Nodes())...) {
 		link.Heal()
 	}
+	clear(c.broken)
+	c.noteRemovals()
 	ctx, cancel := c.bounded()
 	defer cancel()
 	for _, m := range c.etcd.Members() {
-		if c.stopped[m.Node] {
+		if !c.removed[m] {
 			testutil.NoError(c.t, m.Start(ctx))
 		}
 	}
-	clear(c.stopped)
 	c.Leader()
 	c.awaitPool()
 }
 
 // RaiseAlarm activates an alarm for a node's member, as etcd would itself.
-// Writes fail until it is disarmed.
+// Writes fail until it is disarmed. It needs a quorum.
 func (c *Cluster) RaiseAlarm(node string, alarm etcdadmin.AlarmType) {
 	c.t.Helper()
 	kind, m := pb.AlarmType_value[string(alarm)], c.member(node)
 	if kind == 0 {
 		c.t.Fatalf("pooltest: etcd has no alarm %q", alarm)
 	}
+	if !c.quorate() {
+		c.t.Fatal("pooltest: RaiseAlarm needs a quorum: call it before the members are stopped")
+	}
 	ctx, cancel := c.bounded()
 	defer cancel()
 	_, err := pb.NewMaintenanceClient(c.member(c.Leader()).Admin().ActiveConnection()).Alarm(ctx,
 		&pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: m.ID(), Alarm: pb.AlarmType(kind)})
 	testutil.NoError(c.t, err)
-	c.awaitStatus("the alarm to spread", func(status *pb.StatusResponse) bool { return len(status.GetErrors()) > 0 })
+	c.awaitStatus("the alarm to spread", func(status *pb.StatusResponse) bool {
+		return slices.ContainsFunc(status.GetErrors(), func(text string) bool {
+			return strings.Contains(text, string(alarm)) && strings.Contains(text, strconv.FormatUint(m.ID(), 10))
+		})
+	})
 }
 
 // RotateCA replaces etcd's CA as an administrator would: the Secret gets both
 // CAs, the members restart one at a time, and the Secret drops the old one.
+// Members that restart without a quorum answer nothing until Heal.
 func (c *Cluster) RotateCA() {
 	c.t.Helper()
+	c.noteRemovals()
 	old := c.ca
 	next, err := testutil.NewCA(testutil.CertOptions{})
 	testutil.NoError(c.t, err)
@@ -121,7 +132,7 @@ func (c *Cluster) RotateCA() {
 	ctx, cancel := c.bounded()
 	defer cancel()
 	for _, m := range c.etcd.Members() {
-		if m.SetCAs(next, old, next); m.Running() {
+		if m.SetCAs(next, old, next); m.Running() && !c.removed[m] {
 			testutil.NoError(c.t, m.Restart(ctx))
 		}
 	}
@@ -129,26 +140,17 @@ func (c *Cluster) RotateCA() {
 	publish(next.CertPEM, next)
 	if c.quorate() {
 		c.Leader()
+		c.awaitPool()
 	}
-	c.awaitPool()
 }
 
 // MoveEndpoint gives the API server a new address in the kubeconfig or, if there
 // is none, each member a new address in the route. The old addresses take no
-// new connections, and the new ones are neither cut nor frozen.
+// new connections, and the new ones are neither cut nor frozen. The links
+// behind an API server, to single nodes, stay as they are.
 func (c *Cluster) MoveEndpoint() {
 	c.t.Helper()
 	old := c.links(nil)
-	accepted := func() (n int) {
-		for _, link := range c.links(nil) {
-			n += link.Accepted()
-		}
-		return n
-	}
-	c.mu.Lock()
-	c.moves++
-	clear(c.cut)
-	c.mu.Unlock()
 	if c.kube != nil {
 		_, err := c.kube.MoveEndpoint()
 		testutil.NoError(c.t, err)
@@ -158,13 +160,26 @@ func (c *Cluster) MoveEndpoint() {
 		for _, link := range old {
 			link.Heal()
 		}
+		clear(c.broken)
+		c.mu.Lock()
+		c.moves, c.moved = c.moves+1, false
+		clear(c.cut)
+		c.mu.Unlock()
 	}
-	before := accepted()
 	c.Pool.Refresh(c.Key)
 	if c.Pool.Status(c.Key).State != etcdpool.StateIdle {
-		testutil.EventuallyEqual(c.t, "the pool to dial the new address", func() bool { return accepted() > before }, true)
+		testutil.EventuallyEqual(c.t, "the pool to dial the new address", c.dialledSinceMove, true)
 	}
 	c.awaitPool()
+}
+
+func (c *Cluster) dialledSinceMove() bool {
+	if c.kube != nil {
+		return c.kube.Relay().Accepted() > 0
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.moved
 }
 
 // links returns the relays on the way to nodes or, with none, to the whole cluster.
@@ -187,14 +202,24 @@ func (c *Cluster) links(nodes []string) (links []*testutil.Relay) {
 	return links
 }
 
-func (c *Cluster) quorate() bool {
-	running := 0 // A member that was removed stops by itself.
+// noteRemovals remembers who was removed, while there are members to tell.
+func (c *Cluster) noteRemovals() {
 	for _, m := range c.etcd.Members() {
-		if m.Running() {
+		if m.Removed() {
+			c.removed[m] = true
+		}
+	}
+}
+
+func (c *Cluster) quorate() bool {
+	c.noteRemovals()
+	running := 0
+	for _, m := range c.etcd.Members() {
+		if m.Running() && !c.removed[m] {
 			running++
 		}
 	}
-	return running > len(c.stopped)
+	return 2*running > len(c.etcd.Members())-len(c.removed)
 }
 
 // awaitStatus waits until the status of every running member passes a check.
@@ -209,9 +234,13 @@ func (c *Cluster) awaitStatus(what string, check func(*pb.StatusResponse) bool) 
 	})
 }
 
-// awaitPool waits until what the pool had connected to works again.
+// awaitPool waits until what the pool had connected to works again, but for
+// what lies behind a broken link.
 func (c *Cluster) awaitPool() {
 	c.t.Helper()
+	if c.kube != nil && c.broken[c.kube.Relay()] {
+		return
+	}
 	if c.kube != nil && c.Pool.Status(c.Key).State != etcdpool.StateIdle {
 		testutil.EventuallyEqual(c.t, "the pool to reconnect", func() bool { return c.Pool.Status(c.Key).State.Up() }, true)
 	}
@@ -219,15 +248,12 @@ func (c *Cluster) awaitPool() {
 		return
 	}
 	c.await("the pool to reconnect", func(ctx context.Context, m *testutil.Member) error {
-		c.mu.Lock()
-		cut := c.cut[m.Node]
-		c.mu.Unlock()
+		if c.broken[c.links([]string{m.Node})[0]] {
+			return nil
+		}
 		client, err := c.Pool.EtcdMember(ctx, c.Key, m.Node)
 		if err == nil {
 			_, err = client.Status(ctx, m.Node)
-		}
-		if cut {
-			return nil
 		}
 		return err
 	})

@@ -7,8 +7,8 @@
 //
 // A switch that breaks something returns when it is broken, and one that mends
 // or changes something returns when the pool works again, so tests need no
-// sleeps. A switch that fails ends the test: call them from the test's own
-// goroutine.
+// sleeps. Switches add up, and none waits for what another has broken.
+// A switch that fails ends the test: call them from the test's own goroutine.
 package pooltest
 
 import (
@@ -39,6 +39,7 @@ type Options struct {
 	// member. It takes a few seconds to start, and is looked for in the
 	// directory $KUBEBUILDER_ASSETS, as envtest does, and then on the PATH. It
 	// keeps its objects in an etcd of its own, which the switches leave alone.
+	// The stand-in kubelets log broken tunnels through klog.
 	APIServer bool
 	// Pool configures the pool. Its Credentials, Profile and ProfileFor are the
 	// kit's, and its backoff defaults to a test's pace.
@@ -56,18 +57,23 @@ type Cluster struct {
 	kube    *testutil.Cluster // nil without an API server
 	secrets *testutil.SecretStore
 	ca      *testutil.CA
-	stopped map[string]bool // by a switch
+	removed map[*testutil.Member]bool
+	broken  map[*testutil.Relay]bool // cut or frozen
 
 	// Without an API server, the pool's dials consult these.
 	mu    sync.Mutex
 	moves int
+	moved bool            // a dial has used an address of the latest move
 	cut   map[string]bool // by node
 }
 
 // New starts a cluster, and a pool that has not connected yet.
 func New(t testing.TB, options Options) *Cluster {
 	t.Helper()
-	c := &Cluster{t: t, Key: types.NamespacedName{Namespace: "default", Name: "test"}, secrets: testutil.NewSecretStore(), cut: map[string]bool{}, stopped: map[string]bool{}}
+	c := &Cluster{
+		t: t, Key: types.NamespacedName{Namespace: "default", Name: "test"}, secrets: testutil.NewSecretStore(),
+		removed: map[*testutil.Member]bool{}, broken: map[*testutil.Relay]bool{}, cut: map[string]bool{},
+	}
 	members := testutil.EtcdOptions{Members: cmp.Or(options.Members, 3), NodePrefix: "cp"}
 	o := options.Pool
 	o.Credentials, o.Profile, o.ProfileFor = kubeconfig.Secrets{Reader: c.secrets}, etcdpool.Kubeadm(), nil
@@ -116,18 +122,26 @@ func (c *Cluster) address(m *testutil.Member) string {
 }
 
 func (c *Cluster) dial(ctx context.Context, network, address string) (net.Conn, error) {
-	var target string
-	c.mu.Lock()
-	for _, m := range c.etcd.Members() {
-		if c.address(m) == address && !c.cut[m.Node] {
-			target = m.Relay.Addr()
+	if target := c.resolve(address); target != "" {
+		// The refusal of a link that was cut meanwhile must not look like etcd's.
+		if conn, err := new(net.Dialer).DialContext(ctx, network, target); err == nil || c.resolve(address) != "" {
+			return conn, err
 		}
 	}
-	c.mu.Unlock()
-	if target == "" {
-		return nil, &net.OpError{Op: "dial", Net: network, Err: syscall.EHOSTUNREACH}
+	return nil, &net.OpError{Op: "dial", Net: network, Err: syscall.EHOSTUNREACH}
+}
+
+// resolve returns "" for an address that is out of date or cut off.
+func (c *Cluster) resolve(address string) string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, m := range c.etcd.Members() {
+		if c.address(m) == address && !c.cut[m.Node] {
+			c.moved = true
+			return m.Relay.Addr()
+		}
 	}
-	return new(net.Dialer).DialContext(ctx, network, target)
+	return ""
 }
 
 // Nodes returns the names of the members' nodes, sorted.

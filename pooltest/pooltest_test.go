@@ -66,6 +66,10 @@ func TestEverySwitchTakesEffectBeforeItReturns(t *testing.T) {
 				{"RotateCA", c.RotateCA, well, true},
 				{"MoveEndpoint", c.MoveEndpoint, well, apiServer},
 				{"MoveEndpoint after a Cut", func() { c.Cut(); c.MoveEndpoint() }, well, apiServer},
+				{"RotateCA after a Cut", func() { c.Cut(); c.RotateCA() }, "unreachable", true},
+				{"RotateCA after a Freeze", func() { c.Freeze("cp-3"); c.RotateCA(); c.Heal() }, well, true},
+				{"RotateCA without a quorum", func() { c.LoseQuorum(); c.RotateCA(); c.Heal() }, well, true},
+				{"MoveEndpoint after a Cut of a node", func() { c.Cut("cp-1"); c.MoveEndpoint(); c.Heal() }, well, apiServer},
 			} {
 				before := secrets()
 				if tc.flip(); tc.rotate != (secrets() != before) {
@@ -97,6 +101,18 @@ func TestEverySwitchTakesEffectBeforeItReturns(t *testing.T) {
 	}
 }
 
+func TestHealLeavesARemovedMemberStopped(t *testing.T) {
+	t.Parallel()
+	c := pooltest.New(t, pooltest.Options{})
+	c.StopMember("cp-3")
+	testutil.Eventually(t, "the removal", func() error { return etcdadmin.New(c.Pool).Remove(t.Context(), c.Key, c.MemberID("cp-3")) })
+	c.LoseQuorum()
+	c.Heal()
+	if got, want := inspect(t, c), "[Healthy Healthy] quorum true"; got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
 // fatal records the message with which a switch ends its test.
 type fatal struct {
 	testing.TB
@@ -118,6 +134,7 @@ func TestMisuseIsNamed(t *testing.T) {
 		"the nodes are [cp-1]":    func() { c.StopMember("cp-9") },
 		"has no alarm":            func() { c.RaiseAlarm("cp-1", "FIRE") },
 		"needs Options.APIServer": func() { c.RESTConfig() },
+		"needs a quorum":          func() { c.LoseQuorum(); c.RaiseAlarm("cp-1", etcdadmin.AlarmNoSpace) },
 		"1 to 5":                  func() { pooltest.New(tb, pooltest.Options{Members: 6}) },
 	} {
 		func() {
