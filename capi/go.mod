@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/go-logr/logr v1.4.4
-	github.com/goetcdpool/go-etcdpool v0.0.0
+	github.com/goetcdpool/go-etcdpool v0.0.0-00010101000000-000000000000
 	go.etcd.io/etcd/api/v3 v3.6.14
 	go.uber.org/goleak v1.3.0
 	go.uber.org/zap v1.28.0

@@ -56,4 +56,10 @@ try() {
 	export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=url.file://$scratch/repo.git.insteadOf GIT_CONFIG_VALUE_0=https://$module
 	export GOPRIVATE=$module
 	try git main
+
+	echo "==> the capi module, from git"
+	printf 'package quickstart\n\nimport _ "%s/capi"\n' "$module" >capi.go
+	go get "$module@main" "$module/capi@main" sigs.k8s.io/cluster-api/api@v1.14.2
+	go mod tidy
+	go build ./...
 )
