@@ -49,6 +49,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/etcdpool
             - github.com/goetcdpool/go-etcdpool/kubeconfig
             - github.com/goetcdpool/go-etcdpool/remoteerr
+            - github.com/goetcdpool/go-etcdpool/internal/task
         etcdadmin:
           list-mode: lax
           files: ["${config-path}/etcdadmin/*.go", "!$test"]

@@ -8,6 +8,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -124,7 +125,7 @@ func TestStatus(t *testing.T) {
 	s.run(exitHealthy, "snapshot prod "+filepath.Join(t.TempDir(), "db"))
 	s.run(exitUnhealthy, "doctor prod")
 	for _, request := range s.API.Requests(testutil.Request{User: s.User}) {
-		if !strings.Contains("get list watch", request.Verb) && request.Resource != "pods/portforward" && request.Resource != "selfsubjectaccessreviews" {
+		if !slices.Contains([]string{"get", "list", "watch"}, request.Verb) && request.Resource != "pods/portforward" && request.Resource != "selfsubjectaccessreviews" {
 			t.Errorf("a change: %+v", request)
 		}
 	}
@@ -154,7 +155,7 @@ func TestMistakesAreNamed(t *testing.T) {
 		s.run(exitError, command+" --server https://"+testutil.ClosedAddr(t), "management cluster")
 	}
 	var help bytes.Buffer
-	if run(t.Context(), []string{"/bin/kubectl-etcdpool", "status", "--help"}, &help, io.Discard); !strings.Contains(help.String(), "kubectl etcdpool status") {
+	if code := run(t.Context(), []string{"/bin/kubectl-etcdpool", "status", "--help"}, &help, io.Discard); code != exitHealthy || !strings.Contains(help.String(), "kubectl etcdpool status") {
 		t.Errorf("as a plugin:\n%s", &help)
 	}
 }
