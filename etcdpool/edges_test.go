@@ -8,12 +8,16 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
+	"github.com/go-logr/logr"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -118,4 +122,17 @@ func TestAFrontThatClosesEveryConnectionCausesNoStorm(t *testing.T) {
 		testutil.Must(discovery.ServerVersion())
 	}
 	wantEqual(t, "connections", f.Relay().Accepted(), 6)
+}
+
+func TestMissingCredentialsAreNamedEvenIfTheRouteIsQuicker(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		pool := newPool(t, nil, logr.Discard(), func(o *etcdpool.Options) {
+			o.Profile.Route = etcdpool.Direct{}
+			o.Credentials = kubeconfig.SourceFunc(func(context.Context, kubeconfig.Request) (map[string][]byte, error) {
+				time.Sleep(time.Second)
+				return nil, kubeconfig.ErrNotFound
+			})
+		})
+		wantReason(t, errOf(pool.Etcd(t.Context(), types.NamespacedName{Name: "new"})), remoteerr.CredentialsMissing)
+	})
 }

@@ -28,16 +28,18 @@ func (c *Conn) Nodes(ctx context.Context) ([]string, error) {
 	return nodes, nil
 }
 
+// known waits for both the route and the credentials, so that the error of a
+// cluster that lacks both does not depend on which was quicker.
 func (c *Conn) known(ctx context.Context) (*view, error) {
 	v := c.view.Load()
-	if v.known && c.ctx.Err() == nil {
+	if v.known && v.settled && c.ctx.Err() == nil {
 		return v, nil
 	}
 	try := func() (bool, error) {
 		v = c.view.Load()
 		switch shut := c.cfg.Gate(); {
 		case v.known:
-			return true, nil
+			return v.settled, nil
 		case shut != nil && (v.withdrawn == nil || shut.Reason != remoteerr.NotManaged && shut.Reason != remoteerr.NotReady):
 			return false, c.Blame(shut)
 		case v.withdrawn != nil:

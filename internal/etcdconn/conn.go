@@ -78,6 +78,8 @@ type view struct {
 	// may say why it has not.
 	known    bool
 	routeErr error
+	// settled is set once the credentials have been read, with whatever result.
+	settled bool
 	// withdrawn is why there are no credentials.
 	withdrawn *keeper.Error
 }
@@ -124,14 +126,14 @@ func (c *Conn) Notify() {
 
 // Offer hands over the newest credentials.
 func (c *Conn) Offer(credentials *kubeconfig.Etcd) {
-	c.update(func(v *view) { c.credentials, v.withdrawn = credentials, nil })
+	c.update(func(v *view) { c.credentials, v.withdrawn, v.settled = credentials, nil, true })
 }
 
 // Withdraw takes the credentials away and closes all connections.
 func (c *Conn) Withdraw(cause *keeper.Error) {
 	blamed := c.Blame(cause)
 	c.proven.Store(nil)
-	c.update(func(v *view) { c.credentials, v.withdrawn = nil, blamed })
+	c.update(func(v *view) { c.credentials, v.withdrawn, v.settled = nil, blamed, true })
 }
 
 // SetEndpoints names the members. Nodes must be distinct.
