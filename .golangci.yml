@@ -45,6 +45,7 @@ linters:
           files: ["${config-path}/kcpadapter/*.go", "!$test"]
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/errtree
             - github.com/goetcdpool/go-etcdpool/etcdadmin
             - github.com/goetcdpool/go-etcdpool/etcdpool
             - github.com/goetcdpool/go-etcdpool/kubeconfig
@@ -55,6 +56,7 @@ linters:
           files: ["${config-path}/etcdadmin/*.go", "!$test"]
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/vote
             - github.com/goetcdpool/go-etcdpool/etcdpool
             - github.com/goetcdpool/go-etcdpool/remoteerr
         etcdpool:
@@ -83,6 +85,7 @@ linters:
           files: ["${config-path}/internal/apiconn/*.go", "!$test"]
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/keeper
             - github.com/goetcdpool/go-etcdpool/internal/task
             - github.com/goetcdpool/go-etcdpool/portforward
@@ -111,11 +114,15 @@ linters:
           files: ["${config-path}/portforward/*.go", "${config-path}/kubeconfig/*.go", "${config-path}/breaker/*.go", "!$test"]
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/kubehttp
+            - github.com/goetcdpool/go-etcdpool/internal/printable
             - github.com/goetcdpool/go-etcdpool/remoteerr
         bottom:
           list-mode: lax
           files: ["${config-path}/remoteerr/*.go", "${config-path}/internal/task/*.go", "${config-path}/internal/testutil/*.go", "!$test"]
           deny: *module
+          allow:
+            - github.com/goetcdpool/go-etcdpool/internal/errtree
     gosec:
       excludes:
         - G104 # errcheck does this.
