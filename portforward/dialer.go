@@ -15,10 +15,10 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
-	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/transport"
+
+	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
 )
 
 // Dialer opens tunnels to the pods of one cluster. It is safe for concurrent
@@ -59,29 +59,22 @@ func New(config *rest.Config) (*Dialer, error) {
 }
 
 func newTransport(config *rest.Config) (http.RoundTripper, error) {
-	settings, err := config.TransportConfig()
+	if config.UserAgent == "" {
+		named := *config
+		named.UserAgent = rest.DefaultKubernetesUserAgent()
+		config = &named
+	}
+	settings, err := kubehttp.NewSettings(config, &net.Dialer{KeepAlive: 30 * time.Second})
 	if err != nil {
 		return nil, err
 	}
-	if settings.UserAgent == "" {
-		settings.UserAgent = rest.DefaultKubernetesUserAgent()
-	}
-	c := &connector{proxy: settings.Proxy, dial: (&net.Dialer{KeepAlive: 30 * time.Second}).DialContext}
-	if settings.DialHolder != nil {
-		c.dial = settings.DialHolder.Dial
-	}
-	if c.proxy == nil {
-		c.proxy = utilnet.NewProxierWithNoProxyCIDR(http.ProxyFromEnvironment)
-	}
-	if c.tls, err = transport.TLSConfigFor(settings); err != nil {
-		return nil, err
-	}
+	c := &connector{dial: settings.Dial, proxy: settings.Proxy, tls: settings.TLS}
 	if c.tls == nil {
 		c.tls = &tls.Config{MinVersion: tls.VersionTLS12}
 	}
 	c.tls.NextProtos = []string{"http/1.1"} // HTTP/2 has no Upgrade.
 	c.tls.DynamicRecordSizingDisabled = true
-	return transport.HTTPWrappersForConfig(settings, c)
+	return settings.Wrap(c)
 }
 
 // Dial opens a tunnel to a TCP port of a pod. The caller must close it.

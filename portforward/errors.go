@@ -15,6 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
+	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -155,22 +156,13 @@ func connectionError(to podAddr, cause error) error {
 	return remoteerr.New(remoteerr.APIServer, reason, fmt.Errorf("port-forward to %s: %w", to, cause))
 }
 
-// redact takes the request's credential out of the body of its response, since
-// some gateways echo the headers of a request that they refuse.
+// redact takes the request's credential out of the body of its response.
 func redact(resp *http.Response) {
-	_, credential, _ := strings.Cut(resp.Request.Header.Get("Authorization"), " ")
-	if credential == "" {
-		return
-	}
 	body, _ := io.ReadAll(resp.Body) // It is in memory.
 	if len(body) == maxText {
-		// The body was cut, perhaps in the middle of the credential.
-		for n := min(len(credential), len(body)); n > 0; n-- {
-			if rest, found := bytes.CutSuffix(body, []byte(credential[:n])); found {
-				body = rest
-				break
-			}
-		}
+		body = kubehttp.RedactTruncated(resp.Request, body)
+	} else {
+		body = kubehttp.Redact(resp.Request, body)
 	}
-	resp.Body = io.NopCloser(bytes.NewReader(bytes.ReplaceAll(body, []byte(credential), []byte("[redacted]"))))
+	resp.Body = io.NopCloser(bytes.NewReader(body))
 }
