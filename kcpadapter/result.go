@@ -1,11 +1,13 @@
 package kcpadapter
 
 import (
+	"errors"
 	"time"
 
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/internal/errtree"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -77,7 +79,11 @@ func retryAfter(err error) (shortest time.Duration, ok bool) {
 		}
 		return wait, true
 	}
-	for _, cause := range causes(err) {
+	causes, joined := errtree.Members(err)
+	if !joined {
+		causes = []error{errors.Unwrap(err)}
+	}
+	for _, cause := range causes {
 		if cause == nil {
 			continue
 		}
@@ -90,16 +96,4 @@ func retryAfter(err error) (shortest time.Duration, ok bool) {
 		}
 	}
 	return shortest, shortest > 0
-}
-
-func causes(err error) []error {
-	switch e := err.(type) { //nolint:errorlint // This is the walk over the tree.
-	case interface{ Errors() []error }: // Kubernetes' Aggregate
-		return e.Errors()
-	case interface{ Unwrap() []error }:
-		return e.Unwrap()
-	case interface{ Unwrap() error }:
-		return []error{e.Unwrap()}
-	}
-	return nil
 }

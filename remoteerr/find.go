@@ -1,26 +1,19 @@
 package remoteerr
 
-import "errors"
+import (
+	"errors"
 
-// aggregate is Kubernetes' errors.Aggregate, which has no Unwrap method.
-type aggregate interface {
-	error
-	Errors() []error
-}
+	"github.com/goetcdpool/go-etcdpool/internal/errtree"
+)
 
 // Find returns the first connection error in err. Unlike [errors.As] it also
 // looks inside Kubernetes' Aggregate, at any depth.
 func Find(err error) (*RemoteClusterConnectionError, bool) {
 	for ; err != nil; err = errors.Unwrap(err) {
-		var members []error
-		switch e := err.(type) { //nolint:errorlint // This is the walk over the tree.
-		case *RemoteClusterConnectionError:
-			return e, true
-		case aggregate:
-			members = e.Errors()
-		case interface{ Unwrap() []error }:
-			members = e.Unwrap()
+		if found, ok := err.(*RemoteClusterConnectionError); ok { //nolint:errorlint // This is the walk over the tree.
+			return found, true
 		}
+		members, _ := errtree.Members(err)
 		for _, member := range members {
 			if found, ok := Find(member); ok {
 				return found, true
