@@ -9,13 +9,13 @@ import (
 	"io"
 	"net/http"
 	"strings"
-	"unicode"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -30,7 +30,7 @@ const maxText = 1024
 // farEndError is what the container runtime sent on the error channel.
 type farEndError string
 
-func newFarEndError(text []byte) farEndError { return farEndError(printable(text)) }
+func newFarEndError(text []byte) farEndError { return farEndError(excerpt(text)) }
 
 func (e farEndError) Error() string { return string(e) }
 
@@ -40,15 +40,9 @@ func (e farEndError) Is(target error) bool {
 		(strings.Contains(text, "connection refused") || strings.Contains(text, "actively refused")) // The second is Windows.
 }
 
-// printable makes a peer's text into one line of bounded length.
-func printable(text []byte) string {
-	valid := strings.ToValidUTF8(string(text[:min(len(text), maxText)]), "?")
-	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) { // It could drive the terminal that shows the error.
-			return '?'
-		}
-		return r
-	}, strings.Join(strings.Fields(valid), " "))
+// excerpt makes a peer's text into one line of bounded length.
+func excerpt(text []byte) string {
+	return printable.Compact(string(text[:min(len(text), maxText)]))
 }
 
 // refusal is an HTTP answer other than the upgrade that was asked for.
@@ -70,7 +64,7 @@ func newRefusal(resp *http.Response) *refusal {
 	}
 
 	message := fmt.Sprintf("the server answered %d %s", r.code, http.StatusText(r.code))
-	switch text := printable(body); {
+	switch text := excerpt(body); {
 	case r.code == http.StatusSwitchingProtocols:
 		message = "the server switched to a protocol that was not asked for"
 	case r.redirect():

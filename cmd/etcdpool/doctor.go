@@ -7,6 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
 )
 
 // finding is a broken step.
@@ -44,10 +46,10 @@ func walk(ctx context.Context, w io.Writer, steps []step) error {
 			return ctx.Err()
 		}
 		if found != nil {
-			_, _ = fmt.Fprintf(w, "BROKEN  %-15s %s\n\nRemedy: %s\n", s.name, errorText(found.cause), printable(found.remedy))
+			_, _ = fmt.Fprintf(w, "BROKEN  %-15s %s\n\nRemedy: %s\n", s.name, errorText(found.cause), printable.Line(found.remedy))
 			return found.code // It says more than a failed write would.
 		}
-		if _, err := fmt.Fprintf(w, "ok      %-15s %s\n", s.name, printable(saw)); err != nil {
+		if _, err := fmt.Fprintf(w, "ok      %-15s %s\n", s.name, printable.Line(saw)); err != nil {
 			return err
 		}
 	}

@@ -21,6 +21,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -71,7 +72,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) exitCode 
 	if ctx.Err() != nil {
 		err = errors.New("interrupted")
 	}
-	_, _ = fmt.Fprintln(stderr, "error:", printable(err.Error()))
+	_, _ = fmt.Fprintln(stderr, "error:", printable.Line(err.Error()))
 	if _, unsafe := errors.AsType[*etcdadmin.UnsafeError](err); unsafe {
 		return exitUnhealthy
 	}

@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
 )
 
 func newSnapshot(t *target) *cobra.Command {
@@ -42,7 +43,7 @@ complete and its checksum has been verified.`,
 				if !result.Linearizable {
 					command.PrintErrln("warning: no quorum confirmed this snapshot, so it may lack the latest writes")
 				}
-				_, err = fmt.Fprintf(command.OutOrStdout(), "Saved %s from member %s to %s\n", size(result.Size), printable(result.Member.Name), args[1])
+				_, err = fmt.Fprintf(command.OutOrStdout(), "Saved %s from member %s to %s\n", size(result.Size), printable.Line(result.Member.Name), args[1])
 				return err
 			})
 		},

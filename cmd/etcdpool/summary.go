@@ -7,6 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -44,8 +45,8 @@ type memberSummary struct {
 func hex(id uint64) string { return strconv.FormatUint(id, 16) }
 
 func summarise(key types.NamespacedName, report etcdadmin.Report, err error) clusterSummary {
-	s := clusterSummary{Namespace: printable(key.Namespace), Name: printable(key.Name), Members: []memberSummary{}, Problems: []string{}}
-	problem := func(text string) { s.Problems = append(s.Problems, printable(text)) }
+	s := clusterSummary{Namespace: printable.Line(key.Namespace), Name: printable.Line(key.Name), Members: []memberSummary{}, Problems: []string{}}
+	problem := func(text string) { s.Problems = append(s.Problems, printable.Line(text)) }
 	if err != nil {
 		s.Health, s.code = "Unhealthy", exitUnhealthy
 		if failure, ok := errors.AsType[*remoteerr.RemoteClusterConnectionError](err); ok {
@@ -80,8 +81,8 @@ func summarise(key types.NamespacedName, report etcdadmin.Report, err error) clu
 
 func summariseMember(m etcdadmin.Member, leader uint64) memberSummary {
 	s := memberSummary{
-		ID: hex(m.ID), Name: printable(m.Name), Node: printable(m.Node), Role: "voter",
-		Health: m.Health.String(), Cause: errorText(m.Cause), Version: printable(m.Version),
+		ID: hex(m.ID), Name: printable.Line(m.Name), Node: printable.Line(m.Node), Role: "voter",
+		Health: m.Health.String(), Cause: errorText(m.Cause), Version: printable.Line(m.Version),
 		DBSize: m.DBSize, DBSizeInUse: m.DBSizeInUse, RaftIndex: m.RaftIndex, LatencySeconds: m.Latency.Seconds(),
 	}
 	if m.Learner {
@@ -90,7 +91,7 @@ func summariseMember(m etcdadmin.Member, leader uint64) memberSummary {
 		s.Role = "leader"
 	}
 	for _, alarm := range m.Alarms {
-		s.Alarms = append(s.Alarms, printable(string(alarm)))
+		s.Alarms = append(s.Alarms, printable.Line(string(alarm)))
 	}
 	return s
 }

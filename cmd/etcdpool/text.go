@@ -2,30 +2,15 @@ package main
 
 import (
 	"fmt"
-	"strings"
-	"unicode"
-)
 
-// printable makes one line of text that came from a cluster, with nothing in it
-// that a terminal would act on.
-func printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		switch {
-		case unicode.IsSpace(r):
-			return ' '
-		case unicode.IsPrint(r):
-			return r
-		default:
-			return unicode.ReplacementChar
-		}
-	}, text)
-}
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
+)
 
 func errorText(err error) string {
 	if err == nil {
 		return ""
 	}
-	return printable(err.Error())
+	return printable.Line(err.Error())
 }
 
 func size(bytes int64) string {
