@@ -8,6 +8,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/goetcdpool/go-etcdpool/internal/vote"
 )
 
 var (
@@ -55,33 +57,24 @@ func judge(f *findings, named func(member, node string) bool) (Report, bool) {
 	return j.Report, true
 }
 
-// clusterID returns the ID that most nodes report. A tie goes to the cluster
-// that the pool sends calls to, and then to the first node's.
+// clusterID returns the ID that most nodes report in their status. A tie goes to
+// the cluster that the pool sends calls to, and then to the first node's. If no
+// node has given its status, the ID comes from a member list.
 func (f *findings) clusterID() uint64 {
 	var served uint64
 	if f.confirmed != nil {
 		served = f.confirmed.Header.GetClusterId()
 	}
-	best, most := served, 0
+	var reported []uint64
+	var listed uint64
 	for i := range f.nodes {
-		n := &f.nodes[i]
-		if n.status == nil {
-			if best == 0 && n.list != nil {
-				best = n.list.Header.GetClusterId()
-			}
-			continue
-		}
-		id, votes := n.status.Header.GetClusterId(), 0
-		for k := range f.nodes {
-			if f.nodes[k].in(id) {
-				votes++
-			}
-		}
-		if votes > most || votes == most && id == served {
-			best, most = id, votes
+		if n := &f.nodes[i]; n.status != nil {
+			reported = append(reported, n.status.Header.GetClusterId())
+		} else if n.list != nil {
+			listed = cmp.Or(listed, n.list.Header.GetClusterId())
 		}
 	}
-	return best
+	return cmp.Or(vote.Count(served, reported).Winner, listed)
 }
 
 func (j *judgement) ours(list *clientv3.MemberListResponse) bool {

@@ -11,6 +11,8 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/vote"
 )
 
 var errSnapshotDamaged = errors.New("the data does not match etcd's checksum, so it is damaged or cut short")
@@ -105,23 +107,30 @@ func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Wri
 	return result, nil
 }
 
-// outnumbersForeigners reports whether ClusterID is more than a guess.
+// outnumbersForeigners reports whether the members that answered for the report's
+// cluster are more than the nodes of all other etcd clusters together. It is
+// true if no node is of another cluster.
 func (r Report) outnumbersForeigners() bool {
 	foreign := map[string]bool{}
 	for _, d := range r.Disagreements {
-		// The pool confirms no list through a stray cluster. If one answers while
-		// ours is down, it has a quorum, and our nodes seem to have no member.
+		// Suppose that the real cluster is down and a stray one answers. The report
+		// then describes the stray one, and only two things give that away: it has
+		// a quorum but the pool confirms no list through it, and the real
+		// cluster's nodes have no member. So those nodes count against it.
 		if d.Kind == ClusterIDMismatch || d.Kind == NodeWithoutMember && r.Quorum && !r.Linearizable {
 			foreign[d.Node] = true
 		}
 	}
-	own := 0
+	// A report does not hold the IDs of other clusters, so they vote as one.
+	const own, other uint64 = 1, 2
+	votes := slices.Repeat([]uint64{other}, len(foreign))
 	for _, m := range r.Members {
 		if m.Answered && !foreign[m.Node] {
-			own++
+			votes = append(votes, own)
 		}
 	}
-	return len(foreign) == 0 || own > len(foreign)
+	// As the incumbent, the other side wins a tie.
+	return len(foreign) == 0 || vote.Count(other, votes).Winner == own
 }
 
 // snapshotSource chooses the member to read from.
