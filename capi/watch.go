@@ -18,9 +18,11 @@ import (
 
 // registration is one Watcher on one set of a cluster's informers.
 //
-// Its key is a marker: a watch of the pool's that does nothing. The pool returns
-// the same one for just as long as the informers last, so it tells whether the
-// Watcher's handler is still there without the lag of an event.
+// A Watcher adds its handler to the informers itself, so the pool has no Watch
+// for it. A marker stands in: a Watch whose handler does nothing, and which lasts
+// exactly as long as those informers. It is the registration's key, so new
+// informers get a new registration at once, and its Done channel says when the
+// registration is over.
 type registration struct {
 	start func() error // runs once
 	ended atomic.Bool
@@ -44,13 +46,15 @@ func (c *ClusterCache) Watch(ctx context.Context, cluster client.ObjectKey, watc
 	return nil
 }
 
-// informers returns a cluster's informers and a marker that is among them.
+// informers returns a cluster's informers and a marker on them. The cluster may be
+// forgotten between the two calls to the pool, so it repeats them until the
+// informers are the same before and after it has placed the marker.
 func (c *ClusterCache) informers(ctx context.Context, cluster client.ObjectKey, watcher clustercache.Watcher) (cache.Cache, *etcdpool.Watch, error) {
 	var before cache.Cache
 	var marker *etcdpool.Watch
 	for {
 		informers, err := c.pool.Cache(ctx, cluster)
-		if err != nil || informers == before { // Not forgotten since the marker was placed.
+		if err != nil || informers == before {
 			return informers, marker, err
 		}
 		before = informers
@@ -72,9 +76,8 @@ func (c *ClusterCache) register(marker etcdpool.Watch, informers cache.Cache, wa
 			c.end(marker, r)
 			return err
 		}
-		// The informers own this goroutine: Start returns when they stop.
 		go func() {
-			_ = informers.Start(context.Background()) // It fails only if they have.
+			<-marker.Done() // Closing the pool closes it too.
 			c.end(marker, r)
 		}()
 		return nil
@@ -92,9 +95,11 @@ func (c *ClusterCache) end(marker etcdpool.Watch, r *registration) {
 	}
 }
 
-// watcherCache is what a Watcher gets. A source.Kind asks for its informer until
-// the controller stops, whatever the error, and gives up only on one that refuses
-// its handler. So that is what it gets once its registration has ended.
+// watcherCache is the cache that a Watcher gets. A source.Kind keeps asking for its
+// informer after any error, and gives up only if the informer refuses its
+// handler. So once the registration has ended, GetInformer returns an informer
+// that refuses. Otherwise the old source would add a second handler beside that
+// of the next registration.
 type watcherCache struct {
 	cache.Cache
 	registration *registration

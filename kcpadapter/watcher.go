@@ -3,11 +3,8 @@ package kcpadapter
 import (
 	"context"
 	"fmt"
-	"maps"
-	"runtime"
 	"sync"
 	"sync/atomic"
-	"weak"
 
 	"k8s.io/apimachinery/pkg/types"
 	toolscache "k8s.io/client-go/tools/cache"
@@ -36,9 +33,8 @@ type Watcher[object client.Object, request comparable] struct {
 	mu    sync.Mutex
 	ctx   context.Context // the controller's; nil until it starts
 	queue workqueue.TypedRateLimitingInterface[request]
-	// Weak, because the pool does not say when a watch has ended: it lets go of
-	// the handler, and a forgotten cluster must not be kept alive from here.
-	feeds map[types.NamespacedName]weak.Pointer[feed[object, request]]
+	// watches holds each cluster's watch until its Done channel is closed.
+	watches map[types.NamespacedName]*etcdpool.Watch
 }
 
 // NewWatcher returns a watcher of kind, which is an empty object: typed,
@@ -54,7 +50,7 @@ func NewWatcher[object client.Object, request comparable](
 ) *Watcher[object, request] {
 	return &Watcher[object, request]{
 		pool: pool, name: fmt.Sprintf("%s#%d", name, watchers.Add(1)), kind: kind, handlerFor: handlerFor, predicates: predicates,
-		feeds: map[types.NamespacedName]weak.Pointer[feed[object, request]]{},
+		watches: map[types.NamespacedName]*etcdpool.Watch{},
 	}
 }
 
@@ -73,7 +69,6 @@ func (w *Watcher[object, request]) Start(ctx context.Context, queue workqueue.Ty
 		return fmt.Errorf("kcpadapter: the watcher %s was started twice: give each controller its own", w.name)
 	}
 	w.ctx, w.queue = ctx, queue
-	context.AfterFunc(ctx, w.stop)
 	return nil
 }
 
@@ -89,36 +84,32 @@ func (w *Watcher[object, request]) Watch(cluster types.NamespacedName) (*etcdpoo
 	if err := w.ctx.Err(); err != nil {
 		return nil, fmt.Errorf("kcpadapter: watching %s: the controller of the watcher %s has stopped: %w", cluster, w.name, err)
 	}
-	fresh := &feed[object, request]{watcher: w, cluster: cluster}
-	watch, err := w.pool.Watch(cluster, w.name, w.kind, fresh)
+	watch, err := w.pool.Watch(cluster, w.name, w.kind, &feed[object, request]{watcher: w, cluster: cluster})
 	if err != nil {
 		return nil, err
 	}
-	if held := w.feeds[cluster].Value(); held != nil && *held.watch == *watch {
-		return held.watch, nil
+	// The pool returns a new pointer each time, but equal values for one watch.
+	if held := w.watches[cluster]; held != nil && *held == *watch {
+		return held, nil
 	}
-	fresh.watch = watch
-	w.feeds[cluster] = weak.Make(fresh)
-	runtime.AddCleanup(fresh, w.prune, cluster)
+	w.watches[cluster] = watch
+	go w.dropWhenDone(cluster, watch)
 	return watch, nil
 }
 
-func (w *Watcher[object, request]) prune(cluster types.NamespacedName) {
+// dropWhenDone waits for a watch to end, and then lets go of it, so that a
+// forgotten cluster can be collected. It stops the watch if the controller stops
+// first.
+func (w *Watcher[object, request]) dropWhenDone(cluster types.NamespacedName, watch *etcdpool.Watch) {
+	select {
+	case <-watch.Done():
+	case <-w.ctx.Done():
+		watch.Stop()
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.feeds[cluster].Value() == nil {
-		delete(w.feeds, cluster)
-	}
-}
-
-func (w *Watcher[object, request]) stop() {
-	w.mu.Lock()
-	feeds := maps.Clone(w.feeds)
-	w.mu.Unlock()
-	for _, pointer := range feeds {
-		if f := pointer.Value(); f != nil {
-			f.watch.Stop()
-		}
+	if w.watches[cluster] == watch { // A newer watch may have taken its place.
+		delete(w.watches, cluster)
 	}
 }
 
@@ -127,7 +118,6 @@ func (w *Watcher[object, request]) stop() {
 type feed[object client.Object, request comparable] struct {
 	watcher *Watcher[object, request]
 	cluster types.NamespacedName
-	watch   *etcdpool.Watch
 
 	once    sync.Once
 	handler handler.TypedEventHandler[object, request]
