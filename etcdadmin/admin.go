@@ -18,9 +18,14 @@ type Pool interface {
 	Status(key types.NamespacedName) etcdpool.Status
 }
 
-// Admin works on any of a pool's clusters. Keep one for as long as the pool: it
-// remembers which members are not worth waiting for. It is safe for concurrent
-// use, and has nothing to close.
+// Admin works on any of a pool's clusters. It is safe for concurrent use, and has
+// nothing to close.
+//
+// Keep one Admin for as long as the pool, and share it. Changes to a cluster are
+// serialised per Admin: it makes one at a time, but knows nothing of those that
+// another Admin or another process makes. A change that has waited 10 s for its
+// turn fails with a [NotYetError]. An Admin also remembers which members are not
+// worth waiting for.
 type Admin struct {
 	turns    turns
 	pool     Pool

@@ -46,7 +46,7 @@ type attempt struct {
 // until it succeeds, or fails in a way that another reading will not cure. step
 // sends at most one request that changes anything.
 func (c *attempt) run(ctx context.Context, step func(Report) error) error {
-	release, err := c.admin.turns.take(ctx, c.key, c.what)
+	release, err := c.admin.turns.take(ctx, turnKey{c.key, changeTurn}, c.what)
 	if err != nil {
 		return err
 	}

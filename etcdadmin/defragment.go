@@ -71,7 +71,7 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 		return DefragmentResult{}, fmt.Errorf("cluster %s: cannot %s at %d%% and %d bytes: give 0 to 100 percent and a size that is not negative", key, change, rule.percent, rule.size)
 	}
 
-	releaseFiles, err := a.takeDatabaseTurn(ctx, key, change)
+	releaseFiles, err := a.turns.take(ctx, turnKey{key, databaseTurn}, change)
 	if err != nil {
 		return DefragmentResult{}, err
 	}
@@ -144,15 +144,4 @@ func (rule defragmentRule) plan(r Report) (due []Member, unsafe string) {
 		return cmp.Compare(b.DBSize, a.DBSize)
 	})
 	return due, ""
-}
-
-// takeDatabaseTurn keeps snapshots and defragmentations apart: a member that is
-// asked to defragment serves nothing until its snapshot has been read. This is
-// not the turn for changes, so that a slow backup does not hold up a repair.
-func (a *Admin) takeDatabaseTurn(ctx context.Context, key types.NamespacedName, change string) (release func(), err error) {
-	release, err = a.turns.take(ctx, types.NamespacedName{Namespace: key.Namespace, Name: key.Name + "/database"}, change)
-	if errors.Is(err, errBusy) {
-		err = &NotYetError{Name: key.String(), Change: change, Err: errors.New("a snapshot or a defragmentation of this cluster is in progress")}
-	}
-	return release, err
 }

@@ -64,7 +64,7 @@ func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Wri
 	for _, option := range options {
 		option(&copier)
 	}
-	release, err := a.takeDatabaseTurn(ctx, key, change)
+	release, err := a.turns.take(ctx, turnKey{key, databaseTurn}, change)
 	if err != nil {
 		return SnapshotResult{}, err
 	}
