@@ -110,6 +110,12 @@ func NewPool(mgr manager.Manager, options Options) (*etcdpool.Pool, error) {
 }
 
 // runnable ties the pool's life to the manager's.
+//
+// The pool must run on every replica, and must stay open until the last reconcile
+// has returned. A manager has no option for that order. As of controller-runtime
+// v0.24, it stops the runnables that need no leadership first, then the
+// controllers, and then the caches. It takes any runnable with a GetCache method
+// for a cache, so runnable has one.
 type runnable struct {
 	pool    *etcdpool.Pool
 	watches []*secretWatch
@@ -118,8 +124,7 @@ type runnable struct {
 	cache   readyCache
 }
 
-// GetCache makes the manager count the pool among its caches: the one group
-// that runs without leadership and stops after all controllers.
+// GetCache has the manager start and stop the pool together with its caches.
 func (r *runnable) GetCache() cache.Cache { return r.cache }
 
 // Start blocks until ctx has ended and the pool is closed.
@@ -136,7 +141,8 @@ func (r *runnable) Start(ctx context.Context) error {
 	return nil
 }
 
-// readyCache gives the manager nothing to wait for before it starts controllers.
+// readyCache is what GetCache returns. The manager only calls its WaitForCacheSync,
+// before it starts the controllers, and the pool has nothing to wait for.
 type readyCache struct{ cache.Cache }
 
 func (readyCache) WaitForCacheSync(context.Context) bool { return true }
