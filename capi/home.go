@@ -45,7 +45,8 @@ func newHome(options *etcdpool.Options) *home {
 	}
 	fixed, choose := options.Profile, options.ProfileFor
 	options.ProfileFor = func(ctx context.Context, cluster types.NamespacedName) (profile etcdpool.Profile, err error) {
-		if profile = fixed; choose != nil {
+		profile = fixed
+		if choose != nil {
 			profile, err = choose(ctx, cluster)
 		}
 		h.mu.Lock()
@@ -74,10 +75,14 @@ func (h *home) setup(mgr manager.Manager, pool *etcdpool.Pool) error {
 
 func (h *home) Reconcile(ctx context.Context, req reconcile.Request) (reconcile.Result, error) {
 	here, err := h.runsIn(ctx, req.NamespacedName)
-	if err == nil && h.record(req.NamespacedName, here) {
+	if err != nil {
+		return reconcile.Result{}, err
+	}
+	changed := h.record(req.NamespacedName, here)
+	if changed {
 		h.pool.Refresh(req.NamespacedName)
 	}
-	return reconcile.Result{}, err
+	return reconcile.Result{}, nil
 }
 
 func (h *home) runsIn(ctx context.Context, cluster types.NamespacedName) (bool, error) {
@@ -98,13 +103,16 @@ func (h *home) runsIn(ctx context.Context, cluster types.NamespacedName) (bool, 
 	return false, err
 }
 
-// record reports whether the finding is news.
+// record notes whether this process runs in a cluster, and reports whether that
+// differs from what was noted before.
 func (h *home) record(cluster types.NamespacedName, here bool) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	before := h.found[cluster]
-	if delete(h.found, cluster); here {
+	if here {
 		h.found[cluster] = true
+	} else {
+		delete(h.found, cluster)
 	}
 	return here != before
 }

@@ -58,7 +58,8 @@ func (c *ClusterCache) informers(ctx context.Context, cluster client.ObjectKey, 
 			return informers, marker, err
 		}
 		before = informers
-		if marker, err = c.pool.Watch(cluster, "clustercache/"+watcher.Name(), watcher.Object(), toolscache.ResourceEventHandlerFuncs{}); err != nil {
+		marker, err = c.pool.Watch(cluster, "clustercache/"+watcher.Name(), watcher.Object(), toolscache.ResourceEventHandlerFuncs{})
+		if err != nil {
 			return nil, nil, err
 		}
 	}

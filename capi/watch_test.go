@@ -125,7 +125,8 @@ func TestWatchRegistersOncePerLife(t *testing.T) {
 				}
 			})
 		}
-		if wg.Wait(); w.calls.Load() != want {
+		wg.Wait()
+		if w.calls.Load() != want {
 			t.Fatalf("%s: %d registrations, want %d", when, w.calls.Load(), want)
 		}
 	}
@@ -149,7 +150,8 @@ func TestWatchRegistersOncePerLife(t *testing.T) {
 		if err != nil {
 			return err
 		}
-		if _, err = informer.AddEventHandlerWithOptions(toolscache.ResourceEventHandlerFuncs{}, toolscache.HandlerOptions{}); err == nil {
+		_, err = informer.AddEventHandlerWithOptions(toolscache.ResourceEventHandlerFuncs{}, toolscache.HandlerOptions{})
+		if err == nil {
 			return errors.New("it can")
 		}
 		return nil
@@ -177,7 +179,8 @@ func TestClusterSource(t *testing.T) {
 		case state.ConsecutiveFailures == 0:
 			seen.add("up")
 		default:
-			if seen.add("down"); time.Since(state.LastProbeSuccessTime) > grace {
+			seen.add("down")
+			if time.Since(state.LastProbeSuccessTime) > grace {
 				seen.add("grace is over")
 			}
 		}

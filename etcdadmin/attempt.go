@@ -59,7 +59,8 @@ func (c *attempt) run(ctx context.Context, step func(Report) error) error {
 			break
 		}
 		c.outdated = false
-		if err = c.once(ctx, step); err == nil || !c.outdated {
+		err = c.once(ctx, step)
+		if err == nil || !c.outdated {
 			break
 		}
 	}
@@ -122,7 +123,8 @@ func (c *attempt) send(ctx context.Context, via *Member, request func(context.Co
 }
 
 // clientOf is the last step before a request. It fails if ctx has ended, as when
-// a silent member has used up the time, since afterwards that leaves doubt.
+// a silent member has used up the time. At this point it is certain that nothing
+// was sent, whereas a request that fails for the same reason has an unknown outcome.
 func (c *attempt) clientOf(ctx context.Context, m *Member) (*etcdpool.EtcdClient, error) {
 	client, err := c.admin.pool.EtcdMember(ctx, c.key, m.Node)
 	switch {
@@ -163,7 +165,7 @@ func (c *attempt) explain(err error) error {
 	return c.unknown(err)
 }
 
-// again asks for another reading, and is the error if there are none left.
+// again asks run for another reading. The caller gets its error if no reading is left.
 func (c *attempt) again(cause error) error {
 	c.outdated = true
 	return c.notYet(cause)

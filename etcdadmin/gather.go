@@ -89,7 +89,7 @@ func (a *Admin) gather(ctx context.Context, key types.NamespacedName, nodes []st
 	p.calls.Wait()
 
 	missed := p.markLate(ended)
-	if ctx.Err() == nil { // A caller in a hurry says nothing about the members.
+	if ctx.Err() == nil { // If the caller gave up early, the members were not to blame.
 		a.laggards.set(key, missed)
 	}
 	p.identify()
@@ -113,10 +113,11 @@ func (p *pass) recall(nodes []string, missed map[string]time.Time) {
 // confirm gets the linearizable list, which proves a quorum even if most
 // members are out of our reach.
 func (p *pass) confirm(ctx context.Context) {
-	var client *etcdpool.EtcdClient
-	if client, p.confirmedErr = p.pool.Etcd(ctx, p.key); p.confirmedErr == nil {
-		p.confirmed, p.confirmedErr = client.MemberList(clientv3.WithRequireLeader(ctx))
+	client, err := p.pool.Etcd(ctx, p.key)
+	if err == nil {
+		p.confirmed, err = client.MemberList(clientv3.WithRequireLeader(ctx))
 	}
+	p.confirmedErr = err
 	p.done <- finished{kind: confirmCall}
 }
 
@@ -226,7 +227,8 @@ func (p *pass) markLate(ended time.Time) map[string]time.Time {
 		if missed == nil {
 			missed = map[string]time.Time{}
 		}
-		if missed[n.name] = progress.missed; progress.missed.IsZero() {
+		missed[n.name] = progress.missed
+		if progress.missed.IsZero() {
 			missed[n.name] = ended
 		}
 	}

@@ -77,7 +77,8 @@ func TestStoppedMembersAreUnhealthyUntilNobodyCanList(t *testing.T) {
 
 	e.Member(2).Stop()
 	testutil.Eventually(t, "all members refuse", func() error {
-		if r, err = admin.Inspect(t.Context(), key); summary(r) != "cp-1=Unhealthy cp-2=Unhealthy cp-3=Unhealthy" {
+		r, err = admin.Inspect(t.Context(), key)
+		if summary(r) != "cp-1=Unhealthy cp-2=Unhealthy cp-3=Unhealthy" {
 			return errors.New(summary(r))
 		}
 		return nil

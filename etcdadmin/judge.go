@@ -48,7 +48,8 @@ func judge(f *findings, named func(member, node string) bool) (Report, bool) {
 	for i := range j.Members {
 		m := &j.Members[i]
 		m.describe(j.on[i])
-		if m.Health, m.Cause = j.health(m, j.on[i]); m.Health == Healthy && !m.Learner {
+		m.Health, m.Cause = j.health(m, j.on[i])
+		if m.Health == Healthy && !m.Learner {
 			healthy++
 		}
 	}
@@ -103,7 +104,8 @@ func (j *judgement) describeNodes() {
 	for i := range j.nodes {
 		n := &j.nodes[i]
 		m := Member{ID: n.id, Learner: n.status != nil && n.status.IsLearner, Cause: cmp.Or(n.statusErr, errNoList)}
-		if m.describe(n); refused(n.statusErr) {
+		m.describe(n)
+		if refused(n.statusErr) {
 			m.Health = Unhealthy
 		}
 		j.Members = append(j.Members, m)

@@ -8,7 +8,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	etcdtypes "go.etcd.io/etcd/client/pkg/v3/types"
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
@@ -203,8 +202,8 @@ func (c *attempt) confirmGone(ctx context.Context, via *Member, id uint64) error
 		return c.unknown(err)
 	}
 	for pause := firstPause; ; pause *= 2 {
-		var list *clientv3.MemberListResponse
-		if list, err = client.MemberList(ctx); err == nil {
+		list, err := client.MemberList(ctx)
+		if err == nil {
 			if err := c.sameCluster(list.Header.GetClusterId()); err != nil {
 				return c.unknown(err)
 			}

@@ -204,7 +204,8 @@ func TestChangeStopsIfTheClusterIsReplaced(t *testing.T) {
 		return nil
 	}
 	err := admin.Remove(t.Context(), key, id)
-	if wantA[*etcdadmin.UnsafeError](t, err); !strings.Contains(err.Error(), "ID went from") {
+	wantA[*etcdadmin.UnsafeError](t, err)
+	if !strings.Contains(err.Error(), "ID went from") {
 		t.Errorf("got %v", err)
 	}
 	t.Log("a new call takes the new cluster as it is")
@@ -256,7 +257,8 @@ func TestEtcdsOwnGuardIsNotYet(t *testing.T) {
 
 	remove := func() error { return admin.Remove(t.Context(), key, e.Member(2).ID()) }
 	err := remove()
-	if wantA[*etcdadmin.NotYetError](t, err); !errors.Is(err, rpctypes.ErrUnhealthy) {
+	wantA[*etcdadmin.NotYetError](t, err)
+	if !errors.Is(err, rpctypes.ErrUnhealthy) {
 		t.Errorf("got %v", err)
 	}
 	testutil.Eventually(t, "the guard lifts", remove)
@@ -302,7 +304,8 @@ func TestLearnerThatComesFirstIsPromotedThroughAVoter(t *testing.T) {
 	testutil.NoError(t, err)
 	testutil.NoError(t, learner.Start(ctx))
 	testutil.Eventually(t, "the promotion", func() error {
-		if err = admin.Promote(ctx, key, id); err != nil {
+		err = admin.Promote(ctx, key, id)
+		if err != nil {
 			wantA[*etcdadmin.NotYetError](t, err)
 		}
 		return err

@@ -57,7 +57,8 @@ const allHealthy = "cp-1=Healthy cp-2=Healthy cp-3=Healthy quorum+1"
 func await(t *testing.T, admin *etcdadmin.Admin, want string) (report etcdadmin.Report) {
 	t.Helper()
 	testutil.Eventually(t, want, func() (err error) {
-		if report, err = admin.Inspect(t.Context(), key); err == nil && summary(report) != want {
+		report, err = admin.Inspect(t.Context(), key)
+		if err == nil && summary(report) != want {
 			err = fmt.Errorf("got %s: %+v", summary(report), report)
 		}
 		return err

@@ -55,7 +55,8 @@ func TestScalingAndReplacingEveryMemberLosesNoWrite(t *testing.T) {
 		t.Helper()
 		var err error
 		testutil.Eventually(t, "the change is due", func() error {
-			if err = change(); isA[*etcdadmin.NotYetError](err) {
+			err = change()
+			if isA[*etcdadmin.NotYetError](err) {
 				return err
 			}
 			return nil

@@ -165,7 +165,8 @@ func (c snapshotCopier) copy(w io.Writer, stream io.Reader, expected int64) (wri
 		n, readErr := stream.Read(buffer[held:])
 		if n > 0 {
 			took, err := w.Write(buffer[held : held+n])
-			if written += int64(took); err == nil && took < n {
+			written += int64(took)
+			if err == nil && took < n {
 				err = io.ErrShortWrite
 			}
 			if err != nil {

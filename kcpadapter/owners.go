@@ -86,7 +86,8 @@ func (o *owners) run(ctx context.Context, log logr.Logger) {
 		log.Error(err, "Cannot watch the clusters' owners, and will keep trying: is their kind installed?", "kind", o.kind)
 	}
 	for delay := ownerRetry; err != nil; delay = min(2*delay, 10*ownerRetry) {
-		if task.Pause(ctx, delay, nil); ctx.Err() != nil {
+		task.Pause(ctx, delay, nil)
+		if ctx.Err() != nil {
 			return
 		}
 		registration, err = o.register(ctx)
@@ -191,13 +192,15 @@ func (o *owners) profileFor(ctx context.Context, key types.NamespacedName) (etcd
 func (o *owners) admit(ctx context.Context, key types.NamespacedName) (err error) {
 	s := o.standing(key)
 	if !s.listed {
-		if s, err = o.readLive(ctx, key); err != nil {
+		s, err = o.readLive(ctx, key)
+		if err != nil {
 			return err
 		}
 	}
 	switch {
 	case s == standing{}:
-		// If an owner appears just now, the pool ends the cluster that was connected for it.
+		// The reason Closed makes the pool end the cluster. If an owner has appeared
+		// meanwhile, that undoes its Connect, so connect again a little later.
 		time.AfterFunc(ownerRetry, func() { o.connect(key) })
 		return remoteerr.New(remoteerr.APIServer, remoteerr.Closed, fmt.Errorf("the %s that owns it is gone", o.kind))
 	case s.refusal == remoteerr.NotManaged:

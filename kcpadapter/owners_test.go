@@ -246,11 +246,13 @@ func TestOwnerIsReadLiveBeforeTheManagerStarts(t *testing.T) {
 			r.wantReason("")
 			kept := testutil.Must(r.pool.Clientset(t.Context(), r.Key))
 
-			if r.deleteOwner(); replaced {
+			r.deleteOwner()
+			if replaced {
 				r.createOwner(true)
 			}
 			stop := r.start()
-			if r.awaitClosed(kept); replaced {
+			r.awaitClosed(kept)
+			if replaced {
 				r.awaitState(etcdpool.StateConnected)
 			}
 			stop()

@@ -82,7 +82,8 @@ func NewPool(mgr manager.Manager, options Options) (*etcdpool.Pool, error) {
 	var life *owners
 	if options.Owner != nil {
 		var err error
-		if life, err = newOwners(mgr, options); err != nil {
+		life, err = newOwners(mgr, options)
+		if err != nil {
 			return nil, fmt.Errorf("kcpadapter: %w", err)
 		}
 		poolOptions.ProfileFor = life.profileFor

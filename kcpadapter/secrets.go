@@ -126,15 +126,23 @@ func keepIdentity(obj any) (any, error) {
 
 func (w *secretWatch) watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 	events, err := w.secrets.Watch(ctx, options)
-	if err == nil && w.failing.Swap(false) {
+	if err != nil {
+		return events, err
+	}
+	wasFailing := w.failing.Swap(false)
+	if wasFailing {
 		w.log.Info("Watching Secrets again")
 	}
-	return events, err
+	return events, nil
 }
 
 // failed logs the first of a run of failures. The informer backs off and retries.
 func (w *secretWatch) failed(ctx context.Context, err error) {
-	if ctx.Err() != nil || apierrors.IsResourceExpired(err) || w.failing.Swap(true) {
+	if ctx.Err() != nil || apierrors.IsResourceExpired(err) {
+		return
+	}
+	wasFailing := w.failing.Swap(true)
+	if wasFailing {
 		return
 	}
 	details := []any{"cause", err.Error()}

@@ -121,7 +121,8 @@ func TestWatchFollowsItsClusterAndItsController(t *testing.T) {
 	r.createConfigMap(r.ID)
 	var made, freed atomic.Int32
 	w := r.watcher(func(cluster types.NamespacedName) configMapHandler {
-		if made.Add(1); cluster != r.Key {
+		made.Add(1)
+		if cluster != r.Key {
 			t.Errorf("a handler for %s, want %s", cluster, r.Key)
 		}
 		h := &struct{ configMapHandler }{describe(cluster)}

@@ -57,7 +57,8 @@ func (w *wrapper[request]) count(req request) (attempts int, due bool) {
 	defer w.mu.Unlock()
 	o := w.outages[req]
 	o.attempts++
-	if due = o.attempts == 1 || time.Since(o.logged) >= reminderInterval; due {
+	due = o.attempts == 1 || time.Since(o.logged) >= reminderInterval
+	if due {
 		o.logged = time.Now()
 	}
 	w.outages[req] = o

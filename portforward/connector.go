@@ -60,13 +60,15 @@ func (c *connector) negotiate(a *attempt, conn net.Conn, proxyURL *url.URL, req 
 	var err error
 	if proxyURL != nil {
 		a.enter("asking the proxy " + hostPort(proxyURL) + " for " + hostPort(req.URL))
-		if conn, err = c.throughProxy(conn, proxyURL, hostPort(req.URL)); err != nil {
+		conn, err = c.throughProxy(conn, proxyURL, hostPort(req.URL))
+		if err != nil {
 			return nil, err
 		}
 	}
 	if req.URL.Scheme == "https" {
 		a.enter("TLS handshake with " + hostPort(req.URL))
-		if conn, err = c.secure(conn, req.URL); err != nil {
+		conn, err = c.secure(conn, req.URL)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -99,7 +99,8 @@ func (d *Dialer) Dial(ctx context.Context, pod types.NamespacedName, port int) (
 	conn, err := d.try(ctx, first, to)
 	if declined(err) {
 		firstErr := err
-		if conn, err = d.try(ctx, second, to); err == nil {
+		conn, err = d.try(ctx, second, to)
+		if err == nil {
 			d.preferSPDY.Store(!spdyFirst)
 		} else if declined(err) {
 			err = bothDeclined(firstErr, err)

@@ -203,7 +203,8 @@ func FuzzFraming(f *testing.F) {
 		rest := wire
 		for _, b := range data {
 			var found bool
-			if _, rest, found = bytes.Cut(rest, []byte{b}); !found {
+			_, rest, found = bytes.Cut(rest, []byte{b})
+			if !found {
 				t.Fatalf("read %q, which was not sent", data)
 			}
 		}

@@ -49,7 +49,8 @@ func (spdyProtocol) upgrade(conn net.Conn, req *http.Request, port int) (*http.R
 		return resp, nil, nil
 	}
 	s := &spdyStream{conn: conn, port: port}
-	if s.framer, err = spdy.NewFramer(&s.pending, reader); err != nil {
+	s.framer, err = spdy.NewFramer(&s.pending, reader)
+	if err != nil {
 		return nil, nil, err
 	}
 	return resp, s, nil

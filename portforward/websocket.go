@@ -104,7 +104,8 @@ func (s *webSocketStream) receive(w io.Writer) error {
 	for {
 		_, message, err := s.ws.NextReader()
 		if err == nil {
-			if err = s.dispatch(message, w); err == io.EOF { //nolint:errorlint // The message's end.
+			err = s.dispatch(message, w)
+			if err == io.EOF { //nolint:errorlint // A bare io.EOF is the end of one message.
 				continue
 			}
 		}

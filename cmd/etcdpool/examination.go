@@ -119,7 +119,8 @@ func (e *examination) tcp(ctx context.Context) (string, *finding) {
 }
 
 func (e *examination) tls(ctx context.Context) (string, *finding) {
-	switch e.clientset, e.apiErr = e.Clientset(ctx, e.key); {
+	e.clientset, e.apiErr = e.Clientset(ctx, e.key)
+	switch {
 	case failedWith(e.apiErr, remoteerr.Untrusted):
 		return "", broken(e.apiErr, "Put the API server's current CA in the kubeconfig, or set tls-server-name to a name in its certificate.")
 	case e.apiErr != nil && !failedWith(e.apiErr, remoteerr.Unauthorized):
@@ -161,7 +162,8 @@ func (e *examination) rbac(ctx context.Context) (string, *finding) {
 
 func (e *examination) pods(ctx context.Context) (string, *finding) {
 	var err error
-	if e.nodes, err = e.EtcdNodes(ctx, e.key); err == nil && len(e.nodes) == 0 {
+	e.nodes, err = e.EtcdNodes(ctx, e.key)
+	if err == nil && len(e.nodes) == 0 {
 		err = errors.New("no pod in kube-system matches the selector")
 	}
 	if err != nil {

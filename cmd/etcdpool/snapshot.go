@@ -37,7 +37,8 @@ complete and its checksum has been verified.`,
 			return t.with(command.Context(), args[0], func(f *fleet, key types.NamespacedName) error {
 				bar := newProgressBar(command.ErrOrStderr())
 				result, err := f.save(command.Context(), key, args[1], force, bar.show)
-				if bar.clear(); err != nil {
+				bar.clear()
+				if err != nil {
 					return err
 				}
 				if !result.Linearizable {

@@ -101,7 +101,8 @@ func printStatus(w io.Writer, summaries []clusterSummary, output string, single 
 	switch {
 	case output != "":
 		data, err := json.MarshalIndent(map[string][]clusterSummary{"clusters": summaries}, "", "  ")
-		if data = append(data, '\n'); err == nil && output == "yaml" {
+		data = append(data, '\n')
+		if err == nil && output == "yaml" {
 			data, err = yaml.JSONToYAML(data)
 		}
 		if err != nil {
@@ -160,7 +161,8 @@ func printFleet(out *bytes.Buffer, summaries []clusterSummary) {
 			if m.Health == etcdadmin.Healthy.String() {
 				healthy++
 			}
-			if members = fmt.Sprintf("%d/%d", healthy, len(s.Members)); m.Role == "leader" {
+			members = fmt.Sprintf("%d/%d", healthy, len(s.Members))
+			if m.Role == "leader" {
 				leader = m.label()
 			}
 		}

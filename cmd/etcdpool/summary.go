@@ -73,7 +73,8 @@ func summarise(key types.NamespacedName, report etcdadmin.Report, err error) clu
 	for _, disagreement := range report.Disagreements {
 		problem(disagreement.Message)
 	}
-	if s.Health = "Healthy"; len(s.Problems) > 0 {
+	s.Health = "Healthy"
+	if len(s.Problems) > 0 {
 		s.Health, s.code = "Unhealthy", exitUnhealthy
 	}
 	return s

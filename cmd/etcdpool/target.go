@@ -67,13 +67,15 @@ func (t *target) open() (*fleet, error) {
 		config.Timeout = time.Minute
 	}
 	f := &fleet{}
-	if f.namespace, _, err = t.kube.ToRawKubeConfigLoader().Namespace(); err != nil {
+	f.namespace, _, err = t.kube.ToRawKubeConfigLoader().Namespace()
+	if err != nil {
 		return nil, err
 	}
 	// Discovery takes no context, so an interrupt could not end it.
 	mapper := meta.NewDefaultRESTMapper(nil)
 	mapper.Add(corev1.SchemeGroupVersion.WithKind("Secret"), meta.RESTScopeNamespace)
-	if f.management, err = client.New(config, client.Options{Mapper: mapper}); err != nil {
+	f.management, err = client.New(config, client.Options{Mapper: mapper})
+	if err != nil {
 		return nil, err
 	}
 	f.options = etcdpool.Options{Credentials: kubeconfig.Secrets{Reader: f.management}, Profile: profile, DialTimeout: t.dialTimeout}
