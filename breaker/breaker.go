@@ -12,11 +12,8 @@ import (
 	"errors"
 	"math"
 	"math/rand/v2"
-	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/sony/gobreaker/v2"
 
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -55,25 +52,10 @@ func positiveOr[T int | time.Duration](value, fallback T) T {
 type Breaker struct {
 	options Options
 	onTrip  func()
-
-	// counter holds the streak while the breaker is closed. gobreaker can be
-	// neither forced open nor reset, so Reset swaps in a new one; results of
-	// calls that began before then go to the old one and are lost, as they
-	// should be.
-	counter atomic.Pointer[counter]
-	open    atomic.Pointer[opening] // nil while closed
-
-	mu sync.Mutex // serialises opening and closing
-}
-
-type counter = gobreaker.TwoStepCircuitBreaker[struct{}]
-
-// opening is the immutable record of the latest trip.
-type opening struct {
-	cause    *remoteerr.RemoteClusterConnectionError
-	failures int // in a row, trials included
-	trials   int
-	retryAt  time.Time
+	// gobreaker v2.4.0 can be neither forced open nor reset, so Trip and Reset
+	// swap in another circuit. Calls that began earlier report to the old one,
+	// where their results change nothing.
+	circuit atomic.Pointer[circuit]
 }
 
 // New returns a closed breaker. It calls onTrip, which may be nil, when it
@@ -81,17 +63,8 @@ type opening struct {
 // again, bypassing caches. onTrip runs under no lock and must not block.
 func New(options Options, onTrip func()) *Breaker {
 	b := &Breaker{options: options, onTrip: onTrip}
-	b.counter.Store(b.newCounter())
+	b.Reset()
 	return b
-}
-
-func (b *Breaker) newCounter() *counter {
-	limit := positiveOr(b.options.Failures, 3)
-	return gobreaker.NewTwoStepCircuitBreaker[struct{}](gobreaker.Settings{
-		Timeout:     100 * 365 * 24 * time.Hour, // never half-open
-		ReadyToTrip: func(c gobreaker.Counts) bool { return int(c.ConsecutiveFailures) >= limit },
-		IsExcluded:  func(err error) bool { return err != nil && !errors.Is(err, remoteerr.ErrConnection) },
-	})
 }
 
 // Allow asks to make a call. If the breaker is open it returns the error of
@@ -99,46 +72,52 @@ func (b *Breaker) newCounter() *counter {
 // answered, whatever it said; a connection error to count a failure; any other
 // error to count nothing.
 func (b *Breaker) Allow() (done func(error), err error) {
-	if refusal := b.Err(); refusal != nil {
-		return nil, refusal
-	}
-	c := b.counter.Load()
+	c := b.circuit.Load()
 	count, err := c.Allow()
 	if err != nil {
-		// Another call's failure is opening the breaker at this moment.
-		return func(error) {}, nil //nolint:nilerr // The call goes ahead uncounted.
+		return nil, b.refusal(c.trip)
 	}
 	return func(outcome error) {
-		count(outcome)
-		if cause, failed := remoteerr.Find(outcome); failed && c.State() == gobreaker.StateOpen {
-			b.trip(cause, c)
+		cause := connectionError(outcome)
+		if cause == nil {
+			count(outcome)
+			return
+		}
+		failed := &failure{cause: cause}
+		count(failed)
+		if trip := c.tripped(); trip != nil && trip.failure == failed && b.circuit.Load() == c {
+			b.announceTrip()
 		}
 	}, nil
 }
 
+// connectionError returns the connection error that an outcome stands for, or nil.
+func connectionError(outcome error) *remoteerr.RemoteClusterConnectionError {
+	if found, ok := remoteerr.Find(outcome); ok {
+		return found
+	}
+	if errors.Is(outcome, remoteerr.ErrConnection) {
+		return remoteerr.New(remoteerr.APIServer, remoteerr.Classify(outcome), outcome)
+	}
+	return nil
+}
+
 // Trip opens the breaker at once. If it is open already, Trip records a failed
 // trial and lengthens the backoff.
-func (b *Breaker) Trip(cause *remoteerr.RemoteClusterConnectionError) { b.trip(cause, nil) }
-
-// trip opens the breaker on behalf of a counter, or of the owner if that is nil.
-func (b *Breaker) trip(cause *remoteerr.RemoteClusterConnectionError, by *counter) {
-	b.mu.Lock()
-	last := b.open.Load()
-	if by != nil && (last != nil || by != b.counter.Load()) {
-		b.mu.Unlock()
-		return
+func (b *Breaker) Trip(cause *remoteerr.RemoteClusterConnectionError) {
+	if cause == nil {
+		cause = remoteerr.New(remoteerr.APIServer, remoteerr.Unreachable, errors.New("the breaker was tripped"))
 	}
-	next := &opening{cause: cause, failures: b.Failures() + 1, trials: 1}
-	switch {
-	case by != nil:
-		next.failures = positiveOr(b.options.Failures, 3)
-	case last != nil:
-		next.trials += last.trials
+	for {
+		old := b.circuit.Load()
+		if b.circuit.CompareAndSwap(old, old.trippedBy(cause, b.options)) {
+			break
+		}
 	}
-	next.retryAt = time.Now().Add(b.options.Backoff(next.trials))
-	b.open.Store(next)
-	b.mu.Unlock()
+	b.announceTrip()
+}
 
+func (b *Breaker) announceTrip() {
 	if b.onTrip != nil {
 		b.onTrip()
 	}
@@ -146,41 +125,36 @@ func (b *Breaker) trip(cause *remoteerr.RemoteClusterConnectionError, by *counte
 
 // Reset closes the breaker and forgets all failures.
 func (b *Breaker) Reset() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.counter.Store(b.newCounter())
-	b.open.Store(nil)
+	b.circuit.Store(newCircuit(b.options, positiveOr(b.options.Failures, 3), history{}))
 }
 
 // Err returns nil while the breaker is closed. Otherwise it returns a copy of
 // the last failure, with BreakerOpen set and RetryAfter reaching to the next
 // trial.
 func (b *Breaker) Err() *remoteerr.RemoteClusterConnectionError {
-	open := b.open.Load()
-	if open == nil {
-		return nil
+	if trip := b.circuit.Load().tripped(); trip != nil {
+		return b.refusal(trip)
 	}
-	refusal := *open.cause
+	return nil
+}
+
+func (b *Breaker) refusal(trip *trip) *remoteerr.RemoteClusterConnectionError {
+	refusal := *trip.failure.cause
 	refusal.BreakerOpen, refusal.MaybeSent = true, false
 	// A trial that is due or under way leaves no time to report, and a caller
 	// that came back at once would spin.
-	refusal.RetryAfter = max(time.Until(open.retryAt), b.options.Backoff(1))
+	refusal.RetryAfter = max(time.Until(trip.retryAt), b.options.Backoff(1))
 	return &refusal
 }
 
 // RetryAt returns when the owner should make its next trial, or the zero time
 // while the breaker is closed.
 func (b *Breaker) RetryAt() time.Time {
-	if open := b.open.Load(); open != nil {
-		return open.retryAt
+	if trip := b.circuit.Load().tripped(); trip != nil {
+		return trip.retryAt
 	}
 	return time.Time{}
 }
 
 // Failures returns the number of failures since the last success.
-func (b *Breaker) Failures() int {
-	if open := b.open.Load(); open != nil {
-		return open.failures
-	}
-	return int(b.counter.Load().Counts().ConsecutiveFailures)
-}
+func (b *Breaker) Failures() int { return b.circuit.Load().history().failures }

@@ -194,3 +194,24 @@ func TestBackoffIsJitteredWithinItsBounds(t *testing.T) {
 		})
 	}
 }
+
+func TestAnErrorThatOnlyMatchesErrConnectionOpensItToo(t *testing.T) {
+	trips := 0
+	b := breaker.New(breaker.Options{}, func() { trips++ })
+	outcome := fmt.Errorf("dialling: %w", remoteerr.ErrConnection)
+	for range 3 {
+		begin(t, b)(outcome)
+	}
+	_, err := b.Allow()
+	if refusal, ok := remoteerr.Find(err); !ok || !refusal.BreakerOpen || !errors.Is(err, outcome) || trips != 1 {
+		t.Errorf("Allow = %v after %d trips, want a refusal that holds the last failure, after one", err, trips)
+	}
+}
+
+func TestATripNeedsNoCause(t *testing.T) {
+	b := breaker.New(breaker.Options{}, nil)
+	b.Trip(nil)
+	if refusal := b.Err(); refusal == nil || refusal.Reason != remoteerr.Unreachable {
+		t.Errorf("Err = %v, want Unreachable", refusal)
+	}
+}
