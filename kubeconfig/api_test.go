@@ -245,6 +245,21 @@ func TestBadKubeconfigsAreExplained(t *testing.T) {
 	}
 }
 
+func TestASyntaxErrorGivesItsLine(t *testing.T) {
+	good := config(server, token)
+	for name, tc := range map[string]struct{ text, line string }{
+		"tab":                {"a:\n\tb: " + canary, "2"},
+		"code fence":         {good + "```", "10"},
+		"non-breaking space": {strings.Replace(good, "kind: ", "kind:\u00a0", 1), "2"},
+		"open quote":         {good + `a: "` + canary, "10"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			_, err := apiLoader(tc.text).API(t.Context(), nil)
+			wantFailure(t, err, remoteerr.APIServer, remoteerr.CredentialsInvalid, false, "not valid YAML or JSON near line "+tc.line+";")
+		})
+	}
+}
+
 func TestAPIExpiries(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ca := issue("ca", nil, asCA)

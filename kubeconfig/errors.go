@@ -11,9 +11,8 @@ import (
 )
 
 var (
-	errNoKey       = errors.New("the Secret has no such key")
-	errEmpty       = errors.New("the value is empty")
-	errBase64Twice = errors.New("it is still base64, so it was encoded twice; encode it only once (a Secret's stringData takes plain text)")
+	errNoKey = errors.New("the Secret has no such key")
+	errEmpty = errors.New("the value is empty")
 )
 
 func (l *load) fail(reason remoteerr.Reason, cause error) error {

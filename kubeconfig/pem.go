@@ -21,7 +21,7 @@ const (
 // pemBlocks returns all blocks in text. pem.Decode passes over a damaged block
 // in silence, which would drop a CA from a bundle, so the markers are counted.
 func pemBlocks(text string) ([]*pem.Block, error) {
-	var rest []byte
+	var trimmed []byte
 	var begins, ends int
 	// Files that lack a final newline run together when they are joined.
 	for line := range strings.Lines(strings.ReplaceAll(text, "-----"+pemBegin, "-----\n"+pemBegin)) {
@@ -32,26 +32,19 @@ func pemBlocks(text string) ([]*pem.Block, error) {
 		case strings.HasPrefix(line, pemEnd):
 			ends++
 		}
-		rest = append(append(rest, line...), '\n')
+		trimmed = append(append(trimmed, line...), '\n')
 	}
 	var blocks []*pem.Block
-	for {
-		var block *pem.Block
-		if block, rest = pem.Decode(rest); block == nil {
-			break
-		}
+	for block, rest := pem.Decode(trimmed); block != nil; block, rest = pem.Decode(rest) {
 		blocks = append(blocks, block)
 	}
-	switch {
-	case len(blocks) != max(begins, ends):
+	if len(blocks) != max(begins, ends) {
 		return nil, errors.New("a PEM block is damaged, cut short or has lost its line breaks; store the whole file again")
-	case len(blocks) > 0:
-		return blocks, nil
-	case base64Of(text, pemBegin):
-		return nil, errBase64Twice
-	default:
-		return nil, errors.New("it holds no PEM block; store the file's content in PEM form, not DER, PKCS #12 or a path")
 	}
+	if len(blocks) == 0 {
+		return nil, errors.New("it holds no PEM block; store the file's content in PEM form, not DER, PKCS #12 or a path, and check that it is not base64-encoded twice")
+	}
+	return blocks, nil
 }
 
 // parseCertificates returns the distinct certificates in text, at least one.

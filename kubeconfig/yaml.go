@@ -1,6 +1,8 @@
 package kubeconfig
 
 import (
+	"encoding/base64"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -15,9 +17,6 @@ import (
 // parseKubeconfig only parses: it opens no file. The parsers' errors quote
 // their input, credentials included, so their text is never passed on.
 func parseKubeconfig(text string) (*clientcmdapi.Config, error) {
-	if base64Of(text, "clusters") {
-		return nil, errBase64Twice
-	}
 	if err := checkYAML(text); err != nil {
 		return nil, err
 	}
@@ -25,21 +24,22 @@ func parseKubeconfig(text string) (*clientcmdapi.Config, error) {
 	if err == nil {
 		return config, nil
 	}
-	switch message := err.Error(); {
-	case strings.Contains(message, "duplicate name"):
-		return nil, errors.New("two clusters, users, contexts or extensions have the same name; remove or rename one")
-	case strings.Contains(message, "illegal base64"):
+	switch {
+	case errors.As(err, new(base64.CorruptInputError)):
 		return nil, errors.New("certificate-authority-data, client-certificate-data or client-key-data is not valid base64; give the base64 of the PEM file, on one line")
-	case strings.Contains(message, "cannot unmarshal"):
+	case errors.As(err, new(*json.UnmarshalTypeError)):
 		return nil, errors.New("a field has the wrong type; check the indentation, and quote names and tokens that look like numbers or booleans")
+	case strings.Contains(err.Error(), "duplicate name"): // client-go v0.36 has no type for this error.
+		return nil, errors.New("two clusters, users, contexts or extensions have the same name; remove or rename one")
 	default:
 		return nil, errNotKubeconfig
 	}
 }
 
 var (
-	errNotKubeconfig = errors.New("it is not a kubeconfig (apiVersion v1, kind Config); store the output of `kubectl config view --minify --flatten`")
-	yamlLine         = regexp.MustCompile(`^yaml: (line \d+):`)
+	errNotKubeconfig = errors.New("it is not a kubeconfig (apiVersion v1, kind Config); store the output of `kubectl config view --minify --flatten`, and check that it is not base64-encoded twice")
+	// The YAML library gives the line of a syntax error only in the error's text.
+	yamlLine = regexp.MustCompile(`^yaml: (line \d+):`)
 )
 
 // checkYAML refuses what clientcmd would expand without limit, or would read
@@ -57,7 +57,7 @@ func checkYAML(text string) error {
 			if match := yamlLine.FindStringSubmatch(err.Error()); match != nil {
 				where = " near " + match[1]
 			}
-			return fmt.Errorf("it is not valid YAML or JSON%s; %s", where, syntaxRemedy(text))
+			return fmt.Errorf("it is not valid YAML or JSON%s; correct the syntax, with plain spaces (not tabs or non-breaking ones) and no Markdown code fence", where)
 		case len(doc.Content) == 0 || doc.Content[0].Tag == "!!null":
 			continue
 		case !first:
@@ -72,20 +72,6 @@ func checkYAML(text string) error {
 	}
 }
 
-// syntaxRemedy names what pasting leaves behind and the eye does not catch.
-func syntaxRemedy(text string) string {
-	switch {
-	case strings.Contains(text, "```"):
-		return "remove the Markdown code fence"
-	case strings.Contains(text, "\u00a0"):
-		return "replace the non-breaking spaces with plain ones"
-	case strings.Contains(text, "\n\t") && !strings.HasPrefix(text, "{"):
-		return "indent with spaces, not tabs"
-	default:
-		return "correct the syntax, or store the file again"
-	}
-}
-
 const (
 	maxExpanded = 2 * maxValue
 	maxDepth    = 64
@@ -95,7 +81,8 @@ const (
 // checkNode walks the tree as if aliases were expanded. The YAML library's own
 // guard counts nodes, and so misses many aliases of one long string.
 func checkNode(node *yaml.Node, depth int, budget *int) error {
-	if *budget -= nodeCost + len(node.Value); *budget < 0 || depth > maxDepth {
+	*budget -= nodeCost + len(node.Value)
+	if *budget < 0 || depth > maxDepth {
 		return errors.New("the YAML expands too far or nests too deeply; store one cluster's kubeconfig, without aliases")
 	}
 	if node.Alias != nil {
