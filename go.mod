@@ -125,4 +125,5 @@ require (
 	golang.org/x/time v0.14.0
 	k8s.io/cli-runtime v0.36.3
 	k8s.io/cri-streaming v0.36.3
+	pgregory.net/rapid v1.3.0
 )

@@ -1,0 +1,146 @@
+package state
+
+import (
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+)
+
+// Action is something for the driver to do. Those in this file are all there
+// are. Where one is Urgent, a caller may be waiting for it, and it goes ahead of
+// the pool's routine work.
+type Action interface{ action() }
+
+// BookRead asks for a turn in the pool's budget for reads that follow a
+// failure. Its result is [ReadBooked], with a time from NotBefore on.
+type BookRead struct {
+	ID        ID
+	NotBefore time.Time
+	// Again is set for a cluster that had a turn not long ago.
+	Again bool
+}
+
+// ReadProfile begins a refresh. Its result is [ProfileRead].
+type ReadProfile struct {
+	ID      ID
+	Trigger Trigger
+	Urgent  bool
+}
+
+// Load reads and parses one kind of credentials, as the latest profile says.
+type Load[T kubeconfig.API | kubeconfig.Etcd] struct {
+	ID ID
+	// Previous is to be returned if the content is the same.
+	Previous *T
+	// Live says to bypass caches.
+	Live   bool
+	Urgent bool
+}
+
+// LoadKubeconfig has the result [KubeconfigLoaded].
+type LoadKubeconfig struct{ Load[kubeconfig.API] }
+
+// LoadEtcd has the result [EtcdLoaded].
+type LoadEtcd struct{ Load[kubeconfig.Etcd] }
+
+// WatchPods follows a route's pods until it is cancelled. Its results are
+// [PodsListed] and [PodsFailed].
+type WatchPods struct {
+	ID    ID
+	Route PodRoute
+}
+
+// Dial opens a connection and makes one authenticated call on it. Its result is
+// [Dialled].
+type Dial struct {
+	ID          ID
+	Link        ID
+	Credentials Credentials
+	Urgent      bool
+}
+
+// Probe makes one small call on a connection. Its result is [Probed].
+type Probe struct{ ID, Connection ID }
+
+// Serve gives a link's callers a connection.
+type Serve struct{ Link, Connection ID }
+
+// SwapToken has a connection go on with the token of another, which is closed next.
+type SwapToken struct{ Connection, From ID }
+
+// Drain closes a connection once the calls on it have ended. Its result is [Drained].
+type Drain struct{ ID ID }
+
+// Cancel ends a job at once. For a dial, that includes any connection that it
+// has opened or still opens. Calls on a connection fail with Cause.
+type Cancel struct {
+	ID    ID
+	Cause *Error
+}
+
+// Trip opens a link's breaker, or lengthens its backoff. [Tripped] must follow.
+type Trip struct {
+	Link  ID
+	Cause *Error
+}
+
+// ResetBreaker closes a link's breaker.
+type ResetBreaker struct{ Link ID }
+
+// CountSuccess ends the streak of failures in a link's breaker.
+type CountSuccess struct{ Link ID }
+
+// Answer gives a waiter its verdict.
+type Answer struct {
+	Waiter  Waiter
+	Verdict Verdict
+}
+
+// CloseTunnels closes the tunnels that callers have opened to pods.
+type CloseTunnels struct{ Cause *Error }
+
+// EndAPIHistory makes all that was listed or discovered through the API server void.
+type EndAPIHistory struct{}
+
+// EndEtcdHistory ends callers' watches and keep-alives with Cause.
+type EndEtcdHistory struct{ Cause *Error }
+
+// End stops the cluster, and with it this machine.
+type End struct {
+	Kind  Ending
+	Cause *Error
+}
+
+// Ending is why a cluster stops.
+type Ending int
+
+const (
+	// Idle means that nobody uses the cluster. The driver does not stop it if
+	// a caller has come since the last Tick.
+	Idle Ending = iota + 1
+	// Orphaned means that its Secrets are gone. As after Idle, its next use
+	// starts it again.
+	Orphaned
+	// Forgotten means that it stops for good.
+	Forgotten
+)
+
+func (BookRead) action()       {}
+func (ReadProfile) action()    {}
+func (LoadKubeconfig) action() {}
+func (LoadEtcd) action()       {}
+func (WatchPods) action()      {}
+func (Dial) action()           {}
+func (Probe) action()          {}
+func (Serve) action()          {}
+func (SwapToken) action()      {}
+func (Drain) action()          {}
+func (Cancel) action()         {}
+func (Trip) action()           {}
+func (ResetBreaker) action()   {}
+func (CountSuccess) action()   {}
+func (Answer) action()         {}
+func (CloseTunnels) action()   {}
+func (EndAPIHistory) action()  {}
+func (EndEtcdHistory) action() {}
+func (End) action()            {}

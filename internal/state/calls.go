@@ -1,0 +1,211 @@
+package state
+
+import (
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// This file decides what follows when a caller's call fails. It carries the
+// promise that a change is sent again only where the server cannot have acted.
+
+// maxAttempts bounds how often one call is sent to one server.
+const maxAttempts = 3
+
+// Next is what a caller does after a failed attempt.
+type Next int
+
+const (
+	// GiveUp returns the failure.
+	GiveUp Next = iota
+	// PassOn returns the server's response as an answer like any other.
+	PassOn
+	// Repeat sends the call again, on whichever connection serves by then.
+	Repeat
+	// RepeatAfterProbe and RepeatAfterTrial first let the machine find out what
+	// is wrong, and mend it if it can.
+	RepeatAfterProbe
+	RepeatAfterTrial
+	// RepeatIfTrialSupersedes repeats the call only on the verdict Superseded.
+	RepeatIfTrialSupersedes
+	// RepeatElsewhere sends the call to a voter that it has not been sent to.
+	RepeatElsewhere
+)
+
+// Attempt is how one attempt at a call has failed.
+type Attempt struct {
+	// Number counts from 1.
+	Number int
+	// Repeatable is set if sending the call twice does no more than sending it once.
+	Repeatable bool
+	// MaybeSent is set unless the server cannot have acted.
+	MaybeSent bool
+	// TimedOut is set if it has used up its time.
+	TimedOut bool
+	// Superseded is set if its connection no longer serves.
+	Superseded bool
+}
+
+func (a Attempt) mayHaveChangedSomething() bool { return a.MaybeSent && !a.Repeatable }
+
+// APIAttempt is an attempt at an API call that has had no answer, or a 401.
+type APIAttempt struct {
+	Attempt
+	// After401 is the verdict of the probe that follows a 401, and otherwise 0.
+	After401 Verdict
+}
+
+// Next says what follows.
+func (a APIAttempt) Next() Next {
+	switch {
+	case a.After401 == Passed:
+		// The same credentials work, so the 401 came from behind the API
+		// server: from a webhook, a kubelet or a proxied service.
+		return PassOn
+	case a.mayHaveChangedSomething(), a.TimedOut, a.Number >= maxAttempts:
+		return GiveUp
+	case a.Superseded, a.After401 == Superseded:
+		return Repeat
+	case a.After401 != 0, a.Number > 1:
+		return GiveUp
+	case a.MaybeSent:
+		return RepeatAfterProbe
+	default: // It needed a socket of its own, and got none.
+		return RepeatAfterTrial
+	}
+}
+
+// TunnelAttempt is an attempt to open a tunnel. A tunnel is a new socket to the
+// API server, so its failure may be the first sign that the credentials or the
+// address are stale.
+type TunnelAttempt struct {
+	Attempt
+	Reason remoteerr.Reason
+}
+
+// Next says what follows.
+func (a TunnelAttempt) Next() Next {
+	switch {
+	case a.Number >= maxAttempts:
+		return GiveUp
+	case a.Superseded:
+		return Repeat
+	case a.Reason == remoteerr.TunnelFailed: // The API server has answered.
+		return GiveUp
+	default:
+		return RepeatIfTrialSupersedes
+	}
+}
+
+// EtcdAnswer is the kind of error that a member has answered with.
+type EtcdAnswer int
+
+// The answers.
+const (
+	NoAnswer EtcdAnswer = iota
+	IsLearner
+	HasNoLeader
+	IsStopping
+	OtherAnswer
+)
+
+// EtcdAttempt is a failed attempt at an etcd call.
+type EtcdAttempt struct {
+	Attempt
+	Answer EtcdAnswer
+	// AnyVoter is set if the caller has not named a member.
+	AnyVoter bool
+	// OutOfTime is set if the attempts so far have used up the call's time.
+	OutOfTime bool
+}
+
+// Next says what follows.
+func (a EtcdAttempt) Next() Next {
+	switch {
+	case a.Answer == IsLearner && a.AnyVoter: // A learner refuses before it acts.
+		return RepeatElsewhere
+	case a.Answer == HasNoLeader, a.Answer == IsStopping:
+		if a.AnyVoter && a.Repeatable {
+			return RepeatElsewhere
+		}
+		return GiveUp
+	case a.Answer != NoAnswer, a.mayHaveChangedSomething(), a.OutOfTime:
+		return GiveUp
+	case a.Superseded && a.Number < maxAttempts: // The member may be fine, on a new connection.
+		return Repeat
+	case a.TimedOut && !a.Superseded, !a.AnyVoter:
+		return GiveUp
+	default:
+		return RepeatElsewhere
+	}
+}
+
+// StreamEnd is how an etcd watch or keep-alive has ended, while its caller
+// still wants it and its history lasts.
+type StreamEnd struct {
+	Answer   EtcdAnswer
+	AnyVoter bool
+	// WaitsForLeader is set unless the caller has asked to be told that there
+	// is no leader. HasLeader is [View.HasLeader].
+	WaitsForLeader, HasLeader bool
+}
+
+// Resumes reports whether the stream is opened again. If not, the caller gets
+// the member's answer.
+func (e StreamEnd) Resumes() bool {
+	switch e.Answer {
+	case NoAnswer:
+		return true
+	case IsLearner, IsStopping:
+		return e.AnyVoter
+	case HasNoLeader:
+		return e.AnyVoter && (e.WaitsForLeader || e.HasLeader)
+	default:
+		return false
+	}
+}
+
+// Unanswered is a call that has had no answer.
+type Unanswered struct {
+	// Cancelled is set if the caller has given up, and PastDeadline if its
+	// deadline has passed.
+	Cancelled, PastDeadline bool
+	Superseded              bool
+	// OthersAnswered is set if another call has had an answer since this one began.
+	OthersAnswered bool
+	// Defragmenting is set if it timed out during a defragmentation that we asked for.
+	Defragmenting bool
+}
+
+// Consequence is what an unanswered call means for its link.
+type Consequence int
+
+// The consequences.
+const (
+	Nothing Consequence = iota
+	ProbeOnly
+	CountAndProbe
+)
+
+// Consequence says whether the call counts against the breaker, and whether it
+// sets off a probe.
+func (u Unanswered) Consequence() Consequence {
+	switch {
+	case u.Cancelled, u.Defragmenting:
+		return Nothing
+	case u.Superseded: // A broken connection fails all its calls at once. The next dial decides.
+		return Nothing
+	case u.PastDeadline, u.OthersAnswered:
+		return ProbeOnly
+	default:
+		return CountAndProbe
+	}
+}
+
+// SlowCall is when a call that has no answer yet sets off a probe. That finds a
+// dead connection long before the call times out.
+func (t Timings) SlowCall() time.Duration { return t.ProbeTimeout / 5 }
+
+// SlowTunnel is when a tunnel that is not open yet sets off a trial. Without
+// one, a silent API server and a silent kubelet look alike.
+func (t Timings) SlowTunnel() time.Duration { return t.DialTimeout / 4 }

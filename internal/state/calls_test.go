@@ -1,0 +1,160 @@
+package state_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// check runs a table of inputs and what a rule should make of them.
+func check[In any, Out comparable](t *testing.T, rule func(In) Out, rows []row[In, Out]) {
+	t.Helper()
+	for _, r := range rows {
+		if got := rule(r.in); got != r.want {
+			t.Errorf("%s: got %+v, want %+v", r.name, got, r.want)
+		}
+	}
+}
+
+type row[In any, Out comparable] struct {
+	name string
+	in   In
+	want Out
+}
+
+// The first attempts that the tables share.
+var (
+	unsent        = state.Attempt{Number: 1}
+	sentRead      = state.Attempt{Number: 1, Repeatable: true, MaybeSent: true}
+	sentChange    = state.Attempt{Number: 1, MaybeSent: true}
+	timedOutRead  = state.Attempt{Number: 1, Repeatable: true, MaybeSent: true, TimedOut: true}
+	cutRead       = state.Attempt{Number: 1, Repeatable: true, MaybeSent: true, Superseded: true}
+	thirdCutRead  = state.Attempt{Number: 3, Repeatable: true, MaybeSent: true, Superseded: true}
+	secondAttempt = state.Attempt{Number: 2, Repeatable: true}
+)
+
+func TestWhatFollowsAFailedAPICall(t *testing.T) {
+	type attempt = state.APIAttempt
+	check(t, attempt.Next, []row[attempt, state.Next]{
+		{"no socket", attempt{Attempt: unsent}, state.RepeatAfterTrial},
+		{"a read with no answer", attempt{Attempt: sentRead}, state.RepeatAfterProbe},
+		{"a change with no answer", attempt{Attempt: sentChange}, state.GiveUp},
+		{"a read that timed out", attempt{Attempt: timedOutRead}, state.GiveUp},
+		{"a read whose connection was replaced", attempt{Attempt: cutRead}, state.Repeat},
+		{"the same for the third time", attempt{Attempt: thirdCutRead}, state.GiveUp},
+		{"a second failure on one connection", attempt{Attempt: secondAttempt}, state.GiveUp},
+		{"a 401 from behind the API server", attempt{Attempt: unsent, After401: state.Passed}, state.PassOn},
+		{"a 401 that cost the connection its place", attempt{Attempt: unsent, After401: state.Superseded}, state.Repeat},
+		{"a 401 with no verdict", attempt{Attempt: unsent, After401: state.Slow}, state.GiveUp},
+	})
+}
+
+func TestWhatFollowsAFailedTunnel(t *testing.T) {
+	type attempt = state.TunnelAttempt
+	check(t, attempt.Next, []row[attempt, state.Next]{
+		{"the API server refused it", attempt{Attempt: unsent, Reason: remoteerr.TunnelFailed}, state.GiveUp},
+		{"the credentials may be stale", attempt{Attempt: unsent, Reason: remoteerr.Unauthorized}, state.RepeatIfTrialSupersedes},
+		{"the connection was replaced", attempt{Attempt: cutRead, Reason: remoteerr.TunnelFailed}, state.Repeat},
+		{"the same for the third time", attempt{Attempt: thirdCutRead}, state.GiveUp},
+	})
+}
+
+func TestWhatFollowsAFailedEtcdCall(t *testing.T) {
+	type attempt = state.EtcdAttempt
+	check(t, attempt.Next, []row[attempt, state.Next]{
+		{"a learner refused a change", attempt{Attempt: sentChange, Answer: state.IsLearner, AnyVoter: true}, state.RepeatElsewhere},
+		{"a learner that was named", attempt{Attempt: sentRead, Answer: state.IsLearner}, state.GiveUp},
+		{"a read found no leader", attempt{Attempt: sentRead, Answer: state.HasNoLeader, AnyVoter: true}, state.RepeatElsewhere},
+		{"a named member is stopping", attempt{Attempt: sentRead, Answer: state.IsStopping}, state.GiveUp},
+		{"any other answer", attempt{Attempt: sentRead, Answer: state.OtherAnswer, AnyVoter: true}, state.GiveUp},
+		{"a change that was not sent", attempt{Attempt: unsent, AnyVoter: true}, state.RepeatElsewhere},
+		{"a read with no answer", attempt{Attempt: sentRead, AnyVoter: true}, state.RepeatElsewhere},
+		{"the same from a named member", attempt{Attempt: sentRead}, state.GiveUp},
+		{"a read that timed out", attempt{Attempt: timedOutRead, AnyVoter: true}, state.GiveUp},
+		{"a read whose connection was replaced", attempt{Attempt: cutRead}, state.Repeat},
+		{"the same for the third time", attempt{Attempt: thirdCutRead, AnyVoter: true}, state.RepeatElsewhere},
+		{"the same with no time left", attempt{Attempt: cutRead, AnyVoter: true, OutOfTime: true}, state.GiveUp},
+	})
+}
+
+func TestNoCircumstanceRepeatsAChangeThatMayHaveBeenApplied(t *testing.T) {
+	for bits := range 3 << 4 {
+		bit := func(n int) bool { return bits>>n&1 == 1 }
+		attempt := state.Attempt{Number: 1 + bits>>4, MaybeSent: true, TimedOut: bit(0), Superseded: bit(1)}
+		for _, verdict := range []state.Verdict{0, state.Slow, state.Failed, state.Superseded} {
+			if a := (state.APIAttempt{Attempt: attempt, After401: verdict}); a.Next() != state.GiveUp {
+				t.Errorf("%+v is repeated", a)
+			}
+		}
+		for _, answer := range []state.EtcdAnswer{state.NoAnswer, state.HasNoLeader, state.IsStopping, state.OtherAnswer} {
+			if a := (state.EtcdAttempt{Attempt: attempt, Answer: answer, AnyVoter: bit(2), OutOfTime: bit(3)}); a.Next() != state.GiveUp {
+				t.Errorf("%+v is repeated", a)
+			}
+		}
+	}
+}
+
+func TestWhichEtcdStreamsResume(t *testing.T) {
+	type end = state.StreamEnd
+	check(t, end.Resumes, []row[end, bool]{
+		{"a broken connection", end{}, true},
+		{"a member that is stopping", end{Answer: state.IsStopping, AnyVoter: true}, true},
+		{"a learner that was named", end{Answer: state.IsLearner}, false},
+		{"no leader, and the caller waits for one", end{Answer: state.HasNoLeader, AnyVoter: true, WaitsForLeader: true}, true},
+		{"no leader here, but elsewhere", end{Answer: state.HasNoLeader, AnyVoter: true, HasLeader: true}, true},
+		{"no leader anywhere", end{Answer: state.HasNoLeader, AnyVoter: true}, false},
+		{"any other answer", end{Answer: state.OtherAnswer, AnyVoter: true}, false},
+	})
+}
+
+func TestWhatCountsAgainstABreaker(t *testing.T) {
+	type call = state.Unanswered
+	check(t, call.Consequence, []row[call, state.Consequence]{
+		{"silence", call{}, state.CountAndProbe},
+		{"the caller's own deadline", call{PastDeadline: true}, state.ProbeOnly},
+		{"one slow call among others", call{OthersAnswered: true}, state.ProbeOnly},
+		{"a caller who gave up", call{Cancelled: true}, state.Nothing},
+		{"our own defragmentation", call{Defragmenting: true}, state.Nothing},
+		{"a connection that no longer serves", call{Superseded: true, PastDeadline: true}, state.Nothing},
+	})
+}
+
+func TestWhatAFollowerDoesNext(t *testing.T) {
+	type round = state.FollowRound
+	type plan = state.FollowPlan
+	check(t, round.Next, []row[round, plan]{
+		{"a watch that ran its time", round{End: state.ServerEnded, Lasted: time.Minute, Failures: 2}, plan{}},
+		{"a new connection", round{End: state.Interrupted, Failures: 2}, plan{}},
+		{"a watch that ended at once", round{End: state.ServerEnded, Failures: 2}, plan{Failures: 3, Backoff: 2}},
+		{"a version that is too old", round{End: state.Expired, Resumed: true}, plan{Relist: true}},
+		{"the same just after a list", round{End: state.Expired, Failures: 1}, plan{Relist: true, Failures: 2, Backoff: 1}},
+		{"a first connection error", round{End: state.Unreached}, plan{Recheck: true, Probe: true, Failures: 1}},
+		{"a second", round{End: state.Unreached, Failures: 1}, plan{Recheck: true, Probe: true, Report: true, Failures: 2, Backoff: 1}},
+		{"a refusal", round{End: state.Rejected}, plan{Recheck: true, Report: true, Failures: 1}},
+	})
+}
+
+func TestWhichRepliesAreFailures(t *testing.T) {
+	// reasons holds the verdict on a caller's request, and that on a probe.
+	type reasons [2]remoteerr.Reason
+	judge := func(r state.Reply) (both reasons) {
+		for i, err := range []error{r.Failure(), r.ProofFailure()} {
+			if failure, failed := remoteerr.Find(err); failed {
+				both[i] = failure.Reason
+			}
+		}
+		return both
+	}
+	check(t, judge, []row[state.Reply, reasons]{
+		{"the namespace", state.Reply{Code: 200, Namespace: true}, reasons{}},
+		{"a user who may not read it", state.Reply{Code: 403, Kubernetes: true, AboutNamespace: true}, reasons{}},
+		{"an API server's own error", state.Reply{Code: 503, Kubernetes: true}, reasons{}},
+		{"a 401", state.Reply{Code: 401, Kubernetes: true}, reasons{remoteerr.Unauthorized, remoteerr.Unauthorized}},
+		{"a gateway's error", state.Reply{Code: 502}, reasons{remoteerr.Unreachable, remoteerr.Unreachable}},
+		{"an anonymous user", state.Reply{Code: 403, Kubernetes: true, Anonymous: true}, reasons{"", remoteerr.Unauthorized}},
+		{"a wrong path", state.Reply{Code: 404, Kubernetes: true}, reasons{"", remoteerr.Unreachable}},
+		{"some other web server", state.Reply{Code: 200}, reasons{"", remoteerr.Unreachable}},
+	})
+}

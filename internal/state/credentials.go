@@ -1,0 +1,153 @@
+package state
+
+import (
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+)
+
+// Credentials are all that a connection is opened from: where the server is,
+// and how to authenticate to it. They are an [APICredentials] or an
+// [EtcdCredentials]. Equal values open equal connections, and nil means none.
+type Credentials interface {
+	// Origin names where they came from, for messages.
+	Origin() string
+}
+
+// APICredentials lead to an API server.
+type APICredentials struct {
+	Kubeconfig *kubeconfig.API
+	// Server, if set, is dialled directly in place of the kubeconfig's.
+	Server string
+}
+
+// Origin implements [Credentials].
+func (c APICredentials) Origin() string { return c.Kubeconfig.Origin() }
+
+// EtcdCredentials lead to an etcd member.
+type EtcdCredentials struct {
+	TLS      *kubeconfig.Etcd
+	Endpoint Endpoint
+}
+
+// Origin implements [Credentials].
+func (c EtcdCredentials) Origin() string { return c.TLS.Origin() }
+
+// Endpoint is where one member is reached: at a pod's port, or at an address.
+type Endpoint struct {
+	Node    string
+	Pod     types.NamespacedName
+	Port    int
+	Address string
+	// ServerName is the name that its certificate must have. If it is empty,
+	// only the chain is verified.
+	ServerName string
+}
+
+// Tunnelled reports whether the way to the member leads through the API server.
+func (e Endpoint) Tunnelled() bool { return e.Address == "" }
+
+// differOnlyInToken reports whether the sockets of a can serve b.
+func differOnlyInToken(a, b Credentials) bool {
+	old, isAPI := a.(APICredentials)
+	next, _ := b.(APICredentials)
+	return isAPI && old != next && old.Server == next.Server && old.Kubeconfig.SameButToken(next.Kubeconfig)
+}
+
+// newest returns the credentials that a link should use, or nil if there are none.
+func (m *Machine) newest(l *link) Credentials {
+	switch {
+	case l.member == nil && m.api.secret.newest != nil:
+		return APICredentials{Kubeconfig: m.api.secret.newest, Server: m.api.server}
+	case l.member != nil && m.etcd.secret.newest != nil:
+		return EtcdCredentials{TLS: m.etcd.secret.newest, Endpoint: l.member.endpoint}
+	default:
+		return nil
+	}
+}
+
+// withdrawal returns why a link may have no credentials, or nil.
+func (m *Machine) withdrawal(l *link) *Error {
+	if l.member == nil {
+		return m.api.secret.withdrawal()
+	}
+	return m.etcd.withdrawal()
+}
+
+// followCredentials brings a link in line with the cluster's newest credentials.
+func (m *Machine) followCredentials(l *link) {
+	if cause := m.withdrawal(l); cause != nil {
+		m.withdraw(l, cause)
+		return
+	}
+	newest := m.newest(l)
+	if newest == l.newest {
+		return
+	}
+	l.newest, l.rejected = newest, nil
+	switch p := l.phase.(type) {
+	case unread, withdrawn:
+		l.inUse = newest
+		if l.member != nil && m.etcd.proven != nil {
+			l.inUse = EtcdCredentials{TLS: m.etcd.proven, Endpoint: l.member.endpoint}
+		}
+		l.phase = paused{until: m.now}
+	case paused, down:
+		m.skipWait(l)
+	case dialling:
+		m.forgetNewest(p.round)
+	case rereading:
+		m.forgetNewest(p.round)
+		l.phase = dialling{round: p.round}
+	case *serving:
+		m.tryNewest(l, p)
+	}
+}
+
+// withdraw takes a link's credentials away, and closes all that they opened.
+func (m *Machine) withdraw(l *link, cause *Error) {
+	was, already := l.phase.(withdrawn)
+	if already && was.cause == cause {
+		return
+	}
+	if !already {
+		m.stop(l, l.scope.Wrap(cause))
+		m.do(ResetBreaker{Link: l.id})
+		if l.member == nil {
+			m.do(CloseTunnels{Cause: cause})
+		}
+		l.newest, l.inUse, l.rejected = nil, nil, nil
+	}
+	l.phase = withdrawn{cause: cause}
+	if forbidsDialling(cause) {
+		m.report(l, NotReady, l.scope.Wrap(cause))
+		return
+	}
+	m.report(l, Down, l.scope.Wrap(cause))
+	l.lastProbe = m.now
+	l.failedReads++
+}
+
+// rotations counts the times that other credentials have come into use.
+type rotations struct {
+	count int
+	// The latest in use. They outlast a withdrawal, and are never dialled.
+	api  Credentials
+	etcd *kubeconfig.Etcd
+}
+
+func (m *Machine) countRotations() {
+	r := &m.rotations
+	if api := m.api.link.inUse; api != nil {
+		if r.api != nil && r.api != api {
+			r.count++
+		}
+		r.api = api
+	}
+	if etcd := m.etcd.inUse(); etcd != nil {
+		if r.etcd != nil && r.etcd != etcd {
+			r.count++
+		}
+		r.etcd = etcd
+	}
+}

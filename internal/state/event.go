@@ -1,0 +1,208 @@
+package state
+
+import (
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// Event is something that has happened. Those in this file are all there are.
+type Event interface{ event() }
+
+// result is an event about a job. It may come late, twice or never.
+type result interface {
+	Event
+	job() (ID, jobKind)
+}
+
+// Tick says that time has passed. It brings what callers have noted without
+// taking a lock.
+type Tick struct {
+	// Used is set if a caller has used the cluster since the last Tick, or
+	// keeps it in use.
+	Used bool
+	// LastAnswer is, for each link, when a caller last got an answer on it.
+	LastAnswer map[ID]time.Time
+}
+
+// Wanted says that a caller has asked for the API server or for etcd. Nothing
+// is read or dialled for a target before that.
+type Wanted struct{ Target remoteerr.Target }
+
+// RefreshRequested says that the profile or the Secrets may have changed.
+type RefreshRequested struct{ Trigger Trigger }
+
+// ConnectRequested says that a caller waits for a link that is paused.
+type ConnectRequested struct{ Link ID }
+
+// ProbeRequested asks whether a connection still works. The [Answer] comes from
+// a probe that begins after this event.
+type ProbeRequested struct {
+	Use    Use
+	Waiter Waiter
+}
+
+// TrialRequested asks whether a new connection can be opened beside the one in
+// use, because a caller's own socket to that server has failed.
+type TrialRequested struct {
+	Use    Use
+	Waiter Waiter
+}
+
+// CredentialsRefused says that a call was answered with 401.
+type CredentialsRefused struct{ Use Use }
+
+// Tripped says that a link's breaker is open, whether callers' failures or the
+// machine's own [Trip] opened it. It must be current: the driver reads the
+// breaker and steps the machine under one lock.
+type Tripped struct {
+	Link    ID
+	Cause   *Error
+	RetryAt time.Time
+}
+
+// APIRestored says that the API server's resourceVersion has gone backwards
+// during a history, as [View.APIHistory] counts them.
+type APIRestored struct{ History int }
+
+// MemberRemoved says that a caller has removed an etcd member.
+type MemberRemoved struct{ Remaining []uint64 }
+
+// RolesChanged says that a caller has promoted a learner or moved the leader.
+type RolesChanged struct{}
+
+// Defragmenting says that a caller's defragmentation has begun, or has ended.
+type Defragmenting struct {
+	Link  ID
+	Ended bool
+}
+
+// ReadBooked is the result of [BookRead].
+type ReadBooked struct {
+	ID ID
+	At time.Time
+}
+
+// ProfileRead is the result of [ReadProfile].
+type ProfileRead struct {
+	ID      ID
+	Profile Profile
+	Err     error
+}
+
+// Loaded is the result of reading and parsing one kind of credentials.
+type Loaded[T kubeconfig.API | kubeconfig.Etcd] struct {
+	ID          ID
+	Credentials *T
+	Err         error
+	TimedOut    bool
+}
+
+// KubeconfigLoaded is the result of [LoadKubeconfig].
+type KubeconfigLoaded struct{ Loaded[kubeconfig.API] }
+
+// EtcdLoaded is the result of [LoadEtcd].
+type EtcdLoaded struct {
+	Loaded[kubeconfig.Etcd]
+	// RenewAt is when a minted certificate should be replaced, or zero.
+	RenewAt time.Time
+}
+
+// PodsListed is one of many results of [WatchPods]. Its nodes are distinct.
+type PodsListed struct {
+	ID        ID
+	Endpoints []Endpoint
+}
+
+// PodsFailed is one of many results of [WatchPods].
+type PodsFailed struct {
+	ID  ID
+	Err error
+}
+
+// Dialled is the result of [Dial]. Unless Err is set, a connection is open.
+type Dialled struct {
+	ID  ID
+	Err error
+	// Server is what an API server is.
+	Server Server
+	// Member is what an etcd member said. It is nil if the member refused to
+	// tell, as it does when etcd's own authentication is on.
+	Member *MemberStatus
+	// RevisionBefore is the highest etcd revision that the link's latest
+	// connection had seen when the dial began.
+	RevisionBefore int64
+}
+
+// Probed is the result of [Probe].
+type Probed struct {
+	ID ID
+	// Err is set if no answer came.
+	Err error
+	// TimedOut is set if that is because the ProbeTimeout has passed, and
+	// Receiving if the connection received anything at all meanwhile.
+	TimedOut, Receiving bool
+	// Reply is an API server's answer.
+	Reply *Reply
+	// Member is an etcd member's answer, or nil if that was a refusal.
+	Member *MemberStatus
+}
+
+// Lost says that a connection takes no more calls: it has broken, or its server
+// has asked for another. It comes after the connection's [Dialled].
+type Lost struct{ ID ID }
+
+// Drained is the result of [Drain]: the connection has closed.
+type Drained struct{ ID ID }
+
+// MemberReported says that a caller has asked a member for its status on the
+// connection ID, and that the answer is news.
+type MemberReported struct {
+	ID    ID
+	Facts Facts
+}
+
+// MemberRefused says that a member has turned down a call on the connection ID.
+type MemberRefused struct {
+	ID     ID
+	Answer EtcdAnswer
+}
+
+func (Tick) event()               {}
+func (Wanted) event()             {}
+func (RefreshRequested) event()   {}
+func (ConnectRequested) event()   {}
+func (ProbeRequested) event()     {}
+func (TrialRequested) event()     {}
+func (CredentialsRefused) event() {}
+func (Tripped) event()            {}
+func (APIRestored) event()        {}
+func (MemberRemoved) event()      {}
+func (RolesChanged) event()       {}
+func (Defragmenting) event()      {}
+func (ReadBooked) event()         {}
+func (ProfileRead) event()        {}
+func (KubeconfigLoaded) event()   {}
+func (EtcdLoaded) event()         {}
+func (PodsListed) event()         {}
+func (PodsFailed) event()         {}
+func (Dialled) event()            {}
+func (Probed) event()             {}
+func (Lost) event()               {}
+func (Drained) event()            {}
+func (MemberReported) event()     {}
+func (MemberRefused) event()      {}
+
+func (e ReadBooked) job() (ID, jobKind)       { return e.ID, bookingRead }
+func (e ProfileRead) job() (ID, jobKind)      { return e.ID, readingProfile }
+func (e KubeconfigLoaded) job() (ID, jobKind) { return e.ID, loadingKubeconfig }
+func (e EtcdLoaded) job() (ID, jobKind)       { return e.ID, loadingEtcd }
+func (e PodsListed) job() (ID, jobKind)       { return e.ID, watchingPods }
+func (e PodsFailed) job() (ID, jobKind)       { return e.ID, watchingPods }
+func (e Dialled) job() (ID, jobKind)          { return e.ID, diallingServer }
+func (e Probed) job() (ID, jobKind)           { return e.ID, probingServer }
+func (e Lost) job() (ID, jobKind)             { return e.ID, openConnection }
+func (e Drained) job() (ID, jobKind)          { return e.ID, drainingConnection }
+func (e MemberReported) job() (ID, jobKind)   { return e.ID, openConnection }
+func (e MemberRefused) job() (ID, jobKind)    { return e.ID, openConnection }

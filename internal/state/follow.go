@@ -1,0 +1,66 @@
+package state
+
+import "time"
+
+// shortWatch is the life of a watch that the server ended as soon as it began.
+const shortWatch = time.Second
+
+// WatchEnd is how one round of a follower, a list if need be and then a watch,
+// has ended.
+type WatchEnd int
+
+const (
+	// ServerEnded means that the server has ended the watch, with no error.
+	ServerEnded WatchEnd = iota
+	// Interrupted means that the connection no longer serves, or that the
+	// history has ended.
+	Interrupted
+	// Expired means that the server no longer has the version asked for.
+	Expired
+	// Unreached means a connection error.
+	Unreached
+	// Rejected means any other error.
+	Rejected
+)
+
+// FollowRound is one round of a follower.
+type FollowRound struct {
+	End    WatchEnd
+	Lasted time.Duration
+	// Resumed is set if it began with no list.
+	Resumed bool
+	// Failures counts the rounds in a row that failed before it.
+	Failures int
+}
+
+// FollowPlan is what a follower does before its next round, in this order.
+type FollowPlan struct {
+	// Relist makes what it holds void.
+	Relist bool
+	// Recheck has it look for a restore before it resumes.
+	Recheck bool
+	// Probe waits for a probe's verdict. If the connection still serves then,
+	// Report tells readers of the error.
+	Probe, Report bool
+	// Failures is the new count, and Backoff the one to wait for, or 0.
+	Failures, Backoff int
+}
+
+// Next says what follows.
+func (r FollowRound) Next() FollowPlan {
+	switch {
+	case r.End == Interrupted, r.End == ServerEnded && r.Lasted > shortWatch:
+		return FollowPlan{}
+	case r.End == Expired && r.Resumed:
+		return FollowPlan{Relist: true, Failures: r.Failures}
+	default:
+		return FollowPlan{
+			Relist:   r.End == Expired,
+			Recheck:  r.End == Rejected || r.End == Unreached,
+			Probe:    r.End == Unreached,
+			Report:   r.End == Rejected || r.End == Unreached && r.Failures > 0,
+			Failures: r.Failures + 1,
+			Backoff:  r.Failures, // The first failure is retried at once.
+		}
+	}
+}

@@ -1,0 +1,157 @@
+package state
+
+import (
+	"cmp"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/vote"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// This file decides whether a new connection leads to the cluster that the one
+// before it did. A history is a span in which a cluster has been neither
+// replaced nor restored. Versions, revisions and leases hold within one only.
+
+// Server is what a dial has found out about an API server.
+type Server struct {
+	// Path is the server's URL and that of its proxy. It may hold a password.
+	Path string
+	// Identity is the UID of the namespace kube-system, or empty if we may not read it.
+	Identity types.UID
+}
+
+// differ reports whether two servers are known to be of different clusters.
+func differ(a, b Server) bool {
+	return a.Identity != "" && b.Identity != "" && a.Identity != b.Identity
+}
+
+// apiServer is all that is known about the API server.
+type apiServer struct {
+	wanted bool
+	absent bool // the profile has no kubeconfig
+	secret secret[kubeconfig.API]
+	server string // replaces the kubeconfig's, if it is set
+	link   *link
+
+	known Server
+	// movedAt is the latest ID from before the path last changed.
+	movedAt ID
+	history int
+}
+
+// checkIdentity takes in what a dial has found, before its connection serves.
+func (m *Machine) checkIdentity(l *link, c *connection) {
+	if l.member == nil {
+		m.checkAPIServer(c.proof.Server)
+	} else {
+		m.checkMember(l, c)
+	}
+}
+
+func (m *Machine) checkAPIServer(found Server) {
+	known := m.api.known
+	m.api.known = Server{Path: found.Path, Identity: cmp.Or(found.Identity, known.Identity)}
+	switch {
+	case differ(known, found):
+		m.endAPIHistory()
+		m.forgetTunnelledEtcd()
+	case known.Path != "" && known.Path != found.Path:
+		m.api.movedAt = m.lastID
+		m.moveTunnels()
+	}
+}
+
+// moveTunnels has each tunnel replaced by one along the API server's new path.
+func (m *Machine) moveTunnels() {
+	for _, l := range m.etcd.members {
+		if s, ok := l.phase.(*serving); ok && l.tunnelled() {
+			if r := s.trials.round(); r != nil {
+				m.cancelDial(r.newest)
+				m.cancelDial(r.inUse)
+			}
+			s.trials.stage, s.trials.failures = scheduled{at: m.now, urgent: true}, 0
+		}
+	}
+}
+
+// outdated reports whether a connection may be a tunnel along a former path.
+func (m *Machine) outdated(l *link, c *connection) bool {
+	return l.tunnelled() && c.id <= m.api.movedAt
+}
+
+// onAPIRestored ends a history once, however many informers have noticed.
+func (m *Machine) onAPIRestored(e APIRestored) {
+	if e.History == m.api.history {
+		m.endAPIHistory()
+	}
+}
+
+func (m *Machine) endAPIHistory() {
+	m.api.history++
+	m.do(EndAPIHistory{})
+}
+
+// forgetTunnelledEtcd drops the members of the cluster that the key used to
+// name, with their calls, watches and leases. Callers wait for the new pods.
+func (m *Machine) forgetTunnelledEtcd() {
+	pods := m.etcd.pods
+	if pods == nil {
+		return
+	}
+	for _, l := range m.etcd.members {
+		m.stop(l, l.scope.Errorf(remoteerr.Closed, "the key now names another cluster"))
+	}
+	m.etcd.members, m.etcd.listed, m.etcd.listErr, m.etcd.proven = nil, false, nil, nil
+	m.endEtcdHistory(0)
+	m.stopWatchingPods()
+	m.watchPods(pods.route)
+}
+
+// checkMember notices a restore by a revision that has gone backwards.
+func (m *Machine) checkMember(l *link, c *connection) {
+	m.etcd.proven = c.credentials.(EtcdCredentials).TLS
+	status := c.proof.Member
+	if status == nil {
+		return
+	}
+	sameMember := l.member.heard() && c.id > l.member.heardSince && status.ID == l.member.facts.ID
+	if sameMember && status.Revision < c.proof.RevisionBefore {
+		for _, other := range m.etcd.members {
+			other.member.heardSince = 0
+		}
+		m.endEtcdHistory(status.ClusterID)
+	}
+	m.learn(l, status.Facts)
+}
+
+// countVotes adopts the first etcd cluster ID that is reported. It changes to
+// another only for a majority of the route, so that one stray member misleads
+// no one. It runs in every step, because members that leave change the majority
+// just as members that report do.
+func (m *Machine) countVotes() {
+	reported := make([]uint64, len(m.etcd.members))
+	for i, l := range m.etcd.members {
+		if l.member.heard() {
+			reported[i] = l.member.facts.ClusterID
+		}
+	}
+	switch result := vote.Count(m.etcd.clusterID, reported); {
+	case m.etcd.clusterID == 0:
+		m.etcd.clusterID = result.Winner
+	case result.Winner != m.etcd.clusterID && result.For > len(reported)/2:
+		for _, l := range m.etcd.members {
+			if l.member.facts.ClusterID != result.Winner {
+				l.member.heardSince = 0
+			}
+		}
+		m.endEtcdHistory(result.Winner)
+	}
+}
+
+func (m *Machine) endEtcdHistory(clusterID uint64) {
+	m.etcd.clusterID = clusterID
+	m.do(EndEtcdHistory{Cause: m.scope(remoteerr.Etcd).Errorf(remoteerr.Closed,
+		"etcd was replaced or restored from a snapshot: its revisions and leases no longer hold")})
+}

@@ -1,0 +1,157 @@
+package state
+
+import "time"
+
+// link is the pool's lasting tie to one server: the API server or an etcd
+// member. Connections come and go under it.
+type link struct {
+	id     ID
+	scope  Scope
+	member *member // nil for the API server
+	phase  phase
+
+	// inUse last opened a connection or, until any have, were read first.
+	// newest are the cluster's newest, as the link last saw them. While the two
+	// differ both are dialled, and rejected may say why newest do not work.
+	inUse, newest Credentials
+	rejected      *Error
+
+	// immediateDrops counts the connections in a row that broke as soon as
+	// they were open.
+	immediateDrops int
+
+	// The rest is what users are told.
+	state                  State
+	since                  time.Time
+	cause                  *Error
+	lastProbe, lastSuccess time.Time
+	failedReads            int // in a row, while there are no credentials
+}
+
+// phase is where a link stands. Each phase holds only what exists in it.
+type phase interface{ phase() }
+
+// unread is the first phase: the credentials have not been read yet.
+type unread struct{}
+
+// withdrawn means that there are no credentials: their Secret is gone or was
+// never usable, or the profile forbids dialling. Callers are refused.
+type withdrawn struct{ cause *Error }
+
+// paused means that a dial is to come. It waits for until, so that a server
+// that drops every new connection is not dialled in a tight loop, and for the
+// API server if it needs a tunnel. A caller who needs the link ends the first
+// of these waits.
+type paused struct{ until time.Time }
+
+// blocked means that the member needs a tunnel and the API server is down. That
+// is no fault of the member, so its breaker is closed. Callers get the API
+// server's refusal.
+type blocked struct{ by *Error }
+
+// dialling means that there is no connection and a round of dials is under way.
+// Callers wait for it, unless it is a retry: then the breaker is still open.
+type dialling struct {
+	*round
+	retry bool
+}
+
+// rereading means that the dials have failed, and that the failure is kept from
+// callers while the credentials are read again. If that finds newer ones that
+// work, callers see no failure at all.
+type rereading struct{ *round }
+
+// down means that the breaker is open. Callers are refused at once.
+type down struct {
+	// retryAt is the breaker's, and zero until its Tripped has come.
+	retryAt time.Time
+	// urgent is set if the backoff was cut short, because something has changed.
+	urgent bool
+}
+
+// serving means that callers have a connection. Probes check that it works, and
+// trials that another could be opened. Neither waits for the other.
+type serving struct {
+	connection
+	probes probes
+	trials trials
+}
+
+func (unread) phase()    {}
+func (withdrawn) phase() {}
+func (paused) phase()    {}
+func (blocked) phase()   {}
+func (dialling) phase()  {}
+func (rereading) phase() {}
+func (down) phase()      {}
+func (*serving) phase()  {}
+
+// State is how a link stands, as users see it. A link keeps its State while it
+// is paused, dialling or rereading, so a quick reconnect is not announced.
+type State string
+
+// The states. Package etcdpool says what each means.
+const (
+	NotReady   State = "NotReady"
+	Connecting State = "Connecting"
+	Connected  State = "Connected"
+	Degraded   State = "Degraded"
+	Down       State = "Down"
+)
+
+// Up reports whether calls can be made.
+func (s State) Up() bool { return s == Connected || s == Degraded }
+
+func (m *Machine) newLink(scope Scope, member *member) *link {
+	return &link{id: m.newID(), scope: scope, member: member, phase: unread{}, state: Connecting, since: m.now}
+}
+
+func (m *Machine) report(l *link, state State, cause *Error) {
+	if state != l.state {
+		l.since = m.now
+	}
+	if state != Down {
+		l.failedReads = 0
+	}
+	l.state, l.cause = state, cause
+}
+
+func (l *link) tunnelled() bool { return l.member != nil && l.member.endpoint.Tunnelled() }
+
+// advanceLink makes each transition that is due. One may lead to the next.
+func (m *Machine) advanceLink(l *link) {
+	switch p := l.phase.(type) {
+	case paused, blocked, down:
+		m.advanceWaiting(l)
+	case dialling:
+		m.advanceDialling(l, p)
+	case rereading:
+		m.advanceRereading(l, p)
+	case *serving:
+		m.advanceServing(l, p)
+	}
+}
+
+// deadlines returns the times at which the link may have something to do.
+func (l *link) deadlines(t Timings) []time.Time {
+	switch p := l.phase.(type) {
+	case paused:
+		return []time.Time{p.until}
+	case down:
+		return []time.Time{p.retryAt}
+	case rereading:
+		return []time.Time{p.reread.until}
+	case *serving:
+		return []time.Time{p.probes.deadline(t), p.trials.deadline()}
+	default:
+		return nil
+	}
+}
+
+// stop ends all that a link has under way. The caller sets the next phase.
+func (m *Machine) stop(l *link, cause *Error) {
+	m.cancelAll(l, cause)
+	if s, ok := l.phase.(*serving); ok {
+		m.stopChecks(s)
+	}
+}

@@ -1,0 +1,253 @@
+package state
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// Timings are what the pool's options say about time.
+type Timings struct {
+	DialTimeout     time.Duration
+	ProbeTimeout    time.Duration
+	ProbeInterval   time.Duration
+	RefreshInterval time.Duration
+	IdleTimeout     time.Duration
+	MaxBackoff      time.Duration
+	// Backoff returns the wait after the nth failure in a row, and Jitter a
+	// duration near the one that it is given. They are the machine's only
+	// source of chance.
+	Backoff func(n int) time.Duration
+	Jitter  func(time.Duration) time.Duration
+}
+
+// MaxConnectWait bounds a caller's wait for a connection or a verdict. It
+// covers a read of the credentials, a dial and a re-read with room to spare, so
+// that their own, better errors come first.
+func (t Timings) MaxConnectWait() time.Duration { return 2*t.DialTimeout + 2*rereadWait }
+
+// ID names a link or a job. IDs rise with time, so they also tell which of two
+// things began first. A connection has the ID of the dial that opened it.
+type ID uint64
+
+// jobKind is what the machine has asked the driver to do, or to keep.
+type jobKind int
+
+const (
+	readingProfile jobKind = iota + 1
+	loadingKubeconfig
+	loadingEtcd
+	bookingRead
+	watchingPods
+	diallingServer
+	probingServer
+	openConnection
+	drainingConnection
+)
+
+type job struct {
+	kind jobKind
+	link *link // nil for a job of the whole cluster
+}
+
+// Machine is the state of one cluster. It is not safe for concurrent use.
+type Machine struct {
+	timings Timings
+	cluster string
+
+	// The step under way.
+	now     time.Time
+	actions []Action
+
+	lastID ID
+	jobs   map[ID]job
+
+	refresh   refresh
+	api       apiServer
+	etcd      etcdCluster
+	idleness  idleness
+	rotations rotations
+}
+
+// New returns the machine of a cluster, which does nothing until it is [Wanted].
+func New(now time.Time, cluster string, timings Timings) *Machine {
+	m := &Machine{timings: timings, cluster: cluster, now: now, jobs: map[ID]job{}}
+	m.refresh.periodicAt = now.Add(timings.Jitter(timings.RefreshInterval))
+	m.api.link = m.newLink(m.scope(remoteerr.APIServer), nil)
+	m.idleness = idleness{lastUse: now, checkAt: now.Add(timings.IdleTimeout / idleChecks)}
+	return m
+}
+
+// Step applies an event and returns what the driver must do, in order. The
+// driver must also send a [Tick] at [Machine.Deadline].
+func (m *Machine) Step(now time.Time, event Event) []Action {
+	m.now, m.actions = now, nil
+	if r, isResult := event.(result); isResult {
+		// This is the one place where a late or repeated result is dropped.
+		id, kind := r.job()
+		if m.jobs[id].kind != kind {
+			return nil
+		}
+		m.recordResult(m.jobs[id].link, r)
+	} else {
+		m.record(event)
+	}
+	m.advance()
+	return m.actions
+}
+
+func (m *Machine) record(event Event) {
+	switch e := event.(type) {
+	case Tick:
+		m.onTick(e)
+	case Wanted:
+		m.onWanted(e)
+	case RefreshRequested:
+		m.onRefreshRequested(e)
+	case ConnectRequested:
+		m.onConnectRequested(e)
+	case ProbeRequested:
+		m.onProbeRequested(e)
+	case TrialRequested:
+		m.onTrialRequested(e)
+	case CredentialsRefused:
+		m.onCredentialsRefused(e)
+	case Tripped:
+		m.onTripped(e)
+	case APIRestored:
+		m.onAPIRestored(e)
+	case MemberRemoved:
+		m.onMemberRemoved(e)
+	case RolesChanged:
+		m.onRolesChanged()
+	case Defragmenting:
+		m.onDefragmenting(e)
+	}
+}
+
+// recordResult takes the result of a job that is still wanted. l is its link.
+func (m *Machine) recordResult(l *link, r result) {
+	switch e := r.(type) {
+	case ReadBooked:
+		m.onReadBooked(e)
+	case ProfileRead:
+		m.onProfileRead(e)
+	case KubeconfigLoaded:
+		m.onKubeconfigLoaded(e)
+	case EtcdLoaded:
+		m.onEtcdLoaded(e)
+	case PodsListed:
+		m.setMembers(e.Endpoints)
+	case PodsFailed:
+		m.onPodsFailed(e)
+	case Dialled:
+		m.onDialled(l, e)
+	case Probed:
+		m.onProbed(l, e)
+	case Lost:
+		m.onLost(l, e)
+	case Drained:
+		m.finish(e.ID)
+	case MemberReported:
+		m.onMemberReported(l, e)
+	case MemberRefused:
+		m.onMemberRefused(l, e)
+	}
+}
+
+// advance starts whatever is due and possible. The order matters: a member's new
+// credentials may call for the API server, tunnels need the API server, and any
+// link may ask for a read.
+func (m *Machine) advance() {
+	links := m.links()
+	for _, l := range links {
+		m.followCredentials(l)
+	}
+	for _, l := range links {
+		m.advanceLink(l)
+	}
+	m.countVotes()
+	m.advanceRefresh()
+	m.countRotations()
+}
+
+// Deadline returns when the machine next needs a [Tick]. Anything that is due
+// already waits for some other event, and needs none.
+func (m *Machine) Deadline() time.Time {
+	times := m.refresh.deadlines()
+	for _, l := range m.links() {
+		times = append(times, l.deadlines(m.timings)...)
+	}
+	next := m.idleness.checkAt
+	for _, t := range times {
+		if t.After(m.now) && t.Before(next) {
+			next = t
+		}
+	}
+	return next
+}
+
+func (m *Machine) onTick(e Tick) {
+	for id, answered := range e.LastAnswer {
+		if l := m.link(id); l != nil && answered.After(l.lastSuccess) {
+			l.lastSuccess = answered
+		}
+	}
+	m.checkIdle(e.Used)
+}
+
+// due reports whether t has come. The zero time never does.
+func (m *Machine) due(t time.Time) bool { return !t.IsZero() && !m.now.Before(t) }
+
+func (m *Machine) do(action Action) { m.actions = append(m.actions, action) }
+
+func (m *Machine) newID() ID {
+	m.lastID++
+	return m.lastID
+}
+
+func (m *Machine) begin(kind jobKind, l *link) ID {
+	id := m.newID()
+	m.jobs[id] = job{kind: kind, link: l}
+	return id
+}
+
+// finish forgets a job that has ended by itself.
+func (m *Machine) finish(id ID) { delete(m.jobs, id) }
+
+// cancel stops a job, if there is one with that ID. Calls on a connection fail
+// with cause, which may be nil for any other job.
+func (m *Machine) cancel(id ID, cause *Error) {
+	if _, running := m.jobs[id]; running {
+		delete(m.jobs, id)
+		m.do(Cancel{ID: id, Cause: cause})
+	}
+}
+
+// cancelAll stops all of a link's jobs, and so closes its draining connections too.
+func (m *Machine) cancelAll(l *link, cause *Error) {
+	for _, id := range slices.Sorted(maps.Keys(m.jobs)) {
+		if m.jobs[id].link == l {
+			m.cancel(id, cause)
+		}
+	}
+}
+
+func (m *Machine) scope(target remoteerr.Target) Scope {
+	return Scope{Cluster: m.cluster, Target: target}
+}
+
+// links returns the API server's link and then the members'.
+func (m *Machine) links() []*link { return append([]*link{m.api.link}, m.etcd.members...) }
+
+// link returns nil for the ID of a member that has left the route.
+func (m *Machine) link(id ID) *link {
+	for _, l := range m.links() {
+		if l.id == id {
+			return l
+		}
+	}
+	return nil
+}

@@ -1,0 +1,220 @@
+package state
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// Route is the way to the members: a [PodRoute] or a [DirectRoute].
+type Route interface{ route() }
+
+// PodRoute leads through the API server, to the pods that Selector finds.
+type PodRoute struct {
+	Namespace, Selector string
+	Port                int
+	ServerName          string
+}
+
+// DirectRoute leads to addresses. Its nodes are distinct.
+type DirectRoute []Endpoint
+
+func (PodRoute) route()    {}
+func (DirectRoute) route() {}
+
+// etcdCluster is all that is known about etcd.
+type etcdCluster struct {
+	wanted bool
+	secret secret[kubeconfig.Etcd]
+	// withheld is why the credentials may not be used although they may be
+	// good: tunnels must not outlive the kubeconfig that opened them.
+	withheld *Error
+	// proven last opened a connection. A new member starts with them, in case
+	// the newest do not work.
+	proven *kubeconfig.Etcd
+
+	pods    *podWatch // nil unless the route is a PodRoute
+	members []*link   // sorted by node
+	// listed is set once the route has named the members. Until then, listErr
+	// may say why it has not.
+	listed  bool
+	listErr *Error
+
+	clusterID uint64 // 0 until a member has reported one
+}
+
+type podWatch struct {
+	id    ID
+	route PodRoute
+}
+
+// member is the part of a link that only an etcd member has.
+type member struct {
+	endpoint Endpoint
+	facts    Facts
+	// heardSince is the latest ID from before this member first reported in the
+	// current history, or 0 if it has not. Only then does it have a vote, and a
+	// revision to compare with.
+	heardSince       ID
+	defragmentations int
+}
+
+func (m *member) heard() bool { return m.heardSince != 0 }
+
+// Facts are what a member last said of itself. The zero value means nothing yet.
+type Facts struct {
+	ID, ClusterID, Leader uint64
+	Learner               bool
+}
+
+// MemberStatus is a member's answer to a dial or a probe.
+type MemberStatus struct {
+	Facts
+	Revision int64
+}
+
+func (e *etcdCluster) withdrawal() *Error { return cmp.Or(e.withheld, e.secret.withdrawal()) }
+
+// inUse returns the credentials of a connected member, or else the newest, or nil.
+func (e *etcdCluster) inUse() *kubeconfig.Etcd {
+	for _, l := range e.members {
+		if s, ok := l.phase.(*serving); ok {
+			return s.credentials.(EtcdCredentials).TLS
+		}
+	}
+	if e.withheld != nil {
+		return nil
+	}
+	return e.secret.newest
+}
+
+// follow takes the route from a profile. On a change to a PodRoute, the members
+// that are known stay until the pods have been listed.
+func (m *Machine) follow(route Route) {
+	switch r := route.(type) {
+	case PodRoute:
+		m.api.wanted = true
+		if m.etcd.pods == nil || m.etcd.pods.route != r {
+			m.stopWatchingPods()
+			m.watchPods(r)
+		}
+	case DirectRoute:
+		m.stopWatchingPods()
+		m.setMembers(r)
+	}
+}
+
+func (m *Machine) watchPods(route PodRoute) {
+	m.etcd.pods = &podWatch{id: m.begin(watchingPods, nil), route: route}
+	m.do(WatchPods{ID: m.etcd.pods.id, Route: route})
+}
+
+func (m *Machine) stopWatchingPods() {
+	if m.etcd.pods != nil {
+		m.cancel(m.etcd.pods.id, nil)
+		m.etcd.pods = nil
+	}
+}
+
+// onPodsFailed leaves known members alone: open tunnels work without the API server.
+func (m *Machine) onPodsFailed(e PodsFailed) {
+	if !m.etcd.listed {
+		m.etcd.listErr = m.scope(remoteerr.Etcd).Wrap(e.Err)
+	}
+}
+
+func (m *Machine) setMembers(endpoints []Endpoint) {
+	members := make([]*link, len(endpoints))
+	for i, endpoint := range endpoints {
+		members[i] = m.memberAt(endpoint)
+	}
+	for _, l := range m.etcd.members {
+		if !slices.Contains(members, l) {
+			m.stop(l, unknownNode(l.scope, l.tunnelled()))
+		}
+	}
+	slices.SortFunc(members, func(a, b *link) int { return cmp.Compare(a.scope.Node, b.scope.Node) })
+	m.etcd.members, m.etcd.listed, m.etcd.listErr = members, true, nil
+}
+
+// memberAt returns the link for an endpoint. A node keeps its link when its
+// endpoint changes, which is then tried as any new credentials are. But if the
+// newest certificates are unproven too, a new link starts with the proven ones
+// at the new endpoint, a pair that the old link would never dial.
+func (m *Machine) memberAt(endpoint Endpoint) *link {
+	for _, l := range m.etcd.members {
+		if l.scope.Node == endpoint.Node && (l.member.endpoint == endpoint || m.etcd.proven == m.etcd.secret.newest) {
+			l.member.endpoint = endpoint
+			return l
+		}
+	}
+	scope := m.scope(remoteerr.Etcd)
+	scope.Node = endpoint.Node
+	return m.newLink(scope, &member{endpoint: endpoint})
+}
+
+func unknownNode(scope Scope, tunnelled bool) *Error {
+	if tunnelled {
+		return scope.Errorf(remoteerr.TunnelFailed, "no etcd pod is found on node %q", scope.Node)
+	}
+	return scope.Errorf(remoteerr.Unreachable, "the route has no endpoint for node %q", scope.Node)
+}
+
+// learn records what a member says of itself.
+func (m *Machine) learn(l *link, facts Facts) {
+	if !l.member.heard() || facts.ID != l.member.facts.ID {
+		l.member.heardSince = m.lastID
+	}
+	l.member.facts = facts
+}
+
+func (m *Machine) onMemberReported(l *link, e MemberReported) {
+	m.learn(l, e.Facts)
+	if p := &l.phase.(*serving).probes; p.standing == Overdue {
+		p.standing = Suspected
+	}
+}
+
+// onMemberRefused records what a refusal shows, until a probe says more.
+func (m *Machine) onMemberRefused(l *link, e MemberRefused) {
+	switch e.Answer {
+	case IsLearner:
+		l.member.facts.Learner = true
+	case HasNoLeader:
+		l.member.facts.Leader = 0
+	default:
+		return
+	}
+	l.phase.(*serving).probes.suspect(0)
+}
+
+// onMemberRemoved steers calls away from the member that is leaving. It asks
+// for no probe: etcd 3.5 to 3.7 panic on a status request between a member's
+// removal and its exit. A routine probe can still fall in that window.
+func (m *Machine) onMemberRemoved(e MemberRemoved) {
+	for _, l := range m.etcd.members {
+		if !slices.Contains(e.Remaining, l.member.facts.ID) {
+			l.member.facts.Leader = 0
+		}
+	}
+}
+
+func (m *Machine) onRolesChanged() {
+	for _, l := range m.etcd.members {
+		if s, ok := l.phase.(*serving); ok {
+			s.probes.suspect(0)
+		}
+	}
+}
+
+func (m *Machine) onDefragmenting(e Defragmenting) {
+	switch l := m.link(e.Link); {
+	case l == nil:
+	case e.Ended:
+		l.member.defragmentations--
+	default:
+		l.member.defragmentations++
+	}
+}

@@ -1,0 +1,191 @@
+package state_test
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// moves are what may happen next in a world. One that cannot happen does nothing.
+var moves = map[string]func(*world){
+	"a job runs": func(w *world) {
+		if ids := w.waiting(); len(ids) > 0 {
+			w.run(pick(w, "job", ids...))
+		}
+	},
+	"a result arrives": func(w *world) {
+		if len(w.mail) == 0 {
+			return
+		}
+		job := pick(w, "job", jobsOf(w.mail)...)
+		i := slices.Index(jobsOf(w.mail), job)
+		next := w.mail[i]
+		if !pick(w, "and will again", false, true) {
+			w.mail = slices.Delete(w.mail, i, i+1)
+		}
+		w.deliver(next)
+	},
+	"all jobs finish":   (*world).work,
+	"all becomes quiet": (*world).settle,
+	"time passes": func(w *world) {
+		w.pass(pick(w, "time", 10*time.Millisecond, time.Second, 3*time.Second, 11*time.Second), func() {})
+	},
+
+	"the kubeconfig changes": func(w *world) {
+		server, _, _ := strings.Cut(w.kubeconfig, "+")
+		w.kubeconfig = w.newContent(pick(w, "server", "B", "A", server))
+		w.perhapsNotice()
+	},
+	"the etcd Secret changes": func(w *world) {
+		w.etcd = w.newContent("X")
+		w.perhapsNotice()
+	},
+	"the profile changes": func(w *world) {
+		w.profileErr = nil
+		switch change := pick(w, "profile", "pods", "addresses", "NotReady", "Timeout"); change {
+		case "pods":
+			w.profile.Route = podRoute
+		case "addresses":
+			w.profile.Route = addresses(w.nodes...)
+		default:
+			w.profileErr = failure(remoteerr.Reason(change))
+		}
+		w.perhapsNotice()
+	},
+
+	"older credentials are revoked": func(w *world) {
+		w.accepted = map[string]bool{w.kubeconfig: w.accepted[w.kubeconfig], w.etcd: w.accepted[w.etcd]}
+		w.fault("", "a", "b", "c")
+	},
+	"a server stops or starts": func(w *world) {
+		node := pick(w, "node", "", "a", "b", "c")
+		w.down[node] = !w.down[node]
+		w.fault(node)
+	},
+	"the members change": func(w *world) {
+		w.nodes = strings.Fields(pick(w, "nodes", "a b c", "a", "b c"))
+		if _, direct := w.profile.Route.(state.DirectRoute); direct {
+			w.profile.Route = addresses(w.nodes...)
+			w.perhapsNotice()
+		}
+		w.listPods()
+	},
+	"the cluster is rebuilt": func(w *world) {
+		w.etcdCluster++
+		w.apiCluster += pick(w, "with its API server", 0, 1)
+		w.fault("", "a", "b", "c")
+	},
+	"a connection is lost": func(w *world) {
+		if ids := sortedIDs(w.open); len(ids) > 0 {
+			w.lose(pick(w, "connection", ids...))
+		}
+	},
+
+	"a caller asks for a verdict": func(w *world) {
+		use, waiter := w.pickLink().Use, w.newWaiter()
+		if pick(w, "trial", false, true) {
+			w.tell(state.TrialRequested{Use: use, Waiter: waiter})
+		} else {
+			w.tell(state.ProbeRequested{Use: use, Waiter: waiter})
+		}
+	},
+	"a caller waits": func(w *world) { w.tell(state.ConnectRequested{Link: w.pickLink().ID}) },
+	"callers open a breaker": func(w *world) {
+		if l := w.pickLink(); l.Serving() && w.breakers[l.ID] == nil {
+			w.trip(l.ID, l.Scope.Wrap(failure(remoteerr.Unreachable)))
+			w.openedBy[l.ID] = true
+			w.fault(l.Scope.Node)
+		}
+	},
+	"callers report their trips": (*world).reportTrips,
+	"a caller makes a change":    (*world).mutate,
+}
+
+// pickLink draws an index, since rapid would print a whole link.
+func (w *world) pickLink() state.LinkView {
+	return w.links()[rapid.IntRange(0, len(w.view.Members)).Draw(w.random, "link")]
+}
+
+func jobsOf(mail []letter) (jobs []state.ID) {
+	for _, l := range mail {
+		jobs = append(jobs, l.job)
+	}
+	return jobs
+}
+
+// newContent returns what someone writes into a Secret.
+func (w *world) newContent(server string) string {
+	kind := pick(w, "content", "good", "bad", deleted, damaged)
+	if kind == deleted || kind == damaged {
+		return kind
+	}
+	name := fmt.Sprintf("%s+%s%d", server, kind, w.clock)
+	w.clock++
+	w.accepted[name] = kind == "good"
+	return name
+}
+
+func (w *world) perhapsNotice() {
+	if pick(w, "noticed", true, false) {
+		w.tell(state.RefreshRequested{Trigger: state.BySecret})
+	}
+}
+
+func (w *world) lose(id state.ID) {
+	w.fault(nodeOf(w.open[id].credentials))
+	w.deliver(letter{id, state.Lost{ID: id}})
+}
+
+// mutate follows one change through its attempts, each of which fails.
+func (w *world) mutate() {
+	toEtcd := pick(w, "to etcd", false, true)
+	var tried []state.ID
+	for n, applied := 1, false; ; n++ {
+		l := &w.view.API
+		if toEtcd {
+			l = w.view.Choose(state.AnyVoter, tried)
+		}
+		if l == nil || !l.Serving() {
+			return
+		}
+		if applied {
+			w.t.Fatalf("a change that may have been applied is sent again")
+		}
+
+		link, conn := l.ID, l.Use.Connection
+		outcome := pick(w, "outcome", "no socket", "no answer", "turned away", "failed in the server")
+		applied = outcome == "no answer" || outcome == "failed in the server"
+		attempt := state.Attempt{Number: n, MaybeSent: applied, TimedOut: pick(w, "timed out", false, true), Superseded: pick(w, "lost", false, true)}
+		if attempt.Superseded {
+			w.lose(conn)
+			w.tell(state.ConnectRequested{Link: link})
+			w.work()
+		}
+		switch next := w.next(toEtcd, outcome, attempt); next {
+		case state.GiveUp, state.PassOn:
+			return
+		case state.RepeatElsewhere:
+			tried = append(tried, link)
+		}
+	}
+}
+
+func (w *world) next(toEtcd bool, outcome string, attempt state.Attempt) state.Next {
+	api, etcd := state.APIAttempt{Attempt: attempt}, state.EtcdAttempt{Attempt: attempt, AnyVoter: true}
+	switch outcome {
+	case "turned away":
+		api.After401, etcd.Answer = pick(w, "verdict", state.Superseded, state.Passed, state.Slow), state.IsLearner
+	case "failed in the server":
+		etcd.Answer = pick(w, "answer", state.HasNoLeader, state.IsStopping, state.OtherAnswer)
+	}
+	if toEtcd {
+		return etcd.Next()
+	}
+	return api.Next()
+}

@@ -1,0 +1,40 @@
+package state_test
+
+import (
+	"go/ast"
+	"go/parser"
+	"go/token"
+	"path/filepath"
+	"strings"
+	"testing"
+)
+
+// The linter keeps clocks, locks and I/O out of the machine by their names. What
+// is checked here is syntax, and has no name.
+func TestTheMachineHasNoGoroutineChannelOrGlobal(t *testing.T) {
+	paths, err := filepath.Glob("*.go")
+	if err != nil || len(paths) == 0 {
+		t.Fatalf("found no source: %v", err)
+	}
+	positions := token.NewFileSet()
+	for _, path := range paths {
+		if strings.HasSuffix(path, "_test.go") {
+			continue
+		}
+		file, err := parser.ParseFile(positions, path, nil, 0)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, declaration := range file.Decls {
+			if d, ok := declaration.(*ast.GenDecl); ok && d.Tok == token.VAR {
+				t.Errorf("%s: a package variable", positions.Position(d.Pos()))
+			}
+		}
+		for node := range ast.Preorder(file) {
+			switch node.(type) {
+			case *ast.GoStmt, *ast.SelectStmt, *ast.ChanType:
+				t.Errorf("%s: a goroutine or a channel", positions.Position(node.Pos()))
+			}
+		}
+	}
+}

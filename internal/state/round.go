@@ -1,0 +1,182 @@
+package state
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// rereadWait bounds how long a first failure waits for a re-read.
+const rereadWait = time.Second
+
+// round is one attempt to open a connection. It has a dial with the credentials
+// in use and, if newer ones are known, a dial with those.
+type round struct {
+	newest, inUse dial
+	urgent        bool
+	// reread is set once the round has failed and has asked for a read. It does
+	// so once, however often the credentials change.
+	reread *reread
+}
+
+// dial is one dial of a round, or nil if it has not been made.
+type dial interface{ dial() }
+
+type (
+	running struct {
+		id          ID
+		credentials Credentials
+	}
+	failed struct{ cause *Error }
+	// worked occurs in a trial only. spare is nil if it has been lost since.
+	worked struct{ spare *connection }
+)
+
+func (running) dial() {}
+func (failed) dial()  {}
+func (worked) dial()  {}
+
+// reread is the wait for a refresh that begins after a failure.
+type reread struct {
+	after ID
+	until time.Time
+}
+
+func isRunning(d dial) bool {
+	_, ok := d.(running)
+	return ok
+}
+
+// failureOf returns nil unless the dial has failed.
+func failureOf(d dial) *Error {
+	f, _ := d.(failed)
+	return f.cause
+}
+
+// spareOf returns nil unless the dial has left a connection open.
+func spareOf(d dial) *connection {
+	w, _ := d.(worked)
+	return w.spare
+}
+
+// find returns the place of the running dial with an ID.
+func (r *round) find(id ID) *dial {
+	if d, ok := r.newest.(running); ok && d.id == id {
+		return &r.newest
+	}
+	return &r.inUse
+}
+
+func (m *Machine) startDial(l *link, credentials Credentials, urgent bool) dial {
+	id := m.begin(diallingServer, l)
+	m.do(Dial{ID: id, Link: l.id, Credentials: credentials, Urgent: urgent})
+	return running{id: id, credentials: credentials}
+}
+
+// dialNewest makes the round's dial with the newest credentials, if it lacks one.
+func (m *Machine) dialNewest(l *link, r *round) {
+	if r.newest == nil && l.newest != l.inUse {
+		r.newest = m.startDial(l, l.newest, r.urgent)
+	}
+}
+
+// forgetNewest is how a round takes a change of credentials. Those that were
+// the newest no longer matter, so their dial is cancelled and advance makes
+// another. The dial with the credentials in use goes on.
+func (m *Machine) forgetNewest(r *round) {
+	m.cancelDial(r.newest)
+	r.newest, r.urgent = nil, true
+}
+
+func (m *Machine) cancelDial(d dial) {
+	if d, ok := d.(running); ok {
+		m.cancel(d.id, nil)
+	}
+	if spare := spareOf(d); spare != nil {
+		m.cancel(spare.id, nil)
+	}
+}
+
+// round returns the link's round. Any link that has a dial under way has one.
+func (l *link) round() *round {
+	if s, ok := l.phase.(*serving); ok {
+		return s.trials.round()
+	}
+	return l.phase.(dialling).round
+}
+
+func (m *Machine) onDialled(l *link, e Dialled) {
+	r := l.round()
+	d := r.find(e.ID)
+	credentials := (*d).(running).credentials
+	if e.Err != nil {
+		m.finish(e.ID)
+		*d = failed{cause: m.explainDial(l, credentials, e.Err)}
+		if _, trial := l.phase.(*serving); trial && failureOf(r.inUse) != nil && d == &r.newest {
+			r.inUse = nil // A working connection is given up only on fresh evidence.
+		}
+		return
+	}
+
+	m.jobs[e.ID] = job{kind: openConnection, link: l}
+	opened := &connection{id: e.ID, credentials: credentials, openedAt: m.now, proof: e}
+	_, trial := l.phase.(*serving)
+	if trial && credentials == l.inUse {
+		*d = worked{spare: opened}
+		return
+	}
+	*d = nil
+	m.serve(l, opened, r)
+}
+
+// explainDial returns the error that callers get for a failed dial.
+func (m *Machine) explainDial(l *link, credentials Credentials, err error) *Error {
+	failure := l.scope.Wrap(err)
+	failure.MaybeSent, failure.BreakerOpen = false, false
+	if l.tunnelled() && failure.Reason == remoteerr.Timeout && m.api.link.state == Connected {
+		failure.Target = remoteerr.Etcd // The API server takes new connections, so the kubelet is silent.
+	}
+	switch {
+	case errors.Is(failure, context.DeadlineExceeded):
+		failure.Err = fmt.Errorf("no connection within %v: %w", m.timings.DialTimeout, failure.Err)
+	case aboutCredentials(failure) && failure.Target == l.scope.Target:
+		failure.Err = fmt.Errorf("with the credentials from %s: %w", credentials.Origin(), failure.Err)
+	}
+	return failure
+}
+
+// askForReread has the credentials read again after a round has failed. The
+// round waits for that only if it may help: a kubeconfig also holds the API
+// server's address, and etcd's Secrets hold none.
+func (m *Machine) askForReread(l *link, r *round, cause *Error) {
+	if r.reread != nil {
+		return
+	}
+	m.readAfterFailure()
+	r.reread = &reread{after: m.lastID, until: m.now}
+	if l.member == nil || aboutCredentials(cause) {
+		r.reread.until = m.now.Add(rereadWait)
+	}
+}
+
+// afterReread returns nil while a round waits for its re-read, and then the
+// cause to report.
+func (m *Machine) afterReread(l *link, r *round, cause *Error) *Error {
+	lastRefresh := m.api.secret.lastRefresh
+	if l.member != nil {
+		lastRefresh = m.etcd.secret.lastRefresh
+	}
+	switch done := lastRefresh > r.reread.after; {
+	case done && aboutCredentials(cause):
+		final := *cause
+		final.Err = fmt.Errorf("%w; a re-read found nothing newer that can be used", cause.Err)
+		return &final
+	case done, m.due(r.reread.until):
+		return cause
+	default:
+		return nil
+	}
+}

@@ -1,0 +1,58 @@
+package state
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// Error is short for the connection error. One that the machine holds or has
+// handed out is never changed: [Scope.Wrap] makes the copy that a caller gets.
+type Error = remoteerr.RemoteClusterConnectionError
+
+// Scope is what a failure is about.
+type Scope struct {
+	Cluster string
+	Target  remoteerr.Target
+	Node    string
+}
+
+// Wrap returns cause as a new connection error in the scope. A cause that is a
+// connection error already keeps its target, reason and flags.
+func (s Scope) Wrap(cause error) *Error {
+	found, ok := remoteerr.Find(cause)
+	if !ok {
+		found = remoteerr.New(s.Target, remoteerr.Classify(cause), cause)
+	}
+	wrapped := *found
+	wrapped.Name, wrapped.Node, wrapped.Target = s.Cluster, s.Node, cmp.Or(found.Target, s.Target)
+	if wrapped.RetryAfter <= 0 {
+		wrapped.RetryAfter = time.Second
+	}
+	return &wrapped
+}
+
+// Retarget is Wrap for a cause that concerns the whole cluster, such as its
+// end. The error has the scope's target, whichever the cause has.
+func (s Scope) Retarget(cause error) *Error {
+	wrapped := s.Wrap(cause)
+	wrapped.Target = s.Target
+	return wrapped
+}
+
+// Errorf returns a connection error in the scope.
+func (s Scope) Errorf(reason remoteerr.Reason, format string, args ...any) *Error {
+	return s.Wrap(remoteerr.New(s.Target, reason, fmt.Errorf(format, args...)))
+}
+
+// forbidsDialling reports whether a server is not to be dialled, through no fault.
+func forbidsDialling(err *Error) bool {
+	return err.Reason == remoteerr.NotReady || err.Reason == remoteerr.NotManaged
+}
+
+// aboutCredentials reports whether other credentials might have worked.
+func aboutCredentials(err *Error) bool {
+	return err.Reason == remoteerr.Unauthorized || err.Reason == remoteerr.Untrusted
+}

@@ -1,0 +1,180 @@
+package state
+
+import (
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// This file is about how a connection begins and ceases to serve.
+
+const (
+	// A connection that is lost within immediateDrop was of no use to anyone.
+	// More than maxImmediateDrops in a row count as an outage.
+	immediateDrop     = 5 * time.Millisecond
+	maxImmediateDrops = 3
+)
+
+// connection is an open connection.
+type connection struct {
+	id          ID
+	credentials Credentials
+	openedAt    time.Time
+	proof       Dialled
+}
+
+// Use names a connection and the credentials that it had when a caller took it.
+// A token can change on a connection that stays.
+type Use struct {
+	Connection  ID
+	Credentials Credentials
+}
+
+func (c *connection) use() Use { return Use{Connection: c.id, Credentials: c.credentials} }
+
+// serving returns the phase of the link that is in use in this way, or nil.
+func (m *Machine) serving(use Use) *serving {
+	if l := m.jobs[use.Connection].link; l != nil {
+		if s, ok := l.phase.(*serving); ok && s.use() == use {
+			return s
+		}
+	}
+	return nil
+}
+
+// serve gives callers a connection that a round has opened. The one before it
+// drains, unless it needs no more than the new one's token.
+func (m *Machine) serve(l *link, next *connection, from *round) {
+	// If the older credentials have won, the newest still get their chance.
+	var stillDialling dial
+	if next.credentials != l.newest && isRunning(from.newest) {
+		stillDialling, from.newest = from.newest, nil
+	}
+	m.cancelDial(from.newest)
+	m.cancelDial(from.inUse)
+
+	old, wasServing := l.phase.(*serving)
+	if wasServing {
+		m.stopChecks(old)
+	}
+	s := &serving{connection: *next}
+	if wasServing && differOnlyInToken(old.credentials, next.credentials) && !differ(old.proof.Server, next.proof.Server) {
+		m.do(SwapToken{Connection: old.id, From: next.id})
+		m.cancel(next.id, nil)
+		s.connection = old.connection
+		s.credentials = next.credentials
+	} else {
+		if wasServing {
+			m.drain(l, old.id)
+		}
+		m.checkIdentity(l, next)
+		m.do(ResetBreaker{Link: l.id})
+		m.do(Serve{Link: l.id, Connection: next.id})
+	}
+
+	l.phase, l.inUse, l.lastProbe, l.lastSuccess = s, next.credentials, m.now, m.now
+	if l.inUse == l.newest {
+		l.rejected = nil
+	}
+	s.probes.dueAt = m.now.Add(m.timings.Jitter(m.timings.ProbeInterval))
+	switch {
+	case stillDialling != nil:
+		s.trials.stage = trying{round: &round{newest: stillDialling}}
+	case l.inUse != l.newest, m.outdated(l, next):
+		s.trials.stage = scheduled{at: m.now}
+	default:
+		m.scheduleRoutineTrial(s)
+	}
+	m.reportConnected(l)
+}
+
+// reportConnected says that new connections to a link's server work. If that is
+// the API server, the members that wait for a tunnel try again at once.
+func (m *Machine) reportConnected(l *link) {
+	m.report(l, Connected, nil)
+	if l.member != nil {
+		return
+	}
+	for _, member := range m.etcd.members {
+		if member.tunnelled() {
+			m.skipWait(member)
+		}
+	}
+}
+
+func (m *Machine) advanceServing(l *link, s *serving) {
+	m.advanceTrial(l, s)
+	// The trial may have ended this connection, or put another in its place.
+	if s, ok := l.phase.(*serving); ok {
+		m.advanceProbe(l, s)
+	}
+}
+
+func (m *Machine) drain(l *link, id ID) {
+	m.jobs[id] = job{kind: drainingConnection, link: l}
+	m.do(Drain{ID: id})
+}
+
+// stopChecks cancels the probe and the trial of a connection that no longer
+// serves as it did, and tells all who wait for them.
+func (m *Machine) stopChecks(s *serving) {
+	if probe := s.probes.running; probe != nil {
+		m.cancel(probe.id, nil)
+	}
+	if r := s.trials.round(); r != nil {
+		m.cancelDial(r.newest)
+		m.cancelDial(r.inUse)
+	}
+	m.answerAll(&s.probes.requests, Superseded)
+	m.answerAll(&s.trials.requests, Superseded)
+}
+
+// closeConnection closes the serving connection, if there is one, and fails its
+// calls with cause. The caller sets the next phase.
+func (m *Machine) closeConnection(l *link, cause *Error) {
+	if s, ok := l.phase.(*serving); ok {
+		m.stopChecks(s)
+		m.cancel(s.id, cause)
+	}
+}
+
+// replace finds a successor for a connection that has been closed or is
+// draining: the spare that a trial has opened, or else a dial from notBefore on.
+func (m *Machine) replace(l *link, s *serving, notBefore time.Time) {
+	var spare *connection
+	if r := s.trials.round(); r != nil && spareOf(r.inUse) != nil {
+		spare, r.inUse = spareOf(r.inUse), nil
+	}
+	m.stopChecks(s)
+	l.phase = paused{until: notBefore}
+	if spare != nil {
+		m.serve(l, spare, &round{})
+	}
+}
+
+func (m *Machine) onLost(l *link, e Lost) {
+	s := l.phase.(*serving) // No other phase has a connection that is not draining.
+	if e.ID != s.id {
+		m.cancel(e.ID, nil)
+		s.trials.round().inUse = worked{}
+		return
+	}
+
+	m.drain(l, s.id)
+	l.immediateDrops++
+	if m.now.Sub(s.openedAt) > immediateDrop {
+		l.immediateDrops = 0
+	}
+	if l.immediateDrops > maxImmediateDrops {
+		m.stopChecks(s)
+		m.trip(l, l.scope.Errorf(remoteerr.Unreachable, "the server closes each connection as soon as it is made"))
+		return
+	}
+	m.replace(l, s, s.openedAt.Add(m.timings.Backoff(1)))
+}
+
+func (m *Machine) onCredentialsRefused(e CredentialsRefused) {
+	if m.serving(e.Use) != nil {
+		m.readAfterFailure()
+	}
+}

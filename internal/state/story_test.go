@@ -1,0 +1,150 @@
+package state_test
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+)
+
+var update = flag.Bool("update", false, "write what the machine does into the stories, for review")
+
+// TestStories plays the files in testdata. Their lines are of four kinds:
+//
+//	== A title    begins a story, on a new machine
+//	# A comment
+//	> An event    one of the sentences in sentences_test.go
+//	  an action   what the machine does then, and how its view changes
+//
+// At first the kubeconfig is A, the etcd Secret is X, and the route leads to
+// pods. Reads are answered at once, unless the story holds them. Connections are
+// named c1, c2 and so on, in the order of their dials. What a line that begins
+// with "given" leads to is not shown.
+func TestStories(t *testing.T) {
+	files, err := filepath.Glob("testdata/*.txt")
+	if err != nil || len(files) == 0 {
+		t.Fatalf("found no stories: %v", err)
+	}
+	for _, file := range files {
+		t.Run(strings.TrimSuffix(filepath.Base(file), ".txt"), func(t *testing.T) {
+			script, err := os.ReadFile(file)
+			if err != nil {
+				t.Fatal(err)
+			}
+			transcript := play(t, string(script))
+			if *update {
+				if err := os.WriteFile(file, []byte(transcript), 0o644); err != nil {
+					t.Fatal(err)
+				}
+			} else if diff := cmp.Diff(string(script), transcript); diff != "" {
+				t.Errorf("the machine departs from %s (-story +machine):\n%s", file, diff)
+			}
+		})
+	}
+}
+
+// play returns a script with the actions that the machine gives for its events.
+func play(t *testing.T, script string) string {
+	var transcript strings.Builder
+	var s *story
+	for line := range strings.Lines(script) {
+		if strings.HasPrefix(line, "  ") {
+			continue
+		}
+		transcript.WriteString(line)
+		if strings.HasPrefix(line, "== ") {
+			s = newStory(t)
+		}
+		if sentence, isEvent := strings.CutPrefix(strings.TrimSpace(line), "> "); isEvent {
+			sentence, given := strings.CutPrefix(sentence, "given ")
+			s.lines = nil
+			s.tell(sentence)
+			if !given {
+				transcript.WriteString(strings.Join(s.lines, ""))
+			}
+		}
+	}
+	return transcript.String()
+}
+
+// story is one machine and its surroundings.
+type story struct {
+	*driver
+	*secrets
+	holdingReads bool
+	// passingProbes has each probe pass at once, and leaves it out of the lines.
+	passingProbes bool
+	// renewIn is how long etcd's certificates last from their load, or 0.
+	renewIn time.Duration
+
+	dials    []state.Dial             // c1 is the first
+	probes   map[state.ID]state.Probe // the latest of each connection
+	statuses map[string]string        // as last noted
+	lines    []string
+	prefix   string
+}
+
+func newStory(t *testing.T) *story {
+	s := &story{secrets: newSecrets("A", "X"), probes: map[state.ID]state.Probe{}, statuses: map[string]string{}}
+	s.driver = newDriver(t, s.noteAction)
+	return s
+}
+
+func (s *story) tell(text string) {
+	for _, sentence := range sentences {
+		if words := sentence.pattern.FindStringSubmatch(text); words != nil {
+			sentence.play(s, words)
+			s.settle()
+			return
+		}
+	}
+	s.t.Fatalf("no sentence matches %q", text)
+}
+
+// settle finishes the jobs that the story does not finish itself.
+func (s *story) settle() {
+	s.noteStatuses()
+	for _, id := range sortedIDs(s.jobs) {
+		if result := s.resultOf(s.jobs[id]); result != nil && !s.ended {
+			s.finish(id, result)
+			s.settle()
+			return
+		}
+	}
+}
+
+func (s *story) resultOf(job state.Action) state.Event {
+	if booking, ok := job.(state.BookRead); ok {
+		if booking.NotBefore.Before(s.now) {
+			return state.ReadBooked{ID: booking.ID, At: s.now}
+		}
+		return state.ReadBooked{ID: booking.ID, At: booking.NotBefore}
+	}
+	if probe, ok := job.(state.Probe); ok && s.passingProbes {
+		return s.passed(probe, "")
+	}
+	if s.holdingReads {
+		return nil
+	}
+	return s.readNow(job)
+}
+
+func (s *story) readNow(job state.Action) state.Event {
+	result := s.read(job)
+	if loaded, ok := result.(state.EtcdLoaded); ok && s.renewIn != 0 {
+		loaded.RenewAt = s.now.Add(s.renewIn)
+		return loaded
+	}
+	return result
+}
+
+func (s *story) note(format string, args ...any) {
+	s.lines = append(s.lines, "  "+s.prefix+fmt.Sprintf(format, args...)+"\n")
+}

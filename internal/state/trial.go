@@ -1,0 +1,198 @@
+package state
+
+import "time"
+
+// trials open a new connection beside the serving one. They promote newer
+// credentials, and they keep success on an old socket from hiding that new ones
+// fail. One is made every RefreshInterval, when the credentials change, and
+// when a caller's own socket to the server has failed.
+type trials struct {
+	stage    stage
+	requests requests
+	// failures counts the trials in a row in which a dial has failed.
+	failures int
+}
+
+// stage is how far a trial has come.
+type stage interface{ stage() }
+
+// scheduled means that no trial is under way.
+type scheduled struct {
+	at     time.Time
+	urgent bool
+}
+
+// trying means that a dial is under way. The newest credentials go first. If
+// they work they serve, and those in use are not dialled.
+type trying struct{ *round }
+
+// confirming means that the dials have ended, and that the trial waits for a
+// probe that began after them. If that fails, the connection is replaced.
+type confirming struct {
+	*round
+	after ID
+}
+
+// reconsidering means that the credentials in use have opened no connection,
+// and that the trial waits for a re-read before it says so.
+type reconsidering struct{ *round }
+
+func (scheduled) stage()     {}
+func (trying) stage()        {}
+func (confirming) stage()    {}
+func (reconsidering) stage() {}
+
+// round returns nil if no trial is under way.
+func (t *trials) round() *round {
+	switch s := t.stage.(type) {
+	case trying:
+		return s.round
+	case confirming:
+		return s.round
+	case reconsidering:
+		return s.round
+	default:
+		return nil
+	}
+}
+
+func (t *trials) deadline() time.Time {
+	switch s := t.stage.(type) {
+	case scheduled:
+		return s.at
+	case reconsidering:
+		return s.reread.until
+	default:
+		return time.Time{}
+	}
+}
+
+func (m *Machine) onTrialRequested(e TrialRequested) {
+	switch s := m.serving(e.Use); {
+	case s == nil:
+		m.answerNow(e.Waiter, Superseded)
+	case m.jobs[s.id].link.state == Degraded: // That is known, and the backoff holds.
+		m.answerNow(e.Waiter, Failed)
+	default:
+		s.trials.requests.add(e.Waiter)
+	}
+}
+
+// tryNewest is how a serving link takes a change of credentials.
+func (m *Machine) tryNewest(l *link, s *serving) {
+	t := &s.trials
+	t.failures = 0
+	if r := t.round(); r != nil {
+		m.forgetNewest(r)
+		t.stage = trying{round: r}
+	} else if l.newest != l.inUse {
+		t.stage = scheduled{at: m.now, urgent: true}
+	}
+}
+
+func (m *Machine) trialIsDue(s *serving) bool {
+	next, between := s.trials.stage.(scheduled)
+	return between && (m.due(next.at) || s.trials.requests.pending)
+}
+
+// advanceTrial takes a trial through as many stages as it can.
+func (m *Machine) advanceTrial(l *link, s *serving) {
+	t := &s.trials
+	if stage, ok := t.stage.(trying); ok {
+		m.advanceTrying(l, s, stage.round)
+	}
+	if stage, ok := t.stage.(confirming); ok && s.probes.survived > stage.after {
+		m.confirmTrial(l, s, stage.round)
+	}
+	if stage, ok := t.stage.(reconsidering); ok {
+		m.advanceReconsidering(l, s, stage.round)
+	}
+	// A trial that has just ended may be followed by one that is due already.
+	if s, ok := l.phase.(*serving); ok && m.trialIsDue(s) && m.canDial(l) {
+		r := &round{urgent: s.trials.stage.(scheduled).urgent}
+		s.trials.stage = trying{round: r}
+		s.trials.requests.begin()
+		m.advanceTrying(l, s, r)
+	}
+}
+
+func (m *Machine) advanceTrying(l *link, s *serving, r *round) {
+	m.dialNewest(l, r)
+	if r.inUse == nil && !isRunning(r.newest) {
+		r.inUse = m.startDial(l, l.inUse, r.urgent)
+	}
+	switch spare := spareOf(r.inUse); {
+	case isRunning(r.newest), isRunning(r.inUse):
+	case spare != nil && m.outdated(l, &s.connection):
+		r.inUse = nil
+		m.serve(l, spare, r)
+	case hasMovedAway(l, r):
+		m.askForReread(l, r, r.failure())
+		s.trials.stage = reconsidering{round: r}
+	default:
+		s.probes.requests.add(0)
+		s.trials.stage = confirming{round: r, after: m.lastID}
+	}
+}
+
+// hasMovedAway reports whether the API server's address or credentials have
+// changed, and neither the old nor the new ones work. Its connection is then
+// given up although it works: living on old sockets would hide the move. An
+// etcd member's is kept, because it may be the only way left to repair etcd.
+func hasMovedAway(l *link, r *round) bool {
+	return l.member == nil && failureOf(r.newest) != nil && failureOf(r.inUse) != nil
+}
+
+// confirmTrial goes on with a trial after the serving connection has survived a probe.
+func (m *Machine) confirmTrial(l *link, s *serving, r *round) {
+	t := &s.trials
+	if cause := failureOf(r.inUse); cause != nil {
+		m.askForReread(l, r, cause)
+		if t.failures > 0 {
+			r.reread.until = m.now // Only the first failure is worth a wait.
+		}
+		t.stage = reconsidering{round: r}
+		return
+	}
+
+	m.cancelDial(r.inUse) // The spare was only a test.
+	l.rejected = failureOf(r.newest)
+	if l.rejected != nil {
+		m.readAfterFailure()
+		m.backOff(t)
+	} else {
+		t.failures = 0
+		m.scheduleRoutineTrial(s)
+	}
+	if l.state != Connected {
+		m.reportConnected(l)
+	}
+	m.answer(&t.requests, Passed)
+}
+
+func (m *Machine) advanceReconsidering(l *link, s *serving, r *round) {
+	cause := failureOf(r.inUse)
+	if hasMovedAway(l, r) {
+		cause = r.failure()
+	}
+	switch cause := m.afterReread(l, r, cause); {
+	case cause == nil:
+	case hasMovedAway(l, r):
+		m.closeConnection(l, cause)
+		m.trip(l, cause)
+	default:
+		l.rejected = failureOf(r.newest)
+		m.backOff(&s.trials)
+		m.report(l, Degraded, cause)
+		m.answerAll(&s.trials.requests, Failed)
+	}
+}
+
+func (m *Machine) backOff(t *trials) {
+	t.failures++
+	t.stage = scheduled{at: m.now.Add(m.timings.Backoff(t.failures))}
+}
+
+func (m *Machine) scheduleRoutineTrial(s *serving) {
+	s.trials.stage = scheduled{at: m.now.Add(m.timings.Jitter(m.timings.RefreshInterval))}
+}

@@ -1,0 +1,162 @@
+package state
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// View is what callers may know of the machine after a step. It shares nothing
+// with the machine that can change, so any goroutine may read it.
+type View struct {
+	API LinkView
+	// Members is sorted by node.
+	Members []LinkView
+
+	// WantsAPI and WantsEtcd are set once the target has been [Wanted].
+	WantsAPI, WantsEtcd bool
+	// UsesAPI is set if the cluster's state is that of its API server.
+	UsesAPI bool
+	// APIHistory counts the times that the cluster was replaced or restored.
+	APIHistory int
+
+	// RefreshErr is why what the Secrets hold now is not in use, while older
+	// credentials are.
+	RefreshErr *Error
+	// Rotations counts the times that other credentials have come into use.
+	Rotations int
+
+	kubeconfig    *kubeconfig.API // in use, or nil
+	etcdTLS       *kubeconfig.Etcd
+	etcdScope     Scope
+	etcdClusterID uint64
+	etcdRead      bool // with whatever result
+	etcdWithdrawn *Error
+	routeHasPods  bool
+	listed        bool
+	listErr       *Error
+}
+
+// LinkView is what callers may know of one link.
+type LinkView struct {
+	ID    ID
+	Scope Scope
+
+	State State
+	Since time.Time
+	// Err is why the state is NotReady, Degraded or Down.
+	Err *Error
+	// The machine's own latest probe, dial or read, and the latest that worked.
+	LastProbe, LastSuccess time.Time
+	// Failures counts the reads in a row that have left it without credentials.
+	// In a status, the driver adds what the breaker knows, here and in BreakerOpen.
+	Failures    int
+	BreakerOpen bool
+
+	// Use has the Connection 0 unless the link is serving.
+	Use      Use
+	Standing Standing
+	// Paused is set if [ConnectRequested] would bring a dial forward.
+	Paused bool
+
+	// These are set for an etcd member only.
+	Endpoint      Endpoint
+	Facts         Facts
+	Defragmenting bool
+
+	withdrawn *Error
+	tunnelled bool
+}
+
+// Serving reports whether the link has a connection for callers.
+func (l *LinkView) Serving() bool { return l.Use.Connection != 0 }
+
+// View returns a picture of the machine.
+func (m *Machine) View() View {
+	inUse, _ := m.api.link.inUse.(APICredentials)
+	v := View{
+		API: m.viewOf(m.api.link), Members: make([]LinkView, len(m.etcd.members)),
+		WantsAPI: m.api.wanted, WantsEtcd: m.etcd.wanted, UsesAPI: m.usesAPI(), APIHistory: m.api.history,
+		RefreshErr: cmp.Or(m.api.secret.unusable(), m.api.link.rejected, m.etcd.secret.unusable()),
+		kubeconfig: inUse.Kubeconfig, etcdTLS: m.etcd.inUse(), Rotations: m.rotations.count,
+
+		etcdScope: m.scope(remoteerr.Etcd), etcdClusterID: m.etcd.clusterID,
+		etcdRead: m.etcd.secret.newest != nil || m.etcd.withdrawal() != nil, etcdWithdrawn: m.etcd.withdrawal(),
+		routeHasPods: m.etcd.pods != nil, listed: m.etcd.listed, listErr: m.etcd.listErr,
+	}
+	for i, l := range m.etcd.members {
+		v.Members[i] = m.viewOf(l)
+		v.RefreshErr = cmp.Or(v.RefreshErr, l.rejected)
+	}
+	return v
+}
+
+func (m *Machine) viewOf(l *link) LinkView {
+	v := LinkView{
+		ID: l.id, Scope: l.scope, tunnelled: l.tunnelled(),
+		State: l.state, Since: l.since, Err: l.cause,
+		LastProbe: l.lastProbe, LastSuccess: l.lastSuccess, Failures: l.failedReads,
+	}
+	switch p := l.phase.(type) {
+	case withdrawn:
+		v.withdrawn = p.cause
+	case paused:
+		v.Paused = !m.due(p.until)
+	case *serving:
+		v.Use, v.Standing = p.use(), p.probes.standing
+	}
+	if l.member != nil {
+		v.Endpoint, v.Facts, v.Defragmenting = l.member.endpoint, l.member.facts, l.member.defragmentations > 0
+	}
+	return v
+}
+
+// EtcdErr returns why no member can be dialled: no credentials, or no route.
+func (v *View) EtcdErr() *Error {
+	if cause := cmp.Or(v.etcdWithdrawn, v.listErr); cause != nil {
+		return v.etcdScope.Wrap(cause)
+	}
+	return nil
+}
+
+// Member returns the link to the member on a node, or nil.
+func (v *View) Member(node string) *LinkView {
+	for i := range v.Members {
+		if v.Members[i].Scope.Node == node {
+			return &v.Members[i]
+		}
+	}
+	return nil
+}
+
+// Overall returns the link that stands for the whole cluster. That is the API
+// server's, unless only etcd is used, and directly: then it is a member that is
+// up, or else the first.
+func (v *View) Overall() LinkView {
+	overall := v.API
+	switch cause := v.EtcdErr(); {
+	case v.UsesAPI:
+	case len(v.Members) > 0:
+		up := slices.IndexFunc(v.Members, func(l LinkView) bool { return l.State.Up() })
+		overall = v.Members[max(up, 0)]
+	case cause != nil && forbidsDialling(cause):
+		overall.State, overall.Err = NotReady, cause
+	case cause != nil:
+		overall.State, overall.Err = Down, cause
+	}
+	return overall
+}
+
+// Expiries says when the credentials in use expire.
+func (v *View) Expiries() (expiries []kubeconfig.Expiry) {
+	if v.kubeconfig != nil {
+		expiries = v.kubeconfig.Expiries()
+	}
+	if v.etcdTLS != nil {
+		expiries = append(expiries, v.etcdTLS.Expiries()...)
+	}
+	return expiries
+}

@@ -1,0 +1,178 @@
+package state_test
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/types"
+	"pgregory.net/rapid"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// world is the property test's model of a cluster and its Secrets. A job first
+// runs, which fixes its result, and the result is then in the mail. It may be
+// delivered at any later time, and more than once.
+type world struct {
+	*driver
+	*secrets
+	promises
+
+	random *rapid.T
+	clock  int // counts the faults and the jobs that have run
+
+	accepted    map[string]bool // by the name of the credentials
+	down        map[string]bool // by node; the API server's is ""
+	nodes       []string
+	apiCluster  int
+	etcdCluster uint64
+
+	mail    []letter
+	ranAt   map[state.ID]int
+	faultAt map[string]int // by node
+	// openedBy holds the links whose breakers callers have opened, unknown to the machine.
+	openedBy map[state.ID]bool
+}
+
+type letter struct {
+	job    state.ID
+	result state.Event
+}
+
+func newWorld(t *rapid.T) *world {
+	w := &world{
+		secrets: newSecrets("A", "X"), promises: newPromises(), random: t,
+		accepted: map[string]bool{"A": true, "X": true}, down: map[string]bool{}, nodes: []string{"a", "b", "c"}, etcdCluster: 1,
+		ranAt: map[state.ID]int{}, faultAt: map[string]int{}, openedBy: map[state.ID]bool{},
+	}
+	w.driver = newDriver(t, w.checkAction)
+	return w
+}
+
+func pick[T any](w *world, label string, choices ...T) T {
+	return rapid.SampledFrom(choices).Draw(w.random, label)
+}
+
+// fault notes that connections to a node's server may have ceased to work.
+func (w *world) fault(nodes ...string) {
+	w.clock++
+	for _, node := range nodes {
+		w.faultAt[node] = w.clock
+	}
+}
+
+// waiting returns the jobs that have not run. A watch on pods never does.
+func (w *world) waiting() []state.ID {
+	return slices.DeleteFunc(sortedIDs(w.jobs), func(id state.ID) bool {
+		_, watch := w.jobs[id].(state.WatchPods)
+		return watch || w.ranAt[id] != 0
+	})
+}
+
+func (w *world) run(id state.ID) {
+	w.clock++
+	w.ranAt[id] = w.clock
+	result := w.read(w.jobs[id])
+	switch job := w.jobs[id].(type) {
+	case state.BookRead:
+		result = state.ReadBooked{ID: id, At: job.NotBefore}
+	case state.Dial:
+		result = w.dialled(job)
+	case state.Probe:
+		result = w.probed(job)
+	}
+	w.mail = append(w.mail, letter{id, result})
+}
+
+func (w *world) dialled(job state.Dial) state.Dialled {
+	etcd, isEtcd := job.Credentials.(state.EtcdCredentials)
+	switch {
+	case w.down[nodeOf(job.Credentials)], isEtcd && etcd.Endpoint.Tunnelled() && w.down[""]:
+		return state.Dialled{ID: job.ID, Err: failure(remoteerr.Refused)}
+	case !w.accepted[w.name(job.Credentials)]:
+		return state.Dialled{ID: job.ID, Err: failure(remoteerr.Unauthorized)}
+	case isEtcd:
+		return state.Dialled{ID: job.ID, Member: w.status(etcd.Endpoint.Node)}
+	default:
+		path, _, _ := strings.Cut(w.name(job.Credentials), "+")
+		return state.Dialled{ID: job.ID, Server: state.Server{Path: path, Identity: w.identity()}}
+	}
+}
+
+func (w *world) probed(job state.Probe) state.Probed {
+	credentials := w.open[job.Connection].credentials
+	switch node := nodeOf(credentials); {
+	case w.down[node]:
+		return state.Probed{ID: job.ID, Err: context.DeadlineExceeded, TimedOut: true, Receiving: pick(w, "receiving", false, true)}
+	case node != "": // etcd checks a certificate only when a connection opens.
+		return state.Probed{ID: job.ID, Member: w.status(node)}
+	case !w.accepted[w.name(credentials)]:
+		return state.Probed{ID: job.ID, Reply: &state.Reply{Code: 401, Kubernetes: true}}
+	default:
+		return state.Probed{ID: job.ID, Reply: &state.Reply{Code: 200, Kubernetes: true, Namespace: true, Identity: w.identity()}}
+	}
+}
+
+func (w *world) identity() types.UID { return types.UID(fmt.Sprint("uid-", w.apiCluster)) }
+
+func (w *world) status(node string) *state.MemberStatus {
+	return &state.MemberStatus{Facts: state.Facts{ID: uint64(node[0]), ClusterID: w.etcdCluster, Leader: 'a'}}
+}
+
+// nodeOf returns "" for the API server.
+func nodeOf(credentials state.Credentials) string {
+	etcd, _ := credentials.(state.EtcdCredentials)
+	return etcd.Endpoint.Node
+}
+
+func (w *world) listPods() {
+	for _, id := range sortedIDs(w.jobs) {
+		if _, ok := w.jobs[id].(state.WatchPods); ok {
+			w.tell(state.PodsListed{ID: id, Endpoints: pods(w.nodes...)})
+		}
+	}
+}
+
+// reportTrips does as the caller whose failure has opened a breaker.
+func (w *world) reportTrips() {
+	for _, link := range sortedIDs(w.openedBy) {
+		delete(w.openedBy, link)
+		if w.breakers[link] != nil {
+			w.tell(w.tripped(link))
+		}
+	}
+}
+
+// work runs every job and delivers all the mail, once.
+func (w *world) work() {
+	for _, id := range w.waiting() {
+		w.run(id)
+	}
+	for len(w.mail) > 0 {
+		next := w.mail[0]
+		w.mail = w.mail[1:]
+		w.deliver(next)
+	}
+}
+
+// settle works until the machine has nothing to do at this instant.
+func (w *world) settle() {
+	for rounds := 0; ; rounds++ {
+		w.listPods()
+		w.work()
+		if len(w.waiting()) == 0 {
+			break
+		}
+		if rounds == 50 {
+			w.t.Fatalf("the machine goes on starting jobs while no time passes")
+		}
+	}
+	for _, id := range sortedIDs(w.open) {
+		if w.open[id].draining {
+			w.deliver(letter{id, state.Drained{ID: id}})
+		}
+	}
+}
