@@ -13,6 +13,7 @@ linters:
     - depguard
     - durationcheck
     - errorlint
+    - forbidigo
     - gocheckcompilerdirectives
     - gocritic
     - gosec
@@ -45,84 +46,158 @@ linters:
           files: ["${config-path}/kcpadapter/*.go", "!$test"]
           deny: *module
           allow:
-            - github.com/goetcdpool/go-etcdpool/internal/errtree
             - github.com/goetcdpool/go-etcdpool/etcdadmin
             - github.com/goetcdpool/go-etcdpool/etcdpool
             - github.com/goetcdpool/go-etcdpool/kubeconfig
             - github.com/goetcdpool/go-etcdpool/remoteerr
+            - github.com/goetcdpool/go-etcdpool/internal/errtree
             - github.com/goetcdpool/go-etcdpool/internal/task
         etcdadmin:
           list-mode: lax
           files: ["${config-path}/etcdadmin/*.go", "!$test"]
           deny: *module
           allow:
-            - github.com/goetcdpool/go-etcdpool/internal/vote
             - github.com/goetcdpool/go-etcdpool/etcdpool
             - github.com/goetcdpool/go-etcdpool/remoteerr
+            - github.com/goetcdpool/go-etcdpool/internal/vote
         etcdpool:
           list-mode: lax
           files: ["${config-path}/etcdpool/*.go", "!$test"]
           deny: *module
           allow:
             - github.com/goetcdpool/go-etcdpool/internal/apicache
+            - github.com/goetcdpool/go-etcdpool/internal/discovery
+            - github.com/goetcdpool/go-etcdpool/internal/apiclient
+            - github.com/goetcdpool/go-etcdpool/internal/etcdclient
+            - github.com/goetcdpool/go-etcdpool/internal/cluster
+            - github.com/goetcdpool/go-etcdpool/internal/admission
+            - github.com/goetcdpool/go-etcdpool/internal/apiconn
+            - github.com/goetcdpool/go-etcdpool/internal/events
+            - github.com/goetcdpool/go-etcdpool/internal/mapper
+            - github.com/goetcdpool/go-etcdpool/internal/metrics
+            - github.com/goetcdpool/go-etcdpool/internal/state
+            - github.com/goetcdpool/go-etcdpool/internal/task
+            - github.com/goetcdpool/go-etcdpool/kubeconfig
+            - github.com/goetcdpool/go-etcdpool/breaker
+            - github.com/goetcdpool/go-etcdpool/remoteerr
+        followers:
+          list-mode: lax
+          files: ["${config-path}/internal/apicache/*.go", "${config-path}/internal/discovery/*.go", "!$test"]
+          deny: *module
+          allow:
+            - github.com/goetcdpool/go-etcdpool/internal/apiclient
+            - github.com/goetcdpool/go-etcdpool/internal/cluster
+            - github.com/goetcdpool/go-etcdpool/internal/state
+            - github.com/goetcdpool/go-etcdpool/internal/task
+            - github.com/goetcdpool/go-etcdpool/remoteerr
+        clients:
+          list-mode: lax
+          files: ["${config-path}/internal/apiclient/*.go", "${config-path}/internal/etcdclient/*.go", "!$test"]
+          deny: *module
+          allow:
+            - github.com/goetcdpool/go-etcdpool/internal/cluster
             - github.com/goetcdpool/go-etcdpool/internal/apiconn
             - github.com/goetcdpool/go-etcdpool/internal/etcdconn
-            - github.com/goetcdpool/go-etcdpool/internal/keeper
+            - github.com/goetcdpool/go-etcdpool/internal/state
+            - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/task
-            - github.com/goetcdpool/go-etcdpool/kubeconfig
-            - github.com/goetcdpool/go-etcdpool/breaker
+            - github.com/goetcdpool/go-etcdpool/portforward
             - github.com/goetcdpool/go-etcdpool/remoteerr
-        apicache:
+        cluster:
           list-mode: lax
-          files: ["${config-path}/internal/apicache/*.go", "!$test"]
+          files: ["${config-path}/internal/cluster/*.go", "!$test"]
           deny: *module
           allow:
             - github.com/goetcdpool/go-etcdpool/internal/apiconn
+            - github.com/goetcdpool/go-etcdpool/internal/etcdconn
+            - github.com/goetcdpool/go-etcdpool/internal/admission
+            - github.com/goetcdpool/go-etcdpool/internal/events
+            - github.com/goetcdpool/go-etcdpool/internal/mapper
+            - github.com/goetcdpool/go-etcdpool/internal/metrics
+            - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/task
-            - github.com/goetcdpool/go-etcdpool/remoteerr
-        apiconn:
-          list-mode: lax
-          files: ["${config-path}/internal/apiconn/*.go", "!$test"]
-          deny: *module
-          allow:
-            - github.com/goetcdpool/go-etcdpool/internal/kubehttp
-            - github.com/goetcdpool/go-etcdpool/internal/keeper
-            - github.com/goetcdpool/go-etcdpool/internal/task
-            - github.com/goetcdpool/go-etcdpool/portforward
             - github.com/goetcdpool/go-etcdpool/kubeconfig
-            - github.com/goetcdpool/go-etcdpool/remoteerr
-        etcdconn:
-          list-mode: lax
-          files: ["${config-path}/internal/etcdconn/*.go", "!$test"]
-          deny: *module
-          allow:
-            - github.com/goetcdpool/go-etcdpool/internal/keeper
-            - github.com/goetcdpool/go-etcdpool/internal/task
-            - github.com/goetcdpool/go-etcdpool/portforward
-            - github.com/goetcdpool/go-etcdpool/kubeconfig
-            - github.com/goetcdpool/go-etcdpool/remoteerr
-        keeper:
-          list-mode: lax
-          files: ["${config-path}/internal/keeper/*.go", "!$test"]
-          deny: *module
-          allow:
-            - github.com/goetcdpool/go-etcdpool/internal/task
             - github.com/goetcdpool/go-etcdpool/breaker
+            - github.com/goetcdpool/go-etcdpool/remoteerr
+        connections:
+          list-mode: lax
+          files: ["${config-path}/internal/apiconn/*.go", "${config-path}/internal/etcdconn/*.go", "!$test"]
+          deny: *module
+          allow:
+            - github.com/goetcdpool/go-etcdpool/internal/state
+            - github.com/goetcdpool/go-etcdpool/internal/kubehttp
+            - github.com/goetcdpool/go-etcdpool/internal/task
+            - github.com/goetcdpool/go-etcdpool/portforward
+            - github.com/goetcdpool/go-etcdpool/remoteerr
+        services:
+          list-mode: lax
+          files:
+            - "${config-path}/internal/admission/*.go"
+            - "${config-path}/internal/events/*.go"
+            - "${config-path}/internal/mapper/*.go"
+            - "${config-path}/internal/metrics/*.go"
+            - "!$test"
+          deny: *module
+          allow:
+            - github.com/goetcdpool/go-etcdpool/internal/state
+            - github.com/goetcdpool/go-etcdpool/internal/task
+            - github.com/goetcdpool/go-etcdpool/remoteerr
+        # The machine is pure. This list keeps locks, chance and I/O out of it,
+        # and forbidigo does the same for the impure parts of these packages.
+        state:
+          list-mode: strict
+          files: ["${config-path}/internal/state/*.go", "${config-path}/internal/vote/*.go", "!$test"]
+          allow:
+            - cmp$
+            - context$
+            - errors$
+            - fmt$
+            - maps$
+            - slices$
+            - strings$
+            - time$
+            - k8s.io/apimachinery/pkg/api/errors$
+            - k8s.io/apimachinery/pkg/types$
+            - github.com/goetcdpool/go-etcdpool/internal/vote
+            - github.com/goetcdpool/go-etcdpool/kubeconfig
             - github.com/goetcdpool/go-etcdpool/remoteerr
         leaves:
           list-mode: lax
-          files: ["${config-path}/portforward/*.go", "${config-path}/kubeconfig/*.go", "${config-path}/breaker/*.go", "!$test"]
+          files:
+            - "${config-path}/portforward/*.go"
+            - "${config-path}/kubeconfig/*.go"
+            - "${config-path}/breaker/*.go"
+            - "!$test"
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/remoteerr
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/printable
-            - github.com/goetcdpool/go-etcdpool/remoteerr
-        bottom:
+        remoteerr:
           list-mode: lax
-          files: ["${config-path}/remoteerr/*.go", "${config-path}/internal/task/*.go", "${config-path}/internal/testutil/*.go", "!$test"]
+          files: ["${config-path}/remoteerr/*.go", "!$test"]
           deny: *module
           allow:
             - github.com/goetcdpool/go-etcdpool/internal/errtree
+        bottom:
+          list-mode: lax
+          files:
+            - "${config-path}/internal/errtree/*.go"
+            - "${config-path}/internal/kubehttp/*.go"
+            - "${config-path}/internal/printable/*.go"
+            - "${config-path}/internal/task/*.go"
+            - "${config-path}/internal/testutil/*.go"
+            - "!$test"
+          deny: *module
+    forbidigo:
+      analyze-types: true
+      forbid:
+        - pattern: ^time\.(Now|Since|Until|Sleep|After|AfterFunc|Tick|NewTimer|NewTicker|LoadLocation)$
+          msg: the machine is told the time
+        - pattern: ^context\.(Context|Background|TODO|AfterFunc|With.*)$
+          msg: the machine cancels a job with an action
+        - pattern: ^(fmt\.F?(Print|print|Scan|scan).*|print|println|kubeconfig\.(Loader|Secrets|Source.*))$
+          msg: the machine does no I/O
     gosec:
       excludes:
         - G104 # errcheck does this.
@@ -132,6 +207,11 @@ linters:
       require-specific: true
   exclusions:
     rules:
+      # forbidigo guards the machine alone.
+      - path-except: (^|/)internal/(state|vote)/
+        linters: [forbidigo]
+      - path: _test\.go$
+        linters: [forbidigo]
       # Tests and the rig run programs, write throwaway keys and dial loopback.
       - path: (_test\.go$|(^|/)internal/testutil/)
         linters: [bodyclose, gosec, noctx, unparam]

@@ -51,7 +51,7 @@ type caching struct {
 
 func newCaching(o *Options) (*caching, error) {
 	c := &caching{Options: apicache.Options{
-		Scheme: o.Scheme, UserAgent: o.UserAgent, ReadTimeout: o.APITimeout, ListTimeout: o.Cache.ListTimeout,
+		Scheme: o.Scheme, ListTimeout: o.Cache.ListTimeout,
 		Defaults: cache.ByObject{Transform: o.Cache.DefaultTransform}, ByKind: map[schema.GroupVersionKind]cache.ByObject{},
 	}}
 	if o.Cache.SyncPeriod > 0 {
@@ -114,20 +114,20 @@ func (c *caching) addIndex(index Index) error {
 // is down it fails, instead of serving old data. Like any cache it can lag
 // behind the server, most of all just after an outage.
 func (p *Pool) Client(ctx context.Context, key types.NamespacedName) (client.Client, error) {
-	c, err := p.connected(ctx, key)
+	h, err := p.connected(ctx, key)
 	if err != nil {
 		return nil, err
 	}
-	return c.client()
+	return h.client()
 }
 
 // Cache returns the informers behind [Pool.Client]. The pool runs them, and they
 // last through outages and rotations, so a handler is added once. Getting an
 // informer keeps the cluster from being evicted as idle.
 func (p *Pool) Cache(ctx context.Context, key types.NamespacedName) (cache.Cache, error) {
-	c, err := p.connected(ctx, key)
+	h, err := p.connected(ctx, key)
 	if err != nil {
 		return nil, err
 	}
-	return c.cache, nil
+	return h.cache, nil
 }

@@ -10,45 +10,49 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-func (p *Pool) use(key types.NamespacedName, target remoteerr.Target) (*run, error) {
-	c, err := p.cluster(key)
+func (p *Pool) use(key types.NamespacedName, target remoteerr.Target) (*activeCluster, error) {
+	h, err := p.handle(key)
 	if err != nil {
 		return nil, err
 	}
-	return c.use(target)
+	return h.use(target)
 }
 
-// connected returns a cluster once its API server is connected.
-func (p *Pool) connected(ctx context.Context, key types.NamespacedName) (*cluster, error) {
-	r, err := p.use(key, remoteerr.APIServer)
+// connected returns a cluster's handle once its API server is connected.
+func (p *Pool) connected(ctx context.Context, key types.NamespacedName) (*handle, error) {
+	a, err := p.use(key, remoteerr.APIServer)
 	if err != nil {
 		return nil, err
 	}
-	_, err = r.api.Ready(ctx)
-	return r.cluster, err
+	_, err = a.API(ctx)
+	return a.handle, err
 }
 
 // LiveClient returns a client that reads from the API server and caches nothing.
 func (p *Pool) LiveClient(ctx context.Context, key types.NamespacedName) (client.Client, error) {
-	c, err := p.connected(ctx, key)
+	h, err := p.connected(ctx, key)
 	if err != nil {
 		return nil, err
 	}
-	return c.liveClient()
+	return h.liveClient()
 }
 
 // Clientset returns client-go's typed clients. A watch on them ends cleanly
 // when its connection is replaced; resume it as you would after a timeout.
+//
+// Their requests carry the made-up host remote-cluster.invalid, which the pool
+// replaces. A tool that dials by itself, such as remotecommand, must get its URL
+// from clients built on [Pool.RESTConfig].
 func (p *Pool) Clientset(ctx context.Context, key types.NamespacedName) (kubernetes.Interface, error) {
-	c, err := p.connected(ctx, key)
+	h, err := p.connected(ctx, key)
 	if err != nil {
 		return nil, err
 	}
-	clientset, err := c.clientset()
+	clientset, err := h.clientset()
 	if err != nil {
 		return nil, err
 	}
@@ -59,11 +63,11 @@ func (p *Pool) Clientset(ctx context.Context, key types.NamespacedName) (kuberne
 // make their own connections. Those do not follow a rotation, and their errors
 // are not typed.
 func (p *Pool) RESTConfig(ctx context.Context, key types.NamespacedName) (*rest.Config, error) {
-	r, err := p.use(key, remoteerr.APIServer)
+	a, err := p.use(key, remoteerr.APIServer)
 	if err != nil {
 		return nil, err
 	}
-	return r.api.RESTConfig(ctx)
+	return a.RESTConfig(ctx)
 }
 
 // DialPod opens a tunnel to a TCP port of a pod. The caller must close it. It
@@ -71,17 +75,17 @@ func (p *Pool) RESTConfig(ctx context.Context, key types.NamespacedName) (*rest.
 // only the dial. If nothing listens on the port, the first Read fails with the
 // reason Refused.
 func (p *Pool) DialPod(ctx context.Context, key, pod types.NamespacedName, port int) (net.Conn, error) {
-	r, err := p.use(key, remoteerr.APIServer)
+	a, err := p.use(key, remoteerr.APIServer)
 	if err != nil {
 		return nil, err
 	}
-	return r.api.DialPod(ctx, pod, port)
+	return a.api.DialPod(ctx, pod, port)
 }
 
 // Etcd returns a client that sends each call to a working voter. A call goes on
 // to another voter only if it changes nothing or was never sent.
 func (p *Pool) Etcd(ctx context.Context, key types.NamespacedName) (*EtcdClient, error) {
-	return p.etcdClient(ctx, key, etcdconn.AnyVoter)
+	return p.etcdClient(ctx, key, state.AnyVoter)
 }
 
 // EtcdMember returns a client for the member on a node, and no other. node is
@@ -94,11 +98,11 @@ func (p *Pool) EtcdMember(ctx context.Context, key types.NamespacedName, node st
 }
 
 func (p *Pool) etcdClient(ctx context.Context, key types.NamespacedName, node string) (*EtcdClient, error) {
-	r, err := p.use(key, remoteerr.Etcd)
+	a, err := p.use(key, remoteerr.Etcd)
 	if err != nil {
 		return nil, err
 	}
-	stubs, err := r.etcd.Stubs(ctx, r.cluster.etcd, node)
+	stubs, err := a.etcd.Stubs(ctx, a.handle.etcd, node)
 	if err != nil {
 		return nil, err
 	}
@@ -109,9 +113,9 @@ func (p *Pool) etcdClient(ctx context.Context, key types.NamespacedName, node st
 // etcd member. While the API server is down it returns those last known, whose
 // tunnels may still work.
 func (p *Pool) EtcdNodes(ctx context.Context, key types.NamespacedName) ([]string, error) {
-	r, err := p.use(key, remoteerr.Etcd)
+	a, err := p.use(key, remoteerr.Etcd)
 	if err != nil {
 		return nil, err
 	}
-	return r.etcd.Nodes(ctx)
+	return a.etcd.Nodes(ctx)
 }

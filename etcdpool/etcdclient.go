@@ -2,10 +2,11 @@ package etcdpool
 
 import (
 	"context"
+	"errors"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
+	"github.com/goetcdpool/go-etcdpool/internal/etcdclient"
 )
 
 // EtcdClient is etcd's client API on the pool's connections. It is cheap to
@@ -27,26 +28,29 @@ type EtcdClient struct {
 	clientv3.Maintenance
 	clientv3.Auth
 
-	borrower etcdconn.Borrower
+	watcher etcdclient.Watcher
+	lease   etcdclient.Lease
 }
 
-func newEtcdClient(stubs *etcdconn.Stubs) *EtcdClient {
-	c := &EtcdClient{KV: stubs.KV, Cluster: stubs.Cluster, Maintenance: stubs.Maintenance, Auth: stubs.Auth}
-	c.borrower.Borrow(stubs)
-	c.Watcher, c.Lease = c.borrower.Watcher(), c.borrower.Lease()
+func newEtcdClient(stubs *etcdclient.Stubs) *EtcdClient {
+	c := &EtcdClient{
+		KV: stubs.KV, Cluster: stubs.Cluster, Maintenance: stubs.Maintenance, Auth: stubs.Auth,
+		watcher: etcdclient.Watcher{Stubs: stubs}, lease: etcdclient.Lease{Lease: stubs.Lease, Stubs: stubs},
+	}
+	c.Watcher, c.Lease = &c.watcher, &c.lease
 	return c
 }
 
 // Close ends the watches and keep-alives of this client, as their contexts
 // would. It is optional, closes no connection and returns nil.
-func (c *EtcdClient) Close() error { return c.borrower.Close() }
+func (c *EtcdClient) Close() error { return errors.Join(c.watcher.Close(), c.lease.Close()) }
 
 // Client returns a new *clientv3.Client on the same connections, for packages
 // such as concurrency. Closing it is optional, and ends only its own watches
 // and keep-alives. The pool manages the endpoints, so do not call its Sync,
 // SetEndpoints, Dial or ActiveConnection.
 func (c *EtcdClient) Client() *clientv3.Client {
-	own := newEtcdClient(c.borrower.Stubs())
+	own := newEtcdClient(c.watcher.Stubs)
 	client := clientv3.NewCtxClient(context.Background())
 	client.KV, client.Watcher, client.Lease = own.KV, own.Watcher, own.Lease
 	client.Cluster, client.Maintenance, client.Auth = own.Cluster, own.Maintenance, own.Auth

@@ -6,8 +6,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/events"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
-	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // EventType says what has happened. More types may be added.
@@ -16,20 +16,20 @@ type EventType string
 // The event types.
 const (
 	// EventConnected means that the cluster's state has become Connected.
-	EventConnected EventType = "Connected"
+	EventConnected = EventType(events.Connected)
 	// EventDegraded means that it has become Degraded.
-	EventDegraded EventType = "Degraded"
+	EventDegraded = EventType(events.Degraded)
 	// EventDisconnected means that it has become Down, or that a cluster that
 	// was up is no longer ready or was forgotten. Err says which.
-	EventDisconnected EventType = "Disconnected"
+	EventDisconnected = EventType(events.Disconnected)
 	// EventStillDown means that the cluster has been disconnected for DownFor.
-	EventStillDown EventType = "StillDown"
+	EventStillDown = EventType(events.StillDown)
 	// EventCredentialsChanged means that other credentials are now in use.
-	EventCredentialsChanged EventType = "CredentialsChanged"
+	EventCredentialsChanged = EventType(events.CredentialsChanged)
 	// EventMemberUp means that the etcd member on Node has become reachable.
-	EventMemberUp EventType = "MemberUp"
+	EventMemberUp = EventType(events.MemberUp)
 	// EventMemberDown means that it has become unreachable, or has left the route.
-	EventMemberDown EventType = "MemberDown"
+	EventMemberDown = EventType(events.MemberDown)
 )
 
 // Event is a change in a cluster's [Status].
@@ -50,60 +50,19 @@ type Event struct {
 //
 // A slow reader holds up no one. It may miss changes, but never the latest.
 func (p *Pool) Subscribe(ctx context.Context, downFor ...time.Duration) <-chan Event {
-	events := make(chan Event)
-	s := p.hub.subscribe(downFor)
+	hub, out := p.settings.Hub, make(chan Event)
+	s := hub.Subscribe(downFor)
 	go func() {
 		ctx, cancel := task.Until(ctx, p.ctx)
 		defer cancel()
-		defer close(events)
-		defer p.hub.unsubscribe(s)
-		for ctx.Err() == nil {
-			event, ok := p.hub.next(s)
-			if !ok {
-				task.Pause(ctx, task.Never, s.wake)
-				continue
-			}
+		defer close(out)
+		defer hub.Unsubscribe(s)
+		for e, ok := hub.Next(ctx, s); ok; e, ok = hub.Next(ctx, s) {
 			select {
-			case events <- event:
+			case out <- Event{Cluster: e.Cluster, Type: EventType(e.Type), Node: e.Node, Err: asError(e.Err), DownFor: e.DownFor}:
 			case <-ctx.Done():
 			}
 		}
 	}()
-	return events
-}
-
-// changes returns the events that lead from one status to the next.
-func changes(before, now Status) []Event {
-	var events []Event
-	switch {
-	case now.State == before.State:
-	case now.State == StateConnected:
-		events = append(events, Event{Type: EventConnected})
-	case now.State == StateDegraded:
-		events = append(events, Event{Type: EventDegraded, Err: now.Err})
-	case now.State == StateDown, now.State == StateNotReady && before.State.Up():
-		events = append(events, Event{Type: EventDisconnected, Err: now.Err})
-	}
-	for _, member := range now.Members {
-		switch was := before.member(member.Node).State; {
-		case member.State.Up() && !was.Up():
-			events = append(events, Event{Type: EventMemberUp, Node: member.Node})
-		case member.State == StateDown && was != StateDown, member.State == StateNotReady && was.Up():
-			events = append(events, Event{Type: EventMemberDown, Node: member.Node, Err: member.Err})
-		}
-	}
-	return events
-}
-
-// departures returns the events of the members that have left the route.
-func departures(key types.NamespacedName, before, now Status) []Event {
-	var events []Event
-	for _, member := range before.Members {
-		if now.member(member.Node).Node == "" {
-			about := subject(key, remoteerr.Etcd)
-			about.Node = member.Node
-			events = append(events, Event{Type: EventMemberDown, Node: member.Node, Err: about.Errorf(remoteerr.Closed, "the route no longer names it")})
-		}
-	}
-	return events
+	return out
 }

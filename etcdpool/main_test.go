@@ -200,8 +200,7 @@ func errOf[T any](_ T, err error) error { return err }
 
 // clientGoroutines counts those of the pool and of the client side of its libraries.
 func clientGoroutines() *testutil.Goroutines {
-	return testutil.GoroutineBaseline("go-etcdpool/etcdpool.", "go-etcdpool/internal/apiconn", "go-etcdpool/internal/etcdconn",
-		"go-etcdpool/internal/keeper", "go-etcdpool/internal/task", "go-etcdpool/portforward", "go-etcdpool/internal/apicache",
+	return testutil.GoroutineBaseline(testutil.CoreFrames(
 		"transport.(*http2Client)", "transport.NewHTTP2Client", "grpcsync.", "http2ClientConn", "http2clientStream",
-		"client-go/tools/cache", "controller-runtime/pkg/cache", "pkg/watch.", "etcd/client/v3.")
+		"client-go/tools/cache", "controller-runtime/pkg/cache", "pkg/watch.", "etcd/client/v3.")...)
 }

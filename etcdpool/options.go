@@ -17,7 +17,12 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/goetcdpool/go-etcdpool/breaker"
-	"github.com/goetcdpool/go-etcdpool/internal/keeper"
+	"github.com/goetcdpool/go-etcdpool/internal/admission"
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/events"
+	"github.com/goetcdpool/go-etcdpool/internal/metrics"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
@@ -65,12 +70,15 @@ type Options struct {
 	QPS   float32
 	Burst int
 
-	// DialTimeout bounds making one connection, and reading one cluster's
-	// Secrets. Default: 10 s.
+	// DialTimeout bounds making one connection. It also bounds ProfileFor, and
+	// each read of a cluster's kubeconfig or etcd Secrets. Default: 10 s.
 	DialTimeout time.Duration
-	// APITimeout bounds an API call, other than a watch or a log. Default: 10 s.
+	// APITimeout bounds one attempt at an API call, other than a watch or a log.
+	// A call may also wait for the rate limiter and for a connection, and may
+	// make three attempts: only its context bounds the whole. Default: 10 s.
 	APITimeout time.Duration
-	// EtcdTimeout bounds an etcd call, and each chunk of a snapshot. A
+	// EtcdTimeout bounds the time that members have to answer an etcd call, and
+	// each chunk of a snapshot. A wait for a connection comes on top. A
 	// defragmentation has until its context's deadline, or else 10 min.
 	// Default: 15 s.
 	EtcdTimeout time.Duration
@@ -84,17 +92,17 @@ type Options struct {
 	// Default: 5 min.
 	RefreshInterval time.Duration
 	// RefreshQPS limits, over the whole pool, the refreshes that failures set
-	// off. Clusters that have just begun to fail have an allowance of the same
-	// size to themselves. Default: 10.
+	// off. Clusters that have just begun to fail have a separate limit of the
+	// same size. Default: 10.
 	RefreshQPS float32
 	// IdleTimeout is how long a cluster keeps its sockets and informers with no
 	// call, no watch and no [Pool.Connect]; and, whatever keeps it, with its
 	// Secrets gone. Kept clients reconnect on their next use. Default: 30 min.
 	IdleTimeout time.Duration
 	// ConcurrentDials limits how many dials and reads of Secrets are under way
-	// at start-up or after a common outage. Those that wait for a silent server
-	// soon give up their places, and retries of failing servers have as many
-	// places again to themselves. Default: 64.
+	// at start-up or after a common outage. One that waits for a silent server
+	// soon ceases to count. Routine checks and retries of failing servers have
+	// a separate limit of the same size. Default: 64.
 	ConcurrentDials int
 	// Breaker tunes the breakers: one for each API server and etcd member.
 	Breaker breaker.Options
@@ -140,13 +148,16 @@ func positive[T int | float32 | time.Duration](name string, option *T, fallback 
 	return nil
 }
 
-func (o *Options) settings() keeper.Settings {
-	return keeper.Settings{
-		Slots:         keeper.NewSlots(o.ConcurrentDials),
-		DialTimeout:   o.DialTimeout,
-		ProbeTimeout:  o.ProbeTimeout,
-		ProbeInterval: o.ProbeInterval,
-		DialInterval:  o.RefreshInterval,
-		Breaker:       o.Breaker,
+func (o *Options) settings(collector *metrics.Collector) *cluster.Settings {
+	return &cluster.Settings{
+		Timings: state.Timings{
+			DialTimeout: o.DialTimeout, ProbeTimeout: o.ProbeTimeout, ProbeInterval: o.ProbeInterval,
+			RefreshInterval: o.RefreshInterval, IdleTimeout: o.IdleTimeout,
+			MaxBackoff: cmp.Or(max(o.Breaker.MaxBackoff, 0), 30*time.Second), Backoff: o.Breaker.Backoff, Jitter: task.Jitter,
+		},
+		APITimeout: o.APITimeout, EtcdTimeout: o.EtcdTimeout, Breaker: o.Breaker,
+		UserAgent: o.UserAgent, QPS: o.QPS, Burst: o.Burst, WrapTransport: o.WrapTransport, EtcdDialOptions: o.EtcdDialOptions,
+		Slots: admission.NewSlots(o.ConcurrentDials), Rereads: admission.NewRereads(o.RefreshQPS),
+		Hub: events.NewHub(), Metrics: collector, Logger: o.Logger,
 	}
 }

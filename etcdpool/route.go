@@ -13,14 +13,15 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
+	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
 // Route is the way to a cluster's etcd members: a [PortForward] or a [Direct].
 type Route interface {
 	validate() error
-	// follow makes the route the run's own.
-	follow(r *run)
+	// resolve returns a valid route in the machine's terms, and its dialer, if any.
+	resolve() (state.Route, apiconn.DialFunc)
 }
 
 // PortForward reaches each member through the API server, at a pod on the
@@ -60,7 +61,9 @@ func (p PortForward) validate() error {
 	return nil
 }
 
-func (p PortForward) follow(r *run) { r.discover(p.withDefaults()) }
+func (p PortForward) resolve() (state.Route, apiconn.DialFunc) {
+	return state.PodRoute(p.withDefaults()), nil
+}
 
 // Direct reaches external or hosted etcd at its own addresses. It needs no
 // kubeconfig, and ignores the environment's proxy settings.
@@ -88,8 +91,8 @@ func (d Direct) validate() error {
 	return err
 }
 
-func (d Direct) endpoints() ([]etcdconn.Endpoint, error) {
-	var endpoints []etcdconn.Endpoint
+func (d Direct) endpoints() (state.DirectRoute, error) {
+	var endpoints state.DirectRoute
 	taken := map[string]bool{}
 	for i, e := range d.Endpoints {
 		address := strings.TrimSuffix(strings.TrimPrefix(strings.TrimSpace(e.Address), "https://"), "/")
@@ -102,7 +105,7 @@ func (d Direct) endpoints() ([]etcdconn.Endpoint, error) {
 			return nil, fmt.Errorf("endpoint %d: %q is listed twice", i, node)
 		}
 		taken[node] = true
-		endpoints = append(endpoints, etcdconn.Endpoint{Node: node, Address: address, ServerName: cmp.Or(d.ServerName, host)})
+		endpoints = append(endpoints, state.Endpoint{Node: node, Address: address, ServerName: cmp.Or(d.ServerName, host)})
 	}
 	return endpoints, nil
 }
@@ -121,9 +124,7 @@ func hostOf(address string) (string, error) {
 	return host, nil
 }
 
-func (d Direct) follow(r *run) {
-	r.stopDiscovery()
+func (d Direct) resolve() (state.Route, apiconn.DialFunc) {
 	endpoints, _ := d.endpoints() // It has been validated.
-	r.directDial.Store(&d.Dial)
-	r.etcd.SetEndpoints(endpoints)
+	return endpoints, d.Dial
 }

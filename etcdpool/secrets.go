@@ -3,60 +3,56 @@ package etcdpool
 import (
 	"maps"
 	"slices"
-	"sync"
-	"time"
 
-	"golang.org/x/time/rate"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
-// secretIndex knows which clusters read which Secrets. Several may share one.
-type secretIndex struct {
-	mu       sync.Mutex
-	bySecret map[types.NamespacedName]map[*cluster]struct{}
-	byReader map[*cluster][]types.NamespacedName
+// Refresh has a cluster's Secrets read again now, bypassing caches. It does not
+// wait for that, and does nothing for a cluster that the pool does not hold.
+func (p *Pool) Refresh(key types.NamespacedName) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if h := p.handles[key]; h != nil {
+		h.refresh(state.ByRequest)
+	}
 }
 
-func (x *secretIndex) set(reader *cluster, secrets []types.NamespacedName) {
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	if x.bySecret == nil {
-		x.bySecret, x.byReader = map[types.NamespacedName]map[*cluster]struct{}{}, map[*cluster][]types.NamespacedName{}
+// SecretChanged refreshes the clusters whose credentials are, or would be, in a
+// Secret. Call it from a watch on Secrets. It does not block.
+func (p *Pool) SecretChanged(secret types.NamespacedName) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, h := range slices.Collect(maps.Keys(p.readers[secret])) {
+		h.refresh(state.BySecret)
 	}
-	for _, secret := range x.byReader[reader] {
-		if delete(x.bySecret[secret], reader); len(x.bySecret[secret]) == 0 {
-			delete(x.bySecret, secret)
+}
+
+// watchSecrets records which Secrets a cluster reads, unless it has ended.
+func (p *Pool) watchSecrets(a *activeCluster, secrets []types.NamespacedName) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if a.handle.active.Load() == a {
+		p.readers.set(a.handle, secrets)
+	}
+}
+
+// readers are the handles that read each Secret. Several may share one.
+type readers map[types.NamespacedName]map[*handle]struct{}
+
+func (r readers) set(h *handle, secrets []types.NamespacedName) {
+	for _, secret := range h.secrets {
+		delete(r[secret], h)
+		if len(r[secret]) == 0 {
+			delete(r, secret)
 		}
 	}
-	delete(x.byReader, reader)
+	h.secrets = secrets
 	for _, secret := range secrets {
-		if x.bySecret[secret] == nil {
-			x.bySecret[secret] = map[*cluster]struct{}{}
+		if r[secret] == nil {
+			r[secret] = map[*handle]struct{}{}
 		}
-		x.bySecret[secret][reader], x.byReader[reader] = struct{}{}, secrets
+		r[secret][h] = struct{}{}
 	}
-}
-
-func (x *secretIndex) readers(secret types.NamespacedName) []*cluster {
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	return slices.Collect(maps.Keys(x.bySecret[secret]))
-}
-
-// rereadBudget keeps a failing fleet from flooding the management cluster.
-// Clusters that keep failing queue apart, so they do not hold up one whose
-// token has just been revoked.
-type rereadBudget struct{ first, again *rate.Limiter }
-
-func newRereadBudget(qps float32) rereadBudget {
-	burst := max(1, int(2*qps))
-	return rereadBudget{rate.NewLimiter(rate.Limit(qps), burst), rate.NewLimiter(rate.Limit(qps), burst)}
-}
-
-// reserve returns how long a read must wait.
-func (b rereadBudget) reserve(again bool) time.Duration {
-	if again {
-		return b.again.Reserve().Delay()
-	}
-	return b.first.Reserve().Delay()
 }

@@ -1,13 +1,11 @@
 package etcdpool
 
 import (
-	"cmp"
-	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/goetcdpool/go-etcdpool/internal/keeper"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
@@ -20,19 +18,19 @@ const (
 	StateIdle State = "Idle"
 	// StateNotReady means that the pool may not dial: the cluster is being
 	// provisioned or is not this pool's.
-	StateNotReady State = "NotReady"
+	StateNotReady = State(state.NotReady)
 	// StateConnecting means that the first dial is under way.
-	StateConnecting State = "Connecting"
+	StateConnecting = State(state.Connecting)
 	// StateConnected means that all is well.
-	StateConnected State = "Connected"
+	StateConnected = State(state.Connected)
 	// StateDegraded means that the held connection works and new ones fail.
-	StateDegraded State = "Degraded"
+	StateDegraded = State(state.Degraded)
 	// StateDown means that calls fail at once while the pool reconnects.
-	StateDown State = "Down"
+	StateDown = State(state.Down)
 )
 
 // Up reports whether calls can be made.
-func (s State) Up() bool { return s == StateConnected || s == StateDegraded }
+func (s State) Up() bool { return state.State(s).Up() }
 
 // ConnectionStatus is a snapshot of the connection to one server.
 type ConnectionStatus struct {
@@ -78,62 +76,35 @@ type MemberStatus struct {
 // Status returns a snapshot of a cluster. It does no I/O, does not start a
 // connection, and does not count as use.
 func (p *Pool) Status(key types.NamespacedName) Status {
-	if r := p.lookup(key).running(); r != nil {
-		return r.status()
+	var a *activeCluster
+	if h := p.lookup(key); h != nil {
+		a = h.active.Load()
 	}
-	return Status{ConnectionStatus: ConnectionStatus{State: StateIdle}}
-}
-
-func (r *run) status() Status {
-	api := r.api.Status()
-	members, etcdErr := r.etcd.Status()
-	status := Status{ConnectionStatus: connectionStatus(api), EtcdErr: asError(etcdErr), Members: make([]MemberStatus, len(members))}
-	rejected := cmp.Or(r.refresher.api.unusable.Load(), api.Rejected, r.refresher.etcd.unusable.Load())
-	for i, m := range members {
-		status.Members[i] = MemberStatus{ConnectionStatus: connectionStatus(m.Status), Node: m.Node, ID: m.ID}
-		rejected = cmp.Or(rejected, m.Rejected)
+	if a == nil || !a.Alive() {
+		return Status{ConnectionStatus: ConnectionStatus{State: StateIdle}}
 	}
-	status.RefreshErr = asError(rejected)
-
-	if !r.refresher.usesAPI() {
-		switch up := slices.IndexFunc(status.Members, func(m MemberStatus) bool { return m.State.Up() }); {
-		case len(members) > 0:
-			status.ConnectionStatus = status.Members[max(up, 0)].ConnectionStatus
-		case etcdErr != nil && !gated(etcdErr):
-			status.State, status.Err = StateDown, status.EtcdErr
-		case etcdErr != nil:
-			status.State, status.Err = StateNotReady, status.EtcdErr
-		}
+	view := a.Status()
+	status := Status{
+		ConnectionStatus: connectionStatus(view.Overall()), Members: make([]MemberStatus, len(view.Members)),
+		EtcdErr: asError(view.EtcdErr()), RefreshErr: asError(view.RefreshErr), Expiries: view.Expiries(),
 	}
-
-	if credentials := r.api.Current().Kubeconfig; credentials != nil {
-		status.Expiries = credentials.Expiries()
-	}
-	if credentials := r.etcd.Current(); credentials != nil {
-		status.Expiries = append(status.Expiries, credentials.Expiries()...)
+	for i, l := range view.Members {
+		status.Members[i] = MemberStatus{ConnectionStatus: connectionStatus(l), Node: l.Scope.Node, ID: l.Facts.ID}
 	}
 	return status
 }
 
-func connectionStatus(s keeper.Status) ConnectionStatus {
+func connectionStatus(l state.LinkView) ConnectionStatus {
 	return ConnectionStatus{
-		State: State(s.State), Since: s.Since, Err: asError(s.Err),
-		LastProbe: s.LastProbe, LastSuccess: s.LastSuccess, Failures: s.Failures, BreakerOpen: s.BreakerOpen,
+		State: State(l.State), Since: l.Since, Err: asError(l.Err),
+		LastProbe: l.LastProbe, LastSuccess: l.LastSuccess, Failures: l.Failures, BreakerOpen: l.BreakerOpen,
 	}
 }
 
 // asError returns a copy that the caller may change, or a true nil.
-func asError(err *keeper.Error) error {
+func asError(err *state.Error) error {
 	if err == nil {
 		return nil
 	}
 	return new(*err)
-}
-
-// member returns the zero value for a node that has none.
-func (s *Status) member(node string) MemberStatus {
-	if i := slices.IndexFunc(s.Members, func(m MemberStatus) bool { return m.Node == node }); i >= 0 {
-		return s.Members[i]
-	}
-	return MemberStatus{}
 }

@@ -13,8 +13,9 @@ import (
 
 // Watch is a handler on one kind of object in one cluster. It lasts through
 // outages and rotations, and misses no change, until it is stopped, the cluster
-// is forgotten, or its Secrets have been gone for the IdleTimeout. If the cluster is replaced or restored, the handler
-// gets the events that lead from the old state to the new.
+// is forgotten, or its Secrets have been gone for the IdleTimeout. If the
+// cluster is replaced or restored, the handler gets the events that lead from
+// the old state to the new.
 type Watch struct{ inner *apicache.Watch }
 
 // Watch gives handler the events of object's kind, beginning with an add for
@@ -27,11 +28,11 @@ func (p *Pool) Watch(key types.NamespacedName, name string, object client.Object
 	if name == "" || handler == nil {
 		return nil, errors.New("etcdpool: a watch needs a name and a handler")
 	}
-	c, err := p.cluster(key)
+	h, err := p.handle(key)
 	if err != nil {
 		return nil, err
 	}
-	inner, err := c.cache.Watch(name, object, handler)
+	inner, err := h.cache.Watch(name, object, handler)
 	if err != nil {
 		return nil, err
 	}
@@ -46,7 +47,8 @@ func (w *Watch) HasSynced() bool { return w.inner.HasSynced() }
 // does, with the same errors.
 func (w *Watch) WaitForSync(ctx context.Context) error { return w.inner.WaitForSync(ctx) }
 
-// Stop ends the events, but for one that is on its way, and frees the name.
+// Stop ends the watch and frees its name. The handler may still get one event
+// that was being delivered.
 func (w *Watch) Stop() { w.inner.Stop() }
 
 // Done returns a channel that is closed when the watch has ended, for whatever

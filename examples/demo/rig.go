@@ -72,10 +72,7 @@ func (d *demo) start(ctx context.Context) (err error) {
 	}); err != nil {
 		return err
 	}
-	d.goroutines = testutil.GoroutineBaseline(
-		"go-etcdpool/etcdpool.", "go-etcdpool/etcdadmin.", "go-etcdpool/portforward.", "go-etcdpool/internal/task.",
-		"go-etcdpool/internal/keeper.", "go-etcdpool/internal/apiconn.", "go-etcdpool/internal/etcdconn.",
-	)
+	d.goroutines = testutil.GoroutineBaseline(testutil.CoreFrames("go-etcdpool/etcdadmin.")...)
 	return nil
 }
 

@@ -47,7 +47,7 @@ func (c *Cache) find(object runtime.Object) (*Store, Kind, error) {
 	return s, kind, err
 }
 
-// read runs a read of a whole informer, again if a new list disturbed it.
+// read runs a read of a whole informer, and runs it again if a new list began meanwhile.
 func (c *Cache) read(ctx context.Context, into runtime.Object, read func(client.Reader) error) error {
 	s, kind, err := c.find(into)
 	if err != nil {
@@ -96,7 +96,7 @@ func (c *Cache) GetInformer(ctx context.Context, object client.Object, options .
 	if err != nil {
 		return nil, err
 	}
-	e.lent.Store(true)
+	e.lend()
 	return e.informer, nil
 }
 
@@ -145,7 +145,8 @@ func (c *Cache) IndexField(ctx context.Context, object client.Object, field stri
 	if e == nil {
 		return nil
 	}
-	if <-e.built; e.err != nil {
+	<-e.built
+	if e.err != nil {
 		return nil //nolint:nilerr // The next informer gets the index.
 	}
 	return e.cache.IndexField(ctx, object, field, extract)
@@ -171,7 +172,7 @@ func (c *Cache) WaitForCacheSync(ctx context.Context) bool {
 	}
 	for _, e := range s.all() {
 		for {
-			changed := s.conn.Changed()
+			before := s.api.Snapshot()
 			_, err := s.synced(ctx, e.kind)
 			failure, unreachable := remoteerr.Find(err)
 			if ctx.Err() != nil || s.ctx.Err() != nil {
@@ -180,7 +181,7 @@ func (c *Cache) WaitForCacheSync(ctx context.Context) bool {
 			if !unreachable {
 				break
 			}
-			task.Pause(ctx, failure.RetryAfter, changed)
+			task.Pause(ctx, failure.RetryAfter, before.Outdated())
 		}
 	}
 	return s.ctx.Err() == nil

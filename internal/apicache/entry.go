@@ -12,7 +12,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
+	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
@@ -25,7 +25,7 @@ type entry struct {
 	stop    context.CancelFunc
 	changed task.Signal
 	relists atomic.Int64 // lets a reader see that a list began under it
-	lent    atomic.Bool  // someone may have added a handler
+	lent    sync.Once
 
 	// Set before built is closed.
 	built    chan struct{}
@@ -35,10 +35,17 @@ type entry struct {
 	feeds    []*feed
 }
 
+// lend keeps the cluster from eviction for as long as the informer runs,
+// because a caller who has it may add a handler.
+func (e *entry) lend() {
+	e.lent.Do(func() { context.AfterFunc(e.ctx, e.store.api.Hold()) })
+}
+
 // run builds the informer, which takes discovery, and runs it until it is stopped.
 func (e *entry) run(indexes []Index) {
 	s := e.store
-	if e.err = e.build(indexes); e.err != nil {
+	e.err = e.build(indexes)
+	if e.err != nil {
 		s.remove(e)
 		close(e.built)
 		return
@@ -47,7 +54,7 @@ func (e *entry) run(indexes []Index) {
 	var followers sync.WaitGroup
 	for _, f := range e.feeds {
 		followers.Go(func() {
-			s.conn.Follow(e.ctx, apiconn.Follower{Source: f.source, Sink: f, ListTimeout: s.options.ListTimeout})
+			s.api.Follow(e.ctx, apiclient.Follower{Source: f.source, Sink: f, ListTimeout: s.options.ListTimeout})
 		})
 	}
 	_ = e.cache.Start(e.ctx) // It fails only if it is started twice.
@@ -60,7 +67,7 @@ func (e *entry) build(indexes []Index) error {
 	if err != nil {
 		return err
 	}
-	config, httpClient := s.conn.Transport().Client(s.options.UserAgent)
+	config, httpClient := apiclient.Configure(s.api, s.api.UserAgent)
 	options := s.options.forKind(e.kind)
 	options.HTTPClient, options.Mapper, options.NewInformer = httpClient, s.mapper, e.newFeed
 	if e.cache, err = cache.New(config, options); err != nil {
@@ -92,8 +99,7 @@ func (e *entry) build(indexes []Index) error {
 // readable reports whether the informer is whole and follows the server. If
 // not, an error means that waiting is no use.
 func (e *entry) readable() (bool, error) {
-	conn := e.store.conn
-	if refusal := conn.Refusal(); refusal != nil {
+	if refusal := e.store.api.APIRefusal(); refusal != nil {
 		return false, refusal
 	}
 	for _, f := range e.feeds {

@@ -37,13 +37,13 @@ type feed struct {
 }
 
 // feedState says whether the informer may be read: if it is whole and its
-// session lasts. Otherwise err may say why not.
+// connection serves. Otherwise err may say why not.
 type feedState struct {
-	session context.Context
+	serving context.Context
 	err     error
 }
 
-func (s *feedState) current() bool { return s.session != nil && s.session.Err() == nil }
+func (s *feedState) current() bool { return s.serving != nil && s.serving.Err() == nil }
 
 func (e *entry) newFeed(source toolscache.ListerWatcher, object runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
 	f := &feed{entry: e, source: toolscache.ToListerWatcherWithContext(source), first: make(chan runtime.Object, 1), rejected: make(chan error, 1), events: make(chan watch.Event)}
@@ -88,13 +88,13 @@ func (f *feed) Stale() {
 	f.entry.relists.Add(1)
 }
 
-func (f *feed) Watching(session context.Context) {
+func (f *feed) Watching(serving context.Context) {
 	if f.backlog != "" {
 		f.catchUp()
 		f.bookmark(f.backlog)
 		f.backlog = ""
 	}
-	f.publish(feedState{session: session})
+	f.publish(feedState{serving: serving})
 }
 
 func (f *feed) Failed(err error) {

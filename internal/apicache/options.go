@@ -23,10 +23,9 @@ import (
 
 // Options are shared by all clusters of a pool, and do not change.
 type Options struct {
-	Scheme    *runtime.Scheme
-	UserAgent string
-	// ReadTimeout bounds a reader's wait for a list, and ListTimeout each page of it.
-	ReadTimeout, ListTimeout time.Duration
+	Scheme *runtime.Scheme
+	// ListTimeout bounds each page of a list.
+	ListTimeout time.Duration
 
 	Defaults cache.ByObject
 	ByKind   map[schema.GroupVersionKind]cache.ByObject

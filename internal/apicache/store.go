@@ -10,14 +10,14 @@ import (
 
 	"k8s.io/apimachinery/pkg/api/meta"
 
-	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
+	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Store holds the informers and watches on one Conn, until its context ends.
+// Store holds the informers and watches of one cluster, until that ends.
 type Store struct {
 	ctx     context.Context
-	conn    *apiconn.Conn
+	api     *apiclient.Client
 	mapper  meta.RESTMapper
 	options *Options
 	indexes func() []Index
@@ -28,34 +28,20 @@ type Store struct {
 	watches map[string]*Watch
 }
 
-// NewStore returns the store behind c for as long as ctx, the Conn's context, lasts.
-func (c *Cache) NewStore(ctx context.Context, conn *apiconn.Conn, mapper meta.RESTMapper) *Store {
+// NewStore returns the store behind c for as long as api's cluster lasts.
+func (c *Cache) NewStore(api *apiclient.Client, mapper meta.RESTMapper) *Store {
 	return &Store{
-		ctx: ctx, conn: conn, mapper: mapper, options: c.options, indexes: c.allIndexes,
+		ctx: api.Context(), api: api, mapper: mapper, options: c.options, indexes: c.allIndexes,
 		entries: map[Kind]*entry{}, watches: map[string]*Watch{},
 	}
 }
 
-// Busy reports whether a caller may be waiting for events.
-func (s *Store) Busy() bool {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	for _, e := range s.entries {
-		if e.lent.Load() {
-			return true
-		}
-	}
-	return len(s.watches) > 0
-}
-
-// Wait blocks until all informers have stopped. Call it after the context has ended.
+// Wait blocks until all informers and watches have stopped. Call it after the
+// cluster has ended.
 func (s *Store) Wait() {
-	s.mu.Lock()
-	watches := slices.Collect(maps.Values(s.watches))
+	s.mu.Lock() // Whoever holds it now may still start a goroutine. No one later does.
+	s.entries, s.watches = nil, nil
 	s.mu.Unlock()
-	for _, w := range watches {
-		w.loop.Wait()
-	}
 	s.running.Wait()
 }
 
@@ -75,11 +61,12 @@ func (s *Store) all() []*entry {
 func (s *Store) entry(ctx context.Context, kind Kind) (*entry, error) {
 	e := s.lookup(kind)
 	if e == nil {
-		if _, err := s.conn.Ready(ctx); err != nil {
+		if _, err := s.api.API(ctx); err != nil {
 			return nil, err
 		}
-		if e = s.start(kind); e == nil {
-			return nil, s.conn.Ended(s.ctx)
+		e = s.start(kind)
+		if e == nil {
+			return nil, s.api.Ended()
 		}
 	}
 	select {
@@ -129,18 +116,18 @@ func (s *Store) synced(ctx context.Context, kind Kind) (*entry, error) {
 			return e, err
 		}
 		if limit == nil {
-			limit = time.After(s.options.ReadTimeout)
+			limit = time.After(s.api.APITimeout)
 		}
-		fed, reconnected := e.changed.Next(), s.conn.Changed()
+		fed, stepped := e.changed.Next(), s.api.Snapshot().Outdated()
 		if ok, err := e.readable(); ok || err != nil {
 			return e, err
 		}
 		select {
 		case <-fed:
-		case <-reconnected:
+		case <-stepped:
 		case <-e.ctx.Done():
 			if s.ctx.Err() != nil {
-				return nil, s.conn.Ended(s.ctx)
+				return nil, s.api.Ended()
 			}
 		case <-ctx.Done():
 			return nil, s.notSynced(ctx, kind)
@@ -155,10 +142,9 @@ func (s *Store) notSynced(ctx context.Context, kind Kind) error {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()
 	}
-	failure := s.conn.Errorf(remoteerr.CacheNotSynced, "the list of %s is still arriving: %w", kind.Kind, context.DeadlineExceeded)
-	if s.conn.Held() == nil {
-		failure = s.conn.Errorf(remoteerr.Timeout, "the cache of %s is waiting for a connection: %w", kind.Kind, context.DeadlineExceeded)
+	failure := s.api.Scope.Errorf(remoteerr.CacheNotSynced, "the list of %s is still arriving: %w", kind.Kind, context.DeadlineExceeded)
+	if s.api.Snapshot().APILink() == nil {
+		failure = s.api.Scope.Errorf(remoteerr.Timeout, "the cache of %s is waiting for a connection: %w", kind.Kind, context.DeadlineExceeded)
 	}
-	failure.RetryAfter = time.Second
 	return failure
 }

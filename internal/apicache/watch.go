@@ -14,7 +14,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Watch is a named handler on one kind. Its loop attaches it to the informer as
+// Watch is a named handler on one kind. It is attached to the informer as
 // soon as there can be one: when the cluster is up and serves the kind.
 type Watch struct {
 	store   *Store
@@ -23,11 +23,10 @@ type Watch struct {
 	handler toolscache.ResourceEventHandler
 	ctx     context.Context
 	stop    context.CancelCauseFunc
-	loop    *task.Loop
+	retry   chan struct{} // cuts short the backoff of attach
 	changed task.Signal
 
 	attached atomic.Pointer[attachment]
-	failures int // the loop's own
 }
 
 type attachment struct {
@@ -47,58 +46,62 @@ func (c *Cache) Watch(name string, object client.Object, handler toolscache.Reso
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.ctx.Err() != nil {
-		return nil, s.conn.Ended(s.ctx)
+		return nil, s.api.Ended()
 	}
 	if w := s.watches[name]; w != nil {
 		if w.kind != kind {
-			return nil, fmt.Errorf("cluster %s has a watch named %q already, on another type (%s): choose another name", s.conn.Cluster, name, w.kind.Kind)
+			return nil, fmt.Errorf("cluster %s has a watch named %q already, on another type (%s): choose another name", s.api.Scope.Cluster, name, w.kind.Kind)
 		}
 		return w, nil
 	}
-	w := &Watch{store: s, name: name, kind: kind, handler: handler}
+	w := &Watch{store: s, name: name, kind: kind, handler: handler, retry: make(chan struct{}, 1)}
 	w.ctx, w.stop = context.WithCancelCause(s.ctx)
-	w.loop = task.NewLoop(w.ctx, w.attach)
-	w.loop.Within(0)
+	context.AfterFunc(w.ctx, s.api.Hold())
 	s.watches[name] = w
+	s.running.Go(w.attach)
 	return w, nil
 }
 
-// Reconnected has the watches that wait for the cluster try again.
-func (s *Store) Reconnected() {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	for _, w := range s.watches {
-		if w.attached.Load() == nil {
-			w.loop.Within(0)
+// attach adds the handler to the informer, and tries until that has worked.
+func (w *Watch) attach() {
+	api := w.store.api
+	for failures := 1; w.ctx.Err() == nil; failures++ {
+		l := api.WaitForAPI(w.ctx)
+		if l == nil {
+			return
 		}
+		if err := w.tryAttach(); err == nil {
+			return
+		}
+		ctx, cancel := task.Until(w.ctx, l.Conn.Serving())
+		task.Pause(ctx, api.Backoff(failures), w.retry)
+		cancel()
 	}
 }
 
-func (w *Watch) attach(ctx context.Context) time.Duration {
-	if a := w.attached.Load(); a != nil && a.entry.ctx.Err() == nil {
-		return task.Never
-	}
-	w.attached.Store(nil)
-	e, err := w.store.entry(ctx, w.kind)
-	var registration toolscache.ResourceEventHandlerRegistration
-	if err == nil {
-		registration, err = e.informer.AddEventHandler(w.handler)
-	}
+func (w *Watch) tryAttach() error {
+	s := w.store
+	e, err := s.entry(w.ctx, w.kind)
 	if err != nil {
-		w.failures++
-		return w.store.conn.Backoff(w.failures)
+		return err
 	}
-	w.failures = 0
+	registration, err := e.informer.AddEventHandler(w.handler)
+	if err != nil {
+		return err
+	}
 	w.attached.Store(&attachment{entry: e, registration: registration})
 	w.changed.Broadcast()
 
 	both, cancel := task.Until(w.ctx, e.ctx)
+	s.running.Add(1)
 	context.AfterFunc(both, func() {
+		defer s.running.Done()
 		cancel()
 		_ = e.informer.RemoveEventHandler(registration) // It is this informer's.
-		w.loop.Within(0)                                // if it was the informer that was removed
+		w.attached.Store(nil)
+		w.attach() // The watch goes on if it was the informer that was removed.
 	})
-	return task.Never
+	return nil
 }
 
 // HasSynced reports whether the handler has been given the whole first list.
@@ -110,10 +113,10 @@ func (w *Watch) HasSynced() bool {
 // WaitForSync waits until HasSynced. It gives up as a cached read would.
 func (w *Watch) WaitForSync(ctx context.Context) error {
 	s := w.store
-	limit := time.After(s.options.ReadTimeout)
+	limit := time.After(s.api.APITimeout)
 	for !w.HasSynced() {
 		if s.ctx.Err() != nil {
-			return s.conn.Ended(s.ctx)
+			return s.api.Ended()
 		}
 		if w.ctx.Err() != nil {
 			return ErrWatchStopped
@@ -125,7 +128,10 @@ func (w *Watch) WaitForSync(ctx context.Context) error {
 		if a := w.attached.Load(); a != nil && a.entry.ctx.Err() == nil {
 			progress = a.registration.HasSyncedChecker().Done()
 		} else {
-			w.loop.Within(0)
+			select {
+			case w.retry <- struct{}{}:
+			default:
+			}
 		}
 		select {
 		case <-progress:
@@ -139,7 +145,7 @@ func (w *Watch) WaitForSync(ctx context.Context) error {
 			return ctx.Err()
 		}
 		if !w.HasSynced() {
-			return s.conn.Errorf(remoteerr.CacheNotSynced, "the handler of the watch %q has not had the whole list yet: %w", w.name, context.DeadlineExceeded)
+			return s.api.Scope.Errorf(remoteerr.CacheNotSynced, "the handler of the watch %q has not had the whole list yet: %w", w.name, context.DeadlineExceeded)
 		}
 	}
 	return nil
@@ -154,7 +160,6 @@ func (w *Watch) Stop() {
 	}
 	w.stop(ErrWatchStopped)
 	s.mu.Unlock()
-	w.loop.Within(0) // stops its timer
 	if a := w.attached.Load(); a != nil {
 		_ = a.entry.informer.RemoveEventHandler(a.registration) // It is this informer's.
 	}

@@ -1,177 +1,135 @@
-// Package apiconn is one cluster's connection to its API server: a transport
-// that outlives credentials and sockets, and the lists, watches and tunnels
-// that run over it.
+// Package apiconn is one connection to an API server. It dials, sends and
+// reports what came back. It never retries or reconnects, and decides nothing.
 package apiconn
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"net/http"
-	"sync"
+	"net/url"
+	"strings"
 	"sync/atomic"
-	"time"
 
-	"golang.org/x/time/rate"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
-	"github.com/goetcdpool/go-etcdpool/internal/keeper"
-	"github.com/goetcdpool/go-etcdpool/internal/task"
-	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/portforward"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Config binds a Conn to its cluster. No function may block for long.
-type Config struct {
-	keeper.Settings
-	keeper.Hooks
-	Cluster     string
-	CallTimeout time.Duration
-	// QPS is negative for no limit.
-	QPS       float32
-	Burst     int
-	UserAgent string
-	// Dialer returns the function that opens sockets, or nil for the default.
-	Dialer        func() func(ctx context.Context, network, address string) (net.Conn, error)
-	WrapTransport func(http.RoundTripper) http.RoundTripper
-	// OnLink is called before a new connection serves anyone.
-	OnLink func(Change)
-	// OnRestore is called when the cluster has gone back to an earlier state.
-	OnRestore func()
-}
-
-// Change is how a new connection differs from the one before it.
-type Change struct {
-	// Moved is set if the server or the proxy is another.
-	Moved bool
-	// Replaced is set if the cluster is another.
-	Replaced bool
-}
-
-// Credentials say where the API server is and how to authenticate to it.
-type Credentials struct {
-	Kubeconfig *kubeconfig.API
-	// Server, if set, is dialled directly in place of the kubeconfig's.
-	Server string
-}
-
-// Origin names where the credentials came from.
-func (c Credentials) Origin() string { return c.Kubeconfig.Origin() }
-
-type (
-	held = keeper.Held[*session]
-	call = keeper.Call[Credentials, *session]
-)
-
-// Conn keeps a connection to one API server until its context ends.
+// Conn is the sockets to one server that one set of TLS settings has made:
+// usually one, with HTTP/2. It is safe for concurrent use.
 type Conn struct {
-	*keeper.Keeper[Credentials, *session]
-	keeper.Subject
-	cfg     Config
-	ctx     context.Context
-	limiter *rate.Limiter
-	streams atomic.Int64 // callers' open watches, logs and tunnels
-
-	mu sync.Mutex
-	// grant lasts until the credentials are withdrawn. It holds callers' tunnels open.
-	grant  context.Context
-	revoke context.CancelCauseFunc
-	// era lasts until the cluster is found to have been restored.
-	era    context.Context
-	endEra context.CancelFunc
-
-	// The keeper's loop owns these. They describe the latest session.
-	path     string
-	identity types.UID
+	*sockets
+	transport *http.Transport
+	server    *url.URL
+	login     atomic.Pointer[login]
 }
 
-// New returns a Conn that dials once it is offered credentials.
-func New(ctx context.Context, cfg Config) *Conn {
-	c := &Conn{cfg: cfg, ctx: ctx, Subject: keeper.Subject{Cluster: cfg.Cluster, Target: remoteerr.APIServer}}
-	c.grant, c.revoke = context.WithCancelCause(ctx)
-	c.era, c.endEra = context.WithCancel(ctx)
-	c.limiter = rate.NewLimiter(rate.Inf, 0)
-	if cfg.QPS > 0 {
-		c.limiter = rate.NewLimiter(rate.Limit(cfg.QPS), cfg.Burst)
-	}
-	c.Keeper = keeper.New(ctx, keeper.Config[Credentials, *session]{
-		Settings: cfg.Settings,
-		Subject:  c.Subject,
-		Hooks:    cfg.Hooks,
-		Open:     c.open,
-		OnLink:   c.onLink,
-		Absorb:   (*session).absorb,
-		Strict:   true,
-	})
-	return c
+// login is the part of a Conn that a new token replaces.
+type login struct {
+	// authenticated adds the token and the user's wrappers, and ends in base.
+	authenticated http.RoundTripper
+	base          *baseTransport
+	tunnels       *portforward.Dialer
 }
 
-func (c *Conn) onLink(s *session) {
-	change := Change{Moved: c.path != "" && c.path != s.path, Replaced: differ(c.identity, s.identity)}
-	c.path = s.path
-	if s.identity != "" {
-		c.identity = s.identity
-	}
-	c.cfg.OnLink(change)
-}
+type baseTransport struct{ *http.Transport }
 
-// Withdraw takes the credentials away, and closes all that was opened with them.
-func (c *Conn) Withdraw(cause *keeper.Error) {
-	c.Keeper.Withdraw(cause)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.revoke(cause)
-	c.grant, c.revoke = context.WithCancelCause(c.ctx)
-}
-
-func (c *Conn) currentEra() context.Context {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.era
-}
-
-// restored ends an era. One follower's position may show a restore that
-// another's does not, and all of them must list afresh.
-func (c *Conn) restored(era context.Context) {
-	c.cfg.OnRestore()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.era == era {
-		c.endEra()
-		c.era, c.endEra = context.WithCancel(c.ctx)
-	}
-}
-
-// differ reports whether two identities are both known and not the same.
-func differ(a, b types.UID) bool { return a != "" && b != "" && a != b }
-
-// Busy reports whether a caller has a stream open.
-func (c *Conn) Busy() bool { return c.streams.Load() > 0 }
-
-// RESTConfig returns a copy of the credentials that work now.
-func (c *Conn) RESTConfig(ctx context.Context) (*rest.Config, error) {
-	h, err := c.Ready(ctx)
+// Dial opens a connection and makes one authenticated call on it. ctx bounds
+// only that.
+func Dial(ctx context.Context, config *rest.Config, origin string, timings state.Timings) (*Conn, state.Server, error) {
+	c, path, err := newConn(config, timings)
 	if err != nil {
-		return nil, err
+		return nil, state.Server{}, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, fmt.Errorf("%s: %w", origin, err))
 	}
-	return c.restConfig(h.Link.login.Load().credentials), nil
+	reply, err := c.Probe(ctx)
+	if err == nil {
+		err = reply.ProofFailure()
+	} else {
+		err = fmt.Errorf("%s: %w", c.server.Host, err)
+	}
+	if err != nil {
+		c.Close()
+		return nil, state.Server{}, err
+	}
+	return c, state.Server{Path: path, Identity: reply.Identity}, nil
 }
 
-func (c *Conn) restConfig(credentials Credentials) *rest.Config {
-	config := credentials.Kubeconfig.RESTConfig()
-	if credentials.Server != "" {
-		config.Host, config.ServerName = credentials.Server, ""
-		config.Proxy = http.ProxyURL(nil)
+func newConn(config *rest.Config, timings state.Timings) (c *Conn, path string, err error) {
+	server, _, err := rest.DefaultServerUrlFor(config)
+	if err != nil {
+		return nil, "", err
 	}
-	config.UserAgent, config.QPS, config.Burst = c.cfg.UserAgent, c.cfg.QPS, c.cfg.Burst
-	config.Dial = c.cfg.Dialer()
-	if c.cfg.WrapTransport != nil {
-		config.Wrap(c.cfg.WrapTransport)
+	settings, err := kubehttp.NewSettings(config, new(net.Dialer))
+	if err != nil {
+		return nil, "", err
 	}
-	return config
+	path = server.String()
+	if via, err := settings.Proxy(&http.Request{URL: server}); err == nil && via != nil {
+		path += " " + via.String()
+	}
+
+	c = &Conn{sockets: newSockets(settings.Dial, timings.DialTimeout), server: server}
+	c.transport = &http.Transport{
+		DialContext:         c.dialContext,
+		Proxy:               settings.Proxy,
+		TLSClientConfig:     settings.TLS,
+		TLSHandshakeTimeout: timings.DialTimeout + timings.ProbeTimeout, // The dial's own limit comes first.
+		DisableCompression:  config.DisableCompression,
+		ForceAttemptHTTP2:   true,
+		MaxIdleConnsPerHost: 25,
+		// Probes keep one socket busy. Pings look after any others.
+		HTTP2: &http.HTTP2Config{SendPingTimeout: 2 * timings.ProbeInterval, PingTimeout: timings.ProbeTimeout},
+	}
+	l := &login{base: &baseTransport{c.transport}}
+	if l.tunnels, err = portforward.New(config); err != nil {
+		return nil, "", err
+	}
+	l.authenticated, err = settings.Wrap(l.base)
+	c.login.Store(l)
+	return c, path, err
 }
 
-// pause waits for wake, but no longer than the keeper needs to reach a verdict.
-func (c *Conn) pause(ctx context.Context, wake <-chan struct{}) {
-	task.Pause(ctx, c.cfg.Patience(), wake)
+// TakeToken has c go on with the token of another connection, so that c's
+// sockets and the watches on them stay. The other must be idle, and may only
+// be closed afterwards. TakeToken runs no code of the user's.
+func (c *Conn) TakeToken(from *Conn) {
+	l := from.login.Load()
+	l.base.Transport = c.transport
+	c.login.Store(l)
+}
+
+// Host is the server's host and port, for messages.
+func (c *Conn) Host() string { return c.server.Host }
+
+// Send sends a request to the server, whichever host its URL names. req must be
+// the caller's own shallow copy.
+func (c *Conn) Send(req *http.Request) (*http.Response, error) {
+	target := *req.URL
+	target.Scheme, target.Host = c.server.Scheme, c.server.Host
+	if prefix := strings.TrimSuffix(c.server.Path, "/"); prefix != "" {
+		target.RawPath = strings.TrimSuffix(c.server.EscapedPath(), "/") + target.EscapedPath()
+		target.Path = prefix + target.Path
+	}
+	req.URL, req.Host = &target, ""
+	resp, err := c.login.Load().authenticated.RoundTrip(req)
+	if err == nil && resp.Close && resp.ProtoMajor == 1 {
+		c.expectCloses()
+	}
+	return resp, err
+}
+
+// Tunnel opens a port-forward. It has a socket of its own, and outlives c.
+func (c *Conn) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
+	return c.login.Load().tunnels.Dial(ctx, pod, port)
+}
+
+// Close closes all sockets, without waiting for the server.
+func (c *Conn) Close() {
+	c.closeAll()
+	c.transport.CloseIdleConnections()
 }

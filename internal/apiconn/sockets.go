@@ -7,94 +7,112 @@ import (
 	"net"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/goetcdpool/go-etcdpool/internal/keeper"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-var errSessionOver = errors.New("the connection has closed")
+var errConnectionClosed = errors.New("the connection has closed")
 
-type dialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
+// DialFunc opens a socket.
+type DialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
 
 // sockets tracks what an http.Transport dials, which it cannot close by itself.
-// Once the last socket has gone it dials no other: reconnecting is the keeper's
-// job, so that callers share one dial and the server's identity is checked.
+// Once the last socket has gone it dials no other. Reconnecting is left to the
+// state machine, so that callers share one dial and the server's identity is
+// checked.
 type sockets struct {
-	dial     dialFunc
+	dial     DialFunc
 	timeout  time.Duration
-	lost     func(error)
-	ctx      context.Context
+	usable   context.Context
 	end      context.CancelFunc
 	lastRead task.Stamp
-	// disposable is set once the server has shown that it closes sockets after
-	// a response. Having none is then normal.
-	disposable atomic.Bool
 
-	mu      sync.Mutex
-	open    map[*socket]struct{}
-	dialing int
+	mu       sync.Mutex
+	open     map[*socket]struct{}
+	dialling int
+	// serverCloses is set once the server has shown that it closes a socket
+	// after each response. Having none is then normal.
+	serverCloses bool
 }
 
-func newSockets(dial dialFunc, timeout time.Duration, lost func(error)) *sockets {
-	s := &sockets{dial: dial, timeout: timeout, lost: lost, open: map[*socket]struct{}{}}
-	s.ctx, s.end = context.WithCancel(context.Background())
+func newSockets(dial DialFunc, timeout time.Duration) *sockets {
+	s := &sockets{dial: dial, timeout: timeout, open: map[*socket]struct{}{}}
+	s.usable, s.end = context.WithCancel(context.Background())
 	return s
 }
 
+// Usable returns a context that ends when the last socket has closed. Calls in
+// flight then fail by themselves, each with its own cause.
+func (s *sockets) Usable() context.Context { return s.usable }
+
+// LastRead is when any socket last received a byte.
+func (s *sockets) LastRead() time.Time { return s.lastRead.Time() }
+
 func (s *sockets) dialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	if !s.change(func() { s.dialing++ }) {
-		return nil, errSessionOver
+	if err := s.beginDial(); err != nil {
+		return nil, err
 	}
 	// The transport lets a dial outlive the request that set it off.
-	ctx, cancel := context.WithTimeout(ctx, s.timeout)
+	ctx, cancel := task.Until(ctx, s.usable)
 	defer cancel()
-	defer context.AfterFunc(s.ctx, cancel)()
+	ctx, cancel = context.WithTimeout(ctx, s.timeout)
+	defer cancel()
 	conn, err := s.dial(ctx, network, address)
 	if err != nil {
-		s.change(func() { s.dialing-- })
+		s.endDial(nil)
 		return nil, err
 	}
 	tracked := &socket{Conn: conn, owner: s}
-	if !s.change(func() { s.dialing--; s.open[tracked] = struct{}{} }) {
-		_ = conn.Close()
-		return nil, errSessionOver
+	s.endDial(tracked)
+	if s.usable.Err() != nil {
+		_ = tracked.Close()
+		return nil, errConnectionClosed
 	}
 	return tracked, nil
 }
 
-// change applies edit under the lock and reports true, unless the session is over.
-func (s *sockets) change(edit func()) bool {
+func (s *sockets) beginDial() error {
 	s.mu.Lock()
-	if s.ctx.Err() != nil {
-		s.mu.Unlock()
-		return false
+	defer s.mu.Unlock()
+	if s.usable.Err() != nil {
+		return errConnectionClosed
 	}
-	edit()
-	over := len(s.open)+s.dialing == 0 && !s.disposable.Load()
-	if over {
-		s.end()
-	}
-	s.mu.Unlock()
-	if over {
-		// Calls in flight fail by themselves, each with its own cause.
-		s.lost(keeper.ErrDraining)
-	}
-	return true
+	s.dialling++
+	return nil
 }
 
-// LastRead is when any socket last received a byte.
-func (s *sockets) LastRead() time.Time { return s.lastRead.Time() }
+// endDial gets nil for a dial that has failed.
+func (s *sockets) endDial(opened *socket) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.dialling--
+	if opened != nil {
+		s.open[opened] = struct{}{}
+	}
+	s.endIfEmpty()
+}
+
+// endIfEmpty needs s.mu.
+func (s *sockets) endIfEmpty() {
+	if len(s.open)+s.dialling == 0 && !s.serverCloses {
+		s.end()
+	}
+}
+
+func (s *sockets) expectCloses() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.serverCloses = true
+}
 
 func (s *sockets) closeAll() {
 	s.mu.Lock()
 	s.end()
 	open := slices.Collect(maps.Keys(s.open))
-	s.open = nil
 	s.mu.Unlock()
 	for _, socket := range open {
-		_ = socket.Conn.Close()
+		_ = socket.Close()
 	}
 }
 
@@ -112,6 +130,9 @@ func (s *socket) Read(p []byte) (int, error) {
 }
 
 func (s *socket) Close() error {
-	s.owner.change(func() { delete(s.owner.open, s) })
+	s.owner.mu.Lock()
+	delete(s.owner.open, s)
+	s.owner.endIfEmpty()
+	s.owner.mu.Unlock()
 	return s.Conn.Close()
 }

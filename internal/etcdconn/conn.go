@@ -1,240 +1,158 @@
-// Package etcdconn is one cluster's connections to its etcd members: one held
-// gRPC connection each, and clients that spread calls over them.
+// Package etcdconn is one connection to an etcd member. It shakes hands, sends
+// and reports what came back. It never retries or reconnects, and decides nothing.
 package etcdconn
 
 import (
-	"cmp"
 	"context"
+	"errors"
+	"fmt"
+	"math"
 	"net"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
-	"k8s.io/apimachinery/pkg/types"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
 
-	"github.com/goetcdpool/go-etcdpool/internal/keeper"
-	"github.com/goetcdpool/go-etcdpool/internal/task"
-	"github.com/goetcdpool/go-etcdpool/kubeconfig"
-	"github.com/goetcdpool/go-etcdpool/remoteerr"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
-// Endpoint is where one member is reached: at a pod's port, or at an address.
-type Endpoint struct {
-	Node    string
-	Pod     types.NamespacedName
-	Port    int
-	Address string
-	// ServerName is the name that its certificate must have. If it is empty,
-	// only the chain is verified.
-	ServerName string
-}
-
-// Tunnelled reports whether the way to the member leads through the API server.
-func (e Endpoint) Tunnelled() bool { return e.Address == "" }
-
-// Config binds a Conn to its cluster.
-type Config struct {
-	keeper.Settings
-	keeper.Hooks
-	Cluster     string
-	CallTimeout time.Duration
-	DialOptions []grpc.DialOption
-	// Dial opens a socket or a tunnel.
-	Dial func(context.Context, Endpoint) (net.Conn, error)
-	// Gate returns an error while no tunnel can be opened.
-	Gate func() *keeper.Error
-	// AwaitAPI waits, within bounds, until tunnels can be opened or the gate is shut.
-	AwaitAPI func(context.Context)
-}
-
-// Conn keeps a connection to each member of one cluster until its context ends.
-// Its setters do not block.
+// Conn is one gRPC connection on one socket. gRPC does not get to dial or to
+// shake hands: it would flatten the errors to text, and redial by itself. It is
+// safe for concurrent use.
 type Conn struct {
-	keeper.Subject
-	cfg     Config
-	ctx     context.Context
-	changed task.Signal
-	leaving sync.WaitGroup // one for each member that has not stopped
-	streams atomic.Int64   // callers' watches and keep-alives
-	view    atomic.Pointer[view]
-	history history
-
-	// proven are the credentials that last opened a link. A new member starts
-	// with them, in case the newest do not work.
-	proven     atomic.Pointer[kubeconfig.Etcd]
-	voterStubs atomic.Pointer[Stubs]
-
-	mu          sync.Mutex // serialises changes of view
-	credentials *kubeconfig.Etcd
-	moves       int
+	*socket
+	grpc     *grpc.ClientConn
+	revision atomic.Int64
 }
 
-// view is an immutable picture of the members.
-type view struct {
-	members []*member // sorted by node
-	// known is set once the route has named the members. Until then, routeErr
-	// may say why it has not.
-	known    bool
-	routeErr error
-	// settled is set once the credentials have been read, with whatever result.
-	settled bool
-	// withdrawn is why there are no credentials.
-	withdrawn *keeper.Error
+// Open takes over a socket or a tunnel, and asks the member on it for its
+// status. ctx bounds only that. The status is nil if the member refuses to tell.
+func Open(ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, options []grpc.DialOption) (*Conn, *state.MemberStatus, error) {
+	socket, err := handshake(ctx, raw, credentials)
+	if err != nil {
+		_ = raw.Close()
+		return nil, nil, AttributeToMember(fmt.Errorf("TLS handshake with etcd: %w", err))
+	}
+	c := &Conn{socket: socket}
+	c.grpc, err = grpc.NewClient("passthrough:///etcd", slices.Concat(
+		[]grpc.DialOption{
+			grpc.WithReadBufferSize(0), // TLS has one.
+			grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
+		},
+		options,
+		[]grpc.DialOption{grpc.WithTransportCredentials(alreadySecure{}), grpc.WithIdleTimeout(0), grpc.WithContextDialer(socket.handOver())},
+	)...)
+	if err != nil {
+		_ = raw.Close()
+		return nil, nil, fmt.Errorf("unusable gRPC options: %w", err)
+	}
+	status, err := c.status(ctx)
+	if err != nil {
+		c.Close()
+		return nil, nil, fmt.Errorf("asking etcd for its status: %w", err)
+	}
+	return c, status, nil
 }
 
-// New returns a Conn that dials once it has credentials and endpoints.
-func New(ctx context.Context, cfg Config) *Conn {
-	c := &Conn{cfg: cfg, ctx: ctx, Subject: keeper.Subject{Cluster: cfg.Cluster, Target: remoteerr.Etcd}}
-	c.view.Store(&view{})
-	c.history.begin(c)
-	return c
+// status returns nil, and no error, if the member answers with a refusal.
+func (c *Conn) status(ctx context.Context) (*state.MemberStatus, error) {
+	reply, err := pb.NewMaintenanceClient(c.grpc).Status(ctx, &pb.StatusRequest{})
+	switch {
+	case err == nil:
+		c.Saw(reply)
+		return &state.MemberStatus{Facts: FactsOf(reply), Revision: reply.GetHeader().GetRevision()}, nil
+	case AnswerOf(err) != state.NoAnswer:
+		return nil, nil //nolint:nilnil // See above.
+	default:
+		return nil, c.Cause(ctx, err)
+	}
 }
 
-// update publishes an edited view, and brings all members in line with it.
-func (c *Conn) update(edit func(*view)) {
-	c.mu.Lock()
-	if c.ctx.Err() != nil {
-		c.mu.Unlock()
+// Probe asks for the member's status, as Open does. That blocks while the
+// member defragments, so after slow it also sends a health check, whose answer
+// shows in LastRead.
+func (c *Conn) Probe(ctx context.Context, slow time.Duration) (*state.MemberStatus, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	checked := make(chan struct{})
+	check := time.AfterFunc(slow, func() {
+		defer close(checked)
+		_, _ = healthpb.NewHealthClient(c.grpc).Check(ctx, &healthpb.HealthCheckRequest{}) // Any bytes will do.
+	})
+	status, err := c.status(ctx)
+	cancel()
+	neverBegan := check.Stop()
+	if !neverBegan {
+		<-checked
+	}
+	return status, err
+}
+
+// Unary is one call that clientv3 makes. gRPC leaves its messages untyped.
+type Unary struct {
+	Method         string
+	Request, Reply any
+	Options        []grpc.CallOption
+}
+
+// Invoke sends a request once, and reports whether it may have left.
+func (c *Conn) Invoke(ctx context.Context, u Unary) (maybeSent bool, err error) {
+	var sentTo peer.Peer // stays empty if no stream was opened
+	err = c.grpc.Invoke(ctx, u.Method, u.Request, u.Reply, append(slices.Clip(u.Options), grpc.Peer(&sentTo))...)
+	if err == nil {
+		c.Saw(u.Reply)
+	}
+	return sentTo.Addr != nil, err
+}
+
+// Stream is a stream that clientv3 opens.
+type Stream struct {
+	Desc    *grpc.StreamDesc
+	Method  string
+	Options []grpc.CallOption
+}
+
+// NewStream opens a stream that ends with ctx.
+func (c *Conn) NewStream(ctx context.Context, s Stream) (grpc.ClientStream, error) {
+	return c.grpc.NewStream(ctx, s.Desc, s.Method, s.Options...)
+}
+
+// Saw notes the revision in a reply that has come on this connection.
+func (c *Conn) Saw(reply any) {
+	r, ok := reply.(interface{ GetHeader() *pb.ResponseHeader })
+	if !ok {
 		return
 	}
-	old := c.view.Load()
-	v := *old
-	edit(&v)
-	for _, m := range v.members {
-		switch {
-		case v.withdrawn != nil && (v.withdrawn != old.withdrawn || !slices.Contains(old.members, m)):
-			m.Withdraw(v.withdrawn)
-		case c.credentials != nil:
-			if proven := c.proven.Load(); proven != nil && !slices.Contains(old.members, m) {
-				m.offer(proven, c.moves)
-			}
-			m.offer(c.credentials, c.moves)
-		}
-	}
-	c.view.Store(&v)
-	c.mu.Unlock()
-	c.Notify()
-}
-
-// Notify wakes callers who wait for a member. Call it when the gate has changed.
-func (c *Conn) Notify() {
-	c.changed.Broadcast()
-	c.cfg.OnChange()
-}
-
-// Offer hands over the newest credentials.
-func (c *Conn) Offer(credentials *kubeconfig.Etcd) {
-	c.update(func(v *view) { c.credentials, v.withdrawn, v.settled = credentials, nil, true })
-}
-
-// Withdraw takes the credentials away and closes all connections.
-func (c *Conn) Withdraw(cause *keeper.Error) {
-	blamed := c.Blame(cause)
-	c.proven.Store(nil)
-	c.update(func(v *view) { c.credentials, v.withdrawn, v.settled = nil, blamed, true })
-}
-
-// SetEndpoints names the members. Nodes must be distinct.
-func (c *Conn) SetEndpoints(endpoints []Endpoint) {
-	c.update(func(v *view) {
-		members := make([]*member, len(endpoints))
-		for i, endpoint := range endpoints {
-			m := v.find(endpoint.Node)
-			if m == nil || *m.endpoint.Load() != endpoint && c.proven.Load() != c.credentials {
-				m = c.newMember(endpoint.Node)
-			}
-			members[i] = m
-			members[i].endpoint.Store(&endpoint)
-		}
-		for _, m := range v.members {
-			if !slices.Contains(members, m) {
-				m.end(m.unknown())
-			}
-		}
-		slices.SortFunc(members, func(a, b *member) int { return cmp.Compare(a.node, b.node) })
-		v.members, v.known, v.routeErr = members, true, nil
-	})
-}
-
-// SetRouteError records why the members cannot be named. Those known stay.
-func (c *Conn) SetRouteError(err error) { c.update(func(v *view) { v.routeErr = err }) }
-
-// Moved replaces all tunnels, since the API server is now reached another way.
-func (c *Conn) Moved() { c.update(func(*view) { c.moves++ }) }
-
-// Replaced drops all members, with their calls, watches and leases, since the
-// route now leads to another cluster. Callers wait for the next SetEndpoints.
-func (c *Conn) Replaced() {
-	c.update(func(v *view) {
-		for _, m := range v.members {
-			m.end(m.Errorf(remoteerr.Closed, "the key now names another cluster"))
-		}
-		v.members, v.known, v.routeErr = nil, false, nil
-		c.proven.Store(nil)
-	})
-	c.history.reset(c, 0)
-}
-
-// Retry skips the backoff of tunnelled members that are down.
-func (c *Conn) Retry() {
-	for _, m := range c.view.Load().members {
-		if m.endpoint.Load().Tunnelled() {
-			m.Retry()
-		}
+	revision := r.GetHeader().GetRevision()
+	for seen := c.revision.Load(); seen < revision; seen = c.revision.Load() {
+		c.revision.CompareAndSwap(seen, revision)
 	}
 }
 
-// Current returns the credentials that a connected member uses, or else the
-// newest, or nil.
-func (c *Conn) Current() *kubeconfig.Etcd {
-	for _, m := range c.view.Load().members {
-		if m.Held() != nil {
-			return m.Keeper.Current().etcd
-		}
+// Revision returns the highest revision that the member has reported on this connection.
+func (c *Conn) Revision() int64 { return c.revision.Load() }
+
+// Cause returns what lies behind an error from gRPC that is no answer. The
+// result holds no gRPC status, which clientv3 would replace or retry.
+func (c *Conn) Cause(ctx context.Context, err error) error {
+	if broke := c.failure(); broke != nil {
+		return AttributeToMember(broke)
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.credentials
+	if deadline, ok := ctx.Deadline(); ok && !time.Now().Before(deadline) {
+		return context.DeadlineExceeded
+	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	return errors.New(status.Convert(err).Message())
 }
 
-// Busy reports whether a caller has a stream open.
-func (c *Conn) Busy() bool { return c.streams.Load() > 0 }
-
-// Wait blocks until all connections are closed. Call it after the Conn's
-// context has ended.
-func (c *Conn) Wait() {
-	c.update(nil) // waits for one that began before the end, and may add members
-	c.leaving.Wait()
-}
-
-func (v *view) find(node string) *member {
-	for _, m := range v.members {
-		if m.node == node {
-			return m
-		}
-	}
-	return nil
-}
-
-// MemberStatus is a snapshot of the connection to one member.
-type MemberStatus struct {
-	keeper.Status
-	Node string
-	// ID is what the member last said it was, or 0.
-	ID uint64
-}
-
-// Status returns a snapshot of the members, and why there may be none.
-func (c *Conn) Status() ([]MemberStatus, *keeper.Error) {
-	v := c.view.Load()
-	members := make([]MemberStatus, len(v.members))
-	for i, m := range v.members {
-		members[i] = MemberStatus{Status: m.Status(), Node: m.node, ID: m.facts.Load().id}
-	}
-	if v.withdrawn == nil && !v.known && v.routeErr != nil {
-		return members, c.Blame(v.routeErr)
-	}
-	return members, v.withdrawn
+// Close closes the socket first, so that gRPC has no one to wait for.
+func (c *Conn) Close() {
+	_ = c.socket.Close()
+	_ = c.grpc.Close()
 }

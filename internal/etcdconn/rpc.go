@@ -9,28 +9,57 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/portforward"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// answered reports whether an error from gRPC is the member's own answer. The
-// code alone does not tell: etcd answers "no leader" with Unavailable.
-func answered(err error) bool {
+// This file puts etcd's requests, replies and errors into the machine's terms.
+
+// AnswerOf says whether an error from gRPC is the member's own answer, and
+// which. The code alone does not tell: etcd answers "no leader" with Unavailable.
+func AnswerOf(err error) state.EtcdAnswer {
 	s, _ := status.FromError(err)
-	if strings.HasPrefix(s.Message(), "etcdserver:") {
-		return true
-	}
-	switch s.Code() {
-	case codes.Unavailable, codes.DeadlineExceeded, codes.Canceled, codes.Internal:
-		return false
+	switch code, message := s.Code(), s.Message(); {
+	case errors.Is(err, rpctypes.ErrGRPCNotSupportedForLearner):
+		return state.IsLearner
+	case errors.Is(err, rpctypes.ErrGRPCNoLeader):
+		return state.HasNoLeader
+	case errors.Is(err, rpctypes.ErrGRPCStopped):
+		return state.IsStopping
+	case strings.HasPrefix(message, "etcdserver:"):
+		return state.OtherAnswer
+	case code == codes.Unavailable, code == codes.DeadlineExceeded, code == codes.Canceled, code == codes.Internal,
+		message == context.DeadlineExceeded.Error(), message == context.Canceled.Error():
+		return state.NoAnswer
 	default:
-		return s.Message() != context.DeadlineExceeded.Error() && s.Message() != context.Canceled.Error()
+		return state.OtherAnswer
 	}
 }
 
-func describe(err error) string { return status.Convert(err).Message() }
+// FactsOf returns what a member says of itself in its status.
+func FactsOf(r *pb.StatusResponse) state.Facts {
+	header := r.GetHeader()
+	return state.Facts{ID: header.GetMemberId(), ClusterID: header.GetClusterId(), Leader: r.GetLeader(), Learner: r.GetIsLearner()}
+}
 
-// repeatable reports whether sending a request twice does no more than sending
+// AttributeToMember returns a failure on the way to a member as a connection
+// error. What goes wrong behind a working API server concerns the member alone.
+func AttributeToMember(cause error) error {
+	failure := state.Scope{Target: remoteerr.Etcd}.Wrap(cause)
+	switch {
+	case errors.Is(cause, portforward.ErrRefused):
+		failure.Target, failure.Reason = remoteerr.Etcd, remoteerr.Refused
+	case failure.Reason == remoteerr.TunnelFailed:
+		failure.Target = remoteerr.Etcd
+	}
+	return failure
+}
+
+// Repeatable reports whether sending a request twice does no more than sending
 // it once.
-func repeatable(request any) bool {
+func Repeatable(request any) bool {
 	switch r := request.(type) {
 	case *pb.RangeRequest, *pb.MemberListRequest, *pb.StatusRequest, *pb.HashKVRequest,
 		*pb.LeaseTimeToLiveRequest, *pb.LeaseLeasesRequest,
@@ -52,19 +81,4 @@ func onlyReads(ops []*pb.RequestOp) bool {
 		}
 	}
 	return true
-}
-
-// askElsewhere reports whether another member might serve a request that this
-// one answered with err, and notes what the answer says about the member.
-func (m *member) askElsewhere(err error, repeatable bool) bool {
-	switch {
-	case errors.Is(err, rpctypes.ErrGRPCNotSupportedForLearner):
-		m.amend(func(f *facts) { f.learner = true })
-		return true
-	case errors.Is(err, rpctypes.ErrGRPCNoLeader):
-		m.amend(func(f *facts) { f.leader = 0 })
-		return repeatable
-	default:
-		return repeatable && errors.Is(err, rpctypes.ErrGRPCStopped)
-	}
 }

@@ -8,12 +8,11 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"sync/atomic"
 	"time"
 
 	grpccredentials "google.golang.org/grpc/credentials"
 
-	"github.com/goetcdpool/go-etcdpool/internal/keeper"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
@@ -21,23 +20,27 @@ import (
 type socket struct {
 	net.Conn
 	raw      net.Conn
-	lost     func(error)
 	lastRead task.Stamp
-	closed   atomic.Bool
-	broke    atomic.Pointer[error]
-	settled  chan struct{} // closed when broke is set
+	// open ends when the socket breaks, with a breakage as its cause, or is closed.
+	open  context.Context
+	close context.CancelCauseFunc
+	// usable ends with it, or earlier if the member asks for a new connection.
+	usable context.Context
+	retire context.CancelFunc
 }
 
-func handshake(ctx context.Context, raw net.Conn, c credentials, lost func(error)) (*socket, error) {
+type breakage struct{ error }
+
+func handshake(ctx context.Context, raw net.Conn, c state.EtcdCredentials) (*socket, error) {
 	config := &tls.Config{
 		MinVersion: tls.VersionTLS12,
 		NextProtos: []string{"h2"},
-		RootCAs:    c.etcd.RootCAs(),
-		ServerName: c.endpoint.ServerName,
+		RootCAs:    c.TLS.RootCAs(),
+		ServerName: c.Endpoint.ServerName,
 		// Present it whichever issuers the server names, so that the server
 		// says what is wrong with it.
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-			return c.etcd.ClientCertificate(), nil
+			return c.TLS.ClientCertificate(), nil
 		},
 		DynamicRecordSizingDisabled: true,
 	}
@@ -49,7 +52,10 @@ func handshake(ctx context.Context, raw net.Conn, c credentials, lost func(error
 	if err := conn.HandshakeContext(ctx); err != nil {
 		return nil, err
 	}
-	return &socket{Conn: conn, raw: raw, lost: lost, settled: make(chan struct{})}, nil
+	s := &socket{Conn: conn, raw: raw}
+	s.open, s.close = context.WithCancelCause(context.Background())
+	s.usable, s.retire = context.WithCancel(s.open)
+	return s, nil
 }
 
 func verifyChain(state tls.ConnectionState, roots *x509.CertPool) error {
@@ -78,8 +84,8 @@ func (s *socket) Read(p []byte) (int, error) {
 // certificate after the handshake, and its alert says more than a broken pipe.
 func (s *socket) Write(p []byte) (int, error) {
 	n, err := s.Conn.Write(p)
-	if err != nil && !s.closed.Load() {
-		task.Pause(context.Background(), 100*time.Millisecond, s.settled)
+	if err != nil {
+		task.Pause(s.open, 100*time.Millisecond, nil)
 		s.fail(err)
 	}
 	return n, err
@@ -89,19 +95,34 @@ func (s *socket) fail(err error) {
 	if errors.Is(err, io.EOF) {
 		err = fmt.Errorf("the peer closed the connection: %w", io.ErrUnexpectedEOF)
 	}
-	if !s.closed.Load() && s.broke.CompareAndSwap(nil, &err) {
-		close(s.settled)
-		s.lost(err)
-	}
+	s.close(breakage{err})
+	_ = s.raw.Close()
 }
 
 // failure returns how the socket broke, or nil.
 func (s *socket) failure() error {
-	if err := s.broke.Load(); err != nil {
-		return *err
-	}
-	return nil
+	broke, _ := errors.AsType[breakage](context.Cause(s.open))
+	return broke.error
 }
+
+// handOver returns a dialer that gives gRPC the socket, once. gRPC dials again
+// when the member has asked it to, which makes this connection unusable.
+func (s *socket) handOver() func(context.Context, string) (net.Conn, error) {
+	once := make(chan net.Conn, 1)
+	once <- s
+	return func(context.Context, string) (net.Conn, error) {
+		select {
+		case conn := <-once:
+			return conn, nil
+		default:
+			s.retire()
+			return nil, errors.New("the server asked for a new connection")
+		}
+	}
+}
+
+// Usable returns a context that ends when no more calls can be begun.
+func (s *socket) Usable() context.Context { return s.usable }
 
 // LastRead is when the socket last received a byte.
 func (s *socket) LastRead() time.Time { return s.lastRead.Time() }
@@ -109,9 +130,7 @@ func (s *socket) LastRead() time.Time { return s.lastRead.Time() }
 // Close sends no TLS alert, which could block. gRPC calls it too, when the
 // server has said goodbye and the last call is over.
 func (s *socket) Close() error {
-	if !s.closed.Swap(true) {
-		s.lost(keeper.ErrDraining)
-	}
+	s.close(nil)
 	return s.raw.Close()
 }
 

@@ -77,8 +77,7 @@ func TestSoak(t *testing.T) {
 		testutil.NoError(t, err)
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			w := newWorld(t)
-			goroutines := testutil.GoroutineBaseline("go-etcdpool/etcdpool.", "go-etcdpool/etcdadmin", "go-etcdpool/portforward",
-				"internal/apiconn", "internal/apicache", "internal/etcdconn", "internal/keeper", "internal/task", "client-go/tools/cache")
+			goroutines := testutil.GoroutineBaseline(testutil.CoreFrames("go-etcdpool/etcdadmin", "client-go/tools/cache")...)
 			l := startLoad(w)
 			defer l.stop()
 			w.disturb(schedule(rand.New(rand.NewPCG(seed, 0)), *faultCount))

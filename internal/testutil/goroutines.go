@@ -24,6 +24,24 @@ func GoroutineBaseline(only ...string) *Goroutines {
 	return g
 }
 
+// corePackages are the pool and every package under it.
+var corePackages = []string{
+	"etcdpool", "breaker", "kubeconfig", "portforward", "remoteerr",
+	"internal/admission", "internal/apicache", "internal/apiclient", "internal/apiconn", "internal/cluster",
+	"internal/discovery", "internal/errtree", "internal/etcdclient", "internal/etcdconn", "internal/events", "internal/kubehttp",
+	"internal/mapper", "internal/metrics", "internal/printable", "internal/state", "internal/task", "internal/vote",
+}
+
+// CoreFrames returns, for [GoroutineBaseline], what the stacks of the pool's own
+// goroutines mention, followed by more.
+func CoreFrames(more ...string) []string {
+	var frames []string
+	for _, name := range corePackages {
+		frames = append(frames, "go-etcdpool/"+name+".")
+	}
+	return append(frames, more...)
+}
+
 // Count returns how many such goroutines there are now.
 func (g *Goroutines) Count() int { return len(g.stacks()) }
 

@@ -1,0 +1,97 @@
+package etcdpool
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+
+	"github.com/goetcdpool/go-etcdpool/internal/apicache"
+	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/discovery"
+	"github.com/goetcdpool/go-etcdpool/internal/etcdclient"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// activeCluster is a cluster's driver and all that is built on it. It is the
+// driver's [cluster.Owner].
+type activeCluster struct {
+	*cluster.Cluster
+	handle  *handle
+	api     *apiclient.Client
+	etcd    *etcdclient.Client
+	store   *apicache.Store
+	stopped chan struct{} // closed when nothing of it is left
+}
+
+// newActiveCluster needs the pool's lock.
+func newActiveCluster(h *handle) *activeCluster {
+	p := h.pool
+	a := &activeCluster{handle: h, stopped: make(chan struct{})}
+	a.Cluster = cluster.New(p.settings, h.key, a, h.mapper)
+	a.api, a.etcd = apiclient.New(a.Cluster), etcdclient.New(a.Cluster)
+	a.store = h.cache.NewStore(a.api, h.mapper)
+	if h.owned {
+		a.Hold()
+	}
+
+	p.running.Add(1)
+	context.AfterFunc(a.Context(), func() {
+		defer p.running.Done()
+		defer close(a.stopped)
+		p.mu.Lock()
+		h.dropIfEnded()
+		p.mu.Unlock()
+		a.Wait()
+		a.store.Wait()
+	})
+	return a
+}
+
+// WatchPods implements [cluster.Owner].
+func (a *activeCluster) WatchPods(ctx context.Context, job state.WatchPods) {
+	discovery.Watch(ctx, a.api, job)
+}
+
+// ReadProfile implements [cluster.Owner].
+func (a *activeCluster) ReadProfile(ctx context.Context) (*cluster.Profile, error) {
+	p, key := a.handle.pool, a.handle.key
+	profile, err := a.chooseProfile(ctx)
+	if err != nil {
+		return nil, err
+	}
+	layout := profile.layout(key)
+	p.watchSecrets(a, layout.Secrets()) // before they are read, so that no change is missed
+
+	read := &cluster.Profile{
+		Profile: state.Profile{NoAPI: reflect.ValueOf(layout.Kubeconfig).IsZero(), Server: profile.server()},
+		Loader:  kubeconfig.Loader{Source: p.options.Credentials, Cluster: key, Layout: layout, Policy: profile.Policy, Certificate: profile.Certificate},
+		APIDial: profile.Dial,
+	}
+	if !profile.NoEtcd {
+		read.Route, read.DirectDial = profile.route().resolve()
+	}
+	return read, nil
+}
+
+func (a *activeCluster) chooseProfile(ctx context.Context) (Profile, error) {
+	options := &a.handle.pool.options
+	if options.ProfileFor == nil {
+		return options.Profile, nil
+	}
+	profile, err := options.ProfileFor(ctx, a.handle.key)
+	if errors.Is(err, remoteerr.ErrConnection) {
+		return profile, err
+	}
+	if err != nil {
+		// Not %w: the management cluster's NotFound must not pass for the remote one's.
+		return profile, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsMissing, fmt.Errorf("ProfileFor: %s", err.Error()))
+	}
+	if err := profile.validate(); err != nil {
+		return profile, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, fmt.Errorf("the profile from ProfileFor: %w", err))
+	}
+	return profile, nil
+}

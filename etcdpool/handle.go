@@ -1,0 +1,205 @@
+package etcdpool
+
+import (
+	"cmp"
+	"context"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"weak"
+
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/internal/apicache"
+	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
+	"github.com/goetcdpool/go-etcdpool/internal/etcdclient"
+	"github.com/goetcdpool/go-etcdpool/internal/mapper"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// handle is what callers' clients hold on to. It has no socket or goroutine:
+// those belong to its active cluster, which ends if it is evicted and starts
+// again on the next use.
+type handle struct {
+	pool   *Pool
+	key    types.NamespacedName
+	active atomic.Pointer[activeCluster] // nil while there is none; written under the pool's lock
+
+	mapper             *mapper.Mapper
+	cache              *apicache.Cache
+	client, liveClient func() (client.Client, error)
+	clientset          func() (*kubernetes.Clientset, error)
+
+	// Under the pool's lock.
+	owned      bool  // by a call of Connect
+	ended      error // why it has ended for good, or nil
+	secrets    []types.NamespacedName
+	hasCleanup bool
+}
+
+func newHandle(p *Pool, key types.NamespacedName) *handle {
+	h := &handle{pool: p, key: key}
+	config, httpClient := apiclient.Configure(apiclient.Resolver(h.api), p.options.UserAgent)
+	h.mapper = mapper.New(config, httpClient)
+	h.cache = apicache.New(&p.caching.Options, h.store)
+	newClient := func(cache *client.CacheOptions) func() (client.Client, error) {
+		return sync.OnceValues(func() (client.Client, error) {
+			return client.New(config, client.Options{HTTPClient: httpClient, Scheme: p.options.Scheme, Mapper: h.mapper, Cache: cache})
+		})
+	}
+	h.liveClient = newClient(nil)
+	h.client = newClient(&client.CacheOptions{Reader: h.cache, DisableFor: p.caching.uncached, Unstructured: true})
+	h.clientset = sync.OnceValues(func() (*kubernetes.Clientset, error) {
+		return kubernetes.NewForConfigAndClient(config, httpClient)
+	})
+	return h
+}
+
+// use returns the active cluster, starting one if need be, and keeps it from
+// being evicted for a while.
+func (h *handle) use(target remoteerr.Target) (*activeCluster, error) {
+	for {
+		if a := h.active.Load(); a != nil {
+			alive := a.Use(target)
+			if alive {
+				return a, nil
+			}
+		}
+		h.pool.mu.Lock()
+		err := h.start(target)
+		h.pool.mu.Unlock()
+		if err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (h *handle) api() (*apiclient.Client, error) {
+	a, err := h.use(remoteerr.APIServer)
+	if err != nil {
+		return nil, err
+	}
+	return a.api, nil
+}
+
+func (h *handle) store() (*apicache.Store, error) {
+	a, err := h.use(remoteerr.APIServer)
+	if err != nil {
+		return nil, err
+	}
+	return a.store, nil
+}
+
+func (h *handle) etcd() (*etcdclient.Client, error) {
+	a, err := h.use(remoteerr.Etcd)
+	if err != nil {
+		return nil, err
+	}
+	return a.etcd, nil
+}
+
+// The pool's lock must be held for all that follows.
+
+// start makes sure that there is an active cluster, unless the handle has ended.
+func (h *handle) start(target remoteerr.Target) error {
+	p := h.pool
+	h.dropIfEnded()
+	if cause := cmp.Or(h.ended, context.Cause(p.ctx)); cause != nil {
+		return state.Scope{Cluster: h.key.String(), Target: target}.Retarget(cause)
+	}
+	p.handles[h.key] = h
+	delete(p.dormant, h.key)
+	if h.active.Load() == nil {
+		h.active.Store(newActiveCluster(h))
+	}
+	return nil
+}
+
+// refresh has the Secrets read again. A cluster with an owner has no active
+// cluster if that was evicted because its Secrets were gone. They may be back.
+func (h *handle) refresh(trigger state.Trigger) {
+	h.dropIfEnded()
+	if a := h.active.Load(); a != nil {
+		a.Send(state.RefreshRequested{Trigger: trigger})
+	} else if h.owned {
+		_ = h.connect() // It fails only if the handle has ended.
+	}
+}
+
+// connect has the API server connected, and keeps it so until the handle ends.
+func (h *handle) connect() error {
+	if err := h.start(remoteerr.APIServer); err != nil {
+		return err
+	}
+	a := h.active.Load()
+	if !h.owned {
+		h.owned = true
+		a.Hold()
+	}
+	alive := a.Use(remoteerr.APIServer)
+	if !alive {
+		return h.connect() // It was evicted just now.
+	}
+	return nil
+}
+
+// dropIfEnded lets go of an active cluster that has ended by itself.
+func (h *handle) dropIfEnded() {
+	a := h.active.Load()
+	if a == nil {
+		return
+	}
+	switch a.Ending() {
+	case state.Forgotten:
+		h.end(context.Cause(a.Context()))
+	case state.Idle, state.Orphaned:
+		h.active.Store(nil)
+		if !h.owned {
+			h.makeDormant()
+		}
+	}
+}
+
+// end stops the cluster for good. cause is a connection error. It returns the
+// active cluster, which is still stopping, or nil.
+func (h *handle) end(cause error) *activeCluster {
+	if h.ended != nil {
+		return nil
+	}
+	ended := state.Scope{Cluster: h.key.String(), Target: remoteerr.APIServer}.Retarget(cause)
+	h.ended = ended
+	h.leavePool()
+	a := h.active.Swap(nil)
+	if a != nil {
+		a.Forget(ended)
+	}
+	return a
+}
+
+func (h *handle) leavePool() {
+	delete(h.pool.handles, h.key)
+	delete(h.pool.dormant, h.key)
+	h.pool.readers.set(h, nil)
+}
+
+// makeDormant has the pool keep the handle only for as long as someone holds
+// one of its clients, which Forget must still reach.
+func (h *handle) makeDormant() {
+	p := h.pool
+	h.leavePool()
+	p.dormant[h.key] = weak.Make(h)
+	if h.hasCleanup {
+		return
+	}
+	h.hasCleanup = true
+	runtime.AddCleanup(h, func(key types.NamespacedName) {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if p.dormant[key].Value() == nil {
+			delete(p.dormant, key)
+		}
+	}, h.key)
+}

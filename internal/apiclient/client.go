@@ -1,0 +1,88 @@
+// Package apiclient is what callers do with a cluster's API server: calls that
+// outlive credentials and sockets, lists and watches that resume, and tunnels.
+package apiclient
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+
+	"golang.org/x/time/rate"
+	"k8s.io/client-go/rest"
+
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// Client makes the API calls of one cluster, under one rate limit.
+type Client struct {
+	*cluster.Cluster
+	// Scope is what its failures are about.
+	Scope   state.Scope
+	limiter *rate.Limiter
+}
+
+// New returns the client of a cluster.
+func New(c *cluster.Cluster) *Client {
+	limit := rate.Inf
+	if c.QPS > 0 {
+		limit = rate.Limit(c.QPS)
+	}
+	return &Client{Cluster: c, Scope: c.Scope(remoteerr.APIServer), limiter: rate.NewLimiter(limit, c.Burst)}
+}
+
+// Ended returns the error for a caller whose cluster has ended.
+func (c *Client) Ended() error { return cluster.Ended(c.Context(), c.Scope) }
+
+// Resolver finds a cluster's current Client. Callers' clients hold one, so they
+// outlive an eviction. It is their http.RoundTripper.
+type Resolver func() (*Client, error)
+
+// RoundTrip implements http.RoundTripper.
+func (resolve Resolver) RoundTrip(req *http.Request) (*http.Response, error) {
+	c, err := resolve()
+	if err != nil {
+		return nil, reject(req, err)
+	}
+	return c.RoundTrip(req)
+}
+
+// Configure returns what client-go needs to build clients on a Client or a Resolver.
+func Configure(transport http.RoundTripper, userAgent string) (*rest.Config, *http.Client) {
+	// One made-up host serves all clusters, because client-go's metrics keep a
+	// series per host for ever. The transport does the rate limiting.
+	config := &rest.Config{Host: "https://remote-cluster.invalid", QPS: -1, UserAgent: userAgent}
+	return config, &http.Client{
+		Transport:     transport,
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	}
+}
+
+// throttle waits for the rate limiter, unless the request would be refused
+// anyway. It does not use Limiter.Wait, which fails at once if the caller's
+// deadline is too near, with an error that matches no context error.
+func (c *Client) throttle(ctx context.Context, kind requestKind) error {
+	if refusal := c.APIRefusal(); refusal != nil {
+		return refusal
+	}
+	if kind == watchRequest {
+		return nil
+	}
+	reservation := c.limiter.Reserve()
+	delay := reservation.Delay()
+	if delay == 0 {
+		return nil
+	}
+	task.Pause(ctx, delay, c.Context().Done())
+	switch {
+	case !c.Alive():
+		return c.Ended()
+	case ctx.Err() != nil:
+		reservation.Cancel()
+		return fmt.Errorf("waiting for the client-side rate limiter: %w", ctx.Err())
+	default:
+		return nil
+	}
+}

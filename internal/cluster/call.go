@@ -1,0 +1,111 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// Call is one use of a connection. Report its outcome once, with Answered, Fail
+// or Abandon, and Release it when the connection is no longer needed.
+type Call struct {
+	*Link
+	began time.Time
+	count func(error) // reports to the breaker
+	slow  *time.Timer
+}
+
+// Begin borrows the link's connection. If that has just ceased to serve it
+// returns nil, and the caller should look at the link again.
+func (l *Link) Begin() *Call {
+	count, open := l.circuit.Allow()
+	if open != nil {
+		// Another call has opened the breaker, and may not have said so yet.
+		l.reportFailure()
+		return nil
+	}
+	borrowed := l.Conn.borrow()
+	if !borrowed {
+		count(context.Canceled)
+		return nil
+	}
+	return &Call{Link: l, began: time.Now(), count: count, slow: time.AfterFunc(l.cluster.SlowCall(), l.RequestProbe)}
+}
+
+// reportFailure tells the machine that a failure has been counted: of the trip,
+// if the breaker is open, and otherwise that the connection needs a probe.
+func (l *Link) reportFailure() {
+	c := l.cluster
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if trip := l.circuit.tripped(l.ID); trip != nil {
+		c.step(trip)
+	} else {
+		c.step(state.ProbeRequested{Use: l.Use})
+	}
+}
+
+// Answered reports that the server has answered, whatever it said.
+func (c *Call) Answered() {
+	c.slow.Stop()
+	c.count(nil)
+	c.circuit.lastAnswer.Touch()
+	c.cluster.meter.Answered(c.Scope.Target, c.began)
+}
+
+// Abandon reports an outcome that says nothing about the server.
+func (c *Call) Abandon() {
+	c.slow.Stop()
+	c.count(context.Canceled)
+}
+
+// Fail reports that no answer came, and returns the error for the caller, whose
+// context is ctx.
+func (c *Call) Fail(ctx context.Context, cause error, maybeSent bool) error {
+	err := c.Explain(ctx, cause, maybeSent)
+	now := c.cluster.Snapshot().link(c.ID)
+	unanswered := state.Unanswered{
+		Cancelled:      errors.Is(ctx.Err(), context.Canceled),
+		PastDeadline:   expired(ctx),
+		Superseded:     c.Conn.Superseded(),
+		OthersAnswered: c.circuit.lastAnswer.Time().After(c.began) || now != nil && now.LastSuccess.After(c.began),
+		Defragmenting:  now != nil && now.Defragmenting && errors.Is(cause, context.DeadlineExceeded),
+	}
+	switch unanswered.Consequence() {
+	case state.Nothing:
+		c.Abandon()
+	case state.ProbeOnly:
+		c.Abandon()
+		c.RequestProbe()
+	case state.CountAndProbe:
+		c.slow.Stop()
+		c.count(err)
+		c.reportFailure()
+	}
+	return err
+}
+
+// Explain returns the error that Fail would, and reports nothing to the breaker.
+func (c *Call) Explain(ctx context.Context, cause error, maybeSent bool) error {
+	closedFor, closedByMachine := remoteerr.Find(context.Cause(c.Conn.life.ctx))
+	switch {
+	case errors.Is(ctx.Err(), context.Canceled):
+		return ctx.Err()
+	case !c.cluster.Alive():
+		cause = Ended(c.cluster.life.ctx, c.Scope)
+	case expired(ctx):
+		cause = GaveUp(ctx, c.Scope, "an answer")
+	case closedByMachine:
+		cause = closedFor
+	}
+	failure := c.Scope.Wrap(cause)
+	failure.MaybeSent, failure.BreakerOpen = maybeSent, false
+	c.cluster.meter.Failed(c.Scope.Target, failure)
+	return failure
+}
+
+// Release gives the connection back.
+func (c *Call) Release() { c.Conn.giveBack() }

@@ -1,0 +1,199 @@
+// Package cluster is the driver of one cluster. It tells a [state.Machine] the
+// time and what has happened, does what the machine says, and publishes a
+// [Snapshot] after each step. It decides nothing.
+//
+// One mutex guards the machine. Nothing blocks under it and no code of the
+// user's runs there: each read, dial and probe has a goroutine, and sends its
+// result as an event. One timer brings the machine its ticks, so a cluster at
+// rest has no goroutine here.
+//
+// A caller takes a [Link] from a snapshot and begins a [Call] on it. A call that
+// succeeds never takes the mutex.
+package cluster
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/events"
+	"github.com/goetcdpool/go-etcdpool/internal/mapper"
+	"github.com/goetcdpool/go-etcdpool/internal/metrics"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// Cluster is one cluster, from its first use until it is evicted or forgotten.
+// It is safe for concurrent use.
+type Cluster struct {
+	*Settings
+	key    types.NamespacedName
+	name   string // the key, as errors give it
+	owner  Owner
+	mapper *mapper.Mapper
+	meter  *metrics.Meter
+
+	life    span
+	running sync.WaitGroup // the goroutines of jobs, connections and the log
+
+	// What callers touch without the mutex.
+	snapshot atomic.Pointer[Snapshot]
+	usage    atomic.Int32
+	holds    atomic.Int32
+
+	mu       sync.Mutex
+	machine  *state.Machine
+	timer    *time.Timer
+	ending   state.Ending // 0 while the cluster lives
+	profile  *Profile     // the latest that was read
+	jobs     map[state.ID]*job
+	circuits map[state.ID]*circuit
+	waiters  map[state.Waiter]chan<- state.Verdict
+	waited   state.Waiter // the latest number given out
+	log      events.Log
+	// What callers hold open lasts as long as one of these.
+	tunnels, apiHistory, etcdHistory span
+}
+
+// span is a context and its end.
+type span struct {
+	ctx context.Context
+	end context.CancelCauseFunc
+}
+
+func newSpan(parent context.Context) span {
+	ctx, end := context.WithCancelCause(parent)
+	return span{ctx: ctx, end: end}
+}
+
+// New returns a cluster that reads and dials nothing before [Cluster.Use]. It
+// resets mapper whenever what was discovered may no longer hold.
+func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapper.Mapper) *Cluster {
+	c := &Cluster{
+		Settings: settings, key: key, name: key.String(), owner: owner, mapper: mapper,
+		life: newSpan(context.Background()), log: events.NewLog(settings.Logger, key),
+		jobs: map[state.ID]*job{}, circuits: map[state.ID]*circuit{}, waiters: map[state.Waiter]chan<- state.Verdict{},
+	}
+	c.tunnels, c.apiHistory, c.etcdHistory = newSpan(c.life.ctx), newSpan(c.life.ctx), newSpan(c.life.ctx)
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.machine = state.New(time.Now(), c.name, c.Timings)
+	c.snapshot.Store(c.takeSnapshot())
+	c.timer = time.AfterFunc(time.Until(c.machine.Deadline()), c.tick)
+	c.meter = c.Metrics.Add(key, c)
+	return c
+}
+
+// Context returns a context that ends with the cluster, and has the connection
+// error for that as its cause.
+func (c *Cluster) Context() context.Context { return c.life.ctx }
+
+// Scope returns what a failure to reach a target is about.
+func (c *Cluster) Scope(target remoteerr.Target) state.Scope {
+	return state.Scope{Cluster: c.name, Target: target}
+}
+
+// Send steps the machine with an event. It does not block.
+func (c *Cluster) Send(event state.Event) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.step(event)
+}
+
+// step applies an event, and then those that its actions lead to at once, and
+// publishes the outcome. c.mu must be held.
+func (c *Cluster) step(event state.Event) {
+	for queue := []state.Event{event}; len(queue) > 0; queue = queue[1:] {
+		if c.ending != 0 {
+			return
+		}
+		for _, action := range c.machine.Step(time.Now(), queue[0]) {
+			if result := c.perform(action); result != nil {
+				queue = append(queue, result)
+			}
+			if c.ending != 0 {
+				return
+			}
+		}
+	}
+	c.publish()
+	c.timer.Reset(time.Until(c.machine.Deadline()))
+}
+
+// publish replaces the snapshot, wakes all who wait, and announces what has changed.
+func (c *Cluster) publish() {
+	now := c.takeSnapshot()
+	before := c.snapshot.Swap(now)
+	close(before.outdated)
+	c.log.Write(&c.running, &before.View, &now.View)
+	c.Hub.Publish(c.key, events.Between(&before.View, &now.View))
+}
+
+func (c *Cluster) tick() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	used := c.usage.CompareAndSwap(usedLately, unused)
+	tick := state.Tick{Used: used || c.holds.Load() > 0, LastAnswer: make(map[state.ID]time.Time, len(c.circuits))}
+	for id, circuit := range c.circuits {
+		tick.LastAnswer[id] = circuit.lastAnswer.Time()
+	}
+	c.step(tick)
+}
+
+// Forget ends the cluster for good, unless it has ended. It does not wait.
+func (c *Cluster) Forget(cause *state.Error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ending == 0 {
+		c.stop(state.End{Kind: state.Forgotten, Cause: cause})
+	}
+}
+
+// stop ends the cluster and all its jobs. c.mu must be held.
+func (c *Cluster) stop(end state.End) {
+	if end.Kind == state.Idle {
+		stillUnused := c.usage.CompareAndSwap(unused, ended)
+		if !stillUnused {
+			return
+		}
+	}
+	c.usage.Store(ended)
+	c.ending = end.Kind
+	c.life.end(end.Cause)
+	for id := range c.jobs {
+		c.cancel(id, end.Cause)
+	}
+	task.Discard(c.timer)
+	c.meter.Remove()
+	c.mapper.Reset()
+	if end.Kind == state.Forgotten {
+		c.Hub.Withdraw(c.key, end.Cause)
+	} else {
+		c.Hub.Withdraw(c.key, nil) // An event would wake a reconciler, which would reconnect.
+	}
+}
+
+// Ending returns why the cluster has ended, or 0 while it lives. Once it has
+// said so, the cluster publishes no more events or metrics.
+func (c *Cluster) Ending() state.Ending {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.ending
+}
+
+// Wait blocks until the cluster has ended, and its goroutines and sockets are gone.
+func (c *Cluster) Wait() {
+	<-c.life.ctx.Done()
+	c.Ending() // The last step starts no goroutine once it has left the mutex.
+	c.running.Wait()
+}
+
+// Ended returns the error for a caller whose cluster, or history, has ended.
+func Ended(ctx context.Context, scope state.Scope) *state.Error {
+	return scope.Retarget(context.Cause(ctx))
+}

@@ -1,0 +1,111 @@
+package cluster
+
+import (
+	"context"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+)
+
+// job is a read, a dial, a probe or a watch on pods that is under way. A dial's
+// job lasts as long as the connection that it opens.
+type job struct {
+	span
+	conn *Connection // set once a dial has opened it
+}
+
+// perform does one thing that the machine has asked for, without blocking. If
+// that has a result at once, it returns the event. c.mu must be held.
+func (c *Cluster) perform(action state.Action) state.Event {
+	switch a := action.(type) {
+	case state.BookRead:
+		at := time.Now().Add(c.Rereads.Book(a.Again))
+		if at.Before(a.NotBefore) {
+			at = a.NotBefore
+		}
+		return state.ReadBooked{ID: a.ID, At: at}
+	case state.ReadProfile:
+		c.start(a.ID, func(ctx context.Context) { c.readProfile(ctx, a) })
+	case state.LoadKubeconfig:
+		c.start(a.ID, func(ctx context.Context) { c.loadKubeconfig(ctx, a) })
+	case state.LoadEtcd:
+		c.start(a.ID, func(ctx context.Context) { c.loadEtcd(ctx, a) })
+	case state.WatchPods:
+		c.start(a.ID, func(ctx context.Context) { c.owner.WatchPods(ctx, a) })
+	case state.Dial:
+		previous := c.circuit(a.Link).latest
+		c.start(a.ID, func(ctx context.Context) { c.dial(ctx, a, previous) })
+	case state.Probe:
+		conn := c.jobs[a.Connection].conn
+		c.start(a.ID, func(ctx context.Context) { c.probe(ctx, a.ID, conn) })
+	case state.Cancel:
+		c.cancel(a.ID, a.Cause)
+
+	case state.Serve:
+		c.circuit(a.Link).latest = c.jobs[a.Connection].conn
+	case state.SwapToken:
+		c.jobs[a.Connection].conn.API.TakeToken(c.jobs[a.From].conn.API)
+	case state.Drain:
+		c.jobs[a.ID].conn.drain()
+
+	case state.Trip:
+		c.circuit(a.Link).Trip(a.Cause)
+		return c.circuit(a.Link).tripped(a.Link)
+	case state.ResetBreaker:
+		c.circuit(a.Link).Reset()
+	case state.CountSuccess:
+		c.circuit(a.Link).countSuccess()
+
+	case state.Answer:
+		c.waiters[a.Waiter] <- a.Verdict // It has room for one.
+		delete(c.waiters, a.Waiter)
+	case state.CloseTunnels:
+		c.renew(&c.tunnels, a.Cause)
+	case state.EndAPIHistory:
+		c.mapper.Reset()
+		c.renew(&c.apiHistory, context.Canceled)
+	case state.EndEtcdHistory:
+		c.renew(&c.etcdHistory, a.Cause)
+	case state.End:
+		c.stop(a)
+	}
+	return nil
+}
+
+// start runs a job on a goroutine of its own. c.mu must be held.
+func (c *Cluster) start(id state.ID, run func(context.Context)) {
+	j := &job{span: newSpan(c.life.ctx)}
+	c.jobs[id] = j
+	c.running.Go(func() { run(j.ctx) })
+}
+
+// finish ends a job and gives the machine its result.
+func (c *Cluster) finish(id state.ID, result state.Event) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.cancel(id, nil)
+	c.step(result)
+}
+
+// cancel ends a job, unless it has ended. cause may be nil. c.mu must be held.
+func (c *Cluster) cancel(id state.ID, cause *state.Error) {
+	j := c.jobs[id]
+	if j == nil {
+		return
+	}
+	delete(c.jobs, id)
+	if cause == nil {
+		j.end(nil) // A nil *state.Error is not a nil error.
+	} else {
+		j.end(cause)
+	}
+	if j.conn != nil {
+		j.conn.retire()
+	}
+}
+
+// renew ends a span and begins the next. c.mu must be held.
+func (c *Cluster) renew(s *span, cause error) {
+	s.end(cause)
+	*s = newSpan(c.life.ctx)
+}

@@ -1,0 +1,71 @@
+package cluster
+
+import (
+	"context"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+)
+
+// admit waits for a slot, and returns the context for one read or dial.
+func (c *Cluster) admit(ctx context.Context, urgent bool) (_ context.Context, done func()) {
+	release := c.Slots.Take(ctx, urgent)
+	ctx, cancel := context.WithTimeout(ctx, c.DialTimeout)
+	return ctx, func() {
+		cancel()
+		release()
+	}
+}
+
+func (c *Cluster) readProfile(ctx context.Context, job state.ReadProfile) {
+	ctx, done := c.admit(ctx, job.Urgent)
+	profile, err := c.owner.ReadProfile(ctx)
+	done()
+	if err != nil {
+		c.finish(job.ID, state.ProfileRead{ID: job.ID, Err: err})
+		return
+	}
+	c.meter.Refreshed(job.Trigger)
+	c.setProfile(profile)
+	c.finish(job.ID, state.ProfileRead{ID: job.ID, Profile: profile.Profile})
+}
+
+func (c *Cluster) setProfile(profile *Profile) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// The members of a former DirectRoute stay until the pods have been listed.
+	if _, direct := profile.Route.(state.DirectRoute); !direct && c.profile != nil {
+		profile.DirectDial = c.profile.DirectDial
+	}
+	c.profile = profile
+}
+
+// latestProfile may be called by any job that follows a profile's read.
+func (c *Cluster) latestProfile() *Profile {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.profile
+}
+
+func (c *Cluster) loadKubeconfig(ctx context.Context, job state.LoadKubeconfig) {
+	c.finish(job.ID, state.KubeconfigLoaded{Loaded: load(ctx, c, job.Load, kubeconfig.Loader.API)})
+}
+
+func (c *Cluster) loadEtcd(ctx context.Context, job state.LoadEtcd) {
+	result := state.EtcdLoaded{Loaded: load(ctx, c, job.Load, kubeconfig.Loader.Etcd)}
+	if result.Err == nil {
+		result.RenewAt = result.Credentials.RenewAt()
+	}
+	c.finish(job.ID, result)
+}
+
+func load[T kubeconfig.API | kubeconfig.Etcd](
+	ctx context.Context, c *Cluster, job state.Load[T], read func(kubeconfig.Loader, context.Context, *T) (*T, error),
+) state.Loaded[T] {
+	loader := c.latestProfile().Loader
+	loader.Live = job.Live
+	ctx, done := c.admit(ctx, job.Urgent)
+	defer done()
+	credentials, err := read(loader, ctx, job.Previous)
+	return state.Loaded[T]{ID: job.ID, Credentials: credentials, Err: err, TimedOut: err != nil && expired(ctx)}
+}

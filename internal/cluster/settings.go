@@ -1,0 +1,56 @@
+package cluster
+
+import (
+	"context"
+	"net/http"
+	"time"
+
+	"github.com/go-logr/logr"
+	"google.golang.org/grpc"
+
+	"github.com/goetcdpool/go-etcdpool/breaker"
+	"github.com/goetcdpool/go-etcdpool/internal/admission"
+	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
+	"github.com/goetcdpool/go-etcdpool/internal/events"
+	"github.com/goetcdpool/go-etcdpool/internal/metrics"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+)
+
+// Settings are what all clusters of a pool share. etcdpool.Options explains
+// those that users set.
+type Settings struct {
+	state.Timings
+	APITimeout, EtcdTimeout time.Duration
+	Breaker                 breaker.Options
+
+	UserAgent       string
+	QPS             float32
+	Burst           int
+	WrapTransport   func(http.RoundTripper) http.RoundTripper
+	EtcdDialOptions []grpc.DialOption
+
+	Slots   *admission.Slots
+	Rereads *admission.Rereads
+	Hub     *events.Hub
+	Metrics *metrics.Collector // nil if there are none
+	Logger  logr.Logger
+}
+
+// Owner does the two jobs that need the packages above this one. Each runs on a
+// goroutine of its own, under no lock, and must return when ctx ends.
+type Owner interface {
+	// ReadProfile returns the cluster's profile, or a connection error.
+	ReadProfile(ctx context.Context) (*Profile, error)
+	// WatchPods sends the cluster the job's results.
+	WatchPods(ctx context.Context, job state.WatchPods)
+}
+
+// Profile is how a cluster's credentials are read and its servers are reached.
+type Profile struct {
+	state.Profile
+	Loader kubeconfig.Loader
+	// APIDial opens the sockets to the API server, and DirectDial those of a
+	// DirectRoute. Either may be nil.
+	APIDial, DirectDial apiconn.DialFunc
+}

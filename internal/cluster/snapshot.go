@@ -1,0 +1,118 @@
+package cluster
+
+import (
+	"context"
+	"maps"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+)
+
+// Snapshot is a cluster after one step. It never changes.
+type Snapshot struct {
+	state.View
+	links    []Link // the API server's, then the members'
+	outdated chan struct{}
+}
+
+// Link is a link as one snapshot shows it.
+type Link struct {
+	*state.LinkView
+	// Conn is nil unless the link is serving.
+	Conn    *Connection
+	cluster *Cluster
+	circuit *circuit
+}
+
+// Snapshot returns the latest snapshot.
+func (c *Cluster) Snapshot() *Snapshot { return c.snapshot.Load() }
+
+// takeSnapshot also drops the circuits of members that have left. c.mu must be held.
+func (c *Cluster) takeSnapshot() *Snapshot {
+	s := &Snapshot{View: c.machine.View(), outdated: make(chan struct{})}
+	s.links = append(make([]Link, 0, 1+len(s.Members)), c.link(&s.API))
+	for i := range s.Members {
+		s.links = append(s.links, c.link(&s.Members[i]))
+	}
+	if len(c.circuits) > len(s.links) {
+		maps.DeleteFunc(c.circuits, func(id state.ID, _ *circuit) bool { return s.link(id) == nil })
+	}
+	return s
+}
+
+func (c *Cluster) link(view *state.LinkView) Link {
+	l := Link{LinkView: view, cluster: c, circuit: c.circuit(view.ID)}
+	if view.Serving() {
+		l.Conn = l.circuit.latest
+	}
+	return l
+}
+
+func (s *Snapshot) link(id state.ID) *Link {
+	for i := range s.links {
+		if s.links[i].ID == id {
+			return &s.links[i]
+		}
+	}
+	return nil
+}
+
+// Outdated returns a channel that is closed when there is a later snapshot.
+func (s *Snapshot) Outdated() <-chan struct{} { return s.outdated }
+
+// BreakerErr implements [state.Breakers].
+func (s *Snapshot) BreakerErr(link state.ID) *state.Error { return s.link(link).circuit.Err() }
+
+// APIRefusal returns why a caller should not wait for the API server, or nil.
+func (c *Cluster) APIRefusal() *state.Error {
+	s := c.Snapshot()
+	if !c.Alive() {
+		return Ended(c.life.ctx, s.API.Scope)
+	}
+	return s.Refusal(&s.API, s)
+}
+
+// APILink returns the API server's link if it takes calls, and otherwise nil.
+func (s *Snapshot) APILink() *Link { return s.links[0].ifUsable() }
+
+// MemberLink is APILink for the member on a node, or for the best voter that is
+// not among those tried.
+func (s *Snapshot) MemberLink(node string, tried []state.ID) *Link {
+	view := s.Choose(node, tried)
+	if view == nil {
+		return nil
+	}
+	return s.link(view.ID).ifUsable()
+}
+
+// ifUsable returns nil also if the connection has broken since the snapshot was
+// taken. Another snapshot is then on its way.
+func (l *Link) ifUsable() *Link {
+	if l.Conn == nil || l.Conn.Superseded() {
+		return nil
+	}
+	return l
+}
+
+// APIHistory returns a context that ends when the cluster does, or turns out to
+// have been replaced or restored, and the number for [state.APIRestored].
+func (c *Cluster) APIHistory() (context.Context, int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.apiHistory.ctx, c.Snapshot().APIHistory
+}
+
+// EtcdHistory returns a context that ends when the cluster does, or its etcd
+// turns out to have been replaced or restored. Its cause says which.
+func (c *Cluster) EtcdHistory() context.Context {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.etcdHistory.ctx
+}
+
+// UntilWithdrawn returns a context that ends when the cluster does, or its
+// kubeconfig is withdrawn. Its cause says which.
+func (c *Cluster) UntilWithdrawn() context.Context {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.tunnels.ctx
+}

@@ -1,0 +1,167 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// WaitUntil blocks until ready accepts a snapshot, beginning with the latest, or
+// until ctx or the cluster ends.
+func (c *Cluster) WaitUntil(ctx context.Context, ready func(*Snapshot) bool) {
+	for c.Alive() {
+		s := c.Snapshot()
+		if ready(s) {
+			return
+		}
+		select {
+		case <-s.outdated:
+		case <-c.life.ctx.Done():
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// WaitForAPI waits out an outage, for the pool's own work. It returns the API
+// server's link, or nil if ctx or the cluster has ended.
+func (c *Cluster) WaitForAPI(ctx context.Context) (l *Link) {
+	c.WaitUntil(ctx, func(s *Snapshot) bool {
+		l = s.APILink()
+		return l != nil
+	})
+	return l
+}
+
+// await is WaitUntil for a caller, who waits for MaxConnectWait at most and is
+// told why a wait has failed. try returns what was awaited, or why waiting is no
+// use, or neither.
+func await[T Link | Snapshot | state.LinkView](
+	ctx context.Context, c *Cluster, scope state.Scope, awaited string, try func(*Snapshot) (*T, *state.Error),
+) (*T, error) {
+	if !c.Alive() {
+		return nil, Ended(c.life.ctx, scope)
+	}
+	found, refusal := try(c.Snapshot())
+	if found == nil && refusal == nil {
+		bounded, cancel := context.WithTimeout(ctx, c.MaxConnectWait())
+		defer cancel()
+		c.WaitUntil(bounded, func(s *Snapshot) bool {
+			found, refusal = try(s)
+			return found != nil || refusal != nil
+		})
+		if refusal != nil {
+			refusal.BreakerOpen = false // This caller was not turned away: it shared the attempt.
+		}
+	}
+	switch {
+	case found != nil:
+		return found, nil
+	case refusal != nil:
+		return nil, refusal
+	case !c.Alive():
+		return nil, Ended(c.life.ctx, scope)
+	case ctx.Err() != nil:
+		return nil, GaveUp(ctx, scope, awaited)
+	default:
+		return nil, scope.Errorf(remoteerr.Timeout, "waited %v for %s", c.MaxConnectWait(), awaited)
+	}
+}
+
+// API returns the API server's link once it takes calls.
+func (c *Cluster) API(ctx context.Context) (*Link, error) {
+	return await(ctx, c, c.Scope(remoteerr.APIServer), "a connection", func(s *Snapshot) (*Link, *state.Error) {
+		if l := s.APILink(); l != nil {
+			return l, nil
+		}
+		c.endPause(&s.API)
+		return nil, s.Refusal(&s.API, s)
+	})
+}
+
+// Members returns a snapshot in which the etcd members are known.
+func (c *Cluster) Members(ctx context.Context) (*Snapshot, error) {
+	return c.members(ctx, c.Scope(remoteerr.Etcd))
+}
+
+func (c *Cluster) members(ctx context.Context, scope state.Scope) (*Snapshot, error) {
+	return await(ctx, c, scope, "the list of members", func(s *Snapshot) (*Snapshot, *state.Error) {
+		known, refusal := s.MembersKnown(s)
+		switch {
+		case known:
+			return s, nil
+		case refusal != nil:
+			return nil, scope.Wrap(refusal)
+		default:
+			return nil, nil
+		}
+	})
+}
+
+// Member returns the link to the member on a node once it takes calls. For
+// [state.AnyVoter] it is the best voter that is not among those tried.
+func (c *Cluster) Member(ctx context.Context, node string, tried []state.ID) (*Link, error) {
+	if l := c.Snapshot().MemberLink(node, tried); l != nil {
+		return l, nil
+	}
+	scope, awaited := c.Scope(remoteerr.Etcd), "a connection to any voter"
+	if node != state.AnyVoter {
+		scope.Node, awaited = node, "a connection"
+	}
+	s, err := c.members(ctx, scope)
+	if err != nil {
+		return nil, err
+	}
+	for i := range s.Members {
+		if l := &s.Members[i]; node == state.AnyVoter && l.Serving() && l.Facts.Learner {
+			c.Send(state.ProbeRequested{Use: l.Use}) // It may have been promoted.
+		}
+	}
+	return await(ctx, c, scope, awaited, func(s *Snapshot) (*Link, *state.Error) {
+		if l := s.MemberLink(node, tried); l != nil {
+			return l, nil
+		}
+		for i := range s.Members {
+			if l := &s.Members[i]; node == state.AnyVoter || node == l.Scope.Node {
+				c.endPause(l)
+			}
+		}
+		return nil, s.NoMember(node, tried, s)
+	})
+}
+
+// MemberWithID returns the link on which a member has reported an ID. It waits
+// for those that are being dialled.
+func (c *Cluster) MemberWithID(ctx context.Context, id uint64) (*state.LinkView, error) {
+	return await(ctx, c, c.Scope(remoteerr.Etcd), "a connection to the member", func(s *Snapshot) (*state.LinkView, *state.Error) {
+		return s.MemberWithID(id, s)
+	})
+}
+
+// endPause tells the machine that a caller waits for a link, if that matters.
+func (c *Cluster) endPause(l *state.LinkView) {
+	if l.Paused {
+		c.Send(state.ConnectRequested{Link: l.ID})
+	}
+}
+
+// GaveUp returns the error for a caller whose context has ended during a wait.
+// Cancellation is passed through. A deadline means that the cluster did not
+// answer in time, so the error says what was awaited; it still matches
+// context.DeadlineExceeded.
+func GaveUp(ctx context.Context, scope state.Scope, awaited string) error {
+	if errors.Is(ctx.Err(), context.Canceled) {
+		return ctx.Err()
+	}
+	return scope.Errorf(remoteerr.Timeout, "the caller's deadline passed while waiting for %s: %w", awaited, context.DeadlineExceeded)
+}
+
+// expired reports whether ctx has ended. A server that was told the deadline
+// can report it before the context's timer has fired.
+func expired(ctx context.Context) bool {
+	deadline, ok := ctx.Deadline()
+	return ctx.Err() != nil || ok && !time.Now().Before(deadline)
+}

@@ -1,0 +1,132 @@
+// Package discovery finds a cluster's etcd members by following their pods. It
+// keeps a few words about each and no informer, so users' cache options cannot
+// affect it.
+package discovery
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/watch"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	toolscache "k8s.io/client-go/tools/cache"
+
+	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// pods is the sink of a follower, whose goroutine owns it.
+type pods struct {
+	cluster *cluster.Cluster
+	job     state.WatchPods
+	byName  map[string]podFacts
+}
+
+type podFacts struct {
+	name, node string
+	running    bool // and not terminating
+	created    int64
+}
+
+// Watch sends the cluster the results of a job until ctx ends.
+func Watch(ctx context.Context, api *apiclient.Client, job state.WatchPods) {
+	sink := &pods{cluster: api.Cluster, job: job}
+	core, err := corev1client.NewForConfigAndClient(apiclient.Configure(api, api.UserAgent))
+	if err != nil {
+		sink.Failed(err)
+		return
+	}
+	client := core.Pods(job.Route.Namespace)
+	api.Follow(ctx, apiclient.Follower{
+		Sink: sink, ListTimeout: api.APITimeout, FirstFromMemory: true,
+		Source: &toolscache.ListWatch{
+			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+				options.LabelSelector = job.Route.Selector
+				return client.List(ctx, options)
+			},
+			WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+				options.LabelSelector = job.Route.Selector
+				return client.Watch(ctx, options)
+			},
+		},
+	})
+}
+
+// Stale and Watching do nothing. The members that are known stay in use until a
+// list says otherwise, because open tunnels work without the API server.
+func (p *pods) Stale()                   {}
+func (p *pods) Watching(context.Context) {}
+
+func (p *pods) Failed(err error) {
+	if !errors.Is(err, remoteerr.ErrConnection) {
+		err = remoteerr.New(remoteerr.Etcd, remoteerr.TunnelFailed,
+			fmt.Errorf("listing the pods %q in %s: %w", p.job.Route.Selector, p.job.Route.Namespace, err))
+	}
+	p.cluster.Send(state.PodsFailed{ID: p.job.ID, Err: err})
+}
+
+func (p *pods) Replace(list runtime.Object) error {
+	p.byName = map[string]podFacts{}
+	err := meta.EachListItem(list, func(object runtime.Object) error {
+		p.note(watch.Event{Type: watch.Added, Object: object})
+		return nil
+	})
+	p.publish()
+	return err
+}
+
+func (p *pods) Apply(event watch.Event) {
+	changed := p.note(event)
+	if changed {
+		p.publish()
+	}
+}
+
+// note records an event, and reports whether it has changed anything that matters here.
+func (p *pods) note(event watch.Event) bool {
+	pod, ok := event.Object.(*corev1.Pod)
+	if !ok {
+		return false
+	}
+	before := p.byName[pod.Name]
+	if event.Type == watch.Deleted || pod.Spec.NodeName == "" {
+		delete(p.byName, pod.Name)
+	} else {
+		p.byName[pod.Name] = podFacts{
+			name: pod.Name, node: pod.Spec.NodeName, created: pod.CreationTimestamp.Unix(),
+			running: pod.Status.Phase == corev1.PodRunning && pod.DeletionTimestamp == nil,
+		}
+	}
+	return p.byName[pod.Name] != before
+}
+
+// publish names one pod for each node: a running one if it can, and the newest.
+func (p *pods) publish() {
+	best := map[string]podFacts{}
+	for _, pod := range p.byName {
+		rival, contested := best[pod.node]
+		newer := cmp.Or(cmp.Compare(pod.created, rival.created), cmp.Compare(pod.name, rival.name)) > 0
+		if !contested || pod.running && !rival.running || pod.running == rival.running && newer {
+			best[pod.node] = pod
+		}
+	}
+	var endpoints []state.Endpoint
+	for _, node := range slices.Sorted(maps.Keys(best)) {
+		endpoints = append(endpoints, state.Endpoint{
+			Node: node, Pod: types.NamespacedName{Namespace: p.job.Route.Namespace, Name: best[node].name},
+			Port: p.job.Route.Port, ServerName: p.job.Route.ServerName,
+		})
+	}
+	p.cluster.Send(state.PodsListed{ID: p.job.ID, Endpoints: endpoints})
+}

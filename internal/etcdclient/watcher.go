@@ -1,0 +1,86 @@
+package etcdclient
+
+import (
+	"context"
+	"sync"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+)
+
+// Watcher is one caller's clientv3.Watcher. It costs nothing until it is used,
+// and holds nothing once its watches have ended, so closing it is optional.
+type Watcher struct {
+	Stubs *Stubs
+
+	mu      sync.Mutex
+	closed  bool
+	inner   clientv3.Watcher // nil until it is used
+	history context.Context  // of inner
+}
+
+// Watch implements clientv3.Watcher.
+func (w *Watcher) Watch(ctx context.Context, key string, options ...clientv3.OpOption) clientv3.WatchChan {
+	return w.current().Watch(ctx, key, options...)
+}
+
+// current returns a watcher for the current history. One of an earlier history
+// stops by itself, after telling its watches why.
+func (w *Watcher) current() clientv3.Watcher {
+	now := w.Stubs.resumable()
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.inner == nil || w.history != now.history && !w.closed {
+		remote := resumableWatchClient{pb.NewWatchClient(w.Stubs.grpc), now}
+		w.inner, w.history = clientv3.NewWatchFromWatchClient(remote, silent), now.history
+		if w.closed {
+			_ = w.inner.Close() // It has no watch to wait for.
+		}
+	}
+	return w.inner
+}
+
+// RequestProgress implements clientv3.Watcher.
+func (w *Watcher) RequestProgress(ctx context.Context) error {
+	w.mu.Lock()
+	unused := w.inner == nil
+	w.mu.Unlock()
+	c, err := w.Stubs.resolve()
+	if err != nil || unused { // clientv3 would open a stream, and keep it.
+		return err
+	}
+	if _, err := c.Member(ctx, w.Stubs.node, nil); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.EtcdTimeout)
+	defer cancel()
+	err = w.current().RequestProgress(ctx)
+	if err != nil && ctx.Err() != nil {
+		return cluster.GaveUp(ctx, c.Scope, "the watch stream")
+	}
+	return err
+}
+
+// Close ends the watches, and returns nil.
+func (w *Watcher) Close() error {
+	w.mu.Lock()
+	w.closed = true
+	inner := w.inner
+	w.mu.Unlock()
+	if inner != nil {
+		_ = inner.Close() // It repeats the error of a watch that had ended already.
+	}
+	return nil
+}
+
+type resumableWatchClient struct {
+	pb.WatchClient
+	option resumable
+}
+
+func (c resumableWatchClient) Watch(ctx context.Context, options ...grpc.CallOption) (pb.Watch_WatchClient, error) {
+	return c.WatchClient.Watch(ctx, append([]grpc.CallOption{c.option}, options...)...)
+}

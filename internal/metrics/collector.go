@@ -1,0 +1,127 @@
+// Package metrics is a pool's Prometheus metrics.
+package metrics
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"strconv"
+	"sync"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// Collector reads each cluster's series off the cluster when it is scraped, so
+// they go when the cluster does. A nil Collector measures nothing.
+type Collector struct {
+	state, breaker, dials, failures, refreshes, expiry *prometheus.Desc
+	dialDuration, callDuration                         *prometheus.HistogramVec
+
+	mu     sync.Mutex
+	counts map[*Meter]map[counter]float64
+}
+
+// Register adds a new collector to a registry, which may be nil. If the pool has
+// no name, it takes the first default that is free.
+func Register(registry prometheus.Registerer, pool string) (*Collector, error) {
+	if registry == nil {
+		return nil, nil //nolint:nilnil // A nil Collector is valid.
+	}
+	name := cmp.Or(pool, "default")
+	for n := 2; ; n++ {
+		c := newCollector(name)
+		err := registry.Register(c)
+		_, taken := errors.AsType[prometheus.AlreadyRegisteredError](err)
+		switch {
+		case err == nil:
+			return c, nil
+		case !taken:
+			return nil, fmt.Errorf("registering the metrics: %w", err)
+		case pool != "":
+			return nil, fmt.Errorf("a pool named %q has its metrics on this registry already: choose another Options.MetricsName", name)
+		}
+		name = "default-" + strconv.Itoa(n)
+	}
+}
+
+func newCollector(name string) *Collector {
+	pool := prometheus.Labels{"pool": name}
+	perCluster := func(name, help string, labels ...string) *prometheus.Desc {
+		return prometheus.NewDesc("etcdpool_"+name, help, append([]string{"cluster_namespace", "cluster_name"}, labels...), pool)
+	}
+	duration := func(name, help string) *prometheus.HistogramVec {
+		return prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "etcdpool_" + name, Help: help, ConstLabels: pool,
+			Buckets: []float64{.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30},
+		}, []string{"target"})
+	}
+	return &Collector{
+		counts:       map[*Meter]map[counter]float64{},
+		state:        perCluster("connection_state", "1, for the state that a connection is in.", "target", "node", "state"),
+		breaker:      perCluster("breaker_open", "1 while a connection's breaker refuses calls, and otherwise 0.", "target", "node"),
+		dials:        perCluster("dials_total", "Attempts to make a connection.", "target", "result"),
+		failures:     perCluster("failures_total", "Dials and calls that could not reach their server.", "target", "reason"),
+		refreshes:    perCluster("credential_refreshes_total", "Times that a cluster's credentials were read.", "trigger"),
+		expiry:       perCluster("credential_expiry_timestamp_seconds", "When a credential in use expires, as Unix time.", "credential"),
+		dialDuration: duration("dial_duration_seconds", "How long an attempt to make a connection took."),
+		callDuration: duration("call_duration_seconds", "How long a server took to answer a call."),
+	}
+}
+
+// Describe implements prometheus.Collector.
+func (c *Collector) Describe(descs chan<- *prometheus.Desc) {
+	for _, desc := range []*prometheus.Desc{c.state, c.breaker, c.dials, c.failures, c.refreshes, c.expiry} {
+		descs <- desc
+	}
+	c.dialDuration.Describe(descs)
+	c.callDuration.Describe(descs)
+}
+
+// Collect implements prometheus.Collector.
+func (c *Collector) Collect(series chan<- prometheus.Metric) {
+	c.dialDuration.Collect(series)
+	c.callDuration.Collect(series)
+	c.mu.Lock()
+	all := maps.Clone(c.counts)
+	c.mu.Unlock()
+	for m, counts := range all {
+		c.collectCluster(series, m, counts)
+	}
+}
+
+func (c *Collector) collectCluster(series chan<- prometheus.Metric, m *Meter, counts map[counter]float64) {
+	emit := func(desc *prometheus.Desc, kind prometheus.ValueType, value float64, labels ...string) {
+		// A name that is not UTF-8 loses its series, and spoils no scrape.
+		if metric, err := prometheus.NewConstMetric(desc, kind, value, append([]string{m.key.Namespace, m.key.Name}, labels...)...); err == nil {
+			series <- metric
+		}
+	}
+	link := func(target remoteerr.Target, l state.LinkView) {
+		emit(c.state, prometheus.GaugeValue, 1, string(target), l.Scope.Node, string(l.State))
+		open := 0.0
+		if l.BreakerOpen {
+			open = 1
+		}
+		emit(c.breaker, prometheus.GaugeValue, open, string(target), l.Scope.Node)
+	}
+
+	view := m.source.Status()
+	if view.UsesAPI {
+		link(remoteerr.APIServer, view.API)
+	} else if len(view.Members) == 0 {
+		link(remoteerr.Etcd, view.Overall())
+	}
+	for _, member := range view.Members {
+		link(remoteerr.Etcd, member)
+	}
+	for _, expiry := range view.Expiries() {
+		emit(c.expiry, prometheus.GaugeValue, float64(expiry.NotAfter.Unix()), expiry.Credential)
+	}
+	for counter, n := range counts {
+		emit(counter.desc, prometheus.CounterValue, n, counter.labels()...)
+	}
+}
