@@ -110,7 +110,8 @@ func (b *Breaker) Trip(cause *remoteerr.RemoteClusterConnectionError) {
 	}
 	for {
 		old := b.circuit.Load()
-		if b.circuit.CompareAndSwap(old, old.trippedBy(cause, b.options)) {
+		swapped := b.circuit.CompareAndSwap(old, old.trippedBy(cause, b.options))
+		if swapped {
 			break
 		}
 	}

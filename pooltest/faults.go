@@ -132,7 +132,8 @@ func (c *Cluster) RotateCA() {
 	ctx, cancel := c.bounded()
 	defer cancel()
 	for _, m := range c.etcd.Members() {
-		if m.SetCAs(next, old, next); m.Running() && !c.removed[m] {
+		m.SetCAs(next, old, next)
+		if m.Running() && !c.removed[m] {
 			testutil.NoError(c.t, m.Restart(ctx))
 		}
 	}

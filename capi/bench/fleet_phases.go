@@ -88,7 +88,8 @@ func (f *fleet) sample(ctx context.Context, name string, done func() bool) error
 			seconds := time.Since(start).Seconds()
 			mu.Lock()
 			defer mu.Unlock()
-			if times = append(times, seconds); err != nil {
+			times = append(times, seconds)
+			if err != nil {
 				failures = append(failures, err)
 			}
 		})

@@ -220,7 +220,8 @@ func (t *trial) move(ctx context.Context) error {
 			if err != nil {
 				return err
 			}
-			if times = append(times, seconds); math.IsInf(times[0], 1) {
+			times = append(times, seconds)
+			if math.IsInf(times[0], 1) {
 				break
 			}
 		}

@@ -43,7 +43,8 @@ func await(ctx context.Context, what string, check func() error) error {
 func (d *demo) awaitPass(ctx context.Context, what string, wanted func(*pass) bool) (p *pass, err error) {
 	since := time.Now()
 	err = await(ctx, what, func() error {
-		if p = d.latest.Load(); p == nil || p.began.Before(since) {
+		p = d.latest.Load()
+		if p == nil || p.began.Before(since) {
 			return errors.New("the reconciler has not run")
 		}
 		if !wanted(p) {

@@ -52,7 +52,8 @@ func (r *reconciler) Reconcile(ctx context.Context, req ctrl.Request) (ctrl.Resu
 
 	p := pass{began: time.Now()}
 	report, err := r.admin.Inspect(ctx, req.NamespacedName)
-	if p.took, p.err = time.Since(p.began), err; err == nil {
+	p.took, p.err = time.Since(p.began), err
+	if err == nil {
 		p.members = report.Members
 	}
 	r.record(p)

@@ -126,7 +126,8 @@ func (r *reconciler) removeOne(ctx context.Context, cp *ControlPlane, report etc
 			continue
 		}
 		var unsafe *etcdadmin.UnsafeError
-		if err = r.admin.Remove(ctx, client.ObjectKeyFromObject(cp), m.ID); !errors.As(err, &unsafe) {
+		err = r.admin.Remove(ctx, client.ObjectKeyFromObject(cp), m.ID)
+		if !errors.As(err, &unsafe) {
 			return err
 		}
 		cp.Status.Removal = "It is unsafe to " + unsafe.Change + ": " + unsafe.Reason

@@ -62,7 +62,8 @@ func (c *Cache) read(ctx context.Context, into runtime.Object, read func(client.
 		if ok, _ := e.readable(); !ok {
 			continue
 		}
-		if err := read(e.cache); e.relists.Load() == relists {
+		err = read(e.cache)
+		if e.relists.Load() == relists {
 			return err
 		}
 	}

@@ -22,9 +22,9 @@ const (
 	PassOn
 	// Repeat sends the call again, on whichever connection serves by then.
 	Repeat
-	// RepeatAfterProbe and RepeatAfterTrial first let the machine find out what
-	// is wrong, and mend it if it can.
+	// RepeatAfterProbe first waits for a probe, which has a dead connection replaced.
 	RepeatAfterProbe
+	// RepeatAfterTrial first waits for a trial, which has stale credentials replaced.
 	RepeatAfterTrial
 	// RepeatIfTrialSupersedes repeats the call only on the verdict Superseded.
 	RepeatIfTrialSupersedes

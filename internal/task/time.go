@@ -14,7 +14,8 @@ const Never = 100 * 365 * 24 * time.Hour
 // only stopped keeps all that it refers to in memory, until the runtime gets
 // round to it.
 func Discard(timer *time.Timer) {
-	if timer.Stop() {
+	pending := timer.Stop()
+	if pending {
 		timer.Reset(0)
 	}
 }
