@@ -122,6 +122,8 @@ type EtcdAttempt struct {
 // Next says what follows.
 func (a EtcdAttempt) Next() Next {
 	switch {
+	case a.OutOfTime:
+		return GiveUp
 	case a.Answer == IsLearner && a.AnyVoter: // A learner refuses before it acts.
 		return RepeatElsewhere
 	case a.Answer == HasNoLeader, a.Answer == IsStopping:
@@ -129,7 +131,7 @@ func (a EtcdAttempt) Next() Next {
 			return RepeatElsewhere
 		}
 		return GiveUp
-	case a.Answer != NoAnswer, a.mayHaveChangedSomething(), a.OutOfTime:
+	case a.Answer != NoAnswer, a.mayHaveChangedSomething():
 		return GiveUp
 	case a.Superseded && a.Number < maxAttempts: // The member may be fine, on a new connection.
 		return Repeat

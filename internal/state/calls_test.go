@@ -67,6 +67,7 @@ func TestWhatFollowsAFailedEtcdCall(t *testing.T) {
 		{"a learner refused a change", attempt{Attempt: sentChange, Answer: state.IsLearner, AnyVoter: true}, state.RepeatElsewhere},
 		{"a learner that was named", attempt{Attempt: sentRead, Answer: state.IsLearner}, state.GiveUp},
 		{"a read found no leader", attempt{Attempt: sentRead, Answer: state.HasNoLeader, AnyVoter: true}, state.RepeatElsewhere},
+		{"the same with no time left", attempt{Attempt: sentRead, Answer: state.HasNoLeader, AnyVoter: true, OutOfTime: true}, state.GiveUp},
 		{"a named member is stopping", attempt{Attempt: sentRead, Answer: state.IsStopping}, state.GiveUp},
 		{"any other answer", attempt{Attempt: sentRead, Answer: state.OtherAnswer, AnyVoter: true}, state.GiveUp},
 		{"a change that was not sent", attempt{Attempt: unsent, AnyVoter: true}, state.RepeatElsewhere},

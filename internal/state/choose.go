@@ -1,6 +1,7 @@
 package state
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 
@@ -207,7 +208,7 @@ func (r refusals) merge() *Error {
 func (r refusals) Error() string {
 	causes := make([]string, len(r))
 	for i, refusal := range r {
-		causes[i] = refusal.Node + " (" + string(refusal.Reason) + "): " + refusal.Err.Error()
+		causes[i] = fmt.Sprintf("%s (%s): %v", refusal.Node, refusal.Reason, refusal.Err)
 	}
 	return strings.Join(causes, "; ")
 }

@@ -47,6 +47,11 @@ type Endpoint struct {
 // Tunnelled reports whether the way to the member leads through the API server.
 func (e Endpoint) Tunnelled() bool { return e.Address == "" }
 
+func isTunnel(c Credentials) bool {
+	etcd, ok := c.(EtcdCredentials)
+	return ok && etcd.Endpoint.Tunnelled()
+}
+
 // differOnlyInToken reports whether the sockets of a can serve b.
 func differOnlyInToken(a, b Credentials) bool {
 	old, isAPI := a.(APICredentials)
@@ -79,6 +84,9 @@ func (m *Machine) followCredentials(l *link) {
 	if cause := m.withdrawal(l); cause != nil {
 		m.withdraw(l, cause)
 		return
+	}
+	if cause := m.api.secret.withdrawal(); cause != nil && isTunnel(l.inUse) && !l.tunnelled() {
+		m.withdraw(l, cause) // The link starts afresh at its address, without the tunnel to fall back on.
 	}
 	newest := m.newest(l)
 	if newest == l.newest {

@@ -193,11 +193,13 @@ func (d *driver) pass(span time.Duration, ticked func()) {
 	d.t.Helper()
 	until := d.now.Add(span)
 	for !d.ended && !d.machine.Deadline().After(until) {
-		if !d.machine.Deadline().After(d.now) {
-			d.t.Fatalf("the machine's deadline has passed already, so its timer would spin")
+		if d.machine.Deadline().After(d.now) {
+			d.now = d.machine.Deadline()
 		}
-		d.now = d.machine.Deadline()
 		d.send(state.Tick{Used: !d.idle})
+		if !d.machine.Deadline().After(d.now) {
+			d.t.Fatalf("the machine's deadline has passed even after a Tick, so its timer would spin")
+		}
 		ticked()
 	}
 	d.now = until

@@ -67,10 +67,7 @@ func (m *Machine) checkAPIServer(found Server) {
 func (m *Machine) moveTunnels() {
 	for _, l := range m.etcd.members {
 		if s, ok := l.phase.(*serving); ok && l.tunnelled() {
-			if r := s.trials.round(); r != nil {
-				m.cancelDial(r.newest)
-				m.cancelDial(r.inUse)
-			}
+			m.cancelRound(s.trials.round())
 			s.trials.stage, s.trials.failures = scheduled{at: m.now, urgent: true}, 0
 		}
 	}

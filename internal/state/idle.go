@@ -1,6 +1,7 @@
 package state
 
 import (
+	"slices"
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -17,7 +18,7 @@ type idleness struct {
 }
 
 func (m *Machine) checkIdle(used bool) {
-	if used {
+	if used || slices.ContainsFunc(m.etcd.members, (*link).defragmenting) {
 		m.idleness.lastUse = m.now
 	}
 	timeout := m.timings.IdleTimeout
@@ -28,8 +29,9 @@ func (m *Machine) checkIdle(used bool) {
 	if m.usesAPI() {
 		goneSince = m.api.secret.goneSince
 	}
+	mayBeBack := m.refresh.running != nil || m.etcd.secret.loading != nil
 	switch scope := m.scope(remoteerr.APIServer); {
-	case !goneSince.IsZero() && m.now.Sub(goneSince) >= timeout:
+	case !goneSince.IsZero() && m.now.Sub(goneSince) >= timeout && !mayBeBack:
 		m.do(End{Kind: Orphaned, Cause: scope.Errorf(remoteerr.Closed, "the cluster was evicted, since its Secrets are gone")})
 	case m.now.Sub(m.idleness.lastUse) >= timeout:
 		m.do(End{Kind: Idle, Cause: scope.Errorf(remoteerr.Closed, "the cluster was evicted as idle")})

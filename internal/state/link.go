@@ -118,6 +118,8 @@ func (m *Machine) report(l *link, state State, cause *Error) {
 
 func (l *link) tunnelled() bool { return l.member != nil && l.member.endpoint.Tunnelled() }
 
+func (l *link) defragmenting() bool { return l.member != nil && l.member.defragmentations > 0 }
+
 // advanceLink makes each transition that is due. One may lead to the next.
 func (m *Machine) advanceLink(l *link) {
 	switch p := l.phase.(type) {

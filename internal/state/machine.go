@@ -24,8 +24,8 @@ type Timings struct {
 }
 
 // MaxConnectWait bounds a caller's wait for a connection or a verdict. It
-// covers a read of the credentials, a dial and a re-read with room to spare, so
-// that their own, better errors come first.
+// outlasts one read and one dial that both time out, and a re-read, so that
+// their own, better errors usually come first.
 func (t Timings) MaxConnectWait() time.Duration { return 2*t.DialTimeout + 2*rereadWait }
 
 // ID names a link or a job. IDs rise with time, so they also tell which of two
@@ -86,11 +86,9 @@ func (m *Machine) Step(now time.Time, event Event) []Action {
 	m.now, m.actions = now, nil
 	if r, isResult := event.(result); isResult {
 		// This is the one place where a late or repeated result is dropped.
-		id, kind := r.job()
-		if m.jobs[id].kind != kind {
-			return nil
+		if id, kind := r.job(); m.jobs[id].kind == kind {
+			m.recordResult(m.jobs[id].link, r)
 		}
-		m.recordResult(m.jobs[id].link, r)
 	} else {
 		m.record(event)
 	}
@@ -173,8 +171,8 @@ func (m *Machine) advance() {
 	m.countRotations()
 }
 
-// Deadline returns when the machine next needs a [Tick]. Anything that is due
-// already waits for some other event, and needs none.
+// Deadline returns when the machine next needs a [Tick]. Every step serves all
+// that is due and possible, so only the times after the latest step count.
 func (m *Machine) Deadline() time.Time {
 	times := m.refresh.deadlines()
 	for _, l := range m.links() {

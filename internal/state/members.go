@@ -77,11 +77,11 @@ type MemberStatus struct {
 
 func (e *etcdCluster) withdrawal() *Error { return cmp.Or(e.withheld, e.secret.withdrawal()) }
 
-// inUse returns the credentials of a connected member, or else the newest, or nil.
+// inUse returns the credentials of a member that is up, or else the newest, or nil.
 func (e *etcdCluster) inUse() *kubeconfig.Etcd {
 	for _, l := range e.members {
-		if s, ok := l.phase.(*serving); ok {
-			return s.credentials.(EtcdCredentials).TLS
+		if l.state.Up() {
+			return l.inUse.(EtcdCredentials).TLS
 		}
 	}
 	if e.withheld != nil {
@@ -140,9 +140,11 @@ func (m *Machine) setMembers(endpoints []Endpoint) {
 }
 
 // memberAt returns the link for an endpoint. A node keeps its link when its
-// endpoint changes, which is then tried as any new credentials are. But if the
-// newest certificates are unproven too, a new link starts with the proven ones
-// at the new endpoint, a pair that the old link would never dial.
+// endpoint changes, which is then tried as any new credentials are.
+//
+// The exception is when the newest certificates have not worked yet. The old
+// link would dial only those at the new endpoint. So it is closed, and a new link
+// dials there with both the newest and the proven ones.
 func (m *Machine) memberAt(endpoint Endpoint) *link {
 	for _, l := range m.etcd.members {
 		if l.scope.Node == endpoint.Node && (l.member.endpoint == endpoint || m.etcd.proven == m.etcd.secret.newest) {
@@ -187,7 +189,7 @@ func (m *Machine) onMemberRefused(l *link, e MemberRefused) {
 	default:
 		return
 	}
-	l.phase.(*serving).probes.suspect(0)
+	l.phase.(*serving).probes.suspect(nobody)
 }
 
 // onMemberRemoved steers calls away from the member that is leaving. It asks
@@ -204,7 +206,7 @@ func (m *Machine) onMemberRemoved(e MemberRemoved) {
 func (m *Machine) onRolesChanged() {
 	for _, l := range m.etcd.members {
 		if s, ok := l.phase.(*serving); ok {
-			s.probes.suspect(0)
+			s.probes.suspect(nobody)
 		}
 	}
 }

@@ -36,6 +36,7 @@ var moves = map[string]func(*world){
 	"time passes": func(w *world) {
 		w.pass(pick(w, "time", 10*time.Millisecond, time.Second, 3*time.Second, 11*time.Second), func() {})
 	},
+	"the timer is late": func(w *world) { w.now = w.machine.Deadline().Add(time.Millisecond) },
 
 	"the kubeconfig changes": func(w *world) {
 		server, _, _ := strings.Cut(w.kubeconfig, "+")

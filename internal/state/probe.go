@@ -37,12 +37,12 @@ const (
 // OverdueAfter is when a probe that has no answer yet counts as slow.
 func (t Timings) OverdueAfter() time.Duration { return t.ProbeTimeout / 4 }
 
-// probeVerdict is what a probe says about its connection.
-type probeVerdict int
+// health is what a probe says about its connection.
+type health int
 
 const (
 	// healthy keeps the connection.
-	healthy probeVerdict = iota
+	healthy health = iota
 	// busy keeps it too. Bytes still arrive, so either the path is full or the
 	// server is at work, as a member is while it defragments.
 	busy
@@ -54,7 +54,7 @@ const (
 
 // judgeProbe is the one place that decides what a probe's result means. opened
 // is what the server was when the connection was opened.
-func judgeProbe(e Probed, opened Server) probeVerdict {
+func judgeProbe(e Probed, opened Server) health {
 	switch {
 	case e.TimedOut && e.Receiving:
 		return busy
@@ -82,7 +82,7 @@ func (m *Machine) onProbed(l *link, e Probed) {
 
 	switch judgeProbe(e, s.proof.Server) {
 	case healthy:
-		p.survived, p.standing, l.lastSuccess = e.ID, Responsive, m.now
+		p.survived, p.standing, l.lastSuccess, l.immediateDrops = e.ID, Responsive, m.now, 0
 		if p.requests.pending {
 			p.standing = Suspected
 		}

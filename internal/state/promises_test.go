@@ -48,6 +48,7 @@ func (w *world) deliver(l letter) {
 	for _, was := range before {
 		w.checkStillServes(was)
 	}
+	w.checkRetryIsMade()
 	switch e := l.result.(type) {
 	case state.KubeconfigLoaded:
 		if load, wanted := job.(state.LoadKubeconfig); wanted && e.Credentials != load.Previous && e.Err == nil {
@@ -147,6 +148,19 @@ func (w *world) checkStillServes(was state.LinkView) {
 	if !leftTheRoute && !lostItsKubeconfig && !links[i].Serving() {
 		w.t.Fatalf("link %d has given up its working connection %d: %v", was.ID, was.Use.Connection, links[i].Err)
 	}
+}
+
+func (w *world) checkRetryIsMade() {
+	open := w.breakers[w.view.API.ID]
+	if open == nil || w.view.API.State != state.Down || w.now.Before(open.retryAt) {
+		return
+	}
+	for _, job := range w.jobs {
+		if kubeconfigOf(job) != nil {
+			return
+		}
+	}
+	w.t.Fatalf("the backoff is over, and the API server is not dialled")
 }
 
 func (w *world) checkNewestIsDialled() {

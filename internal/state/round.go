@@ -31,13 +31,16 @@ type (
 		credentials Credentials
 	}
 	failed struct{ cause *Error }
-	// worked occurs in a trial only. spare is nil if it has been lost since.
-	worked struct{ spare *connection }
+	// worked and spareLost occur in a trial only. A spare is a connection that
+	// it has opened with the credentials in use.
+	worked    struct{ spare *connection }
+	spareLost struct{}
 )
 
-func (running) dial() {}
-func (failed) dial()  {}
-func (worked) dial()  {}
+func (running) dial()   {}
+func (failed) dial()    {}
+func (worked) dial()    {}
+func (spareLost) dial() {}
 
 // reread is the wait for a refresh that begins after a failure.
 type reread struct {
@@ -62,7 +65,7 @@ func spareOf(d dial) *connection {
 	return w.spare
 }
 
-// find returns the place of the running dial with an ID.
+// find returns the place of a dial, which must be one of the round's running ones.
 func (r *round) find(id ID) *dial {
 	if d, ok := r.newest.(running); ok && d.id == id {
 		return &r.newest
@@ -91,6 +94,14 @@ func (m *Machine) forgetNewest(r *round) {
 	r.newest, r.urgent = nil, true
 }
 
+// cancelRound takes nil for no round.
+func (m *Machine) cancelRound(r *round) {
+	if r != nil {
+		m.cancelDial(r.newest)
+		m.cancelDial(r.inUse)
+	}
+}
+
 func (m *Machine) cancelDial(d dial) {
 	if d, ok := d.(running); ok {
 		m.cancel(d.id, nil)
@@ -116,7 +127,9 @@ func (m *Machine) onDialled(l *link, e Dialled) {
 		m.finish(e.ID)
 		*d = failed{cause: m.explainDial(l, credentials, e.Err)}
 		if _, trial := l.phase.(*serving); trial && failureOf(r.inUse) != nil && d == &r.newest {
-			r.inUse = nil // A working connection is given up only on fresh evidence.
+			// The other dial failed before this one began or ended. Make it again
+			// before a working connection is given up.
+			r.inUse = nil
 		}
 		return
 	}

@@ -132,6 +132,7 @@ var sentences = []sentence{
 	says(`the cluster's status\?`, func(s *story, _ []string) { s.note("%s; rotations: %d", s.view.Overall().State, s.view.Rotations) }),
 	says(`does etcd have a leader\?`, func(s *story, _ []string) { s.note("%v", s.view.HasLeader()) }),
 
+	says(`the clock moves on (\S+), and the timer is late`, func(s *story, w []string) { s.now = s.now.Add(s.duration(w[1])) }),
 	says(`(\S+) pass(?:es)?(, with probes that pass)?`, func(s *story, w []string) { s.wait(s.duration(w[1]), w[2] != "") }),
 }
 

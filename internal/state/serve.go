@@ -50,8 +50,7 @@ func (m *Machine) serve(l *link, next *connection, from *round) {
 	if next.credentials != l.newest && isRunning(from.newest) {
 		stillDialling, from.newest = from.newest, nil
 	}
-	m.cancelDial(from.newest)
-	m.cancelDial(from.inUse)
+	m.cancelRound(from)
 
 	old, wasServing := l.phase.(*serving)
 	if wasServing {
@@ -121,10 +120,7 @@ func (m *Machine) stopChecks(s *serving) {
 	if probe := s.probes.running; probe != nil {
 		m.cancel(probe.id, nil)
 	}
-	if r := s.trials.round(); r != nil {
-		m.cancelDial(r.newest)
-		m.cancelDial(r.inUse)
-	}
+	m.cancelRound(s.trials.round())
 	m.answerAll(&s.probes.requests, Superseded)
 	m.answerAll(&s.trials.requests, Superseded)
 }
@@ -156,7 +152,7 @@ func (m *Machine) onLost(l *link, e Lost) {
 	s := l.phase.(*serving) // No other phase has a connection that is not draining.
 	if e.ID != s.id {
 		m.cancel(e.ID, nil)
-		s.trials.round().inUse = worked{}
+		s.trials.round().inUse = spareLost{}
 		return
 	}
 

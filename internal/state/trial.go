@@ -109,7 +109,7 @@ func (m *Machine) advanceTrial(l *link, s *serving) {
 	}
 	// A trial that has just ended may be followed by one that is due already.
 	if s, ok := l.phase.(*serving); ok && m.trialIsDue(s) && m.canDial(l) {
-		r := &round{urgent: s.trials.stage.(scheduled).urgent}
+		r := &round{urgent: s.trials.stage.(scheduled).urgent || len(s.trials.requests.next) > 0}
 		s.trials.stage = trying{round: r}
 		s.trials.requests.begin()
 		m.advanceTrying(l, s, r)
@@ -123,14 +123,14 @@ func (m *Machine) advanceTrying(l *link, s *serving, r *round) {
 	}
 	switch spare := spareOf(r.inUse); {
 	case isRunning(r.newest), isRunning(r.inUse):
-	case spare != nil && m.outdated(l, &s.connection):
+	case spare != nil && (m.outdated(l, &s.connection) || differ(s.proof.Server, spare.proof.Server)):
 		r.inUse = nil
 		m.serve(l, spare, r)
 	case hasMovedAway(l, r):
 		m.askForReread(l, r, r.failure())
 		s.trials.stage = reconsidering{round: r}
 	default:
-		s.probes.requests.add(0)
+		s.probes.requests.add(nobody)
 		s.trials.stage = confirming{round: r, after: m.lastID}
 	}
 }

@@ -1,8 +1,10 @@
 package state
 
-// Waiter names a caller who waits for a [Verdict]. The driver numbers them from
-// 1: a request with the Waiter 0 gets no answer.
+// Waiter names a caller who waits for a [Verdict]. The driver numbers them from 1.
 type Waiter uint64
+
+// nobody is the Waiter of a request that needs no answer.
+const nobody Waiter = 0
 
 // Verdict is the outcome of a probe or a trial, for a caller who asked for one.
 type Verdict int
@@ -30,7 +32,7 @@ type requests struct {
 
 func (r *requests) add(waiter Waiter) {
 	r.pending = true
-	if waiter != 0 {
+	if waiter != nobody {
 		r.next = append(r.next, waiter)
 	}
 }
@@ -54,7 +56,7 @@ func (m *Machine) answerAll(r *requests, verdict Verdict) {
 }
 
 func (m *Machine) answerNow(waiter Waiter, verdict Verdict) {
-	if waiter != 0 {
+	if waiter != nobody {
 		m.do(Answer{Waiter: waiter, Verdict: verdict})
 	}
 }

@@ -109,7 +109,7 @@ func (m *Machine) viewOf(l *link) LinkView {
 		v.Use, v.Standing = p.use(), p.probes.standing
 	}
 	if l.member != nil {
-		v.Endpoint, v.Facts, v.Defragmenting = l.member.endpoint, l.member.facts, l.member.defragmentations > 0
+		v.Endpoint, v.Facts, v.Defragmenting = l.member.endpoint, l.member.facts, l.defragmenting()
 	}
 	return v
 }
