@@ -19,7 +19,8 @@ import (
 //
 // Watches and keep-alives wait out an outage and resume, on another voter if
 // they may. They end when the cluster is forgotten, and when its etcd turns out
-// to have been replaced or restored.
+// to have been replaced or restored. Watcher.Close ends only this client's
+// watches, and Lease.Close only its keep-alives.
 type EtcdClient struct {
 	clientv3.KV
 	clientv3.Watcher

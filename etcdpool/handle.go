@@ -58,6 +58,11 @@ func newHandle(p *Pool, key types.NamespacedName) *handle {
 	return h
 }
 
+func (h *handle) alive() bool {
+	a := h.active.Load()
+	return a != nil && a.Alive()
+}
+
 // use returns the active cluster, starting one if need be, and keeps it from
 // being evicted for a while.
 func (h *handle) use(target remoteerr.Target) (*activeCluster, error) {

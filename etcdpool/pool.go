@@ -69,7 +69,7 @@ func (p *Pool) lookup(key types.NamespacedName) *handle {
 
 // handle returns a cluster's handle, adding it if need be.
 func (p *Pool) handle(key types.NamespacedName) (*handle, error) {
-	if h := p.lookup(key); h != nil {
+	if h := p.lookup(key); h != nil && h.alive() {
 		return h, nil
 	}
 	if key.Name == "" {
@@ -77,6 +77,9 @@ func (p *Pool) handle(key types.NamespacedName) (*handle, error) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if h := p.handles[key]; h != nil {
+		h.dropIfEnded() // Its callers may hear of its end before the pool does.
+	}
 	h := p.anyHandle(key)
 	if h == nil {
 		h = newHandle(p, key)

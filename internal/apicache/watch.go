@@ -10,6 +10,7 @@ import (
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -73,9 +74,22 @@ func (w *Watch) attach() {
 		if err := w.tryAttach(); err == nil {
 			return
 		}
-		ctx, cancel := task.Until(w.ctx, l.Conn.Serving())
-		task.Pause(ctx, api.Backoff(failures), w.retry)
-		cancel()
+		w.pause(api.Backoff(failures), l.LinkView)
+	}
+}
+
+// pause ends early if WaitForSync asks, or the API server's link is no longer as it was.
+func (w *Watch) pause(d time.Duration, was *state.LinkView) {
+	ctx, cancel := context.WithTimeout(w.ctx, d)
+	defer cancel()
+	for s := w.store.api.Snapshot(); s.API.Use == was.Use && s.API.State == was.State; s = w.store.api.Snapshot() {
+		select {
+		case <-s.Outdated():
+		case <-w.retry:
+			return
+		case <-ctx.Done():
+			return
+		}
 	}
 }
 

@@ -39,7 +39,8 @@ type result struct {
 func (a attempt) send(req *http.Request) result {
 	var maybeSent atomic.Bool
 	ctx, cancel := context.WithCancelCause(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{
-		// The transport asks for a second socket only if the server cannot have acted.
+		// net/http asks for a second socket if it holds that the server cannot have
+		// acted: after a GOAWAY, or a stream reset with REFUSED_STREAM or PROTOCOL_ERROR.
 		GetConn: func(string) { maybeSent.Store(false) },
 		GotConn: func(httptrace.GotConnInfo) { maybeSent.Store(true) },
 	}))

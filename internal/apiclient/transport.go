@@ -61,9 +61,12 @@ func (c *Client) send(req *http.Request, kind requestKind) (*http.Response, erro
 		if next == state.PassOn {
 			return result.unauthorized, nil
 		}
+		if next == state.GiveUp {
+			return nil, failure
+		}
 		req = rewound(req)
 		switch {
-		case next == state.GiveUp, req == nil:
+		case req == nil:
 			return nil, failure
 		case next == state.RepeatAfterProbe:
 			call.Probe(ctx)

@@ -82,7 +82,7 @@ func (c *Call) Fail(ctx context.Context, cause error, maybeSent bool) error {
 		c.RequestProbe()
 	case state.CountAndProbe:
 		c.slow.Stop()
-		c.count(err)
+		c.count(c.Scope.Wrap(err)) // The breaker keeps it, so it gets a copy.
 		c.reportFailure()
 	}
 	return err

@@ -7,8 +7,8 @@
 // result as an event. One timer brings the machine its ticks, so a cluster at
 // rest has no goroutine here.
 //
-// A caller takes a [Link] from a snapshot and begins a [Call] on it. A call that
-// succeeds never takes the mutex.
+// A caller takes a [Link] from a snapshot and begins a [Call] on it. That needs
+// the mutex only if the call brings the machine news, as a failure does.
 package cluster
 
 import (

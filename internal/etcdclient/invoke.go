@@ -36,6 +36,9 @@ func (c *Client) invoke(ctx context.Context, node string, u etcdconn.Unary) erro
 		if err == nil || ctx.Err() != nil {
 			return err
 		}
+		if node == state.AnyVoter {
+			reportRefusal(call, answer)
+		}
 		last, limit = err, limit-time.Since(began)
 
 		failure, failed := remoteerr.Find(err)
@@ -78,7 +81,6 @@ func attempt(caller context.Context, call *cluster.Call, u etcdconn.Unary, limit
 	}
 	if answer := etcdconn.AnswerOf(err); answer != state.NoAnswer {
 		call.Answered()
-		reportRefusal(call, answer)
 		return answer, err
 	}
 	cause := call.Conn.Etcd.Cause(ctx, err)
@@ -106,6 +108,8 @@ func reportReply(call *cluster.Call, u etcdconn.Unary) {
 	}
 }
 
+// reportRefusal steers calls to any voter away from a member. It costs a probe,
+// so it is not done for a caller who has named the member and will ask it again.
 func reportRefusal(call *cluster.Call, answer state.EtcdAnswer) {
 	if answer == state.IsLearner || answer == state.HasNoLeader {
 		call.Send(state.MemberRefused{ID: call.Use.Connection, Answer: answer})

@@ -59,7 +59,7 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 
 	waiting, cancel := task.Until(caller, r.history)
 	defer cancel()
-	for waiting.Err() == nil && r.history.Err() == nil {
+	for failures := 0; waiting.Err() == nil && r.history.Err() == nil; {
 		if s.waitsForLeader {
 			c.awaitLeader(waiting)
 		}
@@ -73,6 +73,9 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 			return s, nil
 		}
 		call.Probe(waiting)
+		// If the connection still serves, the fault is on our side: in an interceptor, say.
+		failures++
+		task.Pause(waiting, c.Backoff(failures), call.Conn.Serving().Done())
 	}
 	if caller.Err() != nil {
 		return nil, caller.Err()
@@ -111,7 +114,9 @@ func (s *resumableStream) RecvMsg(message any) error {
 		return errResume
 	}
 	answer := etcdconn.AnswerOf(err)
-	reportRefusal(s.call, answer)
+	if s.anyVoter {
+		reportRefusal(s.call, answer)
+	}
 	end := state.StreamEnd{Answer: answer, AnyVoter: s.anyVoter, WaitsForLeader: s.waitsForLeader, HasLeader: s.client.Snapshot().HasLeader()}
 	if end.Resumes() {
 		return errResume

@@ -1,0 +1,64 @@
+package etcdpool_test
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+)
+
+func TestARefusalByANamedMemberSetsOffNoProbe(t *testing.T) {
+	t.Parallel()
+	var statuses atomic.Int32
+	f := newFixture(t, members(1), func(o *etcdpool.Options) {
+		o.ProbeInterval, o.ProbeTimeout = time.Hour, time.Hour
+		o.EtcdDialOptions = []grpc.DialOption{grpc.WithChainUnaryInterceptor(
+			func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+				switch request.(type) {
+				case *pb.StatusRequest:
+					statuses.Add(1)
+				case *pb.RangeRequest:
+					return rpctypes.ErrGRPCNoLeader
+				}
+				return invoke(ctx, method, request, reply, conn, options...)
+			})}
+	})
+	member := f.allMembers()[0]
+	before := statuses.Load()
+	for range 20 {
+		wantEqual(t, "the member's answer comes through", errors.Is(errOf(member.Get(t.Context(), "key")), rpctypes.ErrNoLeader), true)
+		testutil.Must(member.Put(t.Context(), "key", "value"))
+	}
+	wantEqual(t, "status requests", statuses.Load()-before, 0)
+}
+
+func TestAWatchThatCannotOpenBacksOff(t *testing.T) {
+	t.Parallel()
+	var opens atomic.Int32
+	f := newFixture(t, members(1), noTrials, func(o *etcdpool.Options) {
+		o.EtcdDialOptions = []grpc.DialOption{grpc.WithChainStreamInterceptor(
+			func(context.Context, *grpc.StreamDesc, *grpc.ClientConn, string, grpc.Streamer, ...grpc.CallOption) (grpc.ClientStream, error) {
+				opens.Add(1)
+				return nil, errors.New("the interceptor refuses")
+			})}
+	})
+	etcd := f.etcd()
+	ctx, cancel := context.WithCancel(t.Context())
+	watch := inBackground(t, func() error {
+		response := <-etcd.Watch(ctx, "key")
+		return response.Err()
+	})
+	testutil.EventuallyEqual(t, "the first attempt", func() bool { return opens.Load() > 0 }, true)
+	f.write(20) // Each write takes longer than an attempt does.
+	cancel()
+	_ = watch() // It ends with or without the context's error.
+	wantEqual(t, "attempts", opens.Load(), 1)
+}
