@@ -159,11 +159,11 @@ func (m *Machine) recordResult(l *link, r result) {
 // credentials may call for the API server, tunnels need the API server, and any
 // link may ask for a read.
 func (m *Machine) advance() {
-	links := m.links()
-	for _, l := range links {
+	for _, l := range m.links() {
 		m.followCredentials(l)
 	}
-	for _, l := range links {
+	m.advanceLink(m.api.link) // This may find another cluster, and drop the members.
+	for _, l := range m.etcd.members {
 		m.advanceLink(l)
 	}
 	m.countVotes()
