@@ -15,6 +15,11 @@ import (
 )
 
 func (p *Pool) use(key types.NamespacedName, target remoteerr.Target) (*activeCluster, error) {
+	if h := p.lookup(key); h != nil {
+		if a := h.useActive(target); a != nil {
+			return a, nil
+		}
+	}
 	h, err := p.handle(key)
 	if err != nil {
 		return nil, err

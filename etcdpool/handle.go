@@ -58,20 +58,25 @@ func newHandle(p *Pool, key types.NamespacedName) *handle {
 	return h
 }
 
-func (h *handle) alive() bool {
+// useActive is use for a cluster that is active already. Otherwise it returns nil.
+func (h *handle) useActive(target remoteerr.Target) *activeCluster {
 	a := h.active.Load()
-	return a != nil && a.Alive()
+	if a == nil {
+		return nil
+	}
+	alive := a.Use(target)
+	if !alive {
+		return nil
+	}
+	return a
 }
 
 // use returns the active cluster, starting one if need be, and keeps it from
 // being evicted for a while.
 func (h *handle) use(target remoteerr.Target) (*activeCluster, error) {
 	for {
-		if a := h.active.Load(); a != nil {
-			alive := a.Use(target)
-			if alive {
-				return a, nil
-			}
+		if a := h.useActive(target); a != nil {
+			return a, nil
 		}
 		h.pool.mu.Lock()
 		err := h.start(target)

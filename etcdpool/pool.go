@@ -69,9 +69,6 @@ func (p *Pool) lookup(key types.NamespacedName) *handle {
 
 // handle returns a cluster's handle, adding it if need be.
 func (p *Pool) handle(key types.NamespacedName) (*handle, error) {
-	if h := p.lookup(key); h != nil && h.alive() {
-		return h, nil
-	}
 	if key.Name == "" {
 		return nil, fmt.Errorf("etcdpool: the cluster key %q has no name", key)
 	}

@@ -9,6 +9,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/goetcdpool/go-etcdpool/internal/apicache"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // Watch is a handler on one kind of object in one cluster. It lasts through
@@ -28,11 +29,11 @@ func (p *Pool) Watch(key types.NamespacedName, name string, object client.Object
 	if name == "" || handler == nil {
 		return nil, errors.New("etcdpool: a watch needs a name and a handler")
 	}
-	h, err := p.handle(key)
+	a, err := p.use(key, remoteerr.APIServer)
 	if err != nil {
 		return nil, err
 	}
-	inner, err := h.cache.Watch(name, object, handler)
+	inner, err := a.handle.cache.Watch(name, object, handler)
 	if err != nil {
 		return nil, err
 	}

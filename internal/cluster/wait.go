@@ -73,6 +73,13 @@ func await[T Link | Snapshot | state.LinkView](
 
 // API returns the API server's link once it takes calls.
 func (c *Cluster) API(ctx context.Context) (*Link, error) {
+	// The two usual cases come first. A cluster that has ended has no usable link.
+	if l := c.Snapshot().APILink(); l != nil {
+		return l, nil
+	}
+	if refusal := c.APIRefusal(); refusal != nil {
+		return nil, refusal
+	}
 	return await(ctx, c, c.Scope(remoteerr.APIServer), "a connection", func(s *Snapshot) (*Link, *state.Error) {
 		if l := s.APILink(); l != nil {
 			return l, nil
