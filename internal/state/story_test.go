@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -20,7 +21,7 @@ var update = flag.Bool("update", false, "write what the machine does into the st
 //
 //	== A title    begins a story, on a new machine
 //	# A comment
-//	> An event    one of the sentences in sentences_test.go
+//	> An event    one of the sentences in *sentences_test.go
 //	  an action   what the machine does then, and how its view changes
 //
 // At first the kubeconfig is A, the etcd Secret is X, and the route leads to
@@ -98,7 +99,7 @@ func newStory(t *testing.T) *story {
 }
 
 func (s *story) tell(text string) {
-	for _, sentence := range sentences {
+	for _, sentence := range slices.Concat(sentences, memberSentences) {
 		if words := sentence.pattern.FindStringSubmatch(text); words != nil {
 			sentence.play(s, words)
 			s.settle()
