@@ -34,6 +34,8 @@ type EtcdOptions struct {
 	CA *CA
 	// QuotaBytes is the database size at which NOSPACE is raised.
 	QuotaBytes int64
+	// MaxStreams limits the calls and streams that one connection may have open.
+	MaxStreams uint32
 	// SkipReconfigCheck turns off etcd's own guard on membership changes, and with
 	// it the wait until peers have been connected for five seconds.
 	SkipReconfigCheck bool
@@ -163,6 +165,9 @@ func (e *Etcd) Endpoints() []string {
 // Admin returns a client of all members that bypasses their relays. The rig
 // closes it.
 func (e *Etcd) Admin() *clientv3.Client { return e.admin }
+
+// AdminUser is who the admin clients are to etcd's own authentication.
+func (e *Etcd) AdminUser() string { return e.adminTLS.Certificates[0].Leaf.Subject.CommonName }
 
 // Leader waits until the running members agree on a running leader.
 func (e *Etcd) Leader(ctx context.Context) (*Member, error) {

@@ -24,6 +24,7 @@ type Kubelet struct {
 
 	server          *httpServer
 	refuseWebSocket atomic.Bool
+	rejectAPIServer atomic.Bool
 
 	mu      sync.Mutex
 	routes  map[podPort]string
@@ -75,6 +76,10 @@ func (k *Kubelet) Route(pod string, port int32, addr string) {
 // RefuseWebSocket makes WebSocket upgrades fail with 400, leaving only SPDY.
 func (k *Kubelet) RefuseWebSocket(refuse bool) { k.refuseWebSocket.Store(refuse) }
 
+// RejectAPIServer makes all requests fail with 401, as they do if the kubelet
+// does not trust the API server's client certificate.
+func (k *Kubelet) RejectAPIServer(reject bool) { k.rejectAPIServer.Store(reject) }
+
 // Tunnels returns the counts so far.
 func (k *Kubelet) Tunnels() Tunnels {
 	k.mu.Lock()
@@ -101,6 +106,10 @@ func (k *Kubelet) set(change func()) {
 }
 
 func (k *Kubelet) serve(w http.ResponseWriter, r *http.Request) {
+	if k.rejectAPIServer.Load() {
+		http.Error(w, "Unauthorized", http.StatusUnauthorized)
+		return
+	}
 	count := &k.tunnels.SPDY
 	if wsstream.IsWebSocketRequest(r) {
 		if k.refuseWebSocket.Load() {

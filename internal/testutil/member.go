@@ -1,6 +1,7 @@
 package testutil
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -130,6 +131,14 @@ func (m *Member) Stop() {
 		run.stop()
 		<-run.done
 	}
+}
+
+// Crash is Stop with no handover.
+func (m *Member) Crash() {
+	if server := m.server(); server != nil {
+		server.HardStop()
+	}
+	m.Stop()
 }
 
 // Restart is Stop and then Start.
@@ -290,6 +299,7 @@ func (m *Member) config() (*embed.Config, error) {
 	cfg.EnableGRPCGateway = false
 	cfg.GRPCAdditionalServerOptions = append(cfg.GRPCAdditionalServerOptions, containRemovalPanic())
 	cfg.QuotaBackendBytes = e.opts.QuotaBytes
+	cfg.MaxConcurrentStreams = cmp.Or(e.opts.MaxStreams, cfg.MaxConcurrentStreams)
 	cfg.StrictReconfigCheck = !e.opts.SkipReconfigCheck
 	// Only what ends the process is worth printing.
 	cfg.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.New(zapcore.NewCore(
