@@ -107,7 +107,7 @@ func (d *Dialer) Dial(ctx context.Context, pod types.NamespacedName, port int) (
 		}
 	}
 	if err != nil {
-		return nil, dialError(ctx, to, err)
+		return nil, dialError(ctx, to, d.blameKubelet(ctx, to, err))
 	}
 	return conn, nil
 }

@@ -68,9 +68,9 @@ func TestRefusalsHaveTheirReasonAndAreNotRepeated(t *testing.T) {
 		{"dead kubelet", status(500, "error dialing backend"), remoteerr.TunnelFailed, "dialing backend", apierrors.IsInternalError},
 		{"API server's 503", status(503, "no agent available"), remoteerr.TunnelFailed, "no agent", apierrors.IsServiceUnavailable},
 		{"kubelet's 404", text(404, "pod does\nnot exist"), remoteerr.TunnelFailed, "pod does not exist", apierrors.IsNotFound},
-		{"gateway's 502", text(502, "no upstream"), remoteerr.Unreachable, "502 Bad Gateway: no upstream", nil},
-		{"gateway's 503", text(503, ""), remoteerr.Unreachable, "503", nil},
-		{"gateway's long 504", text(504, strings.Repeat("x", 1<<20)), remoteerr.Unreachable, "504", nil},
+		{"runtime's 500", text(500, "rpc error: code = NotFound desc = no sandbox"), remoteerr.TunnelFailed, "no sandbox", apierrors.IsInternalError},
+		{"gateway's 401", text(401, "log in first"), remoteerr.Unauthorized, "log in first", apierrors.IsUnauthorized},
+		{"gateway's 429", text(429, "slow down"), remoteerr.TunnelFailed, "slow down", apierrors.IsTooManyRequests},
 		{"redirect", http.RedirectHandler("/login", http.StatusFound), remoteerr.Unreachable, "follow no redirects", nil},
 		{"hang-up", raw(func(net.Conn) {}), remoteerr.Unreachable, "upgrade: unexpected EOF", nil},
 		{"endless header", raw(func(conn net.Conn) {

@@ -11,14 +11,17 @@
 // SPDY only if that is turned down, either because something on the way does
 // not speak it or with a 403: WebSocket needs the verb "get" on
 // pods/portforward, and SPDY the verb "create". The protocol that worked last
-// is tried first from then on.
+// is tried first from then on. Any answer from a gateway may mean that it does
+// not speak the protocol, except for a 401, a 429 and a redirect. What the API
+// server or the kubelet says about the pod is final.
 //
 // # Errors
 //
 // A failure to connect is a [remoteerr.RemoteClusterConnectionError]. Its
 // reason is [remoteerr.TunnelFailed] if the API server answered and the pod,
 // the kubelet or RBAC stopped the tunnel; [errors.As] then finds the
-// StatusError of a refused request.
+// StatusError of a refused request. That includes a kubelet's 401 to the API
+// server, which one more request tells from a gateway's 401 to us.
 //
 // Neither protocol confirms that something listens on the pod's port. If
 // nothing does, Dial succeeds, and the first Read fails with an error that

@@ -52,6 +52,8 @@ type refusal struct {
 	// isStatus reports that the body was a Kubernetes Status. The API server
 	// writes one; gateways, kubelets and container runtimes write plain text.
 	isStatus bool
+	// text is the body, unless that was a Status.
+	text string
 }
 
 func newRefusal(resp *http.Response) *refusal {
@@ -64,13 +66,14 @@ func newRefusal(resp *http.Response) *refusal {
 	}
 
 	message := fmt.Sprintf("the server answered %d %s", r.code, http.StatusText(r.code))
-	switch text := excerpt(body); {
+	r.text = excerpt(body)
+	switch {
 	case r.code == http.StatusSwitchingProtocols:
 		message = "the server switched to a protocol that was not asked for"
 	case r.redirect():
 		message += ": tunnels follow no redirects, so give the API server's final address"
-	case text != "":
-		message += ": " + text
+	case r.text != "":
+		message += ": " + r.text
 	}
 	r.status = apierrors.NewGenericServerResponse(r.code, "", schema.GroupResource{}, "", "", 0, false)
 	r.status.ErrStatus.Message = message
@@ -82,12 +85,22 @@ func (r *refusal) Unwrap() error { return r.status }
 
 func (r *refusal) redirect() bool { return r.code/100 == 3 }
 
+// noUpstream reports whether a gateway says that it cannot reach the API server.
+func (r *refusal) noUpstream() bool {
+	return !r.isStatus && r.code >= http.StatusBadGateway && r.code <= http.StatusGatewayTimeout
+}
+
+// aboutThePod reports whether the text is a kubelet's, which cannot find the pod
+// or passes on an error of the container runtime.
+func (r *refusal) aboutThePod() bool {
+	return strings.HasPrefix(r.text, "pod does not exist") || strings.HasPrefix(r.text, "pod not found") || strings.HasPrefix(r.text, "rpc error:")
+}
+
 func (r *refusal) reason() remoteerr.Reason {
-	fromGateway := !r.isStatus && r.code >= http.StatusBadGateway && r.code <= http.StatusGatewayTimeout
 	switch {
 	case r.code == http.StatusUnauthorized:
 		return remoteerr.Unauthorized
-	case fromGateway, r.redirect():
+	case r.noUpstream(), r.redirect():
 		return remoteerr.Unreachable
 	default:
 		return remoteerr.TunnelFailed
@@ -97,36 +110,53 @@ func (r *refusal) reason() remoteerr.Reason {
 // declined reports whether the other protocol could succeed where err failed.
 func declined(err error) bool {
 	r, ok := errors.AsType[*refusal](err)
-	if !ok {
+	switch {
+	case !ok, r.redirect(), r.aboutThePod(), r.code == http.StatusUnauthorized, r.code == http.StatusTooManyRequests:
 		return false
+	case !r.isStatus:
+		// A runtime wants the other upgrade, or a gateway cannot carry this one.
+		// Gateways say that with any code.
+		return true
 	}
 	switch r.code {
-	case http.StatusForbidden:
-		// RBAC, or a runtime's WebSocket server that lacks the subprotocol.
+	case http.StatusForbidden: // RBAC has a verb for each protocol.
 		return true
 	case http.StatusBadRequest:
-		// Plain text is from a runtime that wants the other upgrade. The API
-		// server says "Upgrade request required" if a gateway dropped the
-		// header; its other complaints are about the pod.
-		return !r.isStatus || strings.Contains(strings.ToLower(r.Error()), "upgrade")
+		// The API server says "Upgrade request required" if a gateway dropped
+		// the header. Its other complaints are about the pod.
+		return strings.Contains(strings.ToLower(r.Error()), "upgrade")
 	case http.StatusInternalServerError:
 		// The API server's words for a kubelet that ignored the upgrade.
 		return strings.Contains(r.Error(), "invalid upgrade response")
 	case http.StatusSwitchingProtocols, http.StatusOK, http.StatusMethodNotAllowed,
-		http.StatusUpgradeRequired, http.StatusNotImplemented:
+		http.StatusUpgradeRequired, http.StatusNotImplemented, http.StatusBadGateway:
 		return true
 	default:
 		return false
 	}
 }
 
-// bothDeclined reports both answers. RBAC's goes first, where errors.As finds
-// it, since it is the one to act on.
+// bothDeclined reports both answers. The one to act on goes first, where
+// errors.As finds it and where it decides the reason.
 func bothDeclined(first, second error) error {
-	if r, ok := errors.AsType[*refusal](second); ok && r.isStatus && r.code == http.StatusForbidden {
+	if weight(second) > weight(first) {
 		first, second = second, first
 	}
 	return fmt.Errorf("%w; %w", first, second)
+}
+
+// weight says how much a refusal tells beyond "not with this protocol".
+func weight(declined error) int {
+	switch r, _ := errors.AsType[*refusal](declined); {
+	case r.code == http.StatusForbidden && r.isStatus: // RBAC
+		return 3
+	case r.code == http.StatusForbidden, r.isStatus: // The way to the API server is open.
+		return 2
+	case r.noUpstream():
+		return 1
+	default:
+		return 0
+	}
 }
 
 // dialError gives a failed dial its reason.
@@ -135,7 +165,7 @@ func dialError(ctx context.Context, to podAddr, err error) error {
 		return ctx.Err()
 	}
 	if classified, ok := remoteerr.Find(err); ok {
-		return classified // The config's Dial or wrapper has chosen the reason.
+		return classified // The config's Dial or wrapper, or blameKubelet, has chosen the reason.
 	}
 	return connectionError(to, err)
 }

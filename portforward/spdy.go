@@ -34,6 +34,23 @@ func (spdyProtocol) prepare(req *http.Request, _ int) {
 }
 
 func (spdyProtocol) upgrade(conn net.Conn, req *http.Request, port int) (*http.Response, stream, error) {
+	resp, reader, err := exchange(conn, req)
+	if err != nil {
+		return nil, nil, err
+	}
+	if resp.StatusCode != http.StatusSwitchingProtocols || !strings.EqualFold(resp.Header.Get("Upgrade"), spdyUpgrade) {
+		return resp, nil, nil
+	}
+	s := &spdyStream{conn: conn, port: port}
+	s.framer, err = spdy.NewFramer(&s.pending, reader)
+	if err != nil {
+		return nil, nil, err
+	}
+	return resp, s, nil
+}
+
+// exchange sends a request and reads its response. The reader has what follows.
+func exchange(conn net.Conn, req *http.Request) (*http.Response, *bufio.Reader, error) {
 	if err := req.Write(conn); err != nil {
 		return nil, nil, err
 	}
@@ -45,15 +62,7 @@ func (spdyProtocol) upgrade(conn net.Conn, req *http.Request, port int) (*http.R
 	// The real body is not closed, since that would read it to its end.
 	body, _ := io.ReadAll(io.LimitReader(resp.Body, maxText))
 	resp.Body = io.NopCloser(bytes.NewReader(body))
-	if resp.StatusCode != http.StatusSwitchingProtocols || !strings.EqualFold(resp.Header.Get("Upgrade"), spdyUpgrade) {
-		return resp, nil, nil
-	}
-	s := &spdyStream{conn: conn, port: port}
-	s.framer, err = spdy.NewFramer(&s.pending, reader)
-	if err != nil {
-		return nil, nil, err
-	}
-	return resp, s, nil
+	return resp, reader, nil
 }
 
 // spdyStream is a SPDY session with one data stream and its error stream. It
