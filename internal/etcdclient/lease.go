@@ -4,9 +4,7 @@ import (
 	"context"
 	"sync"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc"
 
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
@@ -33,8 +31,7 @@ func (l *Lease) Close() error {
 	return nil
 }
 
-// KeepAlive gives each lease a clientv3.Lease of its own. A shared one would
-// keep its goroutines and its stream until it was closed.
+// KeepAlive renews a lease on the stream that all clients of the same stubs share.
 func (l *Lease) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
 	l.init()
 	out := make(chan *clientv3.LeaseKeepAliveResponse, clientv3.LeaseResponseChSize)
@@ -45,18 +42,21 @@ func (l *Lease) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *cli
 			return out, context.Cause(life)
 		}
 	}
-	remote := resumableLeaseClient{pb.NewLeaseClient(l.Stubs.grpc), now}
-	lessor := clientv3.NewLeaseFromLeaseClient(remote, silent, now.client.EtcdTimeout)
-	in, err := lessor.KeepAlive(ctx, id)
+	shared := l.Stubs.renewers.acquire(l.Stubs.grpc, now, requiresLeader(ctx))
+	ctx, cancel := task.Until(ctx, l.open)
+	end := func() {
+		cancel()
+		l.Stubs.renewers.release(shared)
+	}
+	in, err := shared.lessor.KeepAlive(ctx, id)
 	if err != nil {
-		_ = lessor.Close()
+		end()
 		return in, err
 	}
 	go func() {
-		life, cancel := task.Until(l.open, now.history)
-		defer cancel()
-		context.AfterFunc(life, func() { _ = lessor.Close() })
 		defer close(out)
+		defer end()
+		shared.renewNow(id)
 		for response := range in {
 			select {
 			case out <- response:
@@ -65,13 +65,4 @@ func (l *Lease) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *cli
 		}
 	}()
 	return out, nil
-}
-
-type resumableLeaseClient struct {
-	pb.LeaseClient
-	option resumable
-}
-
-func (c resumableLeaseClient) LeaseKeepAlive(ctx context.Context, options ...grpc.CallOption) (pb.Lease_LeaseKeepAliveClient, error) {
-	return c.LeaseClient.LeaseKeepAlive(ctx, append([]grpc.CallOption{c.option}, options...)...)
 }

@@ -13,12 +13,13 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
-// Stubs are the stateless parts of a client for one node, or for any voter.
-// All callers share them.
+// Stubs are the parts of a client for one node, or for any voter, that all
+// callers share.
 type Stubs struct {
-	resolve Resolver
-	node    string
-	grpc    *grpc.ClientConn
+	resolve  Resolver
+	node     string
+	grpc     *grpc.ClientConn
+	renewers renewers
 
 	KV          clientv3.KV
 	Cluster     clientv3.Cluster
