@@ -42,6 +42,9 @@ type Endpoint struct {
 	// ServerName is the name that its certificate must have. If it is empty,
 	// only the chain is verified.
 	ServerName string
+	// Proxied is set if Pod is not known to be etcd itself. If nothing listens
+	// there, that says nothing about the member.
+	Proxied bool
 }
 
 // Tunnelled reports whether the way to the member leads through the API server.
