@@ -4,18 +4,14 @@
 package discovery
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	toolscache "k8s.io/client-go/tools/cache"
@@ -31,12 +27,6 @@ type pods struct {
 	cluster *cluster.Cluster
 	job     state.WatchPods
 	byName  map[string]podFacts
-}
-
-type podFacts struct {
-	name, node string
-	running    bool // and not terminating
-	created    int64
 }
 
 // Watch sends the cluster the results of a job until ctx ends.
@@ -100,33 +90,14 @@ func (p *pods) note(event watch.Event) bool {
 		return false
 	}
 	before := p.byName[pod.Name]
-	if event.Type == watch.Deleted || pod.Spec.NodeName == "" {
-		delete(p.byName, pod.Name)
+	if facts, usable := factsOf(pod); usable && event.Type != watch.Deleted {
+		p.byName[pod.Name] = facts
 	} else {
-		p.byName[pod.Name] = podFacts{
-			name: pod.Name, node: pod.Spec.NodeName, created: pod.CreationTimestamp.Unix(),
-			running: pod.Status.Phase == corev1.PodRunning && pod.DeletionTimestamp == nil,
-		}
+		delete(p.byName, pod.Name)
 	}
 	return p.byName[pod.Name] != before
 }
 
-// publish names one pod for each node: a running one if it can, and the newest.
 func (p *pods) publish() {
-	best := map[string]podFacts{}
-	for _, pod := range p.byName {
-		rival, contested := best[pod.node]
-		newer := cmp.Or(cmp.Compare(pod.created, rival.created), cmp.Compare(pod.name, rival.name)) > 0
-		if !contested || pod.running && !rival.running || pod.running == rival.running && newer {
-			best[pod.node] = pod
-		}
-	}
-	var endpoints []state.Endpoint
-	for _, node := range slices.Sorted(maps.Keys(best)) {
-		endpoints = append(endpoints, state.Endpoint{
-			Node: node, Pod: types.NamespacedName{Namespace: p.job.Route.Namespace, Name: best[node].name},
-			Port: p.job.Route.Port, ServerName: p.job.Route.ServerName,
-		})
-	}
-	p.cluster.Send(state.PodsListed{ID: p.job.ID, Endpoints: endpoints})
+	p.cluster.Send(state.PodsListed{ID: p.job.ID, Endpoints: choose(p.byName, p.job.Route)})
 }
