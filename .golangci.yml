@@ -59,6 +59,7 @@ linters:
           allow:
             - github.com/goetcdpool/go-etcdpool/etcdpool
             - github.com/goetcdpool/go-etcdpool/remoteerr
+            - github.com/goetcdpool/go-etcdpool/internal/unlisted
             - github.com/goetcdpool/go-etcdpool/internal/vote
         etcdpool:
           list-mode: lax
@@ -101,6 +102,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/task
+            - github.com/goetcdpool/go-etcdpool/internal/unlisted
             - github.com/goetcdpool/go-etcdpool/portforward
             - github.com/goetcdpool/go-etcdpool/remoteerr
         cluster:
