@@ -26,10 +26,11 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 		conn.wire = conn.API
 	case state.EtcdCredentials:
 		target = remoteerr.Etcd
+		var before *etcdconn.Conn
 		if previous != nil {
-			result.RevisionBefore = previous.Etcd.Revision()
+			before, result.RevisionBefore = previous.Etcd, previous.Etcd.Revision()
 		}
-		conn.Etcd, result.Member, result.Err = c.dialMember(ctx, credentials)
+		conn.Etcd, result.Member, result.Err = c.dialMember(ctx, credentials, before)
 		conn.wire = conn.Etcd
 	}
 	done()
@@ -44,7 +45,7 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 	}
 }
 
-func (c *Cluster) dialMember(ctx context.Context, credentials state.EtcdCredentials) (*etcdconn.Conn, *state.MemberStatus, error) {
+func (c *Cluster) dialMember(ctx context.Context, credentials state.EtcdCredentials, previous *etcdconn.Conn) (*etcdconn.Conn, *state.MemberStatus, error) {
 	var socket net.Conn
 	var err error
 	switch to, dial := credentials.Endpoint, c.latestProfile().DirectDial; {
@@ -56,9 +57,9 @@ func (c *Cluster) dialMember(ctx context.Context, credentials state.EtcdCredenti
 		socket, err = new(net.Dialer).DialContext(ctx, "tcp", to.Address)
 	}
 	if err != nil {
-		return nil, nil, etcdconn.AttributeToMember(err)
+		return nil, nil, etcdconn.AttributeToMember(err, credentials.Endpoint)
 	}
-	return etcdconn.Open(ctx, socket, credentials, c.EtcdDialOptions)
+	return etcdconn.Open(ctx, socket, credentials, c.EtcdDialOptions, previous)
 }
 
 // RESTConfig returns a copy of the API credentials that work now.

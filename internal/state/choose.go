@@ -133,16 +133,13 @@ func (v *View) refusalAsVoter(l *LinkView, breakers Breakers) *Error {
 // MemberWithID returns the link on which a member has reported an ID. If there
 // is none, an error means that no link is still being dialled.
 func (v *View) MemberWithID(id uint64, breakers Breakers) (*LinkView, *Error) {
-	dialling := false
-	for i := range v.Members {
-		l := &v.Members[i]
-		if l.Facts.ID == id {
-			return l, nil
-		}
-		dialling = dialling || !l.Serving() && v.Refusal(l, breakers) == nil
+	if l := v.linkTo(id); l != nil {
+		return l, nil
 	}
-	if dialling {
-		return nil, nil
+	for i := range v.Members {
+		if l := &v.Members[i]; !l.Serving() && v.Refusal(l, breakers) == nil {
+			return nil, nil
+		}
 	}
 	return nil, v.etcdScope.Errorf(remoteerr.Unreachable, "member %x is on none of the nodes that can be reached", id)
 }

@@ -66,8 +66,17 @@ type Tripped struct {
 // during a history, as [View.APIHistory] counts them.
 type APIRestored struct{ History int }
 
-// MemberRemoved says that a caller has removed an etcd member.
-type MemberRemoved struct{ Remaining []uint64 }
+// MembersListed says that a caller has been given etcd's member list, and that
+// it is news.
+type MembersListed struct {
+	ClusterID        uint64
+	Voters, Learners []uint64
+	// Confirmed is set if a quorum stands behind the list. Otherwise it is one
+	// member's copy, which may be old.
+	Confirmed bool
+	// Removed is the member that the caller has just removed, or 0.
+	Removed uint64
+}
 
 // RolesChanged says that a caller has promoted a learner or moved the leader.
 type RolesChanged struct{}
@@ -127,8 +136,7 @@ type Dialled struct {
 	Err error
 	// Server is what an API server is.
 	Server Server
-	// Member is what an etcd member said. It is nil if the member refused to
-	// tell, as it does when etcd's own authentication is on.
+	// Member is what an etcd member said. It is nil if its refusals told nothing.
 	Member *MemberStatus
 	// RevisionBefore is the highest etcd revision that the link's latest
 	// connection had seen when the dial began.
@@ -156,8 +164,8 @@ type Lost struct{ ID ID }
 // Drained is the result of [Drain]: the connection has closed.
 type Drained struct{ ID ID }
 
-// MemberReported says that a caller has asked a member for its status on the
-// connection ID, and that the answer is news.
+// MemberReported says that a member's reply to a caller on the connection ID
+// tells something new about the member.
 type MemberReported struct {
 	ID    ID
 	Facts Facts
@@ -178,7 +186,7 @@ func (TrialRequested) event()     {}
 func (CredentialsRefused) event() {}
 func (Tripped) event()            {}
 func (APIRestored) event()        {}
-func (MemberRemoved) event()      {}
+func (MembersListed) event()      {}
 func (RolesChanged) event()       {}
 func (Defragmenting) event()      {}
 func (ReadBooked) event()         {}

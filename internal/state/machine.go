@@ -116,8 +116,8 @@ func (m *Machine) record(event Event) {
 		m.onTripped(e)
 	case APIRestored:
 		m.onAPIRestored(e)
-	case MemberRemoved:
-		m.onMemberRemoved(e)
+	case MembersListed:
+		m.onMembersListed(e)
 	case RolesChanged:
 		m.onRolesChanged()
 	case Defragmenting:

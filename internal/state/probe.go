@@ -87,7 +87,7 @@ func (m *Machine) onProbed(l *link, e Probed) {
 			p.standing = Suspected
 		}
 		if e.Member != nil {
-			m.learn(l, e.Member.Facts)
+			m.learnStatus(l, *e.Member)
 		}
 		m.do(CountSuccess{Link: l.id})
 		m.answer(&p.requests, Passed)
