@@ -29,17 +29,22 @@ func freeAddress(t *testing.T) string {
 	return listener.Addr().String()
 }
 
-// startEtcd runs the server that OLD_ETCD names, with mutual TLS.
-func startEtcd(t *testing.T, name string, ca *testutil.CA) (address string, stop func()) {
+// startEtcd runs the server that OLD_ETCD names, with mutual TLS. It founds a
+// cluster, or joins the one that has the members "name=peer URL".
+func startEtcd(t *testing.T, name, peer string, ca *testutil.CA, members ...string) (address string, stop func()) {
 	dir, pair := t.TempDir(), testutil.Must(ca.Server())
 	file := func(name string, data []byte) string {
 		testutil.NoError(t, os.WriteFile(filepath.Join(dir, name), data, 0o600))
 		return filepath.Join(dir, name)
 	}
-	address, peer := freeAddress(t), "http://"+freeAddress(t)
+	address, state := freeAddress(t), "new"
+	if len(members) > 0 {
+		state = "existing"
+	}
 	server := exec.Command(os.Getenv("OLD_ETCD"), "--name", name, "--data-dir", filepath.Join(dir, "data"),
 		"--listen-client-urls", "https://"+address, "--advertise-client-urls", "https://"+address,
-		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", name+"="+peer,
+		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer,
+		"--initial-cluster", strings.Join(append(members, name+"="+peer), ","), "--initial-cluster-state", state,
 		"--client-cert-auth", "--trusted-ca-file", file("ca.crt", ca.CertPEM),
 		"--cert-file", file("tls.crt", pair.CertPEM), "--key-file", file("tls.key", pair.KeyPEM))
 	if err := server.Start(); err != nil {
@@ -56,7 +61,7 @@ func startEtcd(t *testing.T, name string, ca *testutil.CA) (address string, stop
 func TestEtcd34ThroughATunnel(t *testing.T) {
 	ctx, c := t.Context(), testutil.NewTestCluster(t, testutil.ClusterOptions{})
 	node := c.Node(0)
-	address, stop := startEtcd(t, node.Name, c.Etcd.CA())
+	address, stop := startEtcd(t, node.Name, "http://"+freeAddress(t), c.Etcd.CA())
 	node.Kubelet.Route(node.Pod, testutil.EtcdPort, address)
 	pool := testutil.Must(etcdpool.New(etcdpool.Options{Credentials: kubeconfig.Secrets{Reader: testutil.NewSecretStore(c.Secrets()...)}}))
 	defer pool.Close()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -12,56 +13,120 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // defragmentLimit bounds a defragmentation whose caller has set no deadline.
 const defragmentLimit = 10 * time.Minute
 
+// invocation is one call, through all its attempts.
+type invocation struct {
+	*Client
+	node  string
+	unary etcdconn.Unary
+
+	number int           // of the attempt, not counting those that a member answered
+	left   time.Duration // of the EtcdTimeout
+	tried  []state.ID
+	last   error
+	// refusal is the latest passing answer, and refusals counts them.
+	refusal  error
+	refusals int
+}
+
 // invoke makes a call on a node's member, or on any voter, in as many attempts
 // as [state.EtcdAttempt] allows. They share the EtcdTimeout.
 func (c *Client) invoke(ctx context.Context, node string, u etcdconn.Unary) error {
-	var tried []state.ID
-	var last error
-	for number, limit := 1, c.EtcdTimeout; ; {
-		call, err := c.begin(ctx, node, tried)
-		if err != nil && len(tried) > 0 && ctx.Err() == nil {
-			return last // It says more than that no voter is left.
-		}
-		if err != nil {
-			return err
-		}
-		began := time.Now()
-		answer, err := attempt(ctx, call, u, limit)
-		if err == nil || ctx.Err() != nil {
-			return err
-		}
-		if node == state.AnyVoter {
-			reportRefusal(call, answer)
-		}
-		last, limit = err, limit-time.Since(began)
-
-		failure, failed := remoteerr.Find(err)
-		switch (state.EtcdAttempt{
-			Attempt: state.Attempt{
-				Number: number, Repeatable: etcdconn.Repeatable(u.Request), MaybeSent: !failed || failure.MaybeSent,
-				TimedOut: errors.Is(err, context.DeadlineExceeded), Superseded: call.Conn.Superseded(),
-			},
-			Answer: answer, AnyVoter: node == state.AnyVoter, OutOfTime: limit <= 0,
-		}).Next() {
-		case state.Repeat:
-			number++
-		case state.RepeatElsewhere:
-			tried = append(tried, call.ID)
-		default:
-			return err
-		}
+	i := invocation{Client: c, node: node, unary: u, number: 1, left: c.EtcdTimeout}
+	again, err := i.try(ctx)
+	for again && i.refusal == nil {
+		again, err = i.try(ctx)
 	}
+	if !again {
+		return err
+	}
+
+	// A member has answered, and the read is repeated for a better answer. If
+	// the time runs out over that, it is no fault of the connection's.
+	repeats, cancel := context.WithTimeout(ctx, i.left)
+	defer cancel()
+	for again {
+		again, err = i.try(repeats)
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		return i.refusal
+	}
+	return err
+}
+
+// try makes one attempt, and reports whether another is to follow.
+func (i *invocation) try(ctx context.Context) (again bool, err error) {
+	call, err := i.begin(ctx, i.node, i.tried)
+	if err != nil && len(i.tried) > 0 && ctx.Err() == nil {
+		return false, i.last // It says more than that no voter is left.
+	}
+	if err != nil {
+		return false, err
+	}
+	began := time.Now()
+	answer, err := i.attempt(ctx, call, i.unary, i.left)
+	if err == nil || ctx.Err() != nil {
+		return false, err
+	}
+	i.last, i.left = err, i.left-time.Since(began)
+	// One probe for a member that has no leader is enough, however often it is asked.
+	if i.node == state.AnyVoter && (i.refusals == 0 || answer != state.HasNoLeader || !call.Facts.Leaderless) {
+		reportRefusal(call, answer)
+	}
+	if answer.Passing() {
+		i.refusal = err
+		i.refusals++
+	}
+
+	tried := append(slices.Clip(i.tried), call.ID)
+	failure, failed := remoteerr.Find(err)
+	next := state.EtcdAttempt{
+		Attempt: state.Attempt{
+			Number: i.number, Repeatable: etcdconn.Repeatable(i.unary.Request), MaybeSent: !failed || failure.MaybeSent,
+			TimedOut: errors.Is(err, context.DeadlineExceeded), Superseded: call.Conn.Superseded(),
+		},
+		Answer: answer, Refusals: i.refusals, OutOfTime: i.left <= 0,
+		AnyVoter: i.node == state.AnyVoter, LastVoter: i.Snapshot().Choose(state.AnyVoter, tried) == nil,
+	}.Next()
+	switch {
+	case next == state.RepeatElsewhere:
+		i.tried = tried
+	case next == state.Repeat && answer.Passing():
+		i.tried = nil
+		return i.pause(ctx, state.RefusalPause(len(tried)))
+	case next == state.Repeat:
+		i.number++
+	default:
+		return false, err
+	}
+	return true, err
+}
+
+// pause waits before the next attempt, and reports whether there is time for one.
+func (i *invocation) pause(ctx context.Context, d time.Duration) (again bool, err error) {
+	if d < i.left {
+		task.Pause(ctx, d, nil)
+	}
+	i.left -= d
+	if errors.Is(ctx.Err(), context.Canceled) {
+		return false, ctx.Err()
+	}
+	return ctx.Err() == nil && i.left > 0, i.last
 }
 
 // attempt sends a request once. If it fails, answer says what the member said.
-func attempt(caller context.Context, call *cluster.Call, u etcdconn.Unary, limit time.Duration) (answer state.EtcdAnswer, err error) {
+func (c *Client) attempt(caller context.Context, call *cluster.Call, u etcdconn.Unary, limit time.Duration) (answer state.EtcdAnswer, err error) {
 	defer call.Release()
+	if _, ok := u.Request.(*pb.StatusRequest); ok && call.Facts.Listing != state.Listed && unlisted.Skipped(caller) {
+		call.Abandon()
+		return state.OtherAnswer, unlisted.Err
+	}
 	if _, ok := u.Request.(*pb.DefragmentRequest); ok {
 		call.Send(state.Defragmenting{Link: call.ID})
 		defer call.Send(state.Defragmenting{Link: call.ID, Ended: true})
@@ -76,7 +141,7 @@ func attempt(caller context.Context, call *cluster.Call, u etcdconn.Unary, limit
 	maybeSent, err := call.Conn.Etcd.Invoke(ctx, u)
 	if err == nil {
 		call.Answered()
-		reportReply(call, u)
+		c.reportReply(call, u)
 		return state.NoAnswer, nil
 	}
 	if answer := etcdconn.AnswerOf(err); answer != state.NoAnswer {
@@ -88,30 +153,4 @@ func attempt(caller context.Context, call *cluster.Call, u etcdconn.Unary, limit
 		cause = fmt.Errorf("no answer within %v: %w", limit.Round(time.Millisecond), cause)
 	}
 	return state.NoAnswer, call.Fail(caller, cause, maybeSent)
-}
-
-// reportReply tells the machine what a caller's reply shows about the members.
-func reportReply(call *cluster.Call, u etcdconn.Unary) {
-	switch r := u.Reply.(type) {
-	case *pb.StatusResponse:
-		if facts := etcdconn.FactsOf(r); facts != call.Facts || call.Standing == state.Overdue {
-			call.Send(state.MemberReported{ID: call.Use.Connection, Facts: facts})
-		}
-	case *pb.MemberRemoveResponse:
-		var remaining []uint64
-		for _, member := range r.GetMembers() {
-			remaining = append(remaining, member.GetID())
-		}
-		call.Send(state.MemberRemoved{Remaining: remaining})
-	case *pb.MemberPromoteResponse, *pb.MoveLeaderResponse:
-		call.Send(state.RolesChanged{})
-	}
-}
-
-// reportRefusal steers calls to any voter away from a member. It costs a probe,
-// so it is not done for a caller who has named the member and will ask it again.
-func reportRefusal(call *cluster.Call, answer state.EtcdAnswer) {
-	if answer == state.IsLearner || answer == state.HasNoLeader {
-		call.Send(state.MemberRefused{ID: call.Use.Connection, Answer: answer})
-	}
 }

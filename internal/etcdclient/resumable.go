@@ -89,7 +89,7 @@ func (c *Client) awaitLeader(ctx context.Context) {
 	defer cancel()
 	c.WaitUntil(ctx, func(s *cluster.Snapshot) bool {
 		best := s.Choose(state.AnyVoter, nil)
-		return best == nil || best.Facts.ID == 0 || best.Facts.Leader != 0
+		return best == nil || !best.Facts.Leaderless
 	})
 }
 
@@ -121,5 +121,5 @@ func (s *resumableStream) RecvMsg(message any) error {
 	if end.Resumes() {
 		return errResume
 	}
-	return err
+	return etcdconn.Current(err)
 }

@@ -83,7 +83,7 @@ func (s *boundedStream) RecvMsg(message any) error {
 	}
 	defer s.cancel()
 	if errors.Is(err, io.EOF) || etcdconn.AnswerOf(err) != state.NoAnswer {
-		return err
+		return etcdconn.Current(err)
 	}
 	cause := s.call.Conn.Etcd.Cause(s.caller, err)
 	if late {

@@ -14,7 +14,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
-	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
@@ -27,18 +26,25 @@ import (
 type Conn struct {
 	*socket
 	grpc     *grpc.ClientConn
+	endpoint state.Endpoint
 	revision atomic.Int64
+	// voter is set once the member has shown that it is no learner.
+	voter  atomic.Bool
+	behind atomic.Bool // See Behind.
 }
 
-// Open takes over a socket or a tunnel, and asks the member on it for its
-// status. ctx bounds only that. The status is nil if the member refuses to tell.
-func Open(ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, options []grpc.DialOption) (*Conn, *state.MemberStatus, error) {
+// Open takes over a socket or a tunnel, and probes the member on it. ctx bounds
+// only that. previous is the connection that this one follows, or nil. The
+// status is nil if the member's refusals tell nothing.
+func Open(
+	ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, options []grpc.DialOption, previous *Conn,
+) (*Conn, *state.MemberStatus, error) {
 	socket, err := handshake(ctx, raw, credentials)
 	if err != nil {
 		_ = raw.Close()
-		return nil, nil, AttributeToMember(fmt.Errorf("TLS handshake with etcd: %w", err))
+		return nil, nil, AttributeToMember(fmt.Errorf("TLS handshake with etcd: %w", err), credentials.Endpoint)
 	}
-	c := &Conn{socket: socket}
+	c := &Conn{socket: socket, endpoint: credentials.Endpoint}
 	c.grpc, err = grpc.NewClient("passthrough:///etcd", slices.Concat(
 		[]grpc.DialOption{
 			grpc.WithReadBufferSize(0), // TLS has one.
@@ -51,45 +57,12 @@ func Open(ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, 
 		_ = raw.Close()
 		return nil, nil, fmt.Errorf("unusable gRPC options: %w", err)
 	}
-	status, err := c.status(ctx)
+	status, err := c.greet(ctx, previous)
 	if err != nil {
 		c.Close()
-		return nil, nil, fmt.Errorf("asking etcd for its status: %w", err)
+		return nil, nil, fmt.Errorf("the first read from etcd: %w", err)
 	}
 	return c, status, nil
-}
-
-// status returns nil, and no error, if the member answers with a refusal.
-func (c *Conn) status(ctx context.Context) (*state.MemberStatus, error) {
-	reply, err := pb.NewMaintenanceClient(c.grpc).Status(ctx, &pb.StatusRequest{})
-	switch {
-	case err == nil:
-		c.Saw(reply)
-		return &state.MemberStatus{Facts: FactsOf(reply), Revision: reply.GetHeader().GetRevision()}, nil
-	case AnswerOf(err) != state.NoAnswer:
-		return nil, nil //nolint:nilnil // See above.
-	default:
-		return nil, c.Cause(ctx, err)
-	}
-}
-
-// Probe asks for the member's status, as Open does. That blocks while the
-// member defragments, so after slow it also sends a health check, whose answer
-// shows in LastRead.
-func (c *Conn) Probe(ctx context.Context, slow time.Duration) (*state.MemberStatus, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	checked := make(chan struct{})
-	check := time.AfterFunc(slow, func() {
-		defer close(checked)
-		_, _ = healthpb.NewHealthClient(c.grpc).Check(ctx, &healthpb.HealthCheckRequest{}) // Any bytes will do.
-	})
-	status, err := c.status(ctx)
-	cancel()
-	neverBegan := check.Stop()
-	if !neverBegan {
-		<-checked
-	}
-	return status, err
 }
 
 // Unary is one call that clientv3 makes. gRPC leaves its messages untyped.
@@ -140,7 +113,7 @@ func (c *Conn) Revision() int64 { return c.revision.Load() }
 // result holds no gRPC status, which clientv3 would replace or retry.
 func (c *Conn) Cause(ctx context.Context, err error) error {
 	if broke := c.failure(); broke != nil {
-		return AttributeToMember(broke)
+		return AttributeToMember(broke, c.endpoint)
 	}
 	if deadline, ok := ctx.Deadline(); ok && !time.Now().Before(deadline) {
 		return context.DeadlineExceeded

@@ -3,6 +3,7 @@ package etcdconn
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -22,13 +23,16 @@ import (
 func AnswerOf(err error) state.EtcdAnswer {
 	s, _ := status.FromError(err)
 	switch code, message := s.Code(), s.Message(); {
-	case errors.Is(err, rpctypes.ErrGRPCNotSupportedForLearner):
+	case message == rpctypes.ErrorDesc(rpctypes.ErrGRPCNotSupportedForLearner): // Its code is Unavailable before etcd 3.6.
 		return state.IsLearner
 	case errors.Is(err, rpctypes.ErrGRPCNoLeader):
 		return state.HasNoLeader
 	case errors.Is(err, rpctypes.ErrGRPCStopped):
 		return state.IsStopping
 	case strings.HasPrefix(message, "etcdserver:"):
+		if code == codes.Unavailable || code == codes.DeadlineExceeded || code == codes.Canceled {
+			return state.IsUnavailable
+		}
 		return state.OtherAnswer
 	case code == codes.Unavailable, code == codes.DeadlineExceeded, code == codes.Canceled, code == codes.Internal,
 		message == context.DeadlineExceeded.Error(), message == context.Canceled.Error():
@@ -38,18 +42,74 @@ func AnswerOf(err error) state.EtcdAnswer {
 	}
 }
 
-// FactsOf returns what a member says of itself in its status.
-func FactsOf(r *pb.StatusResponse) state.Facts {
-	header := r.GetHeader()
-	return state.Facts{ID: header.GetMemberId(), ClusterID: header.GetClusterId(), Leader: r.GetLeader(), Learner: r.GetIsLearner()}
+// Current returns a member's answer with the code that etcd gives it now.
+// clientv3 would open a stream again and again if an old learner refused it.
+func Current(answer error) error {
+	if AnswerOf(answer) == state.IsLearner {
+		return rpctypes.ErrGRPCNotSupportedForLearner
+	}
+	return answer
+}
+
+// FactsOf returns what a reply says of the member that gave it, if it tells
+// whether the member votes and has a leader.
+func FactsOf(u Unary) (facts state.Facts, tells bool) {
+	var header *pb.ResponseHeader
+	switch r := u.Reply.(type) {
+	case *pb.StatusResponse:
+		header, facts = r.GetHeader(), state.Facts{Leader: r.GetLeader(), Leaderless: r.GetLeader() == 0, Learner: r.GetIsLearner()}
+	case *pb.PutResponse: // Only a voter that has a leader serves this and the rest.
+		header = r.GetHeader()
+	case *pb.DeleteRangeResponse:
+		header = r.GetHeader()
+	case *pb.TxnResponse:
+		if !Repeatable(u.Request) {
+			header = r.GetHeader()
+		}
+	case *pb.RangeResponse:
+		if request, _ := u.Request.(*pb.RangeRequest); !request.GetSerializable() {
+			header = r.GetHeader()
+		}
+	}
+	facts.ID, facts.ClusterID, facts.Term = header.GetMemberId(), header.GetClusterId(), header.GetRaftTerm()
+	return facts, header != nil
+}
+
+// ListOf returns the member list in a reply, if it has one.
+func ListOf(u Unary) (list state.MembersListed, tells bool) {
+	reply, ok := u.Reply.(interface {
+		GetHeader() *pb.ResponseHeader
+		GetMembers() []*pb.Member
+	})
+	if !ok || len(reply.GetMembers()) == 0 {
+		return list, false
+	}
+	list.ClusterID, list.Confirmed = reply.GetHeader().GetClusterId(), true // A change has passed a quorum.
+	switch r := u.Request.(type) {
+	case *pb.MemberListRequest:
+		list.Confirmed = r.GetLinearizable()
+	case *pb.MemberRemoveRequest:
+		list.Removed = r.GetID()
+	}
+	for _, m := range reply.GetMembers() {
+		if m.GetIsLearner() {
+			list.Learners = append(list.Learners, m.GetID())
+		} else {
+			list.Voters = append(list.Voters, m.GetID())
+		}
+	}
+	return list, true
 }
 
 // AttributeToMember returns a failure on the way to a member as a connection
 // error. What goes wrong behind a working API server concerns the member alone.
-func AttributeToMember(cause error) error {
+func AttributeToMember(cause error, to state.Endpoint) error {
 	failure := state.Scope{Target: remoteerr.Etcd}.Wrap(cause)
-	switch {
-	case errors.Is(cause, portforward.ErrRefused):
+	switch refused := errors.Is(cause, portforward.ErrRefused); {
+	case refused && to.Proxied:
+		failure.Target, failure.Reason = remoteerr.Etcd, remoteerr.TunnelFailed
+		failure.Err = fmt.Errorf("the pod %s refuses, and is taken for a proxy, so etcd may be running: %w", to.Pod, failure.Err)
+	case refused:
 		failure.Target, failure.Reason = remoteerr.Etcd, remoteerr.Refused
 	case failure.Reason == remoteerr.TunnelFailed:
 		failure.Target = remoteerr.Etcd

@@ -13,7 +13,11 @@ func TestWhatFollowsAFailedEtcdCall(t *testing.T) {
 		{"a learner that was named", attempt{Attempt: sentRead, Answer: state.IsLearner}, state.GiveUp},
 		{"a read found no leader", attempt{Attempt: sentRead, Answer: state.HasNoLeader, AnyVoter: true}, state.RepeatElsewhere},
 		{"the same with no time left", attempt{Attempt: sentRead, Answer: state.HasNoLeader, AnyVoter: true, OutOfTime: true}, state.GiveUp},
-		{"a named member is stopping", attempt{Attempt: sentRead, Answer: state.IsStopping}, state.GiveUp},
+		{"the same on the last voter", attempt{Attempt: sentRead, Answer: state.HasNoLeader, AnyVoter: true, LastVoter: true}, state.Repeat},
+		{"the same for the 100th time", attempt{Attempt: sentRead, Answer: state.HasNoLeader, AnyVoter: true, LastVoter: true, Refusals: 100}, state.RepeatElsewhere},
+		{"a named member is stopping", attempt{Attempt: sentRead, Answer: state.IsStopping}, state.Repeat},
+		{"a named member's leader has changed", attempt{Attempt: sentRead, Answer: state.IsUnavailable, Refusals: 99}, state.Repeat},
+		{"the same for the 100th time", attempt{Attempt: sentRead, Answer: state.IsUnavailable, Refusals: 100}, state.GiveUp},
 		{"any other answer", attempt{Attempt: sentRead, Answer: state.OtherAnswer, AnyVoter: true}, state.GiveUp},
 		{"a change that was not sent", attempt{Attempt: unsent, AnyVoter: true}, state.RepeatElsewhere},
 		{"a read with no answer", attempt{Attempt: sentRead, AnyVoter: true}, state.RepeatElsewhere},
@@ -34,7 +38,7 @@ func TestNoCircumstanceRepeatsAChangeThatMayHaveBeenApplied(t *testing.T) {
 				t.Errorf("%+v is repeated", a)
 			}
 		}
-		for _, answer := range []state.EtcdAnswer{state.NoAnswer, state.HasNoLeader, state.IsStopping, state.OtherAnswer} {
+		for _, answer := range []state.EtcdAnswer{state.NoAnswer, state.HasNoLeader, state.IsStopping, state.IsUnavailable, state.OtherAnswer} {
 			if a := (state.EtcdAttempt{Attempt: attempt, Answer: answer, AnyVoter: bit(2), OutOfTime: bit(3)}); a.Next() != state.GiveUp {
 				t.Errorf("%+v is repeated", a)
 			}

@@ -3,6 +3,10 @@ package state
 import "slices"
 
 // This file keeps what is known of each etcd member.
+//
+// The pool never asks a member for its status, because etcd 3.5 to 3.7 panic on
+// that between a member's removal and its exit. Dials and probes show whether a
+// member has a leader. Who that is shows only in a status that a caller asks for.
 
 // member is the part of a link that only an etcd member has.
 type member struct {
@@ -11,30 +15,107 @@ type member struct {
 	// heardSince is the latest ID from before this member first reported in the
 	// current history, or 0 if it has not. Only then does it have a vote, and a
 	// revision to compare with.
-	heardSince       ID
+	heardSince ID
+	// awaitedRevision was seen on this link before it led to another member,
+	// which has not reached it yet. It is 0 if there is no such revision.
+	awaitedRevision  int64
 	defragmentations int
 }
 
 func (m *member) heard() bool { return m.heardSince != 0 }
 
-// Facts are what a member last said of itself. The zero value means nothing yet.
+// Facts are what is known of a member. The zero value means nothing yet.
 type Facts struct {
-	ID, ClusterID, Leader uint64
-	Learner               bool
+	// ID and ClusterID are 0 if the member has only refused, and Term too.
+	ID, ClusterID, Term uint64
+	// Leader is whom it follows in that term, or 0 if that is not known.
+	Leader uint64
+	// Leaderless is set if it has said that it has no leader.
+	Leaderless bool
+	Learner    bool
+	Listing    Listing
+}
+
+// Listing is what etcd's member lists say of a member.
+type Listing int
+
+const (
+	// Listed means that no list speaks against it.
+	Listed Listing = iota
+	// Unlisted means that the latest confirmed list lacks it.
+	Unlisted
+	// Removed means that its removal was seen. A list that still has it was on
+	// its way at the time, and changes nothing.
+	Removed
+)
+
+// With returns the facts after a member's answer, which may leave some out.
+func (f Facts) With(said Facts) Facts {
+	if said.ID == 0 {
+		said.ID, said.ClusterID, said.Term = f.ID, f.ClusterID, f.Term
+	}
+	if said.ID != f.ID || said.ClusterID != f.ClusterID {
+		return said
+	}
+	if said.Leader == 0 && !said.Leaderless && said.Term == f.Term {
+		said.Leader = f.Leader // A term has one leader.
+	}
+	said.Listing = max(said.Listing, f.Listing)
+	return said
+}
+
+// after returns the facts after a member list.
+func (f Facts) after(list MembersListed) Facts {
+	if f.ID == 0 || f.ClusterID != list.ClusterID {
+		return f
+	}
+	// A voter never becomes a learner, so even an old list proves a promotion.
+	voter := slices.Contains(list.Voters, f.ID)
+	f.Learner = f.Learner && !voter
+	switch {
+	case f.ID == list.Removed:
+		f.Listing = Removed
+	case !list.Confirmed, f.Listing == Removed:
+	case voter, slices.Contains(list.Learners, f.ID):
+		f.Listing = Listed
+	default:
+		f.Listing = Unlisted
+	}
+	return f
+}
+
+// IsNews reports whether a member list changes what is known of any member.
+func (v *View) IsNews(list MembersListed) bool {
+	for i := range v.Members {
+		if facts := v.Members[i].Facts; facts.after(list) != facts {
+			return true
+		}
+	}
+	return false
 }
 
 // MemberStatus is a member's answer to a dial or a probe.
 type MemberStatus struct {
 	Facts
+	// Revision is 0 if the member has not told it.
 	Revision int64
+	// Confirmed is set if the member first caught up with a quorum, so that
+	// Revision is that of the whole cluster.
+	Confirmed bool
 }
 
 // learn records what a member says of itself.
-func (m *Machine) learn(l *link, facts Facts) {
-	if !l.member.heard() || facts.ID != l.member.facts.ID {
+func (m *Machine) learn(l *link, said Facts) {
+	if said.ID != 0 && (!l.member.heard() || said.ID != l.member.facts.ID) {
 		l.member.heardSince = m.lastID
 	}
-	l.member.facts = facts
+	l.member.facts = l.member.facts.With(said)
+}
+
+// learnStatus records the answer to a dial or a probe.
+func (m *Machine) learnStatus(l *link, status MemberStatus) {
+	m.checkAwaitedRevision(l, status)
+	m.learn(l, status.Facts)
 }
 
 func (m *Machine) onMemberReported(l *link, e MemberReported) {
@@ -50,21 +131,16 @@ func (m *Machine) onMemberRefused(l *link, e MemberRefused) {
 	case IsLearner:
 		l.member.facts.Learner = true
 	case HasNoLeader:
-		l.member.facts.Leader = 0
+		l.member.facts.Leader, l.member.facts.Leaderless = 0, true
 	default:
 		return
 	}
 	l.phase.(*serving).probes.suspect(nobody)
 }
 
-// onMemberRemoved steers calls away from the member that is leaving. It asks
-// for no probe: etcd 3.5 to 3.7 panic on a status request between a member's
-// removal and its exit. A routine probe can still fall in that window.
-func (m *Machine) onMemberRemoved(e MemberRemoved) {
+func (m *Machine) onMembersListed(e MembersListed) {
 	for _, l := range m.etcd.members {
-		if !slices.Contains(e.Remaining, l.member.facts.ID) {
-			l.member.facts.Leader = 0
-		}
+		l.member.facts = l.member.facts.after(e)
 	}
 }
 

@@ -13,14 +13,20 @@ var memberSentences = []sentence{
 		s.send(state.MemberRefused{ID: s.dial(w[1]).ID, Answer: answers[w[2]]})
 	}),
 	says(`c(\d+) tells a caller its status(.*)`, func(s *story, w []string) {
-		s.send(state.MemberReported{ID: s.dial(w[1]).ID, Facts: s.memberStatus(s.dial(w[1]), w[2]).Facts})
+		facts := s.memberStatus(s.dial(w[1]), w[2]).Facts
+		facts.Leader = s.number(detail(w[2], "leader", "a"))
+		s.send(state.MemberReported{ID: s.dial(w[1]).ID, Facts: facts})
 	}),
-	says(`a caller removes all members but (.+)`, func(s *story, w []string) {
-		var remaining []uint64
-		for node := range strings.FieldsSeq(w[1]) {
-			remaining = append(remaining, s.number(node))
+	says(`a caller removes (\w+), which leaves (.+)`, func(s *story, w []string) {
+		s.send(state.MembersListed{ClusterID: 1, Voters: s.memberIDs(w[2]), Confirmed: true, Removed: s.number(w[1])})
+	}),
+	says(`a caller gets (a confirmed list|a member's list|another cluster's list) of the voters (.+)`, func(s *story, w []string) {
+		list := state.MembersListed{ClusterID: 1, Voters: s.memberIDs(w[2]), Confirmed: w[1] != "a member's list"}
+		if w[1] == "another cluster's list" {
+			list.ClusterID = 2
 		}
-		s.send(state.MemberRemoved{Remaining: remaining})
+		s.note("news: %v", s.view.IsNews(list))
+		s.send(list)
 	}),
 	says(`a caller moves the leader`, func(s *story, _ []string) { s.send(state.RolesChanged{}) }),
 	says(`a caller (begins|ceases) to defragment (\w+)`, func(s *story, w []string) {
@@ -28,7 +34,14 @@ var memberSentences = []sentence{
 	}),
 }
 
-// memberStatus is by default that of a voter in the cluster 1, which a leads.
+func (s *story) memberIDs(nodes string) (ids []uint64) {
+	for node := range strings.FieldsSeq(nodes) {
+		ids = append(ids, s.number(node))
+	}
+	return ids
+}
+
+// memberStatus is by default that of a voter in the cluster 1 that has a leader.
 // Its ID is its node's name, read as hex.
 func (s *story) memberStatus(dial state.Dial, details string) *state.MemberStatus {
 	if strings.Contains(details, "refusal") {
@@ -37,9 +50,9 @@ func (s *story) memberStatus(dial state.Dial, details string) *state.MemberStatu
 	node := dial.Credentials.(state.EtcdCredentials).Endpoint.Node
 	return &state.MemberStatus{
 		Facts: state.Facts{
-			ID: s.number(detail(details, "ID", node)), ClusterID: s.number(detail(details, "cluster", "1")),
-			Leader: s.number(detail(details, "leader", "a")), Learner: strings.Contains(details, "learner"),
+			ID: s.number(detail(details, "ID", node)), ClusterID: s.number(detail(details, "cluster", "1")), Term: s.number(detail(details, "term", "2")),
+			Leaderless: strings.Contains(details, "no leader"), Learner: strings.Contains(details, "learner"),
 		},
-		Revision: int64(s.number(detail(details, "revision", "100"))),
+		Revision: int64(s.number(detail(details, "revision", "100"))), Confirmed: strings.Contains(details, "confirmed"),
 	}
 }

@@ -6,25 +6,27 @@ import "slices"
 
 func (v *View) bestVoter(tried []ID) *LinkView {
 	var best *LinkView
+	leader, most := v.leader(), 0
 	for i := range v.Members {
 		l := &v.Members[i]
 		if !l.Serving() || l.Facts.Learner || v.isStray(l) || slices.Contains(tried, l.ID) {
 			continue
 		}
-		if best == nil || l.merit() > best.merit() {
-			best = l
+		if merit := v.merit(l, leader); best == nil || merit > most {
+			best, most = l, merit
 		}
 	}
 	return best
 }
 
 // merit ranks voters. Each quality outweighs all those after it.
-func (l *LinkView) merit() (merit int) {
+func (v *View) merit(l *LinkView, leader uint64) (merit int) {
 	for _, has := range [...]bool{
-		l.Standing != Overdue && !l.Defragmenting,
-		l.Facts.Leader != 0,
+		l.Facts.Listing == Listed,
+		l.Standing != Overdue && !v.defragments(l),
+		!l.Facts.Leaderless,
 		l.Standing == Responsive,
-		l.Facts.Leader == l.Facts.ID, // The leader saves a hop.
+		leader != 0 && l.Facts.ID == leader, // The leader saves a hop.
 	} {
 		merit *= 2
 		if has {
@@ -32,6 +34,41 @@ func (l *LinkView) merit() (merit int) {
 		}
 	}
 	return merit
+}
+
+// leader returns the leader of the latest term, or 0 if no member has named it.
+func (v *View) leader() (leader uint64) {
+	var term uint64
+	for i := range v.Members {
+		switch l := &v.Members[i]; {
+		case !l.Serving(), l.Facts.Leaderless, v.isStray(l):
+		case l.Facts.Term > term, l.Facts.Term == term && leader == 0:
+			term, leader = l.Facts.Term, l.Facts.Leader
+		}
+	}
+	return leader
+}
+
+// defragments reports whether a link's member is being defragmented, through
+// this link or another.
+func (v *View) defragments(l *LinkView) bool {
+	for i := range v.Members {
+		if other := &v.Members[i]; other.Defragmenting && (other == l || l.Facts.ID != 0 && other.Facts.ID == l.Facts.ID) {
+			return true
+		}
+	}
+	return false
+}
+
+// linkTo returns a link on which a member has reported its ID, one that serves
+// if there are several, or nil.
+func (v *View) linkTo(id uint64) (found *LinkView) {
+	for i := range v.Members {
+		if l := &v.Members[i]; l.Facts.ID == id && (found == nil || !found.Serving() && l.Serving()) {
+			found = l
+		}
+	}
+	return found
 }
 
 // isStray reports whether a member belongs to another etcd cluster than ours.
@@ -42,5 +79,5 @@ func (v *View) isStray(l *LinkView) bool {
 // HasLeader reports whether a serving voter last said that it had a leader.
 func (v *View) HasLeader() bool {
 	best := v.bestVoter(nil)
-	return best != nil && best.Facts.Leader != 0
+	return best != nil && !best.Facts.Leaderless
 }

@@ -1,0 +1,155 @@
+package etcdconn
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/status"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+)
+
+// This file has the calls of dials and probes. Status is not among them: etcd
+// 3.5 to 3.7 panic on it between a member's removal and its exit.
+
+// probeKey need not exist. It is the key that etcd's own health check reads.
+const probeKey = "health"
+
+// Probe makes one serializable read. That blocks while the member defragments,
+// so after slow it also sends a health check, whose answer shows in LastRead.
+// The status is nil if the member's refusals tell nothing.
+func (c *Conn) Probe(ctx context.Context, slow time.Duration) (*state.MemberStatus, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	checked := make(chan struct{})
+	check := time.AfterFunc(slow, func() {
+		defer close(checked)
+		_, _ = healthpb.NewHealthClient(c.grpc).Check(ctx, &healthpb.HealthCheckRequest{}) // Any bytes will do.
+	})
+	status, err := c.ask(ctx)
+	if status != nil {
+		c.confirm(ctx, status)
+	}
+	cancel()
+	neverBegan := check.Stop()
+	if !neverBegan {
+		<-checked
+	}
+	return status, err
+}
+
+// greet is the first exchange on a connection. It takes one round trip, unless
+// the member is behind what the previous connection, which may be nil, has seen.
+func (c *Conn) greet(ctx context.Context, previous *Conn) (*state.MemberStatus, error) {
+	var before int64
+	if previous != nil {
+		before = previous.Revision()
+		c.behind.Store(previous.behind.Load())
+	}
+	// A member with no leader refuses ask's read, and answers this one.
+	var header *pb.ResponseHeader
+	var beside sync.WaitGroup
+	beside.Go(func() { header, _ = c.read(ctx, true) }) // ask fails too if the connection does.
+	status, err := c.ask(ctx)
+	beside.Wait()
+	if c.Revision() < before {
+		c.behind.Store(true)
+	}
+	if status != nil {
+		describe(status, header)
+		c.confirm(ctx, status)
+	}
+	return status, err
+}
+
+// ask makes a serializable read that requires a leader. Until the member is
+// known to vote it also asks for the member list, which a learner refuses, and
+// which names the member to a user who may not read the key.
+func (c *Conn) ask(ctx context.Context) (*state.MemberStatus, error) {
+	var list *pb.MemberListResponse
+	var listErr error
+	var beside sync.WaitGroup
+	if !c.voter.Load() {
+		beside.Go(func() { list, listErr = pb.NewClusterClient(c.grpc).MemberList(ctx, &pb.MemberListRequest{}) })
+	}
+	header, readErr := c.read(clientv3.WithRequireLeader(ctx), true)
+	beside.Wait()
+
+	for _, err := range [...]error{readErr, listErr} {
+		if err != nil && AnswerOf(err) == state.NoAnswer {
+			return nil, c.Cause(ctx, err)
+		}
+	}
+	status := &state.MemberStatus{}
+	status.Leaderless = readErr != nil && AnswerOf(readErr) == state.HasNoLeader
+	status.Learner = listErr != nil && AnswerOf(listErr) == state.IsLearner
+	if !status.Leaderless && !gotThrough(readErr) || !status.Learner && !gotThrough(listErr) {
+		return nil, nil //nolint:nilnil // A refusal is an answer.
+	}
+	c.voter.Store(!status.Learner)
+	describe(status, list.GetHeader())
+	describe(status, header)
+	self := list.GetHeader().GetMemberId()
+	isSelf := func(m *pb.Member) bool { return m.GetID() == self }
+	if self != 0 && len(list.GetMembers()) > 0 && !slices.ContainsFunc(list.GetMembers(), isSelf) {
+		status.Listing = state.Removed
+	}
+	return status, nil
+}
+
+// confirm has a member that was behind catch up with a quorum, and puts the
+// revision that it then has into status. That tells a member that lags from a
+// cluster that was restored. It takes at most half of the time that is left, and
+// if it fails the next probe tries again.
+func (c *Conn) confirm(ctx context.Context, status *state.MemberStatus) {
+	if !c.behind.Load() {
+		return
+	}
+	if deadline, ok := ctx.Deadline(); ok {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/2)
+		defer cancel()
+	}
+	header, err := c.read(clientv3.WithRequireLeader(ctx), false)
+	caughtUp := gotThrough(err) // etcd checks permissions after it has caught up.
+	if header == nil && (caughtUp || status.Revision == 0) {
+		// An empty transaction needs no permission, and is served from the member's own copy.
+		reply, _ := pb.NewKVClient(c.grpc).Txn(ctx, &pb.TxnRequest{})
+		c.Saw(reply)
+		header = reply.GetHeader()
+	}
+	describe(status, header)
+	status.Confirmed = caughtUp && header != nil
+	c.behind.Store(!status.Confirmed)
+}
+
+// Behind reports whether the member began below the previous connection's
+// revision, and no quorum has confirmed its own since.
+func (c *Conn) Behind() bool { return c.behind.Load() }
+
+func (c *Conn) read(ctx context.Context, serializable bool) (*pb.ResponseHeader, error) {
+	reply, err := pb.NewKVClient(c.grpc).Range(ctx, &pb.RangeRequest{Key: []byte(probeKey), Serializable: serializable, CountOnly: true})
+	c.Saw(reply)
+	return reply.GetHeader(), err
+}
+
+// gotThrough reports whether a call was served, or was refused only by etcd's
+// own authentication. That comes after the checks for a learner and a leader.
+func gotThrough(err error) bool {
+	s := status.Convert(err)
+	return err == nil || s.Code() == codes.PermissionDenied || s.Code() == codes.Unauthenticated || s.Message() == rpctypes.ErrUserEmpty.Error()
+}
+
+// describe adds what a header, which may be nil, says to a status.
+func describe(status *state.MemberStatus, header *pb.ResponseHeader) {
+	if header != nil {
+		status.ID, status.ClusterID, status.Term = header.GetMemberId(), header.GetClusterId(), header.GetRaftTerm()
+		status.Revision = max(status.Revision, header.GetRevision())
+	}
+}
