@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -59,7 +60,9 @@ type pass struct {
 
 	// Only the goroutine that runs the pass uses the rest.
 	progress                    []progress // by node
-	answers, refusals           int
+	answered                    []uint64   // the members that have given their status
+	surplus                     int        // nodes that lead to one of those a second time, or to an unlisted member
+	refusals                    int
 	listed, led, confirmIsEnded bool
 }
 
@@ -139,7 +142,7 @@ func (p *pass) ask(ctx context.Context, i int, lagging bool) {
 		p.calls.Go(list)
 	}
 	began := time.Now()
-	n.status, n.statusErr = client.Status(ctx, n.name)
+	n.status, n.statusErr = client.Status(unlisted.Skip(ctx), n.name)
 	n.latency = time.Since(began)
 	p.done <- finished{statusCall, i}
 	if lagging {
@@ -173,9 +176,9 @@ func (p *pass) wait(grace time.Duration) {
 		switch {
 		case !awaited && !p.awaitsConfirmation():
 			return
-		case p.answers > len(p.nodes)/2, !awaited && p.listed:
+		case len(p.answered) > p.size()/2, !awaited && p.listed:
 			within(grace)
-		case p.answers > 0 || p.listed:
+		case len(p.answered) > 0 || p.listed:
 			within(minorityGraces * grace)
 		}
 	}
@@ -185,10 +188,13 @@ func (p *pass) note(call finished) {
 	switch call.kind {
 	case statusCall:
 		p.progress[call.node].statusIsEnded = true
-		if n := &p.nodes[call.node]; n.status != nil {
-			p.answers++
+		switch n := &p.nodes[call.node]; {
+		case n.leftOut(), n.status != nil && slices.Contains(p.answered, n.status.Header.GetMemberId()):
+			p.surplus++
+		case n.status != nil:
+			p.answered = append(p.answered, n.status.Header.GetMemberId())
 			p.led = p.led || n.status.Leader != 0
-		} else if refused(n.statusErr) {
+		case refused(n.statusErr):
 			p.refusals++
 		}
 	case listCall:
@@ -200,17 +206,20 @@ func (p *pass) note(call finished) {
 	}
 }
 
+// size is how many members the nodes may lead to.
+func (p *pass) size() int { return len(p.nodes) - p.surplus }
+
 // awaitsNodes leaves out the laggards, unless there is no report without them.
 func (p *pass) awaitsNodes() bool {
 	return slices.ContainsFunc(p.progress, func(n progress) bool {
-		return (!n.statusIsEnded || !n.listIsEnded) && (n.missed.IsZero() || !p.listed || p.answers == 0)
+		return (!n.statusIsEnded || !n.listIsEnded) && (n.missed.IsZero() || !p.listed || len(p.answered) == 0)
 	})
 }
 
 // awaitsConfirmation gives up on the linearizable list if no quorum is likely,
 // since etcd takes seconds to say so.
 func (p *pass) awaitsConfirmation() bool {
-	return !p.confirmIsEnded && (!p.listed || p.led && 2*p.refusals < len(p.nodes))
+	return !p.confirmIsEnded && (!p.listed || p.led && 2*p.refusals < p.size())
 }
 
 // markLate gives the nodes that were cut off their cause, and returns them.

@@ -7,11 +7,13 @@ import (
 	"slices"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -19,6 +21,10 @@ import (
 // connections that takes one round trip and writes nothing to etcd's log. It
 // takes a second one, which does write, only to list alarms that a status has
 // hinted at.
+//
+// A member that the newest list known to the pool lacks is not asked for its
+// status, which would make it panic if it has been removed and is still running.
+// If the new list has it after all, the members are asked once more.
 //
 // Once a majority has answered, Inspect waits for the others for the grace
 // period (see [WithGrace]), and with only a minority for three times that. A
@@ -36,6 +42,9 @@ func (a *Admin) Inspect(ctx context.Context, key types.NamespacedName) (Report, 
 	}
 	began := time.Now()
 	f := a.gather(ctx, key, nodes)
+	if f.leftOutAMember() && ctx.Err() == nil {
+		f = a.gather(ctx, key, nodes)
+	}
 	if node := f.alarmSource(); node != "" {
 		f.alarms, f.alarmsErr = a.listAlarms(ctx, key, node, time.Since(began)+minorityGraces*a.grace)
 	}
@@ -82,6 +91,16 @@ type nodeFindings struct {
 // in reports whether the node answered as a member of a cluster.
 func (n *nodeFindings) in(cluster uint64) bool {
 	return n.status != nil && n.status.Header.GetClusterId() == cluster
+}
+
+// leftOut reports whether the node's member was not asked, because a list lacked it.
+func (n *nodeFindings) leftOut() bool { return errors.Is(n.statusErr, unlisted.Err) }
+
+// leftOutAMember reports whether the confirmed list has a member that was left out.
+func (f *findings) leftOutAMember() bool {
+	return f.confirmed != nil && slices.ContainsFunc(f.confirmed.Members, func(m *pb.Member) bool {
+		return slices.ContainsFunc(f.nodes, func(n nodeFindings) bool { return n.leftOut() && n.id == m.GetID() })
+	})
 }
 
 // alarmed reports whether the node's status hints at an alarm. The wording of

@@ -28,6 +28,8 @@ type judgement struct {
 	Report
 	// on holds, for each of Members, its node or nil.
 	on []*nodeFindings
+	// leadsTo holds the member of each node that has one. Several may have the same.
+	leadsTo map[*nodeFindings]*Member
 }
 
 // judge turns findings into a report, and says whether they had a member list.
@@ -58,8 +60,8 @@ func judge(f *findings, named func(member, node string) bool) (Report, bool) {
 	return j.Report, true
 }
 
-// clusterID returns the ID that most nodes report in their status. A tie goes to
-// the cluster that the pool sends calls to, and then to the first node's. If no
+// clusterID returns the ID that most members report in their status. A tie goes
+// to the cluster that the pool sends calls to, and then to the first node's. If no
 // node has given its status, the ID comes from a member list.
 func (f *findings) clusterID() uint64 {
 	var served uint64
@@ -69,13 +71,18 @@ func (f *findings) clusterID() uint64 {
 	var reported []uint64
 	var listed uint64
 	for i := range f.nodes {
-		if n := &f.nodes[i]; n.status != nil {
+		if n := &f.nodes[i]; n.status != nil && !slices.ContainsFunc(f.nodes[:i], n.sameAnswerer) {
 			reported = append(reported, n.status.Header.GetClusterId())
 		} else if n.list != nil {
 			listed = cmp.Or(listed, n.list.Header.GetClusterId())
 		}
 	}
 	return cmp.Or(vote.Count(served, reported).Winner, listed)
+}
+
+// sameAnswerer reports whether one member has given the status of both nodes.
+func (n *nodeFindings) sameAnswerer(other nodeFindings) bool {
+	return n.id != 0 && n.id == other.id && other.in(n.status.Header.GetClusterId())
 }
 
 func (j *judgement) ours(list *clientv3.MemberListResponse) bool {
@@ -123,42 +130,6 @@ func (j *judgement) listMembers(list *clientv3.MemberListResponse) {
 		}
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID))
 	})
-}
-
-// place puts members on nodes: by the ID reported now, then by the ID reported
-// last, then by name.
-func (j *judgement) place(named func(member, node string) bool) {
-	j.on = make([]*nodeFindings, len(j.Members))
-	for i := range j.Members {
-		for k := range j.nodes {
-			if n := &j.nodes[k]; n.id == j.Members[i].ID && (j.on[i] == nil || !j.on[i].in(j.ClusterID) && n.in(j.ClusterID)) {
-				j.on[i] = n
-			}
-		}
-	}
-
-	// A node that answers for this cluster has said who is on it. One that
-	// answers for another is where its namesake ought to be.
-	type match struct {
-		member int
-		node   *nodeFindings
-	}
-	var matches []match
-	for i := range j.Members {
-		if j.on[i] != nil || j.Members[i].Name == "" {
-			continue
-		}
-		for k := range j.nodes {
-			if n := &j.nodes[k]; !n.in(j.ClusterID) && !slices.Contains(j.on, n) && named(j.Members[i].Name, n.name) {
-				matches = append(matches, match{i, n})
-			}
-		}
-	}
-	for _, m := range matches {
-		if !slices.ContainsFunc(matches, func(rival match) bool { return rival != m && (rival.member == m.member || rival.node == m.node) }) {
-			j.on[m.member] = m.node
-		}
-	}
 }
 
 // voters counts the voters whose node, which may be nil, passes a test.
@@ -276,8 +247,8 @@ func (j *judgement) findDisagreements(list *clientv3.MemberListResponse) {
 	for i := range j.nodes {
 		n := &j.nodes[i]
 		var id uint64
-		if at := slices.Index(j.on, n); at >= 0 {
-			id = j.Members[at].ID
+		if m := j.leadsTo[n]; m != nil {
+			id = m.ID
 		} else {
 			add(NodeWithoutMember, n.name, 0, fmt.Sprintf("no etcd member is known to be on node %s", n.name))
 		}

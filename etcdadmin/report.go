@@ -33,7 +33,7 @@ func (h Health) String() string {
 
 // Report is one cluster's etcd at one moment.
 type Report struct {
-	// ClusterID is the ID that most nodes reported.
+	// ClusterID is the ID that most members reported.
 	ClusterID uint64
 	// Leader is the ID of the majority's leader, or 0 if none is known.
 	Leader uint64
@@ -63,7 +63,8 @@ type Member struct {
 	ID uint64
 	// Name is empty until the member has started for the first time.
 	Name string
-	// Node is one of the pool's EtcdNodes, or empty if the member is on none.
+	// Node is one of the pool's EtcdNodes, or empty if the member is on none. If
+	// several lead to the member, it is one through which the member answered.
 	Node                 string
 	PeerURLs, ClientURLs []string
 	// Learner is false for a voter.
