@@ -73,7 +73,7 @@ func TestEtcdGoesToAWorkingVoter(t *testing.T) {
 				f := newFixture(t, members(3), impatient)
 				sick := f.leader() // the one that calls would go to
 				if when == "after connecting" {
-					f.allMembers()
+					f.showLeader()
 				}
 				fault(f.Node(sick))
 				f.leader()
@@ -101,7 +101,7 @@ func TestEtcdNamesEveryMemberWhenNoneWorks(t *testing.T) {
 func TestAnEtcdMutationIsSentAtMostOnce(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, members(3))
-	f.allMembers()
+	f.showLeader()
 	relay, admin := f.Node(f.leader()).Member.Relay, f.Etcd.Admin()
 	version := func() int64 {
 		for _, kv := range testutil.Must(admin.Get(t.Context(), "key")).Kvs {

@@ -17,27 +17,27 @@ import (
 
 func TestARefusalByANamedMemberSetsOffNoProbe(t *testing.T) {
 	t.Parallel()
-	var statuses atomic.Int32
+	var probes atomic.Int32
 	f := newFixture(t, members(1), func(o *etcdpool.Options) {
 		o.ProbeInterval, o.ProbeTimeout = time.Hour, time.Hour
 		o.EtcdDialOptions = []grpc.DialOption{grpc.WithChainUnaryInterceptor(
 			func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-				switch request.(type) {
-				case *pb.StatusRequest:
-					statuses.Add(1)
-				case *pb.RangeRequest:
+				switch read, isRead := request.(*pb.RangeRequest); {
+				case read.GetSerializable():
+					probes.Add(1)
+				case isRead:
 					return rpctypes.ErrGRPCNoLeader
 				}
 				return invoke(ctx, method, request, reply, conn, options...)
 			})}
 	})
 	member := f.allMembers()[0]
-	before := statuses.Load()
-	for range 20 {
+	before := probes.Load()
+	for range 2 { // Each read is refused many times.
 		wantEqual(t, "the member's answer comes through", errors.Is(errOf(member.Get(t.Context(), "key")), rpctypes.ErrNoLeader), true)
 		testutil.Must(member.Put(t.Context(), "key", "value"))
 	}
-	wantEqual(t, "status requests", statuses.Load()-before, 0)
+	wantEqual(t, "probes", probes.Load()-before, 0)
 }
 
 func TestAWatchThatCannotOpenBacksOff(t *testing.T) {

@@ -66,7 +66,7 @@ func TestEtcdWatchesLeasesAndLocksSurvive(t *testing.T) {
 			t.Parallel()
 			const ttl = 9 // seconds; renewed every three
 			f := newFixture(t, members(3), impatient, func(o *etcdpool.Options) { o.ProbeInterval = time.Second })
-			f.allMembers()
+			f.showLeader()
 			etcd := f.etcd()
 			session := testutil.Must(concurrency.NewSession(etcd.Client(), concurrency.WithTTL(ttl)))
 			defer session.Orphan()
