@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/go-logr/logr"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -53,10 +54,9 @@ func enableEtcdAuth(t *testing.T, e *testutil.Etcd) {
 	ctx, admin := t.Context(), e.Admin()
 	testutil.Must(admin.RoleAdd(ctx, "root"))
 	testutil.Must(admin.RoleAdd(ctx, "one-key"))
-	const readWrite = 2
-	testutil.Must(admin.RoleGrantPermission(ctx, "one-key", "key", "", readWrite))
+	testutil.Must(admin.RoleGrantPermission(ctx, "one-key", "key", "", clientv3.PermissionType(clientv3.PermReadWrite)))
 	for user, role := range map[string]string{"root": "root", e.AdminUser(): "root", "operator": "one-key"} {
-		testutil.Must(admin.UserAdd(ctx, user, "password"))
+		testutil.Must(admin.UserAddWithOptions(ctx, user, "", &clientv3.UserAddOptions{NoPassword: true}))
 		testutil.Must(admin.UserGrantRole(ctx, user, role))
 	}
 	testutil.Must(admin.AuthEnable(ctx))
