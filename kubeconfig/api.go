@@ -72,6 +72,8 @@ func (a *API) SameButToken(other *API) bool {
 func (a *API) Origin() string { return a.origin }
 
 // Expiries lists those of the CA, client certificate and token that expire.
+// It leaves out a certificate that had expired and given way to a token or a
+// password when it was loaded.
 func (a *API) Expiries() []Expiry { return slices.Clone(a.expiries) }
 
 // String names the origin.

@@ -276,8 +276,14 @@ func TestAPIExpiries(t *testing.T) {
 			t.Error(diff)
 		}
 		time.Sleep(2 * time.Hour)
-		_, err := l.API(t.Context(), api)
-		wantFailure(t, err, remoteerr.APIServer, remoteerr.CredentialsInvalid, false, "expired at")
+		// The user is now the token's, so the pool must check the credentials anew.
+		next := must(l.API(t.Context(), api))
+		if diff := cmp.Diff([]kubeconfig.Expiry{want[0], want[2]}, next.Expiries()); diff != "" || next.SameButToken(api) {
+			t.Errorf("SameButToken = %t\n%s", next.SameButToken(api), diff)
+		}
+		if must(l.API(t.Context(), next)) != next {
+			t.Error("the credentials changed twice")
+		}
 	})
 }
 

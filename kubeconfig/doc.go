@@ -12,7 +12,8 @@
 // A kubeconfig cannot name a local file or an auth-provider. It cannot run a
 // program or turn off verification of the server unless the [Policy] allows it.
 // Only the context in use is checked, and nothing is taken from the others.
-// Values over 1 MiB and YAML that expands far beyond that are refused.
+// Values over 1 MiB are refused, and so is YAML that has too many items or
+// expands too far.
 //
 // # Input
 //
@@ -20,7 +21,10 @@
 // with or without a byte order mark, with any line ending. PEM blocks may be
 // indented, in any order, and have text around them. Keys may be PKCS #1,
 // PKCS #8 or SEC 1. A kubeconfig with one context needs no current-context.
-// What is ambiguous is refused, such as two kubeconfigs in one value or a
+//
+// What client-go can use gives the same identity and trust here, but for the
+// exceptions in docs/credentials.md. What is ambiguous is refused, such as two
+// kubeconfigs in one value, two different servers for the cluster in use, or a
 // bundle with one damaged certificate.
 //
 // # Errors

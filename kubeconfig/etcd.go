@@ -44,7 +44,8 @@ func (e *Etcd) ClientCertificate() *tls.Certificate { return e.client() }
 // Origin says where the CA bundle and any supplied certificate were first read.
 func (e *Etcd) Origin() string { return e.origin }
 
-// Expiries lists when the CA and the client certificate expire.
+// Expiries lists when the CA and the client certificate expire. A supplied
+// certificate is listed twice: see [Expiry].
 func (e *Etcd) Expiries() []Expiry { return slices.Clone(e.expiries) }
 
 // RenewAt is the time from which [Loader.Etcd] mints a new certificate: two
@@ -77,9 +78,10 @@ func (l Loader) Etcd(ctx context.Context, previous *Etcd) (*Etcd, error) {
 	if err != nil {
 		return nil, err
 	}
-	if ld.bundle, ld.caExpiry, err = parseBundle(text); err != nil {
+	if ld.bundle, err = parseBundle(text); err != nil {
 		return nil, ld.invalid(l.Layout.EtcdCA, err)
 	}
+	ld.caExpiry = ld.bundle.notAfter
 	if l.Certificate.Signer != nil {
 		return ld.minted(ctx, nil)
 	}
@@ -105,7 +107,7 @@ func (l Loader) Etcd(ctx context.Context, previous *Etcd) (*Etcd, error) {
 type etcdLoad struct {
 	*load
 	previous *Etcd
-	bundle   []*x509.Certificate
+	bundle   bundle
 	caExpiry time.Time
 }
 
@@ -145,50 +147,47 @@ func (l *etcdLoad) supplied(ctx context.Context) (*Etcd, error) {
 	if text, err = l.read(ctx, keyItem); err != nil {
 		return nil, err
 	}
-	key, chain, err := l.pair(certItem, certs, keyItem, text)
+	key, err := parseClientKey(text, certs)
 	if err != nil {
-		return nil, err
+		return nil, l.invalid(keyItem, err)
 	}
-	content := l.digest("supplied", encodeCertificates(chain))
+	client, err := clientChainFor(key, certs, false)
+	if err != nil {
+		return nil, l.invalidPair(certItem, keyItem, err)
+	}
+	content := l.digest("supplied", encodeCertificates(client.certs))
 	if l.previous != nil && l.previous.content == content {
 		return l.previous, nil
 	}
-	etcd := l.build(content, chain, key)
+	etcd := l.build(content, client.certs, client.notAfter, key)
 	etcd.origin += ", with the client certificate from " + certItem.String()
+	etcd.expiries = append(etcd.expiries, Expiry{credentialEtcdSupplied, client.notAfter})
 	return etcd, nil
 }
 
-// pair parses a key and finds its chain among certs.
-func (l *etcdLoad) pair(certItem Item, certs []*x509.Certificate, keyItem Item, keyText string) (crypto.Signer, []*x509.Certificate, error) {
-	key, err := parseKey(keyText)
-	if err != nil {
-		return nil, nil, l.invalid(keyItem, err)
+// invalidPair reports why a key has no usable chain, at the item that is at fault.
+func (l *etcdLoad) invalidPair(certItem, keyItem Item, cause error) error {
+	if errors.Is(cause, errMismatch) {
+		return l.invalid(keyItem, fmt.Errorf("compared with %s: %w", certItem, cause))
 	}
-	chain, err := chainFor(key, certs)
-	if errors.Is(err, errMismatch) {
-		return nil, nil, l.invalid(keyItem, fmt.Errorf("compared with %s: %w", certItem, err))
-	}
-	if err != nil {
-		return nil, nil, l.invalid(certItem, err)
-	}
-	return key, chain, nil
+	return l.invalid(certItem, cause)
 }
 
 // digest identifies the bundle together with what decides the client certificate.
 func (l *etcdLoad) digest(client ...string) digest {
-	return sha256.Sum256(fmt.Appendf(nil, "%q %q", encodeCertificates(l.bundle), client))
+	return sha256.Sum256(fmt.Appendf(nil, "%q %q", encodeCertificates(l.bundle.trusted), client))
 }
 
-func (l *etcdLoad) build(content digest, chain []*x509.Certificate, key crypto.Signer) *Etcd {
+func (l *etcdLoad) build(content digest, chain []*x509.Certificate, notAfter time.Time, key crypto.Signer) *Etcd {
 	ders := make([]string, len(chain))
 	for i, cert := range chain {
 		ders[i] = string(cert.Raw)
 	}
 	return &Etcd{
 		origin:   l.Layout.EtcdCA.String(),
-		expiries: []Expiry{{credentialEtcdCA, l.caExpiry}, {credentialEtcdCertificate, chainExpiry(chain)}},
+		expiries: []Expiry{{credentialEtcdCA, l.caExpiry}, {credentialEtcdCertificate, notAfter}},
 		content:  content,
-		roots:    encodeCertificates(l.bundle),
+		roots:    encodeCertificates(l.bundle.trusted),
 		client: func() *tls.Certificate {
 			cert := &tls.Certificate{PrivateKey: key}
 			for _, der := range ders {

@@ -10,11 +10,14 @@ import (
 // Expiry says when one credential stops working.
 type Expiry struct {
 	// Credential is "api-ca", "api-client-certificate", "api-token", "etcd-ca"
-	// or "etcd-client-certificate", so it can serve as a metric label.
+	// or "etcd-client-certificate", so it can serve as a metric label. An etcd
+	// client certificate that was supplied, and so is not renewed, is listed once
+	// more as "etcd-supplied-certificate".
 	Credential string
-	// NotAfter is, for a client certificate, the first expiry in its chain, and
-	// for a token its exp claim. For a CA bundle it is the last expiry, or that
-	// of the CA that signs the minted certificate.
+	// NotAfter is, for a client certificate, the first expiry in its chain that
+	// was still to come when it was loaded, and for a token its exp claim. For a
+	// CA bundle it is the last expiry, or that of the CA that signs the minted
+	// certificate.
 	NotAfter time.Time
 }
 
@@ -23,7 +26,8 @@ const (
 	credentialAPICertificate  = "api-client-certificate" //nolint:gosec // A label.
 	credentialAPIToken        = "api-token"
 	credentialEtcdCA          = "etcd-ca"
-	credentialEtcdCertificate = "etcd-client-certificate" //nolint:gosec // A label.
+	credentialEtcdCertificate = "etcd-client-certificate"   //nolint:gosec // A label.
+	credentialEtcdSupplied    = "etcd-supplied-certificate" //nolint:gosec // A label.
 )
 
 // maxUnixTime is the end of the year 9999, past which a time cannot be marshalled.

@@ -116,9 +116,13 @@ type authority struct {
 }
 
 func (l *etcdLoad) authority(keyText string) (*authority, error) {
-	key, chain, err := l.pair(l.Layout.EtcdCA, l.bundle, l.Layout.EtcdCAKey, keyText)
+	key, err := parseCAKey(keyText)
 	if err != nil {
-		return nil, err
+		return nil, l.invalid(l.Layout.EtcdCAKey, err)
+	}
+	chain, err := chainFor(key, l.bundle.all)
+	if err != nil {
+		return nil, l.invalidPair(l.Layout.EtcdCA, l.Layout.EtcdCAKey, err)
 	}
 	ca := chain[0]
 	if ca.Version >= 3 && !ca.IsCA || ca.KeyUsage != 0 && ca.KeyUsage&x509.KeyUsageCertSign == 0 {
@@ -169,7 +173,7 @@ func (l *etcdLoad) minted(ctx context.Context, ca *authority) (*Etcd, error) {
 	} else if chain, err = ca.sign(o.template(now, key)); err != nil {
 		return nil, l.cannotMint(fmt.Errorf("%w; check the CA's key and the CertificateOptions", err))
 	}
-	etcd := l.build(content, chain, key)
+	etcd := l.build(content, chain, chainExpiry(chain), key)
 	etcd.fromCAKey = ca != nil
 	end := chain[0].NotAfter
 	if ca == nil {

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"crypto"
 	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -53,75 +55,140 @@ func parseCertificates(text string) ([]*x509.Certificate, error) {
 	if err != nil {
 		return nil, err
 	}
+	return certificatesIn(blocks)
+}
+
+// certificatesIn passes over a whole certificate that crypto/x509 does not
+// support, as client-go does. Bundles of public CAs have had such.
+func certificatesIn(blocks []*pem.Block) ([]*x509.Certificate, error) {
 	var certs []*x509.Certificate
+	whyNone := errors.New("it holds no CERTIFICATE block; check that the certificate and the key are not swapped")
 	for i, block := range blocks {
 		if block.Type != pemCertificate {
 			continue
 		}
 		cert, err := x509.ParseCertificate(block.Bytes)
-		if err != nil {
-			return nil, fmt.Errorf("PEM block %d is not a valid certificate (%w); replace or remove it", i+1, err)
-		}
-		if !slices.ContainsFunc(certs, cert.Equal) {
+		switch {
+		case err != nil:
+			whyNone = fmt.Errorf("PEM block %d is not a valid certificate (%w); replace or remove it", i+1, err)
+			if !isWholeCertificate(block.Bytes) {
+				return nil, whyNone
+			}
+		case !slices.ContainsFunc(certs, cert.Equal):
 			certs = append(certs, cert)
 		}
 	}
 	if len(certs) == 0 {
-		return nil, errors.New("it holds no CERTIFICATE block; check that the certificate and the key are not swapped")
+		return nil, whyNone
 	}
 	return certs, nil
 }
 
-// parseBundle returns CA certificates in an order that does not depend on the
-// input's, and the time until which at least one of them is valid.
-func parseBundle(text string) ([]*x509.Certificate, time.Time, error) {
-	certs, err := parseCertificates(text)
-	if err != nil {
-		return nil, time.Time{}, err
+// isWholeCertificate reports whether der has the outline of RFC 5280, section 4.1.
+func isWholeCertificate(der []byte) bool {
+	var outline struct {
+		Signed struct {
+			Version   int `asn1:"optional,explicit,tag:0"`
+			Serial    asn1.RawValue
+			Algorithm pkix.AlgorithmIdentifier
+			Issuer    []asn1.RawValue
+			Validity  struct{ NotBefore, NotAfter time.Time }
+			Subject   []asn1.RawValue
+			PublicKey struct {
+				Algorithm pkix.AlgorithmIdentifier
+				Key       asn1.BitString
+			}
+		}
+		Algorithm pkix.AlgorithmIdentifier
+		Signature asn1.BitString
 	}
-	slices.SortFunc(certs, func(a, b *x509.Certificate) int { return bytes.Compare(a.Raw, b.Raw) })
-	last := slices.MaxFunc(certs, byExpiry)
-	return certs, last.NotAfter, checkExpiry(last)
+	rest, err := asn1.Unmarshal(der, &outline)
+	return err == nil && len(rest) == 0
 }
 
-func byExpiry(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }
-
-// checkExpiry lets a certificate that is not valid yet pass: it will be, with
-// no change to the Secret, and the server's clock is the one that counts.
-func checkExpiry(cert *x509.Certificate) error {
-	if time.Now().After(cert.NotAfter) {
-		return fmt.Errorf("the certificate %q expired at %s; renew it", cert.Subject, cert.NotAfter.UTC().Format(time.RFC3339))
-	}
-	return nil
+// bundle is CA certificates, in an order that does not depend on the input's.
+type bundle struct {
+	all, trusted []*x509.Certificate
+	// notAfter is the time until which at least one that is trusted is valid.
+	notAfter time.Time
 }
 
-// parseKey returns the one private key in text.
-func parseKey(text string) (crypto.Signer, error) {
+func parseBundle(text string) (bundle, error) {
 	blocks, err := pemBlocks(text)
 	if err != nil {
-		return nil, err
+		return bundle{}, err
 	}
-	var found crypto.Signer
+	all, err := certificatesIn(blocks)
+	if err != nil {
+		return bundle{}, err
+	}
+	slices.SortFunc(all, byContent)
+	// client-go does not trust a block that has headers. They count here only in
+	// a bundle that would be of no use without them.
+	bare := map[string]bool{}
+	for _, block := range blocks {
+		if block.Type == pemCertificate && len(block.Headers) == 0 {
+			bare[string(block.Bytes)] = true
+		}
+	}
+	trusted := slices.DeleteFunc(slices.Clone(all), func(c *x509.Certificate) bool { return !bare[string(c.Raw)] })
+	if !slices.ContainsFunc(trusted, func(c *x509.Certificate) bool { return !hasExpired(c) }) {
+		trusted = all
+	}
+	last := slices.MaxFunc(trusted, byExpiry)
+	return bundle{all: all, trusted: trusted, notAfter: last.NotAfter}, checkExpiry(last)
+}
+
+var errSeveralKeys = errors.New("it holds several private keys; keep only the one in use")
+
+// parseCAKey returns the one private key in text.
+func parseCAKey(text string) (crypto.Signer, error) {
+	key, others, err := parseKeys(text)
+	if len(others) > 0 {
+		return nil, errSeveralKeys
+	}
+	return key, err
+}
+
+// parseClientKey returns the first private key in text, as client-go does,
+// unless another has a client's certificate in certs: that is two pairs joined.
+func parseClientKey(text string, certs []*x509.Certificate) (crypto.Signer, error) {
+	key, others, err := parseKeys(text)
+	for _, other := range others {
+		if slices.ContainsFunc(certs, func(c *x509.Certificate) bool { return !c.IsCA && samePublicKey(other, c.PublicKey) }) {
+			return nil, errSeveralKeys
+		}
+	}
+	return key, err
+}
+
+// parseKeys returns the first private key in text, and those that differ from it.
+func parseKeys(text string) (first crypto.Signer, others []crypto.Signer, err error) {
+	blocks, err := pemBlocks(text)
+	if err != nil {
+		return nil, nil, err
+	}
 	for _, block := range blocks {
 		if !strings.HasSuffix(block.Type, "PRIVATE KEY") {
 			continue
 		}
-		if strings.HasPrefix(block.Type, "ENCRYPTED") || strings.Contains(block.Headers["Proc-Type"], "ENCRYPTED") {
-			return nil, errors.New("the private key is encrypted; store it decrypted, as `openssl pkey` writes it")
-		}
 		key := parseKeyDER(block.Bytes)
-		if key == nil {
-			return nil, errors.New("the private key is damaged or of an unknown kind; store an RSA, ECDSA or Ed25519 key as PKCS #1, PKCS #8 or SEC 1")
+		encrypted := strings.HasPrefix(block.Type, "ENCRYPTED") || strings.Contains(block.Headers["Proc-Type"], "ENCRYPTED")
+		switch {
+		case key == nil && !encrypted:
+			return nil, nil, errors.New("the private key is damaged or of an unknown kind; store an RSA, ECDSA or Ed25519 key as PKCS #1, PKCS #8 or SEC 1")
+		case key == nil && first == nil:
+			return nil, nil, errors.New("the private key is encrypted; store it decrypted, as `openssl pkey` writes it")
+		case first == nil:
+			first = key
+		case key != nil && !samePublicKey(first, key.Public()):
+			others = append(others, key)
 		}
-		if found != nil && !samePublicKey(found, key.Public()) {
-			return nil, errors.New("it holds several private keys; keep only the one in use")
-		}
-		found = key
 	}
-	if found == nil {
-		return nil, errors.New("it holds no PRIVATE KEY block; check that the certificate and the key are not swapped")
+	if first == nil {
+		return nil, nil, errors.New("it holds no PRIVATE KEY block; check that the certificate and the key are not swapped")
 	}
-	return found, nil
+	return first, others, nil
 }
 
 // parseKeyDER ignores the block's label, which tools get wrong.
@@ -137,74 +204,6 @@ func parseKeyDER(der []byte) crypto.Signer {
 		return key
 	}
 	return nil
-}
-
-func samePublicKey(key crypto.Signer, public crypto.PublicKey) bool {
-	own, ok := key.Public().(interface{ Equal(crypto.PublicKey) bool })
-	return ok && own.Equal(public)
-}
-
-var errMismatch = errors.New("the private key matches no certificate; store the key and the certificate that belong together")
-
-// chainFor returns the certificate of key, followed by the intermediates above
-// it in certs. Of several certificates for one key it takes the best.
-func chainFor(key crypto.Signer, certs []*x509.Certificate) ([]*x509.Certificate, error) {
-	next := best(certs, func(c *x509.Certificate) bool { return samePublicKey(key, c.PublicKey) })
-	if next == nil {
-		return nil, errMismatch
-	}
-	var chain []*x509.Certificate
-	for next != nil && len(chain) < maxChain {
-		if err := checkExpiry(next); err != nil {
-			return nil, err
-		}
-		child := next
-		chain = append(chain, child)
-		if isRoot(child) {
-			break
-		}
-		next = best(certs, func(c *x509.Certificate) bool {
-			return !slices.Contains(chain, c) && issued(c, child) && !isRoot(c)
-		})
-	}
-	return chain, nil
-}
-
-// maxChain bounds the signature checks that a crafted bundle can cause.
-const maxChain = 10
-
-// best returns the matching certificate that lasts longest, preferring those
-// that are already valid, or nil.
-func best(certs []*x509.Certificate, match func(*x509.Certificate) bool) *x509.Certificate {
-	now := time.Now()
-	var all, valid []*x509.Certificate
-	for _, cert := range certs {
-		if match(cert) {
-			all = append(all, cert)
-			if !now.Before(cert.NotBefore) && !now.After(cert.NotAfter) {
-				valid = append(valid, cert)
-			}
-		}
-	}
-	switch {
-	case len(valid) > 0:
-		return slices.MaxFunc(valid, byExpiry)
-	case len(all) > 0:
-		return slices.MaxFunc(all, byExpiry)
-	default:
-		return nil
-	}
-}
-
-func issued(parent, child *x509.Certificate) bool {
-	return bytes.Equal(parent.RawSubject, child.RawIssuer) &&
-		parent.CheckSignature(child.SignatureAlgorithm, child.RawTBSCertificate, child.Signature) == nil
-}
-
-func isRoot(cert *x509.Certificate) bool { return issued(cert, cert) }
-
-func chainExpiry(chain []*x509.Certificate) time.Time {
-	return slices.MinFunc(chain, byExpiry).NotAfter
 }
 
 func encodeCertificates(certs []*x509.Certificate) string {

@@ -6,11 +6,11 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"maps"
 	"net/url"
 	"slices"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
@@ -24,6 +24,9 @@ type settings struct {
 	CA, Cert, Key                string
 	Token, Username, Password    string
 	Insecure, DisableCompression bool
+	// CertExpired makes the certificate's expiry a change of credentials: from
+	// then on the server goes by the token or the password.
+	CertExpired bool
 
 	Impersonate, ImpersonateUID string
 	ImpersonateGroups           []string            `json:",omitempty"`
@@ -36,11 +39,7 @@ type settings struct {
 }
 
 func parseSettings(text string, policy Policy) (*settings, error) {
-	config, err := parseKubeconfig(text)
-	if err != nil {
-		return nil, err
-	}
-	cluster, user, err := selectContext(config)
+	cluster, user, err := readContext(text)
 	if err != nil {
 		return nil, err
 	}
@@ -73,36 +72,6 @@ func parseSettings(text string, policy Policy) (*settings, error) {
 	return s, nil
 }
 
-func selectContext(config *clientcmdapi.Config) (*clientcmdapi.Cluster, *clientcmdapi.AuthInfo, error) {
-	names := slices.Sorted(maps.Keys(config.Contexts))
-	names = names[:min(len(names), 8)]
-	name := config.CurrentContext
-	switch {
-	case len(names) == 0:
-		return nil, nil, errors.New("it has no context; store a complete kubeconfig, with a cluster, a user and a context")
-	case name == "" && len(names) > 1:
-		return nil, nil, fmt.Errorf("it has several contexts and no current-context; set that to one of %.128q", names)
-	case name == "":
-		name = names[0]
-	}
-	context := config.Contexts[name]
-	if context == nil {
-		return nil, nil, fmt.Errorf("current-context %.128q is not defined; set it to one of %.128q", name, names)
-	}
-	cluster := config.Clusters[context.Cluster]
-	if cluster == nil {
-		return nil, nil, fmt.Errorf("context %.128q names the cluster %.128q, which is not defined; add it under clusters", name, context.Cluster)
-	}
-	user := config.AuthInfos[context.AuthInfo]
-	if user == nil {
-		if context.AuthInfo != "" {
-			return nil, nil, fmt.Errorf("context %.128q names the user %.128q, who is not defined; add it under users", name, context.AuthInfo)
-		}
-		user = &clientcmdapi.AuthInfo{}
-	}
-	return cluster, user, nil
-}
-
 func (s *settings) setAddress(cluster *clientcmdapi.Cluster) error {
 	raw := strings.TrimSpace(cluster.Server)
 	if raw == "" {
@@ -113,7 +82,7 @@ func (s *settings) setAddress(cluster *clientcmdapi.Cluster) error {
 	}
 	server := parseURL(raw, "https", "http")
 	if server == nil {
-		return errors.New("server is not a valid URL; write https://host:port, with an IPv6 address in brackets")
+		return errors.New("server is not a valid URL; write https://host:port, with an IPv6 address in brackets and an @ in the path as %40")
 	}
 	if server.User != nil {
 		return errors.New("server has a user name or password in it; move the credentials to the user's entry")
@@ -162,32 +131,35 @@ func (s *settings) setTrust(cluster *clientcmdapi.Cluster) error {
 	if s.Insecure {
 		return errors.New("it has both insecure-skip-tls-verify and certificate-authority-data; remove one")
 	}
-	bundle, notAfter, err := parseBundle(decodeText(cluster.CertificateAuthorityData))
+	bundle, err := parseBundle(decodeText(cluster.CertificateAuthorityData))
 	if err != nil {
 		return fieldError("certificate-authority-data", cluster.CertificateAuthorityData, err)
 	}
-	s.CA = encodeCertificates(bundle)
-	s.expiries = append(s.expiries, Expiry{credentialAPICA, notAfter})
+	s.CA = encodeCertificates(bundle.trusted)
+	s.expiries = append(s.expiries, Expiry{credentialAPICA, bundle.notAfter})
 	return nil
 }
 
 func (s *settings) setCertificate(user *clientcmdapi.AuthInfo) error {
 	hasCert, hasKey := len(user.ClientCertificateData) > 0, len(user.ClientKeyData) > 0
-	if hasCert != hasKey {
-		return errors.New("it has only one of client-certificate-data and client-key-data; give both")
-	}
-	if !hasCert {
+	// A server that rejects the certificate goes on to the Authorization header.
+	// A plugin gives none then: client-go does not run it beside a certificate.
+	hasHeader := strings.TrimSpace(user.Token) != "" || user.Username != ""
+	switch {
+	case !hasCert && (!hasKey || hasHeader || user.Exec != nil):
 		return nil
+	case hasCert != hasKey:
+		return errors.New("it has only one of client-certificate-data and client-key-data; give both")
 	}
 	certs, err := parseCertificates(decodeText(user.ClientCertificateData))
 	if err != nil {
 		return fieldError("client-certificate-data", user.ClientCertificateData, err)
 	}
-	key, err := parseKey(decodeText(user.ClientKeyData))
+	key, err := parseClientKey(decodeText(user.ClientKeyData), certs)
 	if err != nil {
 		return fieldError("client-key-data", user.ClientKeyData, err)
 	}
-	chain, err := chainFor(key, certs)
+	client, err := clientChainFor(key, certs, hasHeader)
 	if err != nil {
 		return fmt.Errorf("client-certificate-data and client-key-data: %w", err)
 	}
@@ -195,8 +167,11 @@ func (s *settings) setCertificate(user *clientcmdapi.AuthInfo) error {
 	if err != nil {
 		return fmt.Errorf("client-key-data: %w; use an RSA, ECDSA or Ed25519 key", err)
 	}
-	s.Cert, s.Key = encodeCertificates(chain), string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}))
-	s.expiries = append(s.expiries, Expiry{credentialAPICertificate, chainExpiry(chain)})
+	s.Cert, s.Key = encodeCertificates(client.certs), string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}))
+	s.CertExpired = client.expired
+	if !client.expired {
+		s.expiries = append(s.expiries, Expiry{credentialAPICertificate, client.notAfter})
+	}
 	return nil
 }
 
@@ -220,8 +195,8 @@ func (s *settings) setUser(cluster *clientcmdapi.Cluster, user *clientcmdapi.Aut
 	switch {
 	case s.Token == "REDACTED":
 		return fmt.Errorf("token: %w", errRedacted)
-	case strings.ContainsFunc(s.Token, func(r rune) bool { return r <= ' ' || r > '~' }):
-		return errors.New("token has a space, a line break or a character that is not ASCII; give the token alone, on one line")
+	case strings.ContainsFunc(s.Token, func(r rune) bool { return r == ' ' || r == unicode.ReplacementChar || !unicode.IsPrint(r) }):
+		return errors.New("token has a space, a line break or a character that cannot be printed; give the token alone, on one line")
 	case s.Token != "" && s.Username+s.Password != "":
 		return errors.New("the user has both a token and a username or password; remove one")
 	case s.Impersonate == "" && len(s.ImpersonateUID)+len(s.ImpersonateGroups)+len(s.ImpersonateExtra) > 0:

@@ -24,9 +24,15 @@ func decodeText(data []byte) string {
 	// These decoders do not fail: they put U+FFFD for what is malformed. The second
 	// is needed because BOMOverride does not check what follows a UTF-8 mark.
 	decoded, _, _ := transform.Bytes(transform.Chain(unicode.BOMOverride(unmarked.NewDecoder()), unicode.UTF8.NewDecoder()), data)
-	text := strings.TrimRight(lineCleaner.Replace(string(decoded)), " \t\n\x00\x1a")
-	if text == "" {
+	text := lineCleaner.Replace(string(decoded))
+	trimmed := strings.TrimRight(text, " \t\n\x00\x1a")
+	switch {
+	case trimmed == "":
 		return ""
+	case strings.ContainsAny(text[len(trimmed):], "\t\x00\x1a"):
+		return trimmed + "\n"
+	default:
+		// Final spaces and line ends may belong to a YAML block scalar.
+		return text
 	}
-	return text + "\n"
 }

@@ -14,12 +14,10 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 )
 
-// parseKubeconfig only parses: it opens no file. The parsers' errors quote
-// their input, credentials included, so their text is never passed on.
+// parseKubeconfig only parses: it opens no file. The text must have passed
+// checkYAML. The parsers' errors quote their input, credentials included, so
+// their text is never passed on.
 func parseKubeconfig(text string) (*clientcmdapi.Config, error) {
-	if err := checkYAML(text); err != nil {
-		return nil, err
-	}
 	config, err := clientcmd.Load([]byte(text))
 	if err == nil {
 		return config, nil
@@ -43,62 +41,38 @@ var (
 )
 
 // checkYAML refuses what clientcmd would expand without limit, or would read
-// only a part of.
-func checkYAML(text string) error {
+// only a part of. It keeps no node, so that one parser's tree is gone before
+// the other's is built.
+func checkYAML(text string) (conflicts, error) {
+	if estimateNodes(text) > maxNodes {
+		return nil, errTooComplex
+	}
+	var found conflicts
 	decoder := yaml.NewDecoder(strings.NewReader(text))
 	for first := true; ; first = false {
 		var doc yaml.Node
 		err := decoder.Decode(&doc)
 		switch {
 		case errors.Is(err, io.EOF):
-			return nil
+			return found, nil
 		case err != nil:
 			where := ""
 			if match := yamlLine.FindStringSubmatch(err.Error()); match != nil {
 				where = " near " + match[1]
 			}
-			return fmt.Errorf("it is not valid YAML or JSON%s; correct the syntax, with plain spaces (not tabs or non-breaking ones) and no Markdown code fence", where)
+			return nil, fmt.Errorf("it is not valid YAML or JSON%s; correct the syntax, with plain spaces (not tabs or non-breaking ones) and no Markdown code fence", where)
 		case len(doc.Content) == 0 || doc.Content[0].Tag == "!!null":
 			continue
 		case !first:
-			return errors.New("it holds several YAML documents; keep one kubeconfig, with nothing before it")
+			return nil, errors.New("it holds several YAML documents; keep one kubeconfig, with nothing before it")
 		case doc.Content[0].Kind != yaml.MappingNode:
-			return errNotKubeconfig
+			return nil, errNotKubeconfig
 		}
-		budget := maxExpanded
-		if err := checkNode(&doc, 0, &budget); err != nil {
-			return err
+		if err := new(expansion).add(&doc, 0); err != nil {
+			return nil, err
 		}
-	}
-}
-
-const (
-	maxExpanded = 2 * maxValue
-	maxDepth    = 64
-	nodeCost    = 16
-)
-
-// checkNode walks the tree as if aliases were expanded. The YAML library's own
-// guard counts nodes, and so misses many aliases of one long string.
-func checkNode(node *yaml.Node, depth int, budget *int) error {
-	*budget -= nodeCost + len(node.Value)
-	if *budget < 0 || depth > maxDepth {
-		return errors.New("the YAML expands too far or nests too deeply; store one cluster's kubeconfig, without aliases")
-	}
-	if node.Alias != nil {
-		return checkNode(node.Alias, depth+1, budget)
-	}
-	seen := map[string]bool{}
-	for i, child := range node.Content {
-		if node.Kind == yaml.MappingNode && i%2 == 0 && child.Tag != "!!merge" {
-			if seen[child.Value] {
-				return fmt.Errorf("line %d repeats a field, as when two kubeconfigs are joined; keep one of them", child.Line)
-			}
-			seen[child.Value] = true
-		}
-		if err := checkNode(child, depth+1, budget); err != nil {
-			return err
+		if found, err = findConflicts(doc.Content[0]); err != nil {
+			return nil, err
 		}
 	}
-	return nil
 }

@@ -1,0 +1,166 @@
+package kubeconfig
+
+import (
+	"bytes"
+	"crypto"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+)
+
+var errMismatch = errors.New("the private key matches no certificate; store the key and the certificate that belong together")
+
+// chainFor returns the certificate of key, followed by the intermediates above
+// it in certs, none of which has expired. Of several certificates for one key
+// it takes the best.
+func chainFor(key crypto.Signer, certs []*x509.Certificate) ([]*x509.Certificate, error) {
+	leaf := bestFor(key, certs)
+	if leaf == nil {
+		return nil, errMismatch
+	}
+	chain := pathFrom(leaf, certs)
+	for _, cert := range chain {
+		if err := checkExpiry(cert); err != nil {
+			return nil, err
+		}
+	}
+	return chain, nil
+}
+
+// clientChain is what is presented of a certificate file that a user supplied.
+type clientChain struct {
+	certs []*x509.Certificate
+	// expired is about the leaf. Unless it is set, notAfter is the next expiry
+	// on the best path.
+	expired  bool
+	notAfter time.Time
+}
+
+// clientChainFor chooses certificates that a server takes for the same user as
+// the whole file, which is what client-go sends. That user is the first
+// certificate's; another is chosen only where client-go would get nowhere.
+// spare says that the server has another credential to fall back on.
+//
+// An expired intermediate is no error, since the server may have its successor.
+func clientChainFor(key crypto.Signer, certs []*x509.Certificate, spare bool) (clientChain, error) {
+	leaf := certs[0]
+	if !samePublicKey(key, leaf.PublicKey) || !spare && !isCurrent(leaf) {
+		leaf = bestFor(key, certs)
+	}
+	if leaf == nil {
+		return clientChain{}, errMismatch
+	}
+	expiry := checkExpiry(leaf)
+	if expiry != nil && !spare {
+		return clientChain{}, expiry
+	}
+	path := pathFrom(leaf, certs)
+	chain := clientChain{certs: withOtherPaths(path, certs), expired: expiry != nil, notAfter: leaf.NotAfter}
+	for _, cert := range path {
+		if !hasExpired(cert) && cert.NotAfter.Before(chain.notAfter) {
+			chain.notAfter = cert.NotAfter
+		}
+	}
+	return chain, nil
+}
+
+// maxChain bounds the signature checks that a crafted bundle can cause.
+const maxChain = 10
+
+// pathFrom returns leaf and the best intermediates above it in certs.
+func pathFrom(leaf *x509.Certificate, certs []*x509.Certificate) []*x509.Certificate {
+	path := []*x509.Certificate{leaf}
+	for child := leaf; !isRoot(child) && len(path) < maxChain; {
+		child = best(certs, func(c *x509.Certificate) bool {
+			return !slices.Contains(path, c) && issued(c, child) && !isRoot(c)
+		})
+		if child == nil {
+			break
+		}
+		path = append(path, child)
+	}
+	return path
+}
+
+// withOtherPaths adds to path the intermediates that may lead to another root,
+// as a cross-signed one does: only the server knows which it trusts.
+func withOtherPaths(path, certs []*x509.Certificate) []*x509.Certificate {
+	bySubject := map[string][]*x509.Certificate{}
+	for _, cert := range slices.SortedFunc(slices.Values(certs), byContent) {
+		bySubject[string(cert.RawSubject)] = append(bySubject[string(cert.RawSubject)], cert)
+	}
+	all := slices.Clone(path)
+	for i := 0; i < len(all); i++ {
+		issuer := string(all[i].RawIssuer)
+		for _, cert := range bySubject[issuer] {
+			if !slices.Contains(path, cert) && !hasExpired(cert) && !isRoot(cert) {
+				all = append(all, cert)
+			}
+		}
+		delete(bySubject, issuer)
+	}
+	return all
+}
+
+func bestFor(key crypto.Signer, certs []*x509.Certificate) *x509.Certificate {
+	return best(certs, func(c *x509.Certificate) bool { return samePublicKey(key, c.PublicKey) })
+}
+
+// best returns the matching certificate that lasts longest, preferring those
+// that are already valid, or nil.
+func best(certs []*x509.Certificate, match func(*x509.Certificate) bool) *x509.Certificate {
+	var all, valid []*x509.Certificate
+	for _, cert := range certs {
+		if match(cert) {
+			all = append(all, cert)
+			if isCurrent(cert) {
+				valid = append(valid, cert)
+			}
+		}
+	}
+	switch {
+	case len(valid) > 0:
+		return slices.MaxFunc(valid, byExpiry)
+	case len(all) > 0:
+		return slices.MaxFunc(all, byExpiry)
+	default:
+		return nil
+	}
+}
+
+func samePublicKey(key crypto.Signer, public crypto.PublicKey) bool {
+	own, ok := key.Public().(interface{ Equal(crypto.PublicKey) bool })
+	return ok && own.Equal(public)
+}
+
+func issued(parent, child *x509.Certificate) bool {
+	return bytes.Equal(parent.RawSubject, child.RawIssuer) &&
+		parent.CheckSignature(child.SignatureAlgorithm, child.RawTBSCertificate, child.Signature) == nil
+}
+
+func isRoot(cert *x509.Certificate) bool { return issued(cert, cert) }
+
+func hasExpired(cert *x509.Certificate) bool { return time.Now().After(cert.NotAfter) }
+
+func isCurrent(cert *x509.Certificate) bool {
+	return !time.Now().Before(cert.NotBefore) && !hasExpired(cert)
+}
+
+// checkExpiry lets a certificate that is not valid yet pass: it will be, with
+// no change to the Secret, and the server's clock is the one that counts.
+func checkExpiry(cert *x509.Certificate) error {
+	if hasExpired(cert) {
+		return fmt.Errorf("the certificate %q expired at %s; renew it", cert.Subject, cert.NotAfter.UTC().Format(time.RFC3339))
+	}
+	return nil
+}
+
+func chainExpiry(chain []*x509.Certificate) time.Time {
+	return slices.MinFunc(chain, byExpiry).NotAfter
+}
+
+func byExpiry(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }
+
+func byContent(a, b *x509.Certificate) int { return bytes.Compare(a.Raw, b.Raw) }

@@ -1,0 +1,133 @@
+package kubeconfig
+
+import (
+	"errors"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+// Both YAML parsers build their whole tree before they return, at up to 200
+// bytes for each byte of input, and neither takes a limit. So the text is
+// measured before the first runs, and its tree before the second.
+const (
+	// maxNodes is a little over the estimate for the densest kubeconfig that
+	// fits in maxExpanded: 12,000 contexts with short names.
+	maxNodes = 160_000
+
+	maxExpanded = 2 * maxValue
+	nodeCost    = 16
+	maxDepth    = 64
+	maxRecords  = 40_000
+)
+
+var errTooComplex = errors.New("the YAML has too many items, expands too far or nests too deeply; store one cluster's kubeconfig, without aliases")
+
+// estimateNodes returns an upper bound on the nodes that parsing text makes, or
+// some number over maxNodes. Every node but the root is brought in by a
+// punctuation mark, so it counts those. It does not try to tell which are
+// quoted, and so cannot be misled.
+func estimateNodes(text string) int {
+	nodes, tags := 0, strings.Count(text, "!")
+	for line := range strings.Lines(text) {
+		if strings.Contains(line, "%TAG") {
+			// The directive's prefix is copied into every tag that uses it.
+			nodes += int(min(int64(len(line))*int64(tags)/32, maxNodes+1))
+		}
+		// A quote could end a string that began above, and U+0085, U+2028 and
+		// U+2029 end a comment.
+		if strings.HasPrefix(strings.TrimLeft(line, " "), "#") && !strings.ContainsAny(line, "\"'\u0085\u2028\u2029") {
+			line = "#"
+		}
+		nodes += estimateLine(line)
+		if nodes > maxNodes {
+			break
+		}
+	}
+	return nodes
+}
+
+func estimateLine(line string) int {
+	const pair = 2 // a key and its value
+	nodes := 0
+	paid := 0 // how much of the next colon's pair a { or a comma has counted
+	for i := range len(line) {
+		before, after := byteAt(line, i-1), byteAt(line, i+1)
+		switch line[i] {
+		case '{':
+			nodes, paid = nodes+pair, pair
+		case ',':
+			// In a list, "a: b" is a pair and a mapping around it.
+			nodes, paid = nodes+pair, 1
+		case '[':
+			nodes, paid = nodes+1, 0
+		case ']', '}':
+			paid = 0
+		case ':':
+			// A colon within a word, as in a URL or an ARN, separates nothing.
+			if !inWord(before) || !inWord(after) {
+				nodes, paid = nodes+pair-paid, 0
+			}
+		case '&', '*':
+			// Unless the word is an anchor's name, which any colon ends.
+			if inWord(after) {
+				nodes += pair
+			}
+		case '-':
+			if after <= ' ' || after > '~' {
+				nodes++
+			}
+		case '?':
+			nodes += pair
+		case '#':
+			// The parser keeps each comment, in more room than two nodes take.
+			if before != '#' {
+				nodes += 3
+			}
+		}
+	}
+	return nodes
+}
+
+func byteAt(s string, i int) byte {
+	if i < 0 || i >= len(s) {
+		return 0
+	}
+	return s[i]
+}
+
+func inWord(c byte) bool {
+	return 'a' <= c && c <= 'z' || 'A' <= c && c <= 'Z' || '0' <= c && c <= '9' || c == '-' || c == '_' || c == '/'
+}
+
+// expansion is the size of a tree with its aliases expanded. The YAML library's
+// own guard counts nodes, and so misses many aliases of one long string.
+type expansion struct {
+	bytes int
+	// records counts the mappings and the other items of lists, each of which
+	// clientcmd may turn into a map or a struct of some hundred bytes.
+	records int
+}
+
+// add walks the tree under node, and stops as soon as it is too large.
+func (e *expansion) add(node *yaml.Node, depth int) error {
+	e.bytes += nodeCost + len(node.Value)
+	if node.Kind == yaml.MappingNode {
+		e.records++
+	}
+	if e.bytes > maxExpanded || e.records > maxRecords || depth > maxDepth {
+		return errTooComplex
+	}
+	if node.Alias != nil {
+		return e.add(node.Alias, depth+1)
+	}
+	for _, child := range node.Content {
+		if node.Kind == yaml.SequenceNode && resolve(child).Kind != yaml.MappingNode {
+			e.records++
+		}
+		if err := e.add(child, depth+1); err != nil {
+			return err
+		}
+	}
+	return nil
+}
