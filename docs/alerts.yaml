@@ -1,4 +1,4 @@
-# Example Prometheus rules for the metrics in metrics.md.
+# Example Prometheus rules for the metrics in metrics.md. alerts_test.yaml tests them.
 groups:
   - name: etcdpool
     rules:
@@ -7,7 +7,17 @@ groups:
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: The API server of {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} cannot be reached.
+          summary: The API server of {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} is down.
+      # The state has no reason, so it is taken from the failures. The pool dials
+      # at least once in each Breaker.MaxBackoff, which the range must exceed.
+      - alert: RemoteClusterStorageUnavailable
+        expr: |
+          increase(etcdpool_failures_total{target="APIServer", reason="StorageUnavailable"}[5m]) > 0
+          and on (pool, cluster_namespace, cluster_name) etcdpool_connection_state{target="APIServer", state="Down"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The API server of {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} answers, and cannot reach its etcd. Check etcd's quorum.
       - alert: RemoteClusterDegraded
         expr: etcdpool_connection_state{state="Degraded"} == 1
         for: 15m
@@ -28,9 +38,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The Secrets of {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} do not match its servers.
-      # Tokens and minted etcd certificates are short-lived by design.
+      # Tokens and minted etcd certificates are short-lived by design. Nobody
+      # renews a supplied etcd certificate, so that has a label of its own.
       - alert: RemoteClusterCredentialExpiring
-        expr: etcdpool_credential_expiry_timestamp_seconds{credential=~"api-ca|api-client-certificate|etcd-ca"} - time() < 14 * 86400
+        expr: etcdpool_credential_expiry_timestamp_seconds{credential=~"api-ca|api-client-certificate|etcd-ca|etcd-supplied-certificate"} - time() < 14 * 86400
         for: 1h
         labels: {severity: warning}
         annotations:
