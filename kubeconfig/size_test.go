@@ -19,6 +19,9 @@ const mebibyte = 1 << 20
 // fill returns head, then item as often as fits in size, then tail. A %d in
 // item numbers the copies.
 func fill(size int, head, item, tail string) string {
+	if !strings.Contains(item, "%d") {
+		return head + strings.Repeat(item, (size-len(head)-len(tail))/len(item)) + tail
+	}
 	var b strings.Builder
 	b.WriteString(head)
 	for i := 0; ; i++ {
@@ -76,9 +79,14 @@ func TestHostileYAMLIsRefusedBeforeItIsParsed(t *testing.T) {
 	}
 }
 
-func TestManySmallRecordsAreRefusedBeforeClientGoReadsThem(t *testing.T) {
-	for _, item := range []string{"- ~\n", "- {}\n"} {
-		_, err := apiLoader("users:\n"+strings.Repeat(item, 45_000)).API(t.Context(), nil)
+func TestWhatWouldSwellIsRefusedBeforeClientGoReadsIt(t *testing.T) {
+	for _, text := range []string{
+		"users:\n" + strings.Repeat("- ~\n", 41_000),
+		"users:\n" + strings.Repeat("- {}\n", 41_000),
+		"a: &a " + strings.Repeat("<", 51_000) + "\nb: *a",
+		"a: &a !!binary " + strings.Repeat("/", 204_000) + "\nb: *a",
+	} {
+		_, err := apiLoader(text).API(t.Context(), nil)
 		wantFailure(t, err, remoteerr.APIServer, remoteerr.CredentialsInvalid, false, "too many items")
 	}
 }
@@ -123,38 +131,32 @@ func TestLargeKubeconfigsAreAccepted(t *testing.T) {
 	}
 }
 
-// BenchmarkLargeYAML gives the time and the peak memory of a load. Hostile YAML
-// costs most just under a limit, so each kind is tried at several sizes.
+// BenchmarkLargeYAML gives the time and the peak memory of a load.
 func BenchmarkLargeYAML(b *testing.B) {
-	run := func(name string, texts func(yield func(string))) {
+	run := func(name, text string) {
 		b.Run(name, func(b *testing.B) {
-			var peak uint64
-			var slowest time.Duration
+			l := apiLoader(text)
+			load := func() { _, _ = l.API(b.Context(), nil) }
 			for b.Loop() {
-				texts(func(text string) {
-					l := apiLoader(text)
-					load := func() { _, _ = l.API(b.Context(), nil) }
-					began := time.Now()
-					load()
-					slowest = max(slowest, time.Since(began))
-					peak = max(peak, peakOf(load))
-				})
+				load()
 			}
-			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(float64(slowest.Milliseconds()), "worst-ms")
-			b.ReportMetric(float64(peak)/mebibyte, "peak-MiB")
+			b.ReportMetric(float64(peakOf(load))/mebibyte, "peak-MiB")
 		})
 	}
 	for name, h := range hostile {
-		run("full/"+name, func(yield func(string)) { yield(fill(mebibyte, h[0], h[1], h[2])) })
-		run("padded/"+name, func(yield func(string)) {
-			for size := 64 << 10; size < mebibyte; size += size / 8 {
-				yield(fill(mebibyte, fill(size, h[0], h[1], h[2]), " ", ""))
-			}
-		})
+		run("hostile/"+name, fill(mebibyte, h[0], h[1], h[2]))
 	}
+	// Hostile YAML costs most at the size that just passes a limit.
+	for name, size := range map[string]int{
+		"pairs in a list": 213_000, "deep and wide": 219_000, "comments": 127_000, "only comments": 159_000,
+		"nested mappings": 194_000, "nameless users": 119_000, "named users": 525_000,
+	} {
+		h := hostile[name]
+		run("borderline/"+name, fill(mebibyte, fill(size, h[0], h[1], h[2]), " ", ""))
+	}
+	run("borderline/escapes", fill(mebibyte-100, "a: &a ", "<", "\nb: *a"))
 	for name, text := range largeKubeconfigs() {
-		run("accepted/"+name, func(yield func(string)) { yield(text) })
+		run("accepted/"+name, text)
 	}
 }
 

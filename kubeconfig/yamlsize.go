@@ -19,6 +19,7 @@ const (
 	nodeCost    = 16
 	maxDepth    = 64
 	maxRecords  = 40_000
+	maxEscapes  = 100_000
 )
 
 var errTooComplex = errors.New("the YAML has too many items, expands too far or nests too deeply; store one cluster's kubeconfig, without aliases")
@@ -107,6 +108,8 @@ type expansion struct {
 	// records counts the mappings and the other items of lists, each of which
 	// clientcmd may turn into a map or a struct of some hundred bytes.
 	records int
+	// escapes counts the characters that take six bytes in clientcmd's JSON.
+	escapes int
 }
 
 // add walks the tree under node, and stops as soon as it is too large.
@@ -115,7 +118,8 @@ func (e *expansion) add(node *yaml.Node, depth int) error {
 	if node.Kind == yaml.MappingNode {
 		e.records++
 	}
-	if e.bytes > maxExpanded || e.records > maxRecords || depth > maxDepth {
+	e.escapes += escapesIn(node)
+	if e.escapes > maxEscapes || e.bytes > maxExpanded || e.records > maxRecords || depth > maxDepth {
 		return errTooComplex
 	}
 	if node.Alias != nil {
@@ -130,4 +134,17 @@ func (e *expansion) add(node *yaml.Node, depth int) error {
 		}
 	}
 	return nil
+}
+
+func escapesIn(node *yaml.Node) int {
+	if node.Tag == "!!binary" {
+		return len(node.Value) / 4 // Decoded, many of its bytes may be such.
+	}
+	n := 0
+	for _, r := range node.Value {
+		if r == '<' || r == '>' || r == '&' || r < ' ' && r != '\n' && r != '\t' {
+			n++
+		}
+	}
+	return n
 }
