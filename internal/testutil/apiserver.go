@@ -27,6 +27,11 @@ type APIServerOptions struct {
 	// Store is the etcd to store objects in, reached past its relays. The caller
 	// closes it, after the API server. Default: a single member of the server's own.
 	Store *Etcd
+	// Member, if set, is the only member of Store that the server uses.
+	Member *Member
+	// Peer, if set, is a server of the same cluster, whose CAs and tokens this one
+	// shares. It must outlive this one.
+	Peer *APIServer
 	// DisableWatchCache serves lists and watches straight from etcd, so that
 	// Compact expires watches' positions.
 	DisableWatchCache bool
@@ -50,17 +55,18 @@ type APIServer struct {
 	// Its requests are not counted.
 	Client *kubernetes.Clientset
 
-	ownsStore bool
-	dir       string
-	binary    string
-	args      []string
-	port      *port
-	frontCA   *CA
-	admin     *rest.Config
-	transport *http.Transport
-	tokens    tokens
-	audit     auditLog
-	process   atomic.Pointer[process]
+	ownsStore  bool
+	dir        string
+	binary     string
+	args       []string
+	port       *port
+	frontCA    *CA
+	admin      *rest.Config
+	transport  *http.Transport
+	tokens     *tokens
+	ownsTokens bool
+	audit      auditLog
+	process    atomic.Pointer[process]
 }
 
 // NewAPIServer starts the kube-apiserver found in KUBEBUILDER_ASSETS or else on
@@ -84,18 +90,13 @@ func (s *APIServer) create(ctx context.Context, opts APIServerOptions) (err erro
 	if s.port, err = reservePort(); err != nil {
 		return err
 	}
-	for _, ca := range []**CA{&s.CA, &s.SecondCA, &s.frontCA} {
-		if *ca, err = NewCA(CertOptions{}); err != nil {
-			return err
-		}
+	if err := s.trust(opts.Peer); err != nil {
+		return err
 	}
 	if s.ownsStore {
 		if s.Store, err = NewEtcd(ctx, EtcdOptions{NodePrefix: "store"}); err != nil {
 			return err
 		}
-	}
-	if err := s.tokens.serve(s.CA); err != nil {
-		return err
 	}
 	if err := s.configure(opts); err != nil {
 		return fmt.Errorf("configure kube-apiserver: %w", err)
@@ -106,7 +107,26 @@ func (s *APIServer) create(ctx context.Context, opts APIServerOptions) (err erro
 	return s.Start(ctx)
 }
 
+// trust makes the server's CAs and tokens, or takes those of peer.
+func (s *APIServer) trust(peer *APIServer) (err error) {
+	if peer != nil {
+		s.CA, s.SecondCA, s.frontCA, s.tokens = peer.CA, peer.SecondCA, peer.frontCA, peer.tokens
+		return nil
+	}
+	for _, ca := range []**CA{&s.CA, &s.SecondCA, &s.frontCA} {
+		if *ca, err = NewCA(CertOptions{}); err != nil {
+			return err
+		}
+	}
+	s.tokens, s.ownsTokens = &tokens{}, true
+	return s.tokens.serve(s.CA)
+}
+
 func (s *APIServer) configure(opts APIServerOptions) error {
+	stores := s.Store.directURLs()
+	if opts.Member != nil {
+		stores = []string{opts.Member.directURL()}
+	}
 	f := files{dir: s.dir}
 	cert, key := f.issue("serving", s.CA, CertOptions{
 		CommonName: "kube-apiserver",
@@ -139,7 +159,7 @@ func (s *APIServer) configure(opts APIServerOptions) error {
 		"--service-account-issuer=https://kubernetes.default.svc",
 		"--service-account-key-file=" + accountKey,
 		"--service-account-signing-key-file=" + accountKey,
-		"--etcd-servers=" + strings.Join(s.Store.directURLs(), ","),
+		"--etcd-servers=" + strings.Join(stores, ","),
 		"--etcd-cafile=" + f.write("etcd-ca.crt", s.Store.CA().CertPEM),
 		"--etcd-certfile=" + etcdCert,
 		"--etcd-keyfile=" + etcdKey,
@@ -255,7 +275,7 @@ func (s *APIServer) Compact(ctx context.Context) error {
 // Close stops the server and deletes all that it owns. It may be called again.
 func (s *APIServer) Close() {
 	s.Stop()
-	if s.tokens.server != nil {
+	if s.ownsTokens && s.tokens.server != nil {
 		s.tokens.server.close()
 	}
 	if s.ownsStore && s.Store != nil {

@@ -33,6 +33,9 @@ type ClusterOptions struct {
 	// Front puts a [Front] of the cluster's own between its relays and the API
 	// server, for tests that revoke tokens or rotate the API server's CA.
 	Front bool
+	// Plane, if set, takes the place of APIServer and Etcd, and must outlive the
+	// cluster. The relays lead to its balancer.
+	Plane *ControlPlane
 }
 
 // A Cluster is one workload cluster as an operator sees it: an API server behind
@@ -50,12 +53,13 @@ type Cluster struct {
 	// so that API.Count can tell clusters apart.
 	User string
 	API  *APIServer
-	// Etcd is nil with NoEtcd. It is not where API stores its objects.
+	// Etcd is nil with NoEtcd. It is not where API stores its objects, but on a Plane.
 	Etcd *Etcd
 	// Front is nil unless it was asked for.
 	Front *Front
 
 	ownsAPI bool
+	plane   *ControlPlane
 	client  *KeyPair
 
 	mu     sync.Mutex
@@ -65,6 +69,9 @@ type Cluster struct {
 
 // NewCluster starts a cluster and waits until all of it serves.
 func NewCluster(ctx context.Context, opts ClusterOptions) (*Cluster, error) {
+	if opts.Plane != nil {
+		opts.APIServer = opts.Plane.Servers[0]
+	}
 	id := fmt.Sprintf("c%d", clustersCreated.Add(1))
 	c := &Cluster{
 		ID:      id,
@@ -72,6 +79,7 @@ func NewCluster(ctx context.Context, opts ClusterOptions) (*Cluster, error) {
 		User:    id + "-admin",
 		API:     opts.APIServer,
 		ownsAPI: opts.APIServer == nil,
+		plane:   opts.Plane,
 	}
 	if err := c.create(ctx, opts); err != nil {
 		return nil, errors.Join(fmt.Errorf("start cluster %s: %w", c.Key, err), c.Close())
@@ -97,7 +105,9 @@ func (c *Cluster) create(ctx context.Context, opts ClusterOptions) (err error) {
 		return err
 	}
 	opts.Etcd.NodePrefix = cmp.Or(opts.Etcd.NodePrefix, c.ID+"-cp")
-	if c.Etcd, err = NewEtcd(ctx, opts.Etcd); err != nil {
+	if c.plane != nil {
+		c.Etcd = c.plane.Etcd
+	} else if c.Etcd, err = NewEtcd(ctx, opts.Etcd); err != nil {
 		return err
 	}
 	for _, m := range c.Etcd.Members() {
@@ -128,6 +138,8 @@ func (c *Cluster) MoveEndpoint() (*Relay, error) {
 	target := c.API.Addr()
 	if c.Front != nil {
 		target = c.Front.Addr()
+	} else if c.plane != nil {
+		target = c.plane.Balancer.Addr()
 	}
 	relay, err := NewRelay(target)
 	if err != nil {
@@ -196,7 +208,7 @@ func (c *Cluster) Close() error {
 	for _, n := range c.Nodes() {
 		errs = append(errs, c.dropNode(ctx, n))
 	}
-	if c.Etcd != nil {
+	if c.Etcd != nil && c.plane == nil {
 		c.Etcd.Close()
 	}
 	if c.Front != nil {

@@ -16,6 +16,7 @@ const userHeader, groupHeader = "X-Remote-User", "X-Remote-Group"
 // A Front is an authenticating TLS proxy before an API server. It does what a
 // shared server cannot: serve under a CA of one test's choice, and reject a token
 // the moment that it is revoked. Watches and both tunnel protocols pass through.
+// With Intercept it stands in for a gateway such as Rancher's or Teleport's.
 // Of bearer tokens it knows only those from IssueToken and AcceptToken.
 type Front struct {
 	api       *APIServer
@@ -23,7 +24,12 @@ type Front struct {
 	transport *http.Transport
 	proxy     *httputil.ReverseProxy
 	trust     atomic.Pointer[frontTrust]
+	hook      atomic.Pointer[Hook]
+	http1     atomic.Bool
 }
+
+// A Hook answers a request to a front, or passes it on to next.
+type Hook func(w http.ResponseWriter, r *http.Request, next http.Handler)
 
 type frontTrust struct {
 	serving tls.Certificate
@@ -49,15 +55,36 @@ func (s *APIServer) NewFront(ca *CA) (*Front, error) {
 	if err := f.SetCAs(ca, ca, s.CA, s.SecondCA); err != nil {
 		return nil, err
 	}
-	f.server, err = serveHTTP(http.HandlerFunc(f.serve), &tls.Config{
-		ClientAuth:     tls.RequestClientCert,
-		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return &f.trust.Load().serving, nil },
-	})
+	f.Intercept(nil)
+	f.server, err = serveHTTP(
+		http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { (*f.hook.Load())(w, r, http.HandlerFunc(f.serve)) }),
+		&tls.Config{GetConfigForClient: f.handshake},
+	)
 	if err != nil {
 		return nil, err
 	}
 	return f, nil
 }
+
+func (f *Front) handshake(*tls.ClientHelloInfo) (*tls.Config, error) {
+	protocols := []string{"h2", "http/1.1"}
+	if f.http1.Load() {
+		protocols = protocols[1:]
+	}
+	return &tls.Config{ClientAuth: tls.RequestClientCert, Certificates: []tls.Certificate{f.trust.Load().serving}, NextProtos: protocols}, nil
+}
+
+// Intercept gives a hook each request from now on, before it is authenticated.
+// nil passes them all on.
+func (f *Front) Intercept(hook Hook) {
+	if hook == nil {
+		hook = func(w http.ResponseWriter, r *http.Request, next http.Handler) { next.ServeHTTP(w, r) }
+	}
+	f.hook.Store(&hook)
+}
+
+// SpeakOnlyHTTP1 turns HTTP/2 off for new connections.
+func (f *Front) SpeakOnlyHTTP1() { f.http1.Store(true) }
 
 // Addr returns the front's host and port, for a relay's target.
 func (f *Front) Addr() string { return f.server.port.addr() }

@@ -24,7 +24,7 @@ type Relay struct {
 	closed   bool
 
 	mu       sync.Mutex
-	target   string
+	target   func() string // called once for each connection, under mu
 	faults   faults
 	links    map[*link]struct{}
 	accepted int
@@ -44,7 +44,7 @@ func NewRelay(target string) (*Relay, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Relay{port: p, target: target, links: map[*link]struct{}{}, changed: make(chan struct{})}
+	r := &Relay{port: p, target: func() string { return target }, links: map[*link]struct{}{}, changed: make(chan struct{})}
 	r.admit(func() {})
 	return r, nil
 }
@@ -91,7 +91,7 @@ func (r *Relay) Throttle(bytesPerSecond int) { r.set(func() { r.faults.rate = by
 func (r *Relay) DropReplies() { r.set(func() { r.faults.dropReplies = true }) }
 
 // Retarget sends new connections to target. Existing ones stay where they are.
-func (r *Relay) Retarget(target string) { r.set(func() { r.target = target }) }
+func (r *Relay) Retarget(target string) { r.set(func() { r.target = func() string { return target } }) }
 
 // FreezeExisting holds back all data, and the news of a close, on the connections
 // that exist now. New connections work.
@@ -195,7 +195,7 @@ func (r *Relay) accept(listener net.Listener) {
 		l := &link{relay: r, client: client}
 		l.ctx, l.cancel = context.WithCancel(context.Background())
 		r.set(func() {
-			l.frozen, l.target, l.setup = r.faults.freezeNew, r.target, r.faults.setup
+			l.frozen, l.target, l.setup = r.faults.freezeNew, r.target(), r.faults.setup
 			r.links[l] = struct{}{}
 			r.accepted++
 		})

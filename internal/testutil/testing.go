@@ -54,7 +54,7 @@ func SharedAPIServer(t testing.TB) *APIServer {
 // server unless opts names another.
 func NewTestCluster(t testing.TB, opts ClusterOptions) *Cluster {
 	t.Helper()
-	if opts.APIServer == nil {
+	if opts.APIServer == nil && opts.Plane == nil {
 		opts.APIServer = SharedAPIServer(t)
 	}
 	c, err := NewCluster(t.Context(), opts)
@@ -72,6 +72,20 @@ func NewTestAPIServer(t testing.TB, opts APIServerOptions) *APIServer {
 	t.Helper()
 	s, err := NewAPIServer(t.Context(), opts)
 	return closeWith(t, s, err)
+}
+
+// NewTestControlPlane starts a stacked control plane that ends with the test.
+func NewTestControlPlane(t testing.TB, nodes int) *ControlPlane {
+	t.Helper()
+	p, err := NewControlPlane(t.Context(), nodes)
+	return closeWith(t, p, err)
+}
+
+// NewTestBalancer starts a balancer that ends with the test.
+func NewTestBalancer(t testing.TB, backends ...string) *Balancer {
+	t.Helper()
+	b, err := NewBalancer(backends...)
+	return closeWith(t, b, err)
 }
 
 // NewTestEtcd starts an etcd that ends with the test. It needs no API server.
