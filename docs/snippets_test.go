@@ -46,3 +46,11 @@ var _ = func(ctx context.Context, pool *etcdpool.Pool, key types.NamespacedName,
 	}
 	return err
 }
+
+var _ = func() etcdpool.Route {
+	route := etcdpool.PortForward{Fallback: &etcdpool.Direct{Endpoints: []etcdpool.Endpoint{
+		{Node: "cp-1", Address: "10.0.0.11:2379"},
+		{Node: "cp-2", Address: "10.0.0.12:2379"},
+	}}}
+	return route
+}

@@ -72,7 +72,7 @@ func (a *activeCluster) ReadProfile(ctx context.Context) (*cluster.Profile, erro
 		APIDial: profile.Dial,
 	}
 	if !profile.NoEtcd {
-		read.Route, read.DirectDial = profile.route().resolve()
+		profile.route().resolve(read)
 	}
 	return read, nil
 }

@@ -82,7 +82,8 @@ type Options struct {
 	// defragmentation has until its context's deadline, or else 10 min.
 	// Default: 15 s.
 	EtcdTimeout time.Duration
-	// ProbeInterval is how often a quiet connection is checked. Default: 10 s.
+	// ProbeInterval is how often the API connection, and a quiet connection to
+	// a member, is checked. Default: 10 s.
 	ProbeInterval time.Duration
 	// ProbeTimeout is how long a connection may be silent before it is given
 	// up. Raise it for links that stall. Default: 5 s.

@@ -13,15 +13,15 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
 // Route is the way to a cluster's etcd members: a [PortForward] or a [Direct].
 type Route interface {
 	validate() error
-	// resolve returns a valid route in the machine's terms, and its dialer, if any.
-	resolve() (state.Route, apiconn.DialFunc)
+	// resolve puts a valid route into the driver's terms.
+	resolve(into *cluster.Profile)
 }
 
 // PortForward reaches each member through the API server, at a pod on the
@@ -38,6 +38,12 @@ type PortForward struct {
 	// ServerName, if set, must be in each member's certificate. By default
 	// only its chain is verified: the API server has chosen the peer.
 	ServerName string
+	// Fallback, if set, leads to a member to which no tunnel opens. None opens
+	// while etcd has no quorum, so this is what lets a new pool inspect etcd and
+	// take a snapshot then. Give each endpoint the Node of its pod. One that
+	// matches no pod is used only while the API server is down or the pods
+	// cannot be listed. Default: none.
+	Fallback *Direct
 }
 
 func (p PortForward) withDefaults() PortForward {
@@ -58,11 +64,21 @@ func (p PortForward) validate() error {
 	if p.Port < 1 || p.Port > math.MaxUint16 {
 		return fmt.Errorf("invalid port %d", p.Port)
 	}
+	if p.Fallback != nil {
+		if err := p.Fallback.validate(); err != nil {
+			return fmt.Errorf("fallback: %w", err)
+		}
+	}
 	return nil
 }
 
-func (p PortForward) resolve() (state.Route, apiconn.DialFunc) {
-	return state.PodRoute(p.withDefaults()), nil
+func (p PortForward) resolve(into *cluster.Profile) {
+	p = p.withDefaults()
+	into.Route = state.PodRoute{Namespace: p.Namespace, Selector: p.Selector, Port: p.Port, ServerName: p.ServerName}
+	if p.Fallback != nil {
+		into.Fallback, _ = p.Fallback.endpoints() // It has been validated.
+		into.DirectDial = p.Fallback.Dial
+	}
 }
 
 // Direct reaches external or hosted etcd at its own addresses. It needs no
@@ -124,7 +140,7 @@ func hostOf(address string) (string, error) {
 	return host, nil
 }
 
-func (d Direct) resolve() (state.Route, apiconn.DialFunc) {
+func (d Direct) resolve(into *cluster.Profile) {
 	endpoints, _ := d.endpoints() // It has been validated.
-	return endpoints, d.Dial
+	into.Route, into.DirectDial = endpoints, d.Dial
 }

@@ -46,6 +46,8 @@ func unanswered(what string, err error) finding {
 		return uninspected("Could not inspect " + what)
 	case reason == remoteerr.NotReady:
 		return uninspected("The cluster is still being provisioned")
+	case reason == remoteerr.StorageUnavailable:
+		return finding{status: metav1.ConditionUnknown, reason: ReasonConnectionDown, message: fmt.Sprintf("The API server cannot reach its etcd (%s)", reason), outage: true}
 	case apiServerIsDown(err):
 		return finding{status: metav1.ConditionUnknown, reason: ReasonConnectionDown, message: fmt.Sprintf("Cannot reach the API server (%s)", reason), outage: true}
 	default:

@@ -129,6 +129,7 @@ func TestConditionsFollowTheReport(t *testing.T) {
 			in.Report.Disagreements = []etcdadmin.Disagreement{{Kind: etcdadmin.MemberListMismatch, Message: "lists"}}
 		}, stray, "lists"},
 		{"nothing at all", func(in *input, _ *member) { *in = input{Now: noon} }, "HealthUnknown:", "No member"},
+		{"its etcd lost", fail(unreached(remoteerr.APIServer, remoteerr.StorageUnavailable)), "ConnectionDown: ConnectionDown ConnectionDown ConnectionDown", "cannot reach its etcd"},
 		{"API server down", fail(aggregate(down(0))), "ConnectionDown: ConnectionDown ConnectionDown ConnectionDown", "Refused"},
 		{"etcd out of reach", fail(unreached(remoteerr.Etcd, remoteerr.Untrusted)), failed, "Untrusted"},
 		{"not ready", fail(unreached(remoteerr.APIServer, remoteerr.NotReady)), failed, "provisioned"},

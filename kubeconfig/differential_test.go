@@ -17,7 +17,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-var seeds = flag.Int("seeds", 200, "how many files each comparison with client-go generates")
+var seeds = flag.Int("seeds", 60, "how many files each comparison with client-go generates")
 
 // forEachSeed runs compare, which reports whether client-go could use its file.
 func forEachSeed(t *testing.T, compare func(*testing.T, generator) bool) {

@@ -42,11 +42,15 @@ const (
 	// Refused means that the host was reached and nothing listens. For etcd
 	// it also covers a tunnel whose far end says so.
 	Refused Reason = "Refused"
-	// Unreachable covers DNS failures, no route, a reset, a gateway's 502, 503
-	// or 504, and a cluster with no known etcd member.
+	// Unreachable covers DNS failures, no route, a reset, a balancer with no
+	// ready server, a gateway that has lost the cluster, and a cluster with no
+	// known etcd member.
 	Unreachable Reason = "Unreachable"
 	// Timeout means that no answer came in time.
 	Timeout Reason = "Timeout"
+	// StorageUnavailable means that the API server answers and cannot reach
+	// its etcd, and that no other server behind its address did better.
+	StorageUnavailable Reason = "StorageUnavailable"
 	// CacheNotSynced means that the cluster answers and an informer's first
 	// list is still arriving.
 	CacheNotSynced Reason = "CacheNotSynced"

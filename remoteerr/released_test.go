@@ -16,6 +16,7 @@ func TestReleasedReasonsStay(t *testing.T) {
 		"Refused":            remoteerr.Refused,
 		"Unreachable":        remoteerr.Unreachable,
 		"Timeout":            remoteerr.Timeout,
+		"StorageUnavailable": remoteerr.StorageUnavailable,
 		"CacheNotSynced":     remoteerr.CacheNotSynced,
 		"TunnelFailed":       remoteerr.TunnelFailed,
 		"NotReady":           remoteerr.NotReady,

@@ -123,13 +123,16 @@ func (e *examination) tls(ctx context.Context) (string, *finding) {
 	switch {
 	case failedWith(e.apiErr, remoteerr.Untrusted):
 		return "", broken(e.apiErr, "Put the API server's current CA in the kubeconfig, or set tls-server-name to a name in its certificate.")
-	case e.apiErr != nil && !failedWith(e.apiErr, remoteerr.Unauthorized):
+	case e.apiErr != nil && !failedWith(e.apiErr, remoteerr.Unauthorized, remoteerr.StorageUnavailable):
 		return "", broken(e.apiErr, "Something listens, and no API server answers: check the load balancer's backends and the kubeconfig's server.")
 	}
 	return "the API server's certificate is trusted", nil
 }
 
 func (e *examination) authentication(context.Context) (string, *finding) {
+	if failedWith(e.apiErr, remoteerr.StorageUnavailable) {
+		return "", broken(e.apiErr, "The API server needs its etcd for everything else, tunnels too. Check the etcd members on their nodes.")
+	}
 	if e.apiErr != nil {
 		return "", broken(e.apiErr, "Give the kubeconfig a token or a client certificate that this cluster has issued.")
 	}

@@ -171,6 +171,14 @@ func TestTheDoctorNamesTheFirstBrokenStep(t *testing.T) {
 		code  exitCode
 	}{
 		"nothing": {func(*site) {}, "ok quorum", exitHealthy},
+		"an API server with no etcd": {kubeconfig(func(s *site, k *testutil.Kubeconfig) {
+			front := testutil.Must(s.API.NewFront(s.API.CA))
+			s.t.Cleanup(front.Close)
+			front.Intercept(func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+				http.Error(w, "[-]etcd failed: reason withheld", http.StatusInternalServerError)
+			})
+			k.Server = front.URL()
+		}), "Check the etcd members", exitUnreachable},
 		"no Secret": {func(s *site) {
 			testutil.NoError(s.t, s.API.Client.CoreV1().Secrets(s.Key.Namespace).Delete(s.t.Context(), "prod-etcd", metav1.DeleteOptions{}))
 		}, "BROKEN Secret", exitUnreachable},

@@ -3,6 +3,7 @@ package apiclient
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -16,6 +17,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
+
+var errReplaced = errors.New("the connection was replaced")
 
 // attempt sends a request once, and reports the outcome to its call.
 type attempt struct {
@@ -37,10 +40,9 @@ type result struct {
 // send reads the response's body, unless it is a stream: client-go would log a
 // failure to read it, and lose its type.
 func (a attempt) send(req *http.Request) result {
+	caller := req.Context()
 	var maybeSent atomic.Bool
-	ctx, cancel := context.WithCancelCause(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{
-		// net/http asks for a second socket if it holds that the server cannot have
-		// acted: after a GOAWAY, or a stream reset with REFUSED_STREAM or PROTOCOL_ERROR.
+	ctx, cancel := context.WithCancelCause(httptrace.WithClientTrace(caller, &httptrace.ClientTrace{
 		GetConn: func(string) { maybeSent.Store(false) },
 		GotConn: func(httptrace.GotConnInfo) { maybeSent.Store(true) },
 	}))
@@ -49,26 +51,44 @@ func (a attempt) send(req *http.Request) result {
 		cancel(fmt.Errorf("no answer from %s within %v: %w", conn.Host(), timeout, context.DeadlineExceeded))
 	})
 	defer timer.Stop()
+	req = req.WithContext(ctx)
+	if a.kind == watchRequest {
+		// The next watch then takes a socket that probes have used. This one's
+		// server may lose its etcd unseen.
+		req.Close = conn.HTTP1()
+		// A gateway may hold the headers until the first event. If probes pass
+		// through the same socket, they tell whether it is alive.
+		if conn.OneSocket() {
+			timer.Stop()
+		}
+		defer context.AfterFunc(a.call.Conn.Serving(), func() { cancel(errReplaced) })()
+	}
 
-	resp, err := conn.Send(req.WithContext(ctx))
+	resp, err := conn.Send(req)
 	if err == nil && a.kind != plainRequest && resp.StatusCode == http.StatusOK {
 		a.call.Answered()
 		a.releaseWhenEnded(ctx, cancel)
-		resp.Body = &stream{body: resp.Body, caller: req.Context(), call: a.call, kind: a.kind, cancel: cancel}
+		resp.Body = &stream{body: resp.Body, caller: caller, call: a.call, kind: a.kind, cancel: cancel}
 		return result{response: resp}
 	}
 	defer a.call.Release()
 	defer cancel(nil)
 
+	var reply state.Reply
 	if err == nil {
-		err = buffer(resp)
+		reply, err = buffer(resp)
 	}
 	if err != nil && ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
 	switch {
 	case err == nil:
-		a.call.Answered()
+		if reply.Doubtful() {
+			a.call.Abandon()
+			a.call.RequestProbe()
+		} else {
+			a.call.Answered()
+		}
 		if req.Method != http.MethodGet && resp.StatusCode >= http.StatusInternalServerError {
 			resp.Header.Del("Retry-After") // client-go would send the mutation again.
 		}
@@ -76,9 +96,9 @@ func (a attempt) send(req *http.Request) result {
 	case remoteerr.Classify(err) == remoteerr.Unauthorized: // by a 401, or by TLS
 		a.call.Send(state.CredentialsRefused{Use: a.call.Use})
 		a.call.Abandon()
-		return result{err: a.call.Explain(req.Context(), err, false), unauthorized: resp}
+		return result{err: a.call.Explain(caller, err, false), unauthorized: resp}
 	default:
-		return result{err: a.call.Fail(req.Context(), err, maybeSent.Load())}
+		return result{err: a.call.Fail(caller, err, maybeSent.Load())}
 	}
 }
 
@@ -101,21 +121,23 @@ func (a attempt) releaseWhenEnded(ctx context.Context, cancel context.CancelCaus
 	})
 }
 
-// buffer moves a response's body into memory. It returns an error if the
-// response shows that the request did not get through to the API.
-func buffer(resp *http.Response) error {
+// buffer moves a response's body into memory, and describes it unless it is a
+// success. It returns an error if the response shows that the request did not
+// get through to the API.
+func buffer(resp *http.Response) (state.Reply, error) {
 	var body bytes.Buffer
 	body.Grow(int(min(max(resp.ContentLength, 0), 1<<20)) + bytes.MinRead)
 	_, err := body.ReadFrom(resp.Body)
 	_ = resp.Body.Close()
 	if err != nil {
-		return fmt.Errorf("reading the response: %w", err)
+		return state.Reply{}, fmt.Errorf("reading the response: %w", err)
 	}
 	if resp.StatusCode < http.StatusMultipleChoices {
 		resp.Body = io.NopCloser(&body)
-		return nil
+		return state.Reply{}, nil
 	}
 	refusal := kubehttp.Redact(resp.Request, body.Bytes())
 	resp.Body = io.NopCloser(bytes.NewReader(refusal))
-	return apiconn.Describe(resp, refusal).Failure()
+	reply := apiconn.Describe(resp, refusal)
+	return reply, reply.Failure()
 }

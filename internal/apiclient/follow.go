@@ -14,7 +14,6 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	toolscache "k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/pager"
-	"k8s.io/utils/ptr"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
@@ -55,6 +54,7 @@ type Follower struct {
 	history context.Context // to which version belongs
 	// checked is the connection on which version is known to make sense, or 0.
 	checked state.ID
+	watched time.Duration // in the latest round
 }
 
 // Follow runs f until ctx or the cluster ends.
@@ -66,12 +66,16 @@ func (c *Client) Follow(ctx context.Context, f Follower) {
 		if l == nil {
 			return
 		}
-		began, resumed := time.Now(), f.version != ""
+		resumed := f.version != ""
+		f.watched = 0
 		err := f.round(ctx, l)
-		plan := state.FollowRound{End: f.classify(ctx, l, err), Lasted: time.Since(began), Resumed: resumed, Failures: failures}.Next()
+		plan := state.FollowRound{End: f.classify(ctx, l, err), Lasted: f.watched, Resumed: resumed, Failures: failures}.Next()
 
 		if plan.Relist {
 			f.startOver()
+		}
+		if plan.Poll {
+			f.version = ""
 		}
 		if plan.Recheck {
 			f.checked = 0
@@ -95,6 +99,10 @@ func (f *Follower) classify(ctx context.Context, l *cluster.Link, err error) sta
 		return state.Interrupted
 	case err == nil:
 		return state.ServerEnded
+	case errors.Is(err, errWentSilent):
+		return state.WentSilent
+	case errors.Is(err, errUnwatchable):
+		return state.Unwatchable
 	case apierrors.IsResourceExpired(err), apierrors.IsGone(err):
 		return state.Expired
 	case errors.Is(err, remoteerr.ErrConnection):
@@ -120,12 +128,12 @@ func (f *Follower) round(ctx context.Context, l *cluster.Link) error {
 	defer cancel()
 	ctx, stop := task.Until(ctx, serving)
 	defer stop()
-	call := pin{link: l, timeout: f.client.APITimeout}.onto(ctx)
 
 	var backlog uint64 // the version up to which events may be waiting
 	if f.version != "" && f.checked != l.Use.Connection {
 		var err error
-		if backlog, err = f.liveVersion(call, l); err != nil {
+		backlog, err = f.liveVersion(pin{link: l, timeout: f.client.APITimeout}.onto(ctx), l)
+		if err != nil {
 			return err
 		}
 		if backlog < parseVersion(f.version) {
@@ -141,7 +149,7 @@ func (f *Follower) round(ctx context.Context, l *cluster.Link) error {
 			return err
 		}
 	}
-	return f.watch(call, l, backlog)
+	return f.watch(ctx, l, backlog)
 }
 
 // parseVersion returns 0 for a resourceVersion that is not a number.
@@ -188,65 +196,4 @@ func (f *Follower) list(ctx context.Context) error {
 		f.version, f.FirstFromMemory = version, false
 	}
 	return err
-}
-
-func (f *Follower) watch(ctx context.Context, l *cluster.Link, backlog uint64) error {
-	began := time.Now()
-	w, err := f.Source.WatchWithContext(ctx, metav1.ListOptions{
-		ResourceVersion:     f.version,
-		AllowWatchBookmarks: true,
-		TimeoutSeconds:      ptr.To(int64(task.Jitter(9 * time.Minute).Seconds())),
-	})
-	if err != nil {
-		return err
-	}
-	defer func() {
-		w.Stop()
-		for range w.ResultChan() { //nolint:revive // A filtered watch's goroutine blocks on an event that no one takes.
-		}
-	}()
-
-	// The server does not say when it has sent all that was missed. Take it to
-	// have done so on reaching the backlog's end, or on falling quiet.
-	lull := max(50*time.Millisecond, 2*time.Since(began))
-	quiet := time.NewTimer(lull)
-	defer quiet.Stop()
-	for caughtUp := false; ; {
-		if !caughtUp && parseVersion(f.version) >= backlog {
-			caughtUp = true
-			quiet.Stop()
-			f.Sink.Watching(l.Conn.Serving())
-		}
-		select {
-		case <-quiet.C:
-			backlog = 0
-		case event, open := <-w.ResultChan():
-			if !open {
-				return nil
-			}
-			if err := f.apply(event); err != nil {
-				return err
-			}
-			if !caughtUp {
-				quiet.Reset(lull)
-			}
-		}
-	}
-}
-
-func (f *Follower) apply(event watch.Event) error {
-	if event.Type == watch.Error {
-		// Resuming would only meet the same fault again.
-		f.startOver()
-		return apierrors.FromObject(event.Object)
-	}
-	version, err := meta.NewAccessor().ResourceVersion(event.Object)
-	if err != nil {
-		return err
-	}
-	if event.Type != watch.Bookmark {
-		f.Sink.Apply(event)
-	}
-	f.version = version
-	return nil
 }

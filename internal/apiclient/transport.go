@@ -121,7 +121,7 @@ func (p pin) onto(ctx context.Context) context.Context { return context.WithValu
 func (c *Client) sendPinned(req *http.Request, kind requestKind, p pin) (*http.Response, error) {
 	call := p.link.Begin()
 	if call == nil {
-		return nil, c.Scope.Errorf(remoteerr.Unreachable, "the connection was replaced")
+		return nil, c.Scope.Wrap(errReplaced)
 	}
 	result := attempt{call: call, kind: kind, timeout: p.timeout}.send(req)
 	return result.response, result.err

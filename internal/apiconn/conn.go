@@ -4,12 +4,14 @@ package apiconn
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
-	"net/url"
-	"strings"
+	"net/http/httptrace"
 	"sync/atomic"
+	"syscall"
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
@@ -24,9 +26,7 @@ import (
 // usually one, with HTTP/2. It is safe for concurrent use.
 type Conn struct {
 	*sockets
-	transport *http.Transport
-	server    *url.URL
-	login     atomic.Pointer[login]
+	login atomic.Pointer[login]
 }
 
 // login is the part of a Conn that a new token replaces.
@@ -37,26 +37,35 @@ type login struct {
 	tunnels       *portforward.Dialer
 }
 
-type baseTransport struct{ *http.Transport }
+type baseTransport struct{ *sockets }
 
-// Dial opens a connection and makes one authenticated call on it. ctx bounds
-// only that.
-func Dial(ctx context.Context, config *rest.Config, origin string, timings state.Timings) (*Conn, state.Server, error) {
+// Dial opens a connection and examines the server on it. ctx bounds only that.
+// It calls answered when the first socket is ready for requests.
+func Dial(ctx context.Context, config *rest.Config, origin string, timings state.Timings, answered func()) (*Conn, state.Server, error) {
 	c, path, err := newConn(config, timings)
 	if err != nil {
 		return nil, state.Server{}, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, fmt.Errorf("%s: %w", origin, err))
 	}
-	reply, err := c.Probe(ctx)
-	if err == nil {
-		err = reply.ProofFailure()
-	} else {
-		err = fmt.Errorf("%s: %w", c.server.Host, err)
+	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { answered() }})
+	evidence := c.Examine(ctx, state.Stored, timings.OverdueAfter())
+	if evidence.Err != nil {
+		evidence.Err = fmt.Errorf("%s: %w", c.server.Host, c.explainHangUp(evidence.Err))
 	}
-	if err != nil {
+	if err := evidence.Failure(); err != nil {
 		c.Close()
 		return nil, state.Server{}, err
 	}
-	return c, state.Server{Path: path, Identity: reply.Identity}, nil
+	return c, state.Server{Path: path, Identity: evidence.Identity(), Question: evidence.Next(), Unready: evidence.Unready()}, nil
+}
+
+// explainHangUp names the likely cause if a socket was closed before its first byte.
+func (c *Conn) explainHangUp(err error) error {
+	hungUp := errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
+	if !hungUp || !c.LastRead().IsZero() {
+		return err
+	}
+	return fmt.Errorf("it accepted the connection and closed it at once, as a load balancer does that has no ready server, "+
+		"for example after etcd has lost its quorum: %w", err)
 }
 
 func newConn(config *rest.Config, timings state.Timings) (c *Conn, path string, err error) {
@@ -73,19 +82,16 @@ func newConn(config *rest.Config, timings state.Timings) (c *Conn, path string, 
 		path += " " + via.String()
 	}
 
-	c = &Conn{sockets: newSockets(settings.Dial, timings.DialTimeout), server: server}
-	c.transport = &http.Transport{
-		DialContext:         c.dialContext,
+	c = &Conn{sockets: newSockets(server, settings.Dial, timings.DialTimeout, &http.Transport{
 		Proxy:               settings.Proxy,
 		TLSClientConfig:     settings.TLS,
 		TLSHandshakeTimeout: timings.DialTimeout + timings.ProbeTimeout, // The dial's own limit comes first.
 		DisableCompression:  config.DisableCompression,
 		ForceAttemptHTTP2:   true,
-		MaxIdleConnsPerHost: 25,
 		// Probes keep one socket busy. Pings look after any others.
 		HTTP2: &http.HTTP2Config{SendPingTimeout: 2 * timings.ProbeInterval, PingTimeout: timings.ProbeTimeout},
-	}
-	l := &login{base: &baseTransport{c.transport}}
+	})}
+	l := &login{base: &baseTransport{c.sockets}}
 	if l.tunnels, err = portforward.New(config); err != nil {
 		return nil, "", err
 	}
@@ -99,7 +105,7 @@ func newConn(config *rest.Config, timings state.Timings) (c *Conn, path string, 
 // be closed afterwards. TakeToken runs no code of the user's.
 func (c *Conn) TakeToken(from *Conn) {
 	l := from.login.Load()
-	l.base.Transport = c.transport
+	l.base.sockets = c.sockets
 	c.login.Store(l)
 }
 
@@ -109,27 +115,11 @@ func (c *Conn) Host() string { return c.server.Host }
 // Send sends a request to the server, whichever host its URL names. req must be
 // the caller's own shallow copy.
 func (c *Conn) Send(req *http.Request) (*http.Response, error) {
-	target := *req.URL
-	target.Scheme, target.Host = c.server.Scheme, c.server.Host
-	if prefix := strings.TrimSuffix(c.server.Path, "/"); prefix != "" {
-		target.RawPath = strings.TrimSuffix(c.server.EscapedPath(), "/") + target.EscapedPath()
-		target.Path = prefix + target.Path
-	}
-	req.URL, req.Host = &target, ""
-	resp, err := c.login.Load().authenticated.RoundTrip(req)
-	if err == nil && resp.Close && resp.ProtoMajor == 1 {
-		c.expectCloses()
-	}
-	return resp, err
+	req.URL, req.Host = c.locate(*req.URL), ""
+	return c.login.Load().authenticated.RoundTrip(req)
 }
 
 // Tunnel opens a port-forward. It has a socket of its own, and outlives c.
 func (c *Conn) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
 	return c.login.Load().tunnels.Dial(ctx, pod, port)
-}
-
-// Close closes all sockets, without waiting for the server.
-func (c *Conn) Close() {
-	c.closeAll()
-	c.transport.CloseIdleConnections()
 }

@@ -3,136 +3,249 @@ package apiconn
 import (
 	"context"
 	"errors"
-	"maps"
 	"net"
+	"net/http"
+	"net/http/httptrace"
+	"net/url"
 	"slices"
+	"strings"
 	"sync"
 	"time"
+
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-var errConnectionClosed = errors.New("the connection has closed")
+// maxIdle bounds the HTTP/1 sockets that are kept for later requests.
+const maxIdle = 25
 
-// DialFunc opens a socket.
-type DialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
-
-// sockets tracks what an http.Transport dials, which it cannot close by itself.
-// Once the last socket has gone it dials no other. Reconnecting is left to the
-// state machine, so that callers share one dial and the server's identity is
-// checked.
+// sockets chooses the socket for each request, in place of an http.Transport's
+// own pool. That would dial behind our back, perhaps to another cluster, and it
+// sends a request again after an HTTP/2 PROTOCOL_ERROR, when the server may have
+// acted.
 type sockets struct {
-	dial     DialFunc
-	timeout  time.Duration
-	usable   context.Context
-	end      context.CancelFunc
-	lastRead task.Stamp
+	*wires
+	server    *url.URL
+	transport *http.Transport
+	// turn is held during a dial, unless each request needs its own socket.
+	turn chan struct{}
 
-	mu       sync.Mutex
-	open     map[*socket]struct{}
-	dialling int
-	// serverCloses is set once the server has shown that it closes a socket
-	// after each response. Having none is then normal.
-	serverCloses bool
-}
-
-func newSockets(dial DialFunc, timeout time.Duration) *sockets {
-	s := &sockets{dial: dial, timeout: timeout, open: map[*socket]struct{}{}}
-	s.usable, s.end = context.WithCancel(context.Background())
-	return s
-}
-
-// Usable returns a context that ends when the last socket has closed. Calls in
-// flight then fail by themselves, each with its own cause.
-func (s *sockets) Usable() context.Context { return s.usable }
-
-// LastRead is when any socket last received a byte.
-func (s *sockets) LastRead() time.Time { return s.lastRead.Time() }
-
-func (s *sockets) dialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	if err := s.beginDial(); err != nil {
-		return nil, err
-	}
-	// The transport lets a dial outlive the request that set it off.
-	ctx, cancel := task.Until(ctx, s.usable)
-	defer cancel()
-	ctx, cancel = context.WithTimeout(ctx, s.timeout)
-	defer cancel()
-	conn, err := s.dial(ctx, network, address)
-	if err != nil {
-		s.endDial(nil)
-		return nil, err
-	}
-	tracked := &socket{Conn: conn, owner: s}
-	s.endDial(tracked)
-	if s.usable.Err() != nil {
-		_ = tracked.Close()
-		return nil, errConnectionClosed
-	}
-	return tracked, nil
-}
-
-func (s *sockets) beginDial() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.usable.Err() != nil {
-		return errConnectionClosed
-	}
-	s.dialling++
-	return nil
-}
-
-// endDial gets nil for a dial that has failed.
-func (s *sockets) endDial(opened *socket) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.dialling--
-	if opened != nil {
-		s.open[opened] = struct{}{}
-	}
-	s.endIfEmpty()
-}
-
-// endIfEmpty needs s.mu.
-func (s *sockets) endIfEmpty() {
-	if len(s.open)+s.dialling == 0 && !s.serverCloses {
-		s.end()
-	}
-}
-
-func (s *sockets) expectCloses() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.serverCloses = true
-}
-
-func (s *sockets) closeAll() {
-	s.mu.Lock()
-	s.end()
-	open := slices.Collect(maps.Keys(s.open))
-	s.mu.Unlock()
-	for _, socket := range open {
-		_ = socket.Close()
-	}
+	mu    sync.Mutex
+	ready []*socket
+	http1 bool
+	// oneShot is set if the server closes each socket after one response, which
+	// leaves no room for a check.
+	oneShot bool
+	// identity is the first that a reply has shown, if any has.
+	identity types.UID
 }
 
 type socket struct {
-	net.Conn
-	owner *sockets
+	*http.ClientConn
+	wire net.Conn
+	// The rest is under sockets.mu. checked is set if it may carry callers'
+	// requests. limit is how many it could carry when it last took one.
+	checked, used bool
+	limit         int
 }
 
-func (s *socket) Read(p []byte) (int, error) {
-	n, err := s.Conn.Read(p)
-	if n > 0 {
-		s.owner.lastRead.Touch()
+func newSockets(server *url.URL, dial DialFunc, timeout time.Duration, transport *http.Transport) *sockets {
+	s := &sockets{wires: newWires(dial, timeout), server: server, transport: transport, turn: make(chan struct{}, 1)}
+	transport.DialContext = s.dialContext
+	return s
+}
+
+type ownKey struct{}
+
+// onAnySocket marks a request as the pool's own, past the wrappers that
+// authenticate it. It needs no checked socket, and stores the one that it uses.
+func onAnySocket(ctx context.Context, used **socket) context.Context {
+	return context.WithValue(ctx, ownKey{}, used)
+}
+
+// locate returns a path's URL on the server.
+func (s *sockets) locate(target url.URL) *url.URL {
+	target.Scheme, target.Host = s.server.Scheme, s.server.Host
+	if prefix := strings.TrimSuffix(s.server.Path, "/"); prefix != "" {
+		target.RawPath = strings.TrimSuffix(s.server.EscapedPath(), "/") + target.EscapedPath()
+		target.Path = prefix + target.Path
 	}
-	return n, err
+	return &target
 }
 
-func (s *socket) Close() error {
-	s.owner.mu.Lock()
-	delete(s.owner.open, s)
-	s.owner.endIfEmpty()
-	s.owner.mu.Unlock()
-	return s.Conn.Close()
+// HTTP1 reports whether each request under way needs a socket of its own.
+func (s *sockets) HTTP1() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.http1
+}
+
+// OneSocket reports whether all requests, and so the probes too, share one socket.
+func (s *sockets) OneSocket() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return !s.http1 && len(s.ready) <= 1
+}
+
+// RoundTrip sends a request once. As a Transport does, it calls the trace's
+// GotConn when the request may reach the server, and GetConn when it has not.
+func (s *sockets) RoundTrip(req *http.Request) (*http.Response, error) {
+	ctx := req.Context()
+	trace := httptrace.ContextClientTrace(ctx)
+	notSent := func() {
+		if trace != nil && trace.GetConn != nil {
+			trace.GetConn(s.server.Host)
+		}
+	}
+	notSent()
+	used, own := ctx.Value(ownKey{}).(**socket)
+	socket, err := s.reserve(req, own)
+	if err != nil {
+		if req.Body != nil {
+			_ = req.Body.Close()
+		}
+		if busy, ok := errors.AsType[checkPutOff](err); ok {
+			return busy.response, nil
+		}
+		return nil, err
+	}
+	if own {
+		*used = socket
+	}
+	if trace != nil && trace.GotConn != nil {
+		trace.GotConn(httptrace.GotConnInfo{Conn: socket.wire})
+	}
+	resp, err := s.send(socket, req)
+	if err != nil && (turnedAway(err) || strings.Contains(err.Error(), "REFUSED_STREAM")) {
+		notSent()
+	}
+	return resp, err
+}
+
+func (s *sockets) send(socket *socket, req *http.Request) (*http.Response, error) {
+	resp, err := socket.RoundTrip(req)
+	if err != nil {
+		if turnedAway(err) {
+			s.end()
+		}
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if resp.ProtoMajor == 1 && !req.Close {
+		if resp.Close {
+			s.expectCloses()
+		}
+		if s.oneShot && !resp.Close {
+			socket.checked = false // It was let off the check, and lives on.
+		}
+		s.oneShot = resp.Close && (s.oneShot || !socket.used && resp.StatusCode == http.StatusOK)
+	}
+	socket.used = true
+	return resp, nil
+}
+
+// turnedAway reports whether an HTTP/2 socket took no more requests, so that the
+// server has not seen this one. Go 1.26 does not export these errors.
+func turnedAway(err error) bool {
+	return slices.Contains([]string{
+		"http2: Transport received Server's graceful shutdown GOAWAY",
+		"http2: client conn not usable",
+		"http2: client conn could not be established",
+	}, err.Error())
+}
+
+// reserve returns a socket that has room for a request, dialling one if need be.
+func (s *sockets) reserve(req *http.Request, own bool) (*socket, error) {
+	ctx, checked := req.Context(), !own
+	found, http1, err := s.reserveReady(checked)
+	if found != nil || err != nil {
+		return found, err
+	}
+	if !http1 {
+		select {
+		case s.turn <- struct{}{}:
+			defer func() { <-s.turn }()
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+		if found, _, err := s.reserveReady(checked); found != nil || err != nil {
+			return found, err
+		}
+	}
+	return s.reserveNew(req, checked)
+}
+
+var errRetired = errors.New("the server has asked for a new connection")
+
+// reserveReady returns no socket and no error if all are full.
+func (s *sockets) reserveReady(checked bool) (found *socket, http1 bool, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.ready = slices.DeleteFunc(s.ready, func(socket *socket) bool { return socket.Err() != nil })
+	idle := 0
+	for _, socket := range s.ready {
+		// Requests are only reserved under s.mu, so these two can be compared.
+		inFlight, available := socket.InFlight(), socket.Available()
+		switch {
+		case available == 0 && !s.http1 && inFlight < socket.limit:
+			// It has had a GOAWAY. The state machine makes the next connection, so
+			// that watches do not stay behind on a socket that no probe can use.
+			s.end()
+			return nil, false, errRetired
+		case available == 0:
+		case found == nil && (socket.checked || !checked) && socket.Reserve() == nil:
+			found, socket.limit = socket, socket.Available()+socket.InFlight()
+			if !s.http1 {
+				return found, false, nil
+			}
+		case s.http1:
+			idle++
+			if idle > maxIdle {
+				_ = socket.Close()
+			}
+		}
+	}
+	return found, s.http1, nil
+}
+
+func (s *sockets) reserveNew(req *http.Request, checked bool) (*socket, error) {
+	fresh, err := s.open(req.Context())
+	if err != nil {
+		return nil, err
+	}
+	if checked && !fresh.checked {
+		if err := s.check(fresh, req); err != nil {
+			_ = fresh.Close()
+			return nil, err
+		}
+		fresh.checked = true
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.ready = append(s.ready, fresh)
+	if fresh.Reserve() != nil {
+		return nil, errRetired
+	}
+	fresh.limit = fresh.Available() + fresh.InFlight()
+	return fresh, nil
+}
+
+func (s *sockets) open(ctx context.Context) (*socket, error) {
+	ctx, cancel := task.Until(ctx, s.usable)
+	defer cancel()
+	fresh := &socket{}
+	conn, err := s.transport.NewClientConn(reportWire(ctx, &fresh.wire), s.server.Scheme, net.JoinHostPort(s.server.Hostname(), s.server.Port()))
+	if err != nil {
+		return nil, err
+	}
+	fresh.ClientConn = conn
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.http1 = conn.Available() == 1
+	// A further HTTP/2 socket is checked in any case, which brings its stream limit.
+	fresh.checked = s.oneShot || s.identity == "" && (s.http1 || len(s.ready) == 0)
+	return fresh, nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/client-go/rest"
@@ -18,21 +19,26 @@ import (
 // last served the link, or nil.
 func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connection) {
 	ctx, done := c.admit(life, job.Urgent)
-	began, conn, result := time.Now(), &Connection{}, state.Dialled{ID: job.ID}
-	target := remoteerr.APIServer
+	began, target := time.Now(), remoteerr.APIServer
+	var revision int64
+	var answered atomic.Bool
+	search := searcher[opened]{discard: func(o opened) { o.conn.wire.Close() }, answered: answered.Load}
 	switch credentials := job.Credentials.(type) {
 	case state.APICredentials:
-		conn.API, result.Server, result.Err = apiconn.Dial(ctx, c.restConfig(credentials), credentials.Origin(), c.Timings)
-		conn.wire = conn.API
+		search.try = func(ctx context.Context, _ int) (opened, error) { return c.dialAPI(ctx, credentials, &answered) }
 	case state.EtcdCredentials:
 		target = remoteerr.Etcd
 		var before *etcdconn.Conn
 		if previous != nil {
-			before, result.RevisionBefore = previous.Etcd, previous.Etcd.Revision()
+			before, revision = previous.Etcd, previous.Etcd.Revision()
 		}
-		conn.Etcd, result.Member, result.Err = c.dialMember(ctx, credentials, before)
-		conn.wire = conn.Etcd
+		search.try = func(ctx context.Context, attempt int) (opened, error) {
+			return c.dialMember(ctx, credentials, before, attempt > 0)
+		}
 	}
+	o, err := search.run(ctx, job.Search)
+	conn, result := o.conn, o.result
+	result.ID, result.Err, result.RevisionBefore = job.ID, err, revision
 	done()
 
 	if life.Err() == nil {
@@ -45,7 +51,26 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 	}
 }
 
-func (c *Cluster) dialMember(ctx context.Context, credentials state.EtcdCredentials, previous *etcdconn.Conn) (*etcdconn.Conn, *state.MemberStatus, error) {
+// opened is what an attempt that works has opened and found.
+type opened struct {
+	conn   *Connection
+	result state.Dialled
+}
+
+func (c *Cluster) dialAPI(ctx context.Context, credentials state.APICredentials, answered *atomic.Bool) (opened, error) {
+	conn, server, err := apiconn.Dial(ctx, c.restConfig(credentials), credentials.Origin(), c.Timings, func() { answered.Store(true) })
+	return opened{conn: &Connection{API: conn, wire: conn}, result: state.Dialled{Server: server}}, err
+}
+
+func (c *Cluster) dialMember(ctx context.Context, credentials state.EtcdCredentials, previous *etcdconn.Conn, byFallback bool) (opened, error) {
+	if to := credentials.Endpoint; byFallback {
+		credentials.Endpoint = state.Endpoint{Node: to.Node, Address: to.Fallback.Address, ServerName: to.Fallback.ServerName}
+	}
+	conn, status, err := c.openMember(ctx, credentials, previous)
+	return opened{conn: &Connection{Etcd: conn, wire: conn}, result: state.Dialled{Member: status, ByFallback: byFallback}}, err
+}
+
+func (c *Cluster) openMember(ctx context.Context, credentials state.EtcdCredentials, previous *etcdconn.Conn) (*etcdconn.Conn, *state.MemberStatus, error) {
 	var socket net.Conn
 	var err error
 	switch to, dial := credentials.Endpoint, c.latestProfile().DirectDial; {
@@ -85,17 +110,17 @@ func (c *Cluster) restConfig(credentials state.APICredentials) *rest.Config {
 	return config
 }
 
-func (c *Cluster) probe(ctx context.Context, id state.ID, conn *Connection) {
-	began, result := time.Now(), state.Probed{ID: id}
+func (c *Cluster) probe(ctx context.Context, job state.Probe, conn *Connection) {
+	began, result := time.Now(), state.Probed{ID: job.ID}
 	ctx, cancel := context.WithTimeout(ctx, c.ProbeTimeout)
 	defer cancel()
 	if conn.API != nil {
-		reply, err := conn.API.Probe(ctx)
-		result.Reply, result.Err = &reply, err
+		result.Evidence = conn.API.Examine(ctx, job.First, c.OverdueAfter())
+		result.Err = result.Evidence.Err
 	} else {
 		result.Member, result.Err = conn.Etcd.Probe(ctx, c.OverdueAfter())
 	}
 	result.TimedOut = result.Err != nil && expired(ctx)
 	result.Receiving = conn.wire.LastRead().After(began)
-	c.finish(id, result)
+	c.finish(job.ID, result)
 }

@@ -37,7 +37,7 @@ func (c *Cluster) perform(action state.Action) state.Event {
 		c.start(a.ID, func(ctx context.Context) { c.dial(ctx, a, previous) })
 	case state.Probe:
 		conn := c.jobs[a.Connection].conn
-		c.start(a.ID, func(ctx context.Context) { c.probe(ctx, a.ID, conn) })
+		c.start(a.ID, func(ctx context.Context) { c.probe(ctx, a, conn) })
 	case state.Cancel:
 		c.cancel(a.ID, a.Cause)
 

@@ -34,7 +34,7 @@ func (c *Cluster) setProfile(profile *Profile) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	// The members of a former DirectRoute stay until the pods have been listed.
-	if _, direct := profile.Route.(state.DirectRoute); !direct && c.profile != nil {
+	if _, direct := profile.Route.(state.DirectRoute); !direct && len(profile.Fallback) == 0 && c.profile != nil {
 		profile.DirectDial = c.profile.DirectDial
 	}
 	c.profile = profile

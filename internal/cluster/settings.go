@@ -51,6 +51,6 @@ type Profile struct {
 	state.Profile
 	Loader kubeconfig.Loader
 	// APIDial opens the sockets to the API server, and DirectDial those of a
-	// DirectRoute. Either may be nil.
+	// DirectRoute or a fallback. Either may be nil.
 	APIDial, DirectDial apiconn.DialFunc
 }

@@ -47,11 +47,14 @@ func (c *Cluster) Tunnel(ctx context.Context, pod types.NamespacedName, port int
 	}
 }
 
-// tunnel dials once, and gives up if the connection ceases to serve meanwhile.
+// tunnel searches once, and gives up if the connection ceases to serve meanwhile.
 func (l *Link) tunnel(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
 	ctx, cancel := task.Until(ctx, l.Conn.Serving())
 	defer cancel()
 	slow := time.AfterFunc(l.cluster.SlowTunnel(), func() { l.Send(state.TrialRequested{Use: l.Use}) })
 	defer slow.Stop()
-	return l.Conn.API.Tunnel(ctx, pod, port)
+	return searcher[net.Conn]{
+		try:     func(ctx context.Context, _ int) (net.Conn, error) { return l.Conn.API.Tunnel(ctx, pod, port) },
+		discard: func(tunnel net.Conn) { _ = tunnel.Close() },
+	}.run(ctx, l.cluster.TunnelSearch())
 }

@@ -47,6 +47,7 @@ func await[T Link | Snapshot | state.LinkView](
 	}
 	found, refusal := try(c.Snapshot())
 	if found == nil && refusal == nil {
+		defer c.Hold()() // A cluster is not idle while a caller waits for it.
 		bounded, cancel := context.WithTimeout(ctx, c.MaxConnectWait())
 		defer cancel()
 		c.WaitUntil(bounded, func(s *Snapshot) bool {

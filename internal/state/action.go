@@ -56,11 +56,16 @@ type Dial struct {
 	ID          ID
 	Link        ID
 	Credentials Credentials
+	Search      Search
 	Urgent      bool
 }
 
 // Probe makes one small call on a connection. Its result is [Probed].
-type Probe struct{ ID, Connection ID }
+type Probe struct {
+	ID, Connection ID
+	// First is the question to begin with, for an API server.
+	First Question
+}
 
 // Serve gives a link's callers a connection.
 type Serve struct{ Link, Connection ID }

@@ -79,34 +79,14 @@ func TestWhatAFollowerDoesNext(t *testing.T) {
 	check(t, round.Next, []row[round, plan]{
 		{"a watch that ran its time", round{End: state.ServerEnded, Lasted: time.Minute, Failures: 2}, plan{}},
 		{"a new connection", round{End: state.Interrupted, Failures: 2}, plan{}},
-		{"a watch that ended at once", round{End: state.ServerEnded, Failures: 2}, plan{Failures: 3, Backoff: 2}},
+		{"a watch that ended at once", round{End: state.ServerEnded}, plan{Failures: 1}},
+		{"the same again", round{End: state.ServerEnded, Failures: 1}, plan{Poll: true, Failures: 2, Backoff: 2}},
+		{"a resource with no watch", round{End: state.Unwatchable}, plan{Poll: true, Failures: 1, Backoff: 1}},
+		{"a watch that did not end in time", round{End: state.WentSilent, Failures: 2}, plan{Recheck: true}},
 		{"a version that is too old", round{End: state.Expired, Resumed: true}, plan{Relist: true}},
 		{"the same just after a list", round{End: state.Expired, Failures: 1}, plan{Relist: true, Failures: 2, Backoff: 1}},
 		{"a first connection error", round{End: state.Unreached}, plan{Recheck: true, Probe: true, Failures: 1}},
 		{"a second", round{End: state.Unreached, Failures: 1}, plan{Recheck: true, Probe: true, Report: true, Failures: 2, Backoff: 1}},
 		{"a refusal", round{End: state.Rejected}, plan{Recheck: true, Report: true, Failures: 1}},
-	})
-}
-
-func TestWhichRepliesAreFailures(t *testing.T) {
-	// reasons holds the verdict on a caller's request, and that on a probe.
-	type reasons [2]remoteerr.Reason
-	judge := func(r state.Reply) (both reasons) {
-		for i, err := range []error{r.Failure(), r.ProofFailure()} {
-			if failure, failed := remoteerr.Find(err); failed {
-				both[i] = failure.Reason
-			}
-		}
-		return both
-	}
-	check(t, judge, []row[state.Reply, reasons]{
-		{"the namespace", state.Reply{Code: 200, Namespace: true}, reasons{}},
-		{"a user who may not read it", state.Reply{Code: 403, Kubernetes: true, AboutNamespace: true}, reasons{}},
-		{"an API server's own error", state.Reply{Code: 503, Kubernetes: true}, reasons{}},
-		{"a 401", state.Reply{Code: 401, Kubernetes: true}, reasons{remoteerr.Unauthorized, remoteerr.Unauthorized}},
-		{"a gateway's error", state.Reply{Code: 502}, reasons{remoteerr.Unreachable, remoteerr.Unreachable}},
-		{"an anonymous user", state.Reply{Code: 403, Kubernetes: true, Anonymous: true}, reasons{"", remoteerr.Unauthorized}},
-		{"a wrong path", state.Reply{Code: 404, Kubernetes: true}, reasons{"", remoteerr.Unreachable}},
-		{"some other web server", state.Reply{Code: 200}, reasons{"", remoteerr.Unreachable}},
 	})
 }

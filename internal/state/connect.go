@@ -3,16 +3,23 @@ package state
 import (
 	"cmp"
 	"slices"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // This file has the phases in which a link has credentials and no connection.
 
-// apiOutage returns why a link cannot have a tunnel, or nil if it needs none or
-// may yet get one.
+// apiOutage returns why a link cannot reach its server, if that is for want of
+// the API server.
 func (m *Machine) apiOutage(l *link) *Error {
-	if !l.tunnelled() {
+	if !l.needsAPI() {
 		return nil
 	}
+	return m.apiFailure()
+}
+
+// apiFailure returns why no tunnel opens, or nil if one may yet.
+func (m *Machine) apiFailure() *Error {
 	switch p := m.api.link.phase.(type) {
 	case withdrawn, down:
 		return m.api.link.cause
@@ -24,10 +31,11 @@ func (m *Machine) apiOutage(l *link) *Error {
 	return nil
 }
 
-// canDial reports whether the way to a link's server is open.
+// canDial reports whether the way to a link's server is open. A fallback waits
+// until the API server has either connected or failed.
 func (m *Machine) canDial(l *link) bool {
 	_, apiServes := m.api.link.phase.(*serving)
-	return apiServes || !l.tunnelled()
+	return apiServes || !l.tunnelled() || !l.needsAPI() && m.apiFailure() != nil
 }
 
 // dialIsDue reports whether a link would dial now, if the way were open.
@@ -74,6 +82,8 @@ func (m *Machine) advanceDialling(l *link, p dialling) {
 	switch outage := m.apiOutage(l); {
 	case outage != nil:
 		m.block(l, outage)
+	case l.member == nil && !p.retry && m.defragmenting() && p.failure().Reason == remoteerr.StorageUnavailable:
+		l.phase = paused{until: m.now.Add(m.timings.Backoff(1))} // Our own caller is holding up its etcd.
 	case p.retry:
 		m.trip(l, p.failure())
 	default:

@@ -42,6 +42,8 @@ type Endpoint struct {
 	// ServerName is the name that its certificate must have. If it is empty,
 	// only the chain is verified.
 	ServerName string
+	// Fallback may be set beside Pod.
+	Fallback Fallback
 	// Proxied is set if Pod is not known to be etcd itself. If nothing listens
 	// there, that says nothing about the member.
 	Proxied bool
@@ -88,9 +90,6 @@ func (m *Machine) followCredentials(l *link) {
 		m.withdraw(l, cause)
 		return
 	}
-	if cause := m.api.secret.withdrawal(); cause != nil && isTunnel(l.inUse) && !l.tunnelled() {
-		m.withdraw(l, cause) // The link starts afresh at its address, without the tunnel to fall back on.
-	}
 	newest := m.newest(l)
 	if newest == l.newest {
 		return
@@ -125,7 +124,7 @@ func (m *Machine) withdraw(l *link, cause *Error) {
 		m.stop(l, l.scope.Wrap(cause))
 		m.do(ResetBreaker{Link: l.id})
 		if l.member == nil {
-			m.do(CloseTunnels{Cause: cause})
+			m.closeTunnels(cause)
 		}
 		l.newest, l.inUse, l.rejected = nil, nil, nil
 	}
@@ -137,6 +136,17 @@ func (m *Machine) withdraw(l *link, cause *Error) {
 	m.report(l, Down, l.scope.Wrap(cause))
 	l.lastProbe = m.now
 	l.failedReads++
+}
+
+// closeTunnels ends what a withdrawn kubeconfig has opened. A member that has
+// another way, a fallback or a new address, then starts afresh.
+func (m *Machine) closeTunnels(cause *Error) {
+	m.do(CloseTunnels{Cause: cause})
+	for _, l := range m.etcd.members {
+		if isTunnel(l.inUse) && m.withdrawal(l) == nil {
+			m.withdraw(l, cause)
+		}
+	}
 }
 
 // rotations counts the times that other credentials have come into use.

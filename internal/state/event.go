@@ -138,6 +138,8 @@ type Dialled struct {
 	Server Server
 	// Member is what an etcd member said. It is nil if its refusals told nothing.
 	Member *MemberStatus
+	// ByFallback is set if the connection is no tunnel, since none opened.
+	ByFallback bool
 	// RevisionBefore is the highest etcd revision that the link's latest
 	// connection had seen when the dial began.
 	RevisionBefore int64
@@ -151,8 +153,8 @@ type Probed struct {
 	// TimedOut is set if that is because the ProbeTimeout has passed, and
 	// Receiving if the connection received anything at all meanwhile.
 	TimedOut, Receiving bool
-	// Reply is an API server's answer.
-	Reply *Reply
+	// Evidence is what an API server has answered, whether or not Err is set.
+	Evidence *Evidence
 	// Member is an etcd member's answer, or nil if that was a refusal.
 	Member *MemberStatus
 }

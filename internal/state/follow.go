@@ -5,6 +5,15 @@ import "time"
 // shortWatch is the life of a watch that the server ended as soon as it began.
 const shortWatch = time.Second
 
+// WatchLife is how long a follower's watch should last. One on a socket that no
+// probe passes through is kept short, since only its end shows that it is alive.
+func (t Timings) WatchLife(probed bool) time.Duration {
+	if probed {
+		return t.Jitter(9 * time.Minute).Truncate(time.Second)
+	}
+	return max(3*t.ProbeInterval, 2*shortWatch).Truncate(time.Second)
+}
+
 // WatchEnd is how one round of a follower, a list if need be and then a watch,
 // has ended.
 type WatchEnd int
@@ -12,6 +21,10 @@ type WatchEnd int
 const (
 	// ServerEnded means that the server has ended the watch, with no error.
 	ServerEnded WatchEnd = iota
+	// WentSilent means that the server did not end it when it was due to.
+	WentSilent
+	// Unwatchable means that the server has no watch for the resource.
+	Unwatchable
 	// Interrupted means that the connection no longer serves, or that the
 	// history has ended.
 	Interrupted
@@ -25,7 +38,8 @@ const (
 
 // FollowRound is one round of a follower.
 type FollowRound struct {
-	End    WatchEnd
+	End WatchEnd
+	// Lasted is how long its watch did.
 	Lasted time.Duration
 	// Resumed is set if it began with no list.
 	Resumed bool
@@ -37,6 +51,8 @@ type FollowRound struct {
 type FollowPlan struct {
 	// Relist makes what it holds void.
 	Relist bool
+	// Poll has it list again, and leaves what it holds readable meanwhile.
+	Poll bool
 	// Recheck has it look for a restore before it resumes.
 	Recheck bool
 	// Probe waits for a probe's verdict. If the connection still serves then,
@@ -51,6 +67,11 @@ func (r FollowRound) Next() FollowPlan {
 	switch {
 	case r.End == Interrupted, r.End == ServerEnded && r.Lasted > shortWatch:
 		return FollowPlan{}
+	case r.End == WentSilent:
+		return FollowPlan{Recheck: true}
+	case r.End == Unwatchable, r.End == ServerEnded && r.Failures > 0:
+		// No change will arrive by watch, so only lists keep it current.
+		return FollowPlan{Poll: true, Failures: r.Failures + 1, Backoff: r.Failures + 1}
 	case r.End == Expired && r.Resumed:
 		return FollowPlan{Relist: true, Failures: r.Failures}
 	default:

@@ -19,6 +19,9 @@ type Server struct {
 	Path string
 	// Identity is the UID of the namespace kube-system, or empty if we may not read it.
 	Identity types.UID
+	// Question is the first that it lets us ask, and Unready is [Evidence.Unready].
+	Question Question
+	Unready  bool
 }
 
 // differ reports whether two servers are known to be of different clusters.
@@ -65,7 +68,7 @@ func (m *Machine) checkAPIServer(found Server) {
 // moveTunnels has each tunnel replaced by one along the API server's new path.
 func (m *Machine) moveTunnels() {
 	for _, l := range m.etcd.members {
-		if s, ok := l.phase.(*serving); ok && l.tunnelled() {
+		if s, ok := l.phase.(*serving); ok && s.isTunnel() {
 			m.cancelRound(s.trials.round())
 			s.trials.stage, s.trials.failures = scheduled{at: m.now, urgent: true}, 0
 		}
@@ -73,9 +76,7 @@ func (m *Machine) moveTunnels() {
 }
 
 // outdated reports whether a connection may be a tunnel along a former path.
-func (m *Machine) outdated(l *link, c *connection) bool {
-	return l.tunnelled() && c.id <= m.api.movedAt
-}
+func (m *Machine) outdated(c *connection) bool { return c.isTunnel() && c.id <= m.api.movedAt }
 
 // onAPIRestored ends a history once, however many informers have noticed.
 func (m *Machine) onAPIRestored(e APIRestored) {

@@ -1,7 +1,6 @@
 package state
 
 import (
-	"slices"
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -18,7 +17,7 @@ type idleness struct {
 }
 
 func (m *Machine) checkIdle(used bool) {
-	if used || slices.ContainsFunc(m.etcd.members, (*link).defragmenting) {
+	if used || m.defragmenting() {
 		m.idleness.lastUse = m.now
 	}
 	timeout := m.timings.IdleTimeout

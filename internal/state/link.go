@@ -75,6 +75,8 @@ type serving struct {
 	connection
 	probes probes
 	trials trials
+	// ailing is set while its server is worth leaving, if a better can be found.
+	ailing bool
 }
 
 func (unread) phase()    {}
@@ -117,6 +119,9 @@ func (m *Machine) report(l *link, state State, cause *Error) {
 }
 
 func (l *link) tunnelled() bool { return l.member != nil && l.member.endpoint.Tunnelled() }
+
+// needsAPI reports whether a tunnel is the only way to the link's server.
+func (l *link) needsAPI() bool { return l.tunnelled() && l.member.endpoint.Fallback.Address == "" }
 
 func (l *link) defragmenting() bool { return l.member != nil && l.member.defragmentations > 0 }
 

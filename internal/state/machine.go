@@ -137,7 +137,7 @@ func (m *Machine) recordResult(l *link, r result) {
 	case EtcdLoaded:
 		m.onEtcdLoaded(e)
 	case PodsListed:
-		m.setMembers(e.Endpoints)
+		m.onPodsListed(e)
 	case PodsFailed:
 		m.onPodsFailed(e)
 	case Dialled:
@@ -163,7 +163,9 @@ func (m *Machine) advance() {
 		m.followCredentials(l)
 	}
 	m.advanceLink(m.api.link) // This may find another cluster, and drop the members.
+	m.followFallback()
 	for _, l := range m.etcd.members {
+		m.followCredentials(l) // It may be new.
 		m.advanceLink(l)
 	}
 	m.countVotes()

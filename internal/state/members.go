@@ -35,8 +35,9 @@ type etcdCluster struct {
 	// the newest do not work.
 	proven *kubeconfig.Etcd
 
-	pods    *podWatch // nil unless the route is a PodRoute
-	members []*link   // sorted by node
+	pods     *podWatch   // nil unless the route is a PodRoute
+	fallback DirectRoute // of that route
+	members  []*link     // sorted by node
 	// listed is set once the route has named the members. Until then, listErr
 	// may say why it has not.
 	listed  bool
@@ -48,6 +49,11 @@ type etcdCluster struct {
 type podWatch struct {
 	id    ID
 	route PodRoute
+	// endpoints are the latest list, once there has been one.
+	endpoints []Endpoint
+	listed    bool
+	// blind is set while the fallback stands in for the list.
+	blind bool
 }
 
 func (e *etcdCluster) withdrawal() *Error { return cmp.Or(e.withheld, e.secret.withdrawal()) }
@@ -67,13 +73,16 @@ func (e *etcdCluster) inUse() *kubeconfig.Etcd {
 
 // follow takes the route from a profile. On a change to a PodRoute, the members
 // that are known stay until the pods have been listed.
-func (m *Machine) follow(route Route) {
+func (m *Machine) follow(route Route, fallback DirectRoute) {
+	m.etcd.fallback = fallback
 	switch r := route.(type) {
 	case PodRoute:
 		m.api.wanted = true
 		if m.etcd.pods == nil || m.etcd.pods.route != r {
 			m.stopWatchingPods()
 			m.watchPods(r)
+		} else if m.etcd.pods.listed || m.etcd.pods.blind {
+			m.setPodMembers()
 		}
 	case DirectRoute:
 		m.stopWatchingPods()
@@ -130,6 +139,10 @@ func (m *Machine) memberAt(endpoint Endpoint) *link {
 	scope := m.scope(remoteerr.Etcd)
 	scope.Node = endpoint.Node
 	return m.newLink(scope, &member{endpoint: endpoint})
+}
+
+func (m *Machine) defragmenting() bool {
+	return slices.ContainsFunc(m.etcd.members, (*link).defragmenting)
 }
 
 func unknownNode(scope Scope, tunnelled bool) *Error {

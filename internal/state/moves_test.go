@@ -49,11 +49,13 @@ var moves = map[string]func(*world){
 	},
 	"the profile changes": func(w *world) {
 		w.profileErr = nil
-		switch change := pick(w, "profile", "pods", "addresses", "NotReady", "Timeout"); change {
+		switch change := pick(w, "profile", "pods", "pods and a fallback", "addresses", "NotReady", "Timeout"); change {
 		case "pods":
-			w.profile.Route = podRoute
+			w.profile.Route, w.profile.Fallback = podRoute, nil
+		case "pods and a fallback":
+			w.profile.Route, w.profile.Fallback = podRoute, addresses("a", "b")
 		case "addresses":
-			w.profile.Route = addresses(w.nodes...)
+			w.profile.Route, w.profile.Fallback = addresses(w.nodes...), nil
 		default:
 			w.profileErr = failure(remoteerr.Reason(change))
 		}
@@ -68,6 +70,10 @@ var moves = map[string]func(*world){
 		node := pick(w, "node", "", "a", "b", "c")
 		w.down[node] = !w.down[node]
 		w.fault(node)
+	},
+	"the API server loses or regains its etcd": func(w *world) {
+		w.noStorage = !w.noStorage
+		w.fault("")
 	},
 	"the members change": func(w *world) {
 		w.nodes = strings.Fields(pick(w, "nodes", "a b c", "a", "b c"))

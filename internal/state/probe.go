@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -43,31 +44,42 @@ type health int
 const (
 	// healthy keeps the connection.
 	healthy health = iota
-	// busy keeps it too. Bytes still arrive, so either the path is full or the
-	// server is at work, as a member is while it defragments.
+	// busy keeps it too. The server throttles us, or bytes still arrive: either
+	// the path is full or the server is at work, as a member is while it defragments.
 	busy
+	// ailing keeps it until a trial finds a better server.
+	ailing
 	// silent closes it at once, which fails its calls.
 	silent
 	// unfit drains it: the server may well finish the calls that it has taken.
+	// The dial that follows finds a better server, or says what is wrong.
 	unfit
 )
 
-// judgeProbe is the one place that decides what a probe's result means. opened
-// is what the server was when the connection was opened.
-func judgeProbe(e Probed, opened Server) health {
+// judgeProbe is the one place that decides what a probe's result means. known is
+// the cluster that calls have gone to. defragmenting is set while one of our
+// callers may be holding up the API server's etcd.
+func judgeProbe(e Probed, known Server, defragmenting bool) health {
+	api := e.Evidence
 	switch {
+	case api != nil && api.Failure() != nil && api.blamesStorage() && defragmenting:
+		return ailing
+	case e.TimedOut && api != nil && api.pathIsClear():
+		return unfit
 	case e.TimedOut && e.Receiving:
 		return busy
 	case e.TimedOut:
 		return silent
 	case e.Err != nil:
 		return unfit
-	case e.Reply == nil: // An etcd member has answered, if only with a refusal.
+	case api == nil: // An etcd member has answered, if only with a refusal.
 		return healthy
-	case e.Reply.ProofFailure() != nil:
+	case api.Failure() != nil, differ(known, Server{Identity: api.Identity()}):
 		return unfit
-	case e.Reply.Identity != "" && e.Reply.Identity != opened.Identity:
-		return unfit // The dial that follows finds out which cluster this is.
+	case api.Unready():
+		return ailing
+	case api.throttled():
+		return busy
 	default:
 		return healthy
 	}
@@ -80,11 +92,16 @@ func (m *Machine) onProbed(l *link, e Probed) {
 	p.running, p.dueAt = nil, m.now.Add(m.timings.Jitter(m.timings.ProbeInterval))
 	l.lastProbe = m.now
 
-	switch judgeProbe(e, s.proof.Server) {
+	switch judgeProbe(e, m.api.known, m.defragmenting()) {
 	case healthy:
 		p.survived, p.standing, l.lastSuccess, l.immediateDrops = e.ID, Responsive, m.now, 0
 		if p.requests.pending {
 			p.standing = Suspected
+		}
+		s.ailing = false
+		if e.Evidence != nil {
+			s.proof.Server.Question = e.Evidence.Next()
+			m.api.known.Identity = cmp.Or(m.api.known.Identity, e.Evidence.Identity())
 		}
 		if e.Member != nil {
 			m.learnStatus(l, *e.Member)
@@ -93,6 +110,12 @@ func (m *Machine) onProbed(l *link, e Probed) {
 		m.answer(&p.requests, Passed)
 	case busy:
 		p.survived = e.ID
+		m.answer(&p.requests, Slow)
+	case ailing:
+		if _, between := s.trials.stage.(scheduled); between && !s.ailing {
+			s.trials.stage = scheduled{at: m.now, urgent: true}
+		}
+		p.survived, s.ailing = e.ID, true
 		m.answer(&p.requests, Slow)
 	case silent:
 		m.cancel(s.id, l.scope.Errorf(remoteerr.Timeout, "the connection went silent: no answer to a probe in %v", m.timings.ProbeTimeout))
@@ -126,13 +149,14 @@ func (m *Machine) advanceProbe(l *link, s *serving) {
 			p.standing = Overdue
 		}
 	case !p.requests.pending && !m.due(p.dueAt):
-	case !p.requests.pending && m.now.Sub(l.lastSuccess) < m.timings.ProbeInterval/2:
-		// A caller has just had an answer, which is as good as a routine probe.
+	case !p.requests.pending && l.member != nil && m.now.Sub(l.lastSuccess) < m.timings.ProbeInterval/2:
+		// A member's answer to a caller is as good as a routine probe. An API
+		// server's may have come from its memory.
 		p.dueAt = l.lastSuccess.Add(m.timings.Jitter(m.timings.ProbeInterval))
 	default:
 		p.requests.begin()
 		p.running = &probe{id: m.begin(probingServer, l), began: m.now}
-		m.do(Probe{ID: p.running.id, Connection: s.id})
+		m.do(Probe{ID: p.running.id, Connection: s.id, First: s.proof.Server.Question})
 	}
 }
 

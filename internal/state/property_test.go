@@ -65,7 +65,7 @@ func TestTheMachineKeepsItsPromises(t *testing.T) {
 func (w *world) heal() {
 	w.reportTrips()
 	clear(w.down)
-	w.profileErr = nil
+	w.profileErr, w.noStorage = nil, false
 	// A Secret that holds no credentials is mended. Otherwise the servers come to accept them.
 	if w.kubeconfig == deleted || w.kubeconfig == damaged {
 		w.kubeconfig = "A+mended"

@@ -11,69 +11,88 @@ import (
 
 // The HTTP status codes that matter here.
 const (
-	statusUnauthorized   = 401
-	statusForbidden      = 403
-	statusNotFound       = 404
-	statusBadGateway     = 502
-	statusGatewayTimeout = 504
+	statusOK              = 200
+	statusBadRequest      = 400
+	statusUnauthorized    = 401
+	statusForbidden       = 403
+	statusNotFound        = 404
+	statusTooManyRequests = 429
+	statusServerError     = 500
+	statusBadGateway      = 502
+	statusGatewayTimeout  = 504
 )
 
-// Reply is what an HTTP response shows. It quotes no body, because a gateway
-// may echo our token.
+// Reply is what an HTTP response shows. The zero Reply stands for a request that
+// got none.
 type Reply struct {
 	Code int
 	// Status is the code and its standard text, as in "404 Not Found".
 	Status string
 	// Kubernetes is set if it has the headers or the body of an API server's.
-	Kubernetes bool
+	// Audited is set if it has an Audit-Id, which gateways do not make up.
+	Kubernetes, Audited bool
 
-	// The rest is set only for the call that proves and probes a connection,
-	// which reads the namespace kube-system.
+	// The rest is set only for the reply to a [Question].
 
 	// From is the server's host and path.
 	From string
-	// Namespace is set if the body is an object, and Identity is its UID.
-	Namespace bool
-	Identity  types.UID
-	// Anonymous is set if the body speaks of the user system:anonymous.
+	// Message is the server's own reason for an error: one short line, with our
+	// credentials taken out.
+	Message string
+	// Expected is set for a 200 with the body that an API server would give.
+	Expected bool
+	// Identity is the namespace's UID.
+	Identity types.UID
+	// Anonymous is set if the body says that we are not authenticated.
 	Anonymous bool
 	// AboutNamespace is set if the body is a Status that names the namespace.
 	AboutNamespace bool
+	// FailedChecks are those that /readyz lists as failed.
+	FailedChecks []string
 }
 
-// Failure returns an error if the request did not get through to the API, and
-// nil if the reply is an answer to pass on.
+// Failure returns an error if a request did not get through to the API, and nil
+// if the reply is an answer to pass on.
 func (r Reply) Failure() error {
 	switch {
 	case r.Code == statusUnauthorized:
 		return unauthorized("the server answered 401 Unauthorized")
 	case r.Code >= statusBadGateway && r.Code <= statusGatewayTimeout && !r.Kubernetes:
-		return remoteerr.New(remoteerr.APIServer, remoteerr.Unreachable,
-			fmt.Errorf("a gateway in front of the API server answered %s", r.Status))
+		return unreachable("a gateway in front of the API server answered %s", r.Status)
 	default:
 		return nil
 	}
 }
 
-// ProofFailure is Failure for the call that proves and probes a connection. A
-// user who may not read the namespace passes, with no identity.
-func (r Reply) ProofFailure() error {
-	// With a wrong path in the server's URL, it refuses something else.
-	wrongPath := (r.Code == statusNotFound || r.Code == statusForbidden) && !r.AboutNamespace
-	switch failure := r.Failure(); {
-	case failure != nil, r.Namespace:
-		return failure
-	case r.Code == statusForbidden && r.Anonymous:
-		// The server did not ask for a certificate from our issuer, or there is none.
-		return unauthorized("the server took us for an anonymous user")
-	case !r.Kubernetes, wrongPath:
-		return remoteerr.New(remoteerr.APIServer, remoteerr.Unreachable,
-			fmt.Errorf("%s answered %s, and not as a Kubernetes API server does: check the kubeconfig's server", r.From, r.Status))
-	default:
-		return nil
+// Doubtful reports whether an answer that is passed on may come from a gateway
+// that has lost the cluster or turns us away. It is then no sign of life, and
+// sets off a probe.
+func (r Reply) Doubtful() bool {
+	return r.Code >= statusServerError || r.Code == statusForbidden && !r.Audited || r.denied() && !r.Kubernetes
+}
+
+// denied reports whether the path may be closed to us, and another open.
+func (r Reply) denied() bool {
+	return r.Code >= statusBadRequest && r.Code < statusServerError && r.Code != statusUnauthorized && r.Code != statusTooManyRequests
+}
+
+// quote returns the status and the server's own reason.
+func (r Reply) quote() string {
+	if r.Message == "" {
+		return r.Status
 	}
+	return r.Status + ": " + r.Message
 }
 
 func unauthorized(message string) error {
 	return remoteerr.New(remoteerr.APIServer, remoteerr.Unauthorized, apierrors.NewUnauthorized(message))
 }
+
+func unreachable(format string, args ...any) error {
+	return remoteerr.New(remoteerr.APIServer, remoteerr.Unreachable, badAnswer(fmt.Sprintf(format, args...)))
+}
+
+// badAnswer is the cause of a failure in which something did answer.
+type badAnswer string
+
+func (b badAnswer) Error() string { return string(b) }

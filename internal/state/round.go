@@ -75,7 +75,7 @@ func (r *round) find(id ID) *dial {
 
 func (m *Machine) startDial(l *link, credentials Credentials, urgent bool) dial {
 	id := m.begin(diallingServer, l)
-	m.do(Dial{ID: id, Link: l.id, Credentials: credentials, Urgent: urgent})
+	m.do(Dial{ID: id, Link: l.id, Credentials: credentials, Search: m.search(l, credentials), Urgent: urgent})
 	return running{id: id, credentials: credentials}
 }
 
@@ -149,7 +149,7 @@ func (m *Machine) onDialled(l *link, e Dialled) {
 func (m *Machine) explainDial(l *link, credentials Credentials, err error) *Error {
 	failure := l.scope.Wrap(err)
 	failure.MaybeSent, failure.BreakerOpen = false, false
-	if l.tunnelled() && failure.Reason == remoteerr.Timeout && m.api.link.state == Connected {
+	if l.needsAPI() && failure.Reason == remoteerr.Timeout && m.api.link.state == Connected {
 		failure.Target = remoteerr.Etcd // The API server takes new connections, so the kubelet is silent.
 	}
 	switch {

@@ -18,6 +18,8 @@ type Profile struct {
 	Server string
 	// Route is nil if the cluster has no etcd.
 	Route Route
+	// Fallback may be set beside a PodRoute.
+	Fallback DirectRoute
 }
 
 // secret is the latest that was read of one kind of credentials.
@@ -118,9 +120,9 @@ func (m *Machine) onProfileRead(e ProfileRead) {
 	m.refresh.profileFailures, m.api.absent = 0, e.Profile.NoAPI
 	r.server, r.wantEtcd = e.Profile.Server, m.etcd.wanted && e.Profile.Route != nil
 	if r.wantEtcd {
-		m.follow(e.Profile.Route)
+		m.follow(e.Profile.Route, e.Profile.Fallback)
 	} else if m.etcd.wanted {
-		m.follow(DirectRoute{})
+		m.follow(DirectRoute{}, nil)
 		m.withdrawEtcd(m.scope(remoteerr.Etcd).Errorf(remoteerr.NotManaged, "its profile says that it has no etcd"))
 	}
 	if m.api.wanted {
@@ -183,7 +185,7 @@ func (m *Machine) continueWithEtcd() {
 	m.refresh.running = nil
 	switch noKubeconfig := m.api.secret.withdrawal(); {
 	case !r.wantEtcd:
-	case m.etcd.pods != nil && noKubeconfig != nil:
+	case m.etcd.pods != nil && len(m.etcd.fallback) == 0 && noKubeconfig != nil:
 		m.stopLoadingEtcd()
 		m.etcd.withheld, m.etcd.proven = noKubeconfig, nil
 	case s.loading != nil:

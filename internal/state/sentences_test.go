@@ -149,6 +149,10 @@ func (s *story) setProfile(verb, object string) {
 		s.profile.NoAPI, s.kubeconfig = true, unmanaged
 	case kind == "addresses":
 		s.profile.Route = addresses(strings.Fields(rest)...)
+	case kind == "fallback":
+		s.profile.Fallback = addresses(strings.Fields(rest)...)
+	case object == "no fallback":
+		s.profile.Fallback = nil
 	case kind == "server":
 		s.profile.Server = rest
 	default:
@@ -164,10 +168,25 @@ func (s *story) opens(dial state.Dial, details string) {
 	result := state.Dialled{ID: dial.ID}
 	if api, ok := dial.Credentials.(state.APICredentials); ok {
 		result.Server = state.Server{Path: detail(details, "path", cmp.Or(api.Server, "old")), Identity: types.UID(detail(details, "cluster", "one"))}
+		if strings.Contains(details, "readyz") {
+			result.Server.Identity, result.Server.Question = "", state.Readiness
+		}
+		result.Server.Unready = strings.Contains(details, "unready")
 	} else {
+		result.ByFallback = strings.Contains(details, "by the fallback")
 		result.Member, result.RevisionBefore = s.memberStatus(dial, details), 50
 	}
 	s.finish(dial.ID, result)
+}
+
+// findings are the ways in which a story's probe of an API server may not pass.
+var findings = map[string]state.Evidence{
+	"gets a 401":                     {Replies: replies{state.Stored: {Code: 401}}},
+	"gets a 429":                     {Replies: replies{state.Stored: {Code: 429}}},
+	"gets a 503":                     {Replies: replies{state.Stored: {Code: 503, Kubernetes: true}}},
+	"is answered only from memory":   {Replies: replies{state.Remembered: expected}, Err: context.DeadlineExceeded},
+	"is overtaken by a refusal":      {Replies: replies{state.Readiness: {Code: 403}}, Err: context.DeadlineExceeded},
+	"finds the server shutting down": {First: state.Readiness, Replies: replies{state.Readiness: failing("shutdown")}},
 }
 
 func (s *story) probed(probe state.Probe, outcome string) state.Probed {
@@ -178,8 +197,9 @@ func (s *story) probed(probe state.Probe, outcome string) state.Probed {
 		return state.Probed{ID: probe.ID, Err: context.DeadlineExceeded, TimedOut: true, Receiving: true}
 	case "fails":
 		return state.Probed{ID: probe.ID, Err: failure(remoteerr.Unreachable)}
-	case "gets a 401":
-		return state.Probed{ID: probe.ID, Reply: &state.Reply{Code: 401, Kubernetes: true}}
+	}
+	if evidence, ok := findings[outcome]; ok {
+		return state.Probed{ID: probe.ID, Evidence: &evidence, Err: evidence.Err, TimedOut: evidence.Err != nil, Receiving: true}
 	}
 	details, passes := strings.CutPrefix(outcome, "passes")
 	if !passes {
@@ -193,7 +213,7 @@ func (s *story) passed(probe state.Probe, details string) state.Probed {
 	if dial.Link != s.view.API.ID {
 		return state.Probed{ID: probe.ID, Member: s.memberStatus(dial, details)}
 	}
-	return state.Probed{ID: probe.ID, Reply: &state.Reply{Code: 200, Kubernetes: true, Namespace: true, Identity: types.UID(detail(details, "cluster", "one"))}}
+	return state.Probed{ID: probe.ID, Evidence: working(types.UID(detail(details, "cluster", "one")))}
 }
 
 func (s *story) wait(span time.Duration, passingProbes bool) {

@@ -30,6 +30,8 @@ type Use struct {
 	Credentials Credentials
 }
 
+func (c *connection) isTunnel() bool { return isTunnel(c.credentials) && !c.proof.ByFallback }
+
 func (c *connection) use() Use { return Use{Connection: c.id, Credentials: c.credentials} }
 
 // serving returns the phase of the link that is in use in this way, or nil.
@@ -61,7 +63,7 @@ func (m *Machine) serve(l *link, next *connection, from *round) {
 		m.do(SwapToken{Connection: old.id, From: next.id})
 		m.cancel(next.id, nil)
 		s.connection = old.connection
-		s.credentials = next.credentials
+		s.credentials, s.proof = next.credentials, next.proof
 	} else {
 		if wasServing {
 			m.drain(l, old.id)
@@ -79,7 +81,7 @@ func (m *Machine) serve(l *link, next *connection, from *round) {
 	switch {
 	case stillDialling != nil:
 		s.trials.stage = trying{round: &round{newest: stillDialling}}
-	case l.inUse != l.newest, m.outdated(l, next):
+	case l.inUse != l.newest, m.outdated(next):
 		s.trials.stage = scheduled{at: m.now}
 	default:
 		m.scheduleRoutineTrial(s)

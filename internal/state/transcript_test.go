@@ -131,7 +131,7 @@ func destination(credentials state.Credentials) string {
 		return "api" + when(api.Server != "", " at "+api.Server)
 	}
 	to := credentials.(state.EtcdCredentials).Endpoint
-	return cmp.Or(to.Address, "the pod on "+to.Node)
+	return cmp.Or(to.Address, "the pod on "+to.Node) + when(to.Fallback.Address != "", " or "+to.Fallback.Address)
 }
 
 func when(condition bool, text string) string {

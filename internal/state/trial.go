@@ -1,6 +1,10 @@
 package state
 
-import "time"
+import (
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
 
 // trials open a new connection beside the serving one. They promote newer
 // credentials, and they keep success on an old socket from hiding that new ones
@@ -9,7 +13,7 @@ import "time"
 type trials struct {
 	stage    stage
 	requests requests
-	// failures counts the trials in a row in which a dial has failed.
+	// failures counts the trials in a row that have not brought what was hoped for.
 	failures int
 }
 
@@ -123,10 +127,10 @@ func (m *Machine) advanceTrying(l *link, s *serving, r *round) {
 	}
 	switch spare := spareOf(r.inUse); {
 	case isRunning(r.newest), isRunning(r.inUse):
-	case spare != nil && (m.outdated(l, &s.connection) || differ(s.proof.Server, spare.proof.Server)):
+	case spare != nil && m.isBetter(spare, s):
 		r.inUse = nil
 		m.serve(l, spare, r)
-	case hasMovedAway(l, r):
+	case m.hasMovedAway(l, r):
 		m.askForReread(l, r, r.failure())
 		s.trials.stage = reconsidering{round: r}
 	default:
@@ -135,12 +139,25 @@ func (m *Machine) advanceTrying(l *link, s *serving, r *round) {
 	}
 }
 
+// isBetter reports whether a spare should take the place of the serving connection.
+func (m *Machine) isBetter(spare *connection, s *serving) bool {
+	now, next := s.proof.Server, spare.proof.Server
+	return m.outdated(&s.connection) || differ(now, next) ||
+		s.ailing && !next.Unready ||
+		next.Question < now.Question ||
+		s.proof.ByFallback && !spare.proof.ByFallback
+}
+
 // hasMovedAway reports whether the API server's address or credentials have
 // changed, and neither the old nor the new ones work. Its connection is then
 // given up although it works: living on old sockets would hide the move. An
 // etcd member's is kept, because it may be the only way left to repair etcd.
-func hasMovedAway(l *link, r *round) bool {
-	return l.member == nil && failureOf(r.newest) != nil && failureOf(r.inUse) != nil
+// Failures that may be etcd's show no move.
+func (m *Machine) hasMovedAway(l *link, r *round) bool {
+	if l.member != nil || failureOf(r.newest) == nil || failureOf(r.inUse) == nil {
+		return false
+	}
+	return failureOf(r.inUse).Reason != remoteerr.StorageUnavailable && !m.defragmenting()
 }
 
 // confirmTrial goes on with a trial after the serving connection has survived a probe.
@@ -157,10 +174,13 @@ func (m *Machine) confirmTrial(l *link, s *serving, r *round) {
 
 	m.cancelDial(r.inUse) // The spare was only a test.
 	l.rejected = failureOf(r.newest)
-	if l.rejected != nil {
+	switch {
+	case l.rejected != nil:
 		m.readAfterFailure()
 		m.backOff(t)
-	} else {
+	case s.ailing:
+		m.backOff(t)
+	default:
 		t.failures = 0
 		m.scheduleRoutineTrial(s)
 	}
@@ -172,12 +192,12 @@ func (m *Machine) confirmTrial(l *link, s *serving, r *round) {
 
 func (m *Machine) advanceReconsidering(l *link, s *serving, r *round) {
 	cause := failureOf(r.inUse)
-	if hasMovedAway(l, r) {
+	if m.hasMovedAway(l, r) {
 		cause = r.failure()
 	}
 	switch cause := m.afterReread(l, r, cause); {
 	case cause == nil:
-	case hasMovedAway(l, r):
+	case m.hasMovedAway(l, r):
 		m.closeConnection(l, cause)
 		m.trip(l, cause)
 	default:

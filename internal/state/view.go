@@ -62,10 +62,13 @@ type LinkView struct {
 	// Paused is set if [ConnectRequested] would bring a dial forward.
 	Paused bool
 
-	// These are set for an etcd member only.
-	Endpoint      Endpoint
-	Facts         Facts
+	// Defragmenting is set while a caller defragments the member. For the API
+	// server that is any member, since it may be stored in that one alone.
 	Defragmenting bool
+
+	// These are set for an etcd member only.
+	Endpoint Endpoint
+	Facts    Facts
 
 	withdrawn *Error
 	tunnelled bool
@@ -96,7 +99,7 @@ func (m *Machine) View() View {
 
 func (m *Machine) viewOf(l *link) LinkView {
 	v := LinkView{
-		ID: l.id, Scope: l.scope, tunnelled: l.tunnelled(),
+		ID: l.id, Scope: l.scope, tunnelled: l.needsAPI(),
 		State: l.state, Since: l.since, Err: l.cause,
 		LastProbe: l.lastProbe, LastSuccess: l.lastSuccess, Failures: l.failedReads,
 	}
@@ -108,7 +111,9 @@ func (m *Machine) viewOf(l *link) LinkView {
 	case *serving:
 		v.Use, v.Standing = p.use(), p.probes.standing
 	}
-	if l.member != nil {
+	if l.member == nil {
+		v.Defragmenting = m.defragmenting()
+	} else {
 		v.Endpoint, v.Facts, v.Defragmenting = l.member.endpoint, l.member.facts, l.defragmenting()
 	}
 	return v

@@ -26,6 +26,7 @@ type world struct {
 
 	accepted    map[string]bool // by the name of the credentials
 	down        map[string]bool // by node; the API server's is ""
+	noStorage   bool            // for the API server
 	nodes       []string
 	apiCluster  int
 	etcdCluster uint64
@@ -89,13 +90,16 @@ func (w *world) run(id state.ID) {
 
 func (w *world) dialled(job state.Dial) state.Dialled {
 	etcd, isEtcd := job.Credentials.(state.EtcdCredentials)
+	noTunnel := isEtcd && etcd.Endpoint.Tunnelled() && (w.down[""] || w.noStorage || w.view.Refusal(&w.view.API, w) != nil)
 	switch {
-	case w.down[nodeOf(job.Credentials)], isEtcd && etcd.Endpoint.Tunnelled() && w.down[""]:
+	case w.down[nodeOf(job.Credentials)], noTunnel && etcd.Endpoint.Fallback.Address == "":
 		return state.Dialled{ID: job.ID, Err: failure(remoteerr.Refused)}
+	case !isEtcd && w.noStorage:
+		return state.Dialled{ID: job.ID, Err: failure(remoteerr.StorageUnavailable)}
 	case !w.accepted[w.name(job.Credentials)]:
 		return state.Dialled{ID: job.ID, Err: failure(remoteerr.Unauthorized)}
 	case isEtcd:
-		return state.Dialled{ID: job.ID, Member: w.status(etcd.Endpoint.Node)}
+		return state.Dialled{ID: job.ID, Member: w.status(etcd.Endpoint.Node), ByFallback: noTunnel}
 	default:
 		path, _, _ := strings.Cut(w.name(job.Credentials), "+")
 		return state.Dialled{ID: job.ID, Server: state.Server{Path: path, Identity: w.identity()}}
@@ -109,10 +113,13 @@ func (w *world) probed(job state.Probe) state.Probed {
 		return state.Probed{ID: job.ID, Err: context.DeadlineExceeded, TimedOut: true, Receiving: pick(w, "receiving", false, true)}
 	case node != "": // etcd checks a certificate only when a connection opens.
 		return state.Probed{ID: job.ID, Member: w.status(node)}
+	case w.noStorage:
+		evidence := findings["is answered only from memory"]
+		return state.Probed{ID: job.ID, Evidence: &evidence, Err: evidence.Err, TimedOut: true}
 	case !w.accepted[w.name(credentials)]:
-		return state.Probed{ID: job.ID, Reply: &state.Reply{Code: 401, Kubernetes: true}}
+		return state.Probed{ID: job.ID, Evidence: &state.Evidence{Replies: replies{state.Stored: {Code: 401}}}}
 	default:
-		return state.Probed{ID: job.ID, Reply: &state.Reply{Code: 200, Kubernetes: true, Namespace: true, Identity: w.identity()}}
+		return state.Probed{ID: job.ID, Evidence: working(w.identity())}
 	}
 }
 

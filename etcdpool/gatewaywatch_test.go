@@ -1,0 +1,154 @@
+package etcdpool_test
+
+import (
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+)
+
+func isWatch(r *http.Request) bool { return r.URL.Query().Get("watch") == "true" }
+
+// heldHeaders sends a response's headers only with its first bytes.
+type heldHeaders struct {
+	http.ResponseWriter
+	written atomic.Bool
+}
+
+func (w *heldHeaders) Write(p []byte) (int, error) {
+	w.written.Store(true)
+	return w.ResponseWriter.Write(p)
+}
+
+func (w *heldHeaders) Flush() {
+	if w.written.Load() {
+		w.ResponseWriter.(http.Flusher).Flush()
+	}
+}
+
+func holdsHeaders(w http.ResponseWriter, r *http.Request, next http.Handler) {
+	next.ServeHTTP(&heldHeaders{ResponseWriter: w}, r)
+}
+
+// awaitCached waits until a cached read finds an account.
+func (f cacheFixture) awaitCached(cached client.Client, name string) {
+	f.t.Helper()
+	testutil.Eventually(f.t, "the cache has "+name, func() error {
+		return cached.Get(f.t.Context(), client.ObjectKey{Namespace: f.namespace, Name: name}, &corev1.ServiceAccount{})
+	})
+}
+
+func TestACacheStaysCurrentWhateverAGatewayDoesToItsWatch(t *testing.T) {
+	t.Parallel()
+	for name, tc := range map[string]struct {
+		watch        testutil.Hook
+		http1, polls bool
+	}{
+		"holds the headers":           {watch: holdsHeaders},
+		"holds them, on HTTP/1":       {watch: holdsHeaders, http1: true},
+		"ends it at once":             {watch: answers(200, "application/json", ""), polls: true},
+		"says that it is not allowed": {watch: answersStatus(405, "no watches"), polls: true},
+		"resets it at once": {polls: true, watch: func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+			w.Header().Set("Content-Type", "application/json")
+			w.(http.Flusher).Flush()
+			panic(http.ErrAbortHandler)
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := newCacheFixture(t, behindGateway(0))
+			if tc.http1 {
+				f.Front.SpeakOnlyHTTP1()
+			}
+			f.Front.Intercept(only(isWatch, tc.watch))
+			f.create("old")
+			cached := f.cached()
+			testutil.NoError(t, cached.Get(t.Context(), client.ObjectKey{Namespace: f.namespace, Name: "old"}, &corev1.ServiceAccount{}))
+			m := f.watch()
+
+			f.create("new")
+			f.remove("old")
+			f.converge(f.API, cached, m)
+			wantEqual(t, "it has listed again", f.lists() > 1, tc.polls)
+			wantEqual(t, "state", f.status().State, etcdpool.StateConnected)
+		})
+	}
+}
+
+func TestACallersWatchOutwaitsHeadersThatAreHeld(t *testing.T) {
+	t.Parallel()
+	f := newCacheFixture(t, behindGateway(0), func(o *etcdpool.Options) { o.APITimeout = time.Second })
+	f.Front.Intercept(only(isWatch, func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		time.Sleep(2 * time.Second) // the time that passes is what is tested
+		next.ServeHTTP(w, r)
+	}))
+	accounts := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().ServiceAccounts(f.namespace)
+	w, err := accounts.Watch(t.Context(), metav1.ListOptions{})
+	testutil.NoError(t, err)
+	w.Stop()
+}
+
+func TestAWatchWhoseOwnSocketGoesSilentIsResumed(t *testing.T) {
+	t.Parallel()
+	f := newCacheFixture(t, behindGateway(0), impatient, func(o *etcdpool.Options) { o.ProbeInterval = time.Second })
+	f.Front.SpeakOnlyHTTP1()
+	var first atomic.Bool
+	f.Front.Intercept(only(isWatch, func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		isFirst := first.CompareAndSwap(false, true)
+		if !isFirst {
+			next.ServeHTTP(w, r)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		w.(http.Flusher).Flush()
+		<-r.Context().Done()
+	}))
+	cached := f.cached()
+	testutil.NoError(t, cached.List(t.Context(), &corev1.ServiceAccountList{}))
+	f.create("new")
+	f.awaitCached(cached, "new")
+	wantEqual(t, "lists", f.lists(), 1)
+}
+
+func TestAWatchDoesNotStayOnASocketThatNoProbeUses(t *testing.T) {
+	t.Parallel()
+	f := newCacheFixture(t, behindGateway(0), watchful)
+	f.Front.SpeakOnlyHTTP1()
+	var sockets sync.Map
+	var watches atomic.Int32
+	f.Front.Intercept(only(isWatch, func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		_, again := sockets.LoadOrStore(r.RemoteAddr, true)
+		if again {
+			t.Error("the watch is renewed on the same socket")
+		}
+		watches.Add(1)
+		next.ServeHTTP(w, r)
+	}))
+	f.watch()
+	awaitAtLeast(t, "watches", &watches, 3)
+}
+
+//nolint:staticcheck // ComponentStatus is deprecated, and is the built-in kind that has no watch.
+func TestAKindThatCannotBeWatchedIsReadFromLists(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, members(0))
+	ctx := t.Context()
+	cached := testutil.Must(f.pool.Client(ctx, f.Key))
+	want := testutil.Must(f.API.Client.CoreV1().ComponentStatuses().List(ctx, metav1.ListOptions{}))
+	for lists := 1; lists <= 3; lists++ {
+		testutil.EventuallyEqual(t, "another list", func() bool {
+			var got corev1.ComponentStatusList
+			testutil.NoError(t, cached.List(ctx, &got))
+			wantEqual(t, "items", len(got.Items), len(want.Items))
+			return f.API.Count(testutil.Request{User: f.User, Verb: "list", Resource: "componentstatuses"}) >= lists
+		}, true)
+	}
+}

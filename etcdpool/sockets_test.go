@@ -1,0 +1,188 @@
+package etcdpool_test
+
+import (
+	"bytes"
+	"crypto/tls"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"golang.org/x/net/http2"
+	"golang.org/x/net/http2/hpack"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+func TestNoCallGoesToAnotherClusterBeforeItsIdentityIsChecked(t *testing.T) {
+	t.Parallel()
+	for name, tc := range map[string]struct{ http1, goodbye bool }{
+		"after a GOAWAY":                   {goodbye: true},
+		"after an HTTP/1 socket's goodbye": {http1: true, goodbye: true},
+		"on a second HTTP/1 socket":        {http1: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := newCacheFixture(t, behindGateway(0), unwatchful)
+			other := testutil.Must(f.API.NewFront(f.API.CA))
+			t.Cleanup(other.Close)
+			if tc.http1 {
+				f.Front.SpeakOnlyHTTP1()
+				other.SpeakOnlyHTTP1()
+			}
+			var checked sync.Map // by socket
+			var unchecked atomic.Int32
+			other.Intercept(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+				if r.URL.Path == probePath {
+					checked.Store(r.RemoteAddr, true)
+					clusterWithUID("another")(w, r)
+					return
+				}
+				if _, ok := checked.Load(r.RemoteAddr); !ok {
+					unchecked.Add(1)
+				}
+				next.ServeHTTP(w, r)
+			})
+			// The watch keeps the first socket open.
+			cached, live := f.cached(), f.live()
+			testutil.NoError(t, readAPI(t.Context(), live))
+			testutil.NoError(t, cached.List(t.Context(), &corev1.ServiceAccountList{}))
+
+			if tc.goodbye {
+				testutil.NoError(t, readAPI(t.Context(), live))
+				f.Front.Intercept(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+					w.Header().Set("Connection", "close")
+					next.ServeHTTP(w, r)
+				})
+			}
+			f.Relay().Retarget(other.Addr())
+			if !tc.goodbye { // Another watch takes the idle socket, if there is one.
+				w := testutil.Must(testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().Secrets(f.namespace).Watch(t.Context(), metav1.ListOptions{}))
+				defer w.Stop()
+			}
+			testutil.EventuallyEqual(t, "the cache lists the other cluster", func() int {
+				testutil.NoError(t, readAPI(t.Context(), live))
+				return f.lists()
+			}, 2)
+			wantEqual(t, "calls on a socket that was not checked", unchecked.Load(), 0)
+		})
+	}
+}
+
+func TestAThrottledCheckOfANewSocketCostsOnlyThatRequest(t *testing.T) {
+	t.Parallel()
+	// The wrapper allows one request at a time, so the check must not pass through it.
+	var one sync.Mutex
+	f := newFixture(t, behindGateway(0), unwatchful, func(o *etcdpool.Options) {
+		o.WrapTransport = func(next http.RoundTripper) http.RoundTripper {
+			return roundTripFunc(func(r *http.Request) (*http.Response, error) {
+				one.Lock()
+				defer one.Unlock()
+				return next.RoundTrip(r)
+			})
+		}
+	})
+	f.Front.SpeakOnlyHTTP1()
+	core := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1()
+	w := testutil.Must(core.Secrets(f.ID).Watch(t.Context(), metav1.ListOptions{}))
+	defer w.Stop()
+	get := func() error { return errOf(core.Namespaces().Get(t.Context(), "default", metav1.GetOptions{})) }
+
+	f.Front.Intercept(only(pathHas(probePath), answers(429, "text/plain", "slow down")))
+	wantEqual(t, "the caller is throttled", apierrors.IsTooManyRequests(get()), true)
+	f.Front.Intercept(nil)
+	testutil.NoError(t, get())
+	wantEqual(t, "dials", f.API.Count(testutil.Request{User: f.User, URI: probePath})-f.API.Count(testutil.Request{User: f.User, URI: "resourceVersion=0"}), 1)
+}
+
+// serveFrames puts an HTTP/2 server where the fixture's API server was. It takes
+// each POST whole, and lets refuse answer the first.
+func (f *fixture) serveFrames(posts *atomic.Int32, refuse func(framer *http2.Framer, stream uint32) error) {
+	server := httptest.NewUnstartedServer(nil)
+	server.TLS = &tls.Config{Certificates: []tls.Certificate{testutil.Must(f.API.CA.Server()).TLS()}, NextProtos: []string{"h2"}}
+	server.Config.TLSNextProto = map[string]func(*http.Server, *tls.Conn, http.Handler){"h2": func(_ *http.Server, conn *tls.Conn, _ http.Handler) {
+		framer := http2.NewFramer(conn, conn)
+		framer.ReadMetaHeaders = hpack.NewDecoder(4096, nil)
+		_, err := io.ReadFull(conn, make([]byte, len(http2.ClientPreface)))
+		if err == nil {
+			err = framer.WriteSettings()
+		}
+		for err == nil {
+			var frame http2.Frame
+			frame, err = framer.ReadFrame()
+			switch frame := frame.(type) {
+			case *http2.MetaHeadersFrame:
+				if frame.StreamEnded() {
+					err = writeOK(framer, frame.StreamID)
+				}
+			case *http2.DataFrame:
+				if !frame.StreamEnded() {
+					continue
+				}
+				if n := posts.Add(1); n == 1 {
+					err = refuse(framer, frame.StreamID)
+				} else {
+					err = writeOK(framer, frame.StreamID)
+				}
+			}
+		}
+	}}
+	server.StartTLS()
+	f.t.Cleanup(server.Close)
+	f.t.Cleanup(f.pool.Close)
+	f.Relay().Retarget(server.Listener.Addr().String())
+}
+
+func writeOK(framer *http2.Framer, stream uint32) error {
+	var headers bytes.Buffer
+	encoder := hpack.NewEncoder(&headers)
+	_ = encoder.WriteField(hpack.HeaderField{Name: ":status", Value: "200"})
+	_ = encoder.WriteField(hpack.HeaderField{Name: "content-type", Value: "application/json", Sensitive: true})
+	if err := framer.WriteHeaders(http2.HeadersFrameParam{StreamID: stream, BlockFragment: headers.Bytes(), EndHeaders: true}); err != nil {
+		return err
+	}
+	return framer.WriteData(stream, true, []byte(`{"kind": "Namespace", "apiVersion": "v1", "metadata": {"uid": "one"}}`))
+}
+
+// This also pins the words in which net/http says that a request was turned away.
+func TestAMutationIsSentAgainOnlyIfHTTP2SaysThatItWasNotProcessed(t *testing.T) {
+	t.Parallel()
+	resets := func(code http2.ErrCode) func(*http2.Framer, uint32) error {
+		return func(framer *http2.Framer, stream uint32) error { return framer.WriteRSTStream(stream, code) }
+	}
+	for name, tc := range map[string]struct {
+		refuse   func(*http2.Framer, uint32) error
+		repeated bool
+	}{
+		"PROTOCOL_ERROR": {refuse: resets(http2.ErrCodeProtocol)},
+		"INTERNAL_ERROR": {refuse: resets(http2.ErrCodeInternal)},
+		"REFUSED_STREAM": {refuse: resets(http2.ErrCodeRefusedStream), repeated: true},
+		"a GOAWAY for an earlier stream": {repeated: true, refuse: func(framer *http2.Framer, stream uint32) error {
+			return framer.WriteGoAway(stream-2, http2.ErrCodeNo, nil)
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := newFixture(t, members(0), unwatchful)
+			var posts atomic.Int32
+			f.serveFrames(&posts, tc.refuse)
+			namespaces := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().Namespaces()
+			_, err := namespaces.Create(t.Context(), &corev1.Namespace{}, metav1.CreateOptions{})
+			if tc.repeated {
+				testutil.NoError(t, err)
+				wantEqual(t, "requests", posts.Load(), 2)
+				return
+			}
+			wantEqual(t, "MaybeSent", wantReason(t, err, remoteerr.Unreachable).MaybeSent, true)
+			wantEqual(t, "requests", posts.Load(), 1)
+			testutil.NoError(t, errOf(namespaces.Create(t.Context(), &corev1.Namespace{}, metav1.CreateOptions{})))
+		})
+	}
+}

@@ -1,0 +1,122 @@
+package apiclient
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
+
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
+)
+
+// This file is the half of a follower's round that watches.
+
+var (
+	errWentSilent  = errors.New("the watch has outlasted its time")
+	errUnwatchable = errors.New("the resource cannot be watched")
+)
+
+// watch returns when the watch has ended. Events up to the version backlog may
+// be waiting on the server.
+func (f *Follower) watch(ctx context.Context, l *cluster.Link, backlog uint64) error {
+	life := f.client.WatchLife(l.Conn.API.OneSocket())
+	ctx, cancel := context.WithTimeoutCause(ctx, life+f.client.ProbeTimeout, errWentSilent)
+	defer cancel()
+
+	began := time.Now()
+	defer func() { f.watched = time.Since(began) }()
+	w, held, err := f.open(pin{link: l, timeout: task.Never}.onto(ctx), l, life)
+	if err == nil {
+		if held {
+			backlog = 0
+		}
+		err = f.receive(w, l, backlog, max(50*time.Millisecond, 2*time.Since(began)))
+	}
+	switch {
+	case errors.Is(context.Cause(ctx), errWentSilent):
+		return errWentSilent
+	case apierrors.IsMethodNotSupported(err):
+		f.Sink.Watching(l.Conn.Serving()) // The list is as current as it gets.
+		return errUnwatchable
+	default:
+		return err
+	}
+}
+
+// open starts a watch. Some gateways hold its headers until the first event. If
+// they are late and a probe overtakes them, no event is waiting: open then tells
+// the sink so, goes on waiting, and reports that they were held.
+func (f *Follower) open(ctx context.Context, l *cluster.Link, life time.Duration) (w watch.Interface, held bool, err error) {
+	options := metav1.ListOptions{ResourceVersion: f.version, AllowWatchBookmarks: true, TimeoutSeconds: new(int64(life.Seconds()))}
+	pending, opened := context.WithCancel(context.Background())
+	go func() {
+		defer opened()
+		w, err = f.Source.WatchWithContext(ctx, options)
+	}()
+	for !held && pending.Err() == nil {
+		task.Pause(pending, f.client.SlowCall(), nil)
+		held = pending.Err() == nil && l.Probe(pending) == state.Passed && pending.Err() == nil
+	}
+	if held {
+		f.Sink.Watching(l.Conn.Serving())
+	}
+	<-pending.Done()
+	return w, held, err
+}
+
+// receive passes on a watch's events. The server does not say when it has sent
+// all that was missed, so that is taken to be at the backlog's end or after a lull.
+func (f *Follower) receive(w watch.Interface, l *cluster.Link, backlog uint64, lull time.Duration) error {
+	defer func() {
+		w.Stop()
+		for range w.ResultChan() { //nolint:revive // A filtered watch's goroutine blocks on an event that no one takes.
+		}
+	}()
+
+	quiet := time.NewTimer(lull)
+	defer quiet.Stop()
+	for caughtUp := false; ; {
+		if !caughtUp && parseVersion(f.version) >= backlog {
+			caughtUp = true
+			quiet.Stop()
+			f.Sink.Watching(l.Conn.Serving())
+		}
+		select {
+		case <-quiet.C:
+			backlog = 0
+		case event, open := <-w.ResultChan():
+			if !open {
+				return nil
+			}
+			if err := f.apply(event); err != nil {
+				return err
+			}
+			if !caughtUp {
+				quiet.Reset(lull)
+			}
+		}
+	}
+}
+
+func (f *Follower) apply(event watch.Event) error {
+	if event.Type == watch.Error {
+		// Resuming would only meet the same fault again.
+		f.startOver()
+		return apierrors.FromObject(event.Object)
+	}
+	version, err := meta.NewAccessor().ResourceVersion(event.Object)
+	if err != nil {
+		return err
+	}
+	if event.Type != watch.Bookmark {
+		f.Sink.Apply(event)
+	}
+	f.version = version
+	return nil
+}

@@ -1,0 +1,145 @@
+package apiconn
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/internal/task"
+)
+
+var errConnectionClosed = errors.New("the connection has closed")
+
+// DialFunc opens a socket.
+type DialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
+
+// wires tracks the network connections under a Conn's sockets. Once the last has
+// gone it dials no other. Reconnecting is left to the state machine, so that
+// callers share one dial.
+type wires struct {
+	dial     DialFunc
+	timeout  time.Duration
+	usable   context.Context
+	end      context.CancelFunc
+	lastRead task.Stamp
+
+	mu       sync.Mutex
+	open     map[*wire]struct{}
+	dialling int
+	// serverCloses is set once the server has shown that it closes a socket
+	// after each response. Having none is then normal.
+	serverCloses bool
+}
+
+func newWires(dial DialFunc, timeout time.Duration) *wires {
+	w := &wires{dial: dial, timeout: timeout, open: map[*wire]struct{}{}}
+	w.usable, w.end = context.WithCancel(context.Background())
+	return w
+}
+
+// Usable returns a context that ends when the last socket has closed. Calls in
+// flight then fail by themselves, each with its own cause.
+func (w *wires) Usable() context.Context { return w.usable }
+
+// LastRead is when any socket last received a byte.
+func (w *wires) LastRead() time.Time { return w.lastRead.Time() }
+
+func (w *wires) dialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	if err := w.beginDial(); err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, w.timeout)
+	defer cancel()
+	conn, err := w.dial(ctx, network, address)
+	if err != nil {
+		w.endDial(nil)
+		return nil, err
+	}
+	tracked := &wire{Conn: conn, owner: w}
+	w.endDial(tracked)
+	if w.usable.Err() != nil {
+		_ = tracked.Close()
+		return nil, errConnectionClosed
+	}
+	if report, ok := ctx.Value(wireKey{}).(*net.Conn); ok {
+		*report = tracked
+	}
+	return tracked, nil
+}
+
+type wireKey struct{}
+
+// reportWire has a dial under the context store the connection that it opens.
+func reportWire(ctx context.Context, into *net.Conn) context.Context {
+	return context.WithValue(ctx, wireKey{}, into)
+}
+
+func (w *wires) beginDial() error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.usable.Err() != nil {
+		return errConnectionClosed
+	}
+	w.dialling++
+	return nil
+}
+
+// endDial gets nil for a dial that has failed.
+func (w *wires) endDial(opened *wire) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.dialling--
+	if opened != nil {
+		w.open[opened] = struct{}{}
+	}
+	w.endIfEmpty()
+}
+
+// endIfEmpty needs w.mu.
+func (w *wires) endIfEmpty() {
+	if len(w.open)+w.dialling == 0 && !w.serverCloses {
+		w.end()
+	}
+}
+
+func (w *wires) expectCloses() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.serverCloses = true
+}
+
+// Close closes all sockets, without waiting for the server.
+func (w *wires) Close() {
+	w.mu.Lock()
+	w.end()
+	open := slices.Collect(maps.Keys(w.open))
+	w.mu.Unlock()
+	for _, conn := range open {
+		_ = conn.Close()
+	}
+}
+
+type wire struct {
+	net.Conn
+	owner *wires
+}
+
+func (w *wire) Read(p []byte) (int, error) {
+	n, err := w.Conn.Read(p)
+	if n > 0 {
+		w.owner.lastRead.Touch()
+	}
+	return n, err
+}
+
+func (w *wire) Close() error {
+	w.owner.mu.Lock()
+	delete(w.owner.open, w)
+	w.owner.endIfEmpty()
+	w.owner.mu.Unlock()
+	return w.Conn.Close()
+}

@@ -1,0 +1,88 @@
+package cluster
+
+import (
+	"context"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+)
+
+// searcher makes the attempts of a [state.Search].
+type searcher[T any] struct {
+	// try makes an attempt, counted from 0. What it opens must outlive ctx.
+	try func(ctx context.Context, attempt int) (T, error)
+	// discard closes what an attempt has opened after another had won.
+	discard func(T)
+	// answered reports whether any attempt has had an answer. It may be nil if
+	// the plan is Alive.
+	answered func() bool
+}
+
+type outcome[T any] struct {
+	attempt int
+	opened  T
+	err     error
+}
+
+// run returns once all its attempts have ended.
+func (s searcher[T]) run(ctx context.Context, plan state.Search) (T, error) {
+	if plan.Attempts == 1 {
+		return s.try(ctx, 0)
+	}
+	attempts, cancel := context.WithCancel(ctx)
+	outcomes, running := make(chan outcome[T]), 0
+	defer func() {
+		cancel()
+		for ; running > 0; running-- {
+			if late := <-outcomes; late.err == nil {
+				s.discard(late.opened)
+			}
+		}
+	}()
+
+	var errs []error // by attempt
+	turn := time.NewTimer(plan.Stagger)
+	defer turn.Stop()
+	more := func() bool { return len(errs) < plan.Attempts && !expired(ctx) }
+	begin := func() {
+		if !more() && len(errs) > 0 {
+			return
+		}
+		attempt := len(errs)
+		errs, running = append(errs, nil), running+1
+		turn.Reset(plan.Stagger)
+		go func() {
+			opened, err := s.try(attempts, attempt)
+			outcomes <- outcome[T]{attempt, opened, err}
+		}()
+	}
+
+	var none T
+	for begin(); running > 0 || more(); {
+		var ended <-chan struct{}
+		if running == 0 {
+			ended = ctx.Done() // Otherwise the attempts say what they were waiting for.
+		}
+		select {
+		case <-ended:
+		case <-turn.C:
+			turn.Reset(plan.Stagger)
+			if running == 0 || plan.Alive || s.answered() {
+				begin()
+			}
+		case o := <-outcomes:
+			running--
+			if o.err == nil {
+				return o.opened, nil
+			}
+			errs[o.attempt] = o.err
+			switch plan.After(o.attempt, o.err) {
+			case state.Stop:
+				return none, o.err
+			case state.NextAtOnce:
+				begin()
+			}
+		}
+	}
+	return none, plan.Failure(errs)
+}

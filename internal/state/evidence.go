@@ -1,0 +1,158 @@
+package state
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// This file decides whether the cluster works through one connection. An answer
+// alone proves little: it may come from a gateway that has lost the cluster, or
+// from the memory of a server that has lost its etcd.
+
+// Question is a small request that a dial or a probe makes of an API server.
+type Question int
+
+// Stored, Readiness and Version are asked in this order, each if the one before
+// is closed to us. A working cluster is usually asked one question.
+const (
+	// Stored reads the namespace kube-system from etcd.
+	Stored Question = iota
+	// Readiness reads /readyz, which includes a check of etcd.
+	Readiness
+	// Version reads /version.
+	Version
+	// Remembered reads the namespace from the server's memory. Beside Readiness,
+	// it tells why Stored has failed or is slow.
+	Remembered
+)
+
+// Evidence is what a dial or a probe has gathered.
+type Evidence struct {
+	// First is the question to begin with.
+	First   Question
+	Replies map[Question]Reply
+	// Err is why the decisive question has had no reply.
+	Err error
+}
+
+// Decisive returns the question that the outcome hangs on, as far as is known.
+func (e *Evidence) Decisive() Question {
+	q := e.First
+	if r, ok := e.Replies[Stored]; q == Stored && ok && r.denied() && !r.Anonymous {
+		q = Readiness
+	}
+	if r, ok := e.Replies[Readiness]; q == Readiness && ok && (r.denied() || r.Code < statusBadRequest && !r.Expected) {
+		q = Version
+	}
+	return q
+}
+
+// Next returns the question that the next probe should begin with.
+func (e *Evidence) Next() Question {
+	if e.Replies[e.Decisive()].denied() {
+		return Stored // All are closed to us, and only its refusal says by whom.
+	}
+	return e.Decisive()
+}
+
+// Wanted returns the questions whose replies are worth waiting for, or none if
+// the evidence is whole. overdue is set once it has taken longer than it should.
+func (e *Evidence) Wanted(overdue bool) []Question {
+	q := e.Decisive()
+	r, answered := e.Replies[q]
+	wanted := []Question{q}
+	if q == Stored && (overdue && !answered || r.Code >= statusServerError && !e.blamesStorage()) {
+		wanted = append(wanted, Remembered, Readiness)
+	} else if q == Stored && e.throttled() {
+		wanted = append(wanted, Readiness) // API servers do not throttle it.
+	}
+	return slices.DeleteFunc(wanted, func(q Question) bool {
+		_, answered := e.Replies[q]
+		return answered
+	})
+}
+
+// Failure returns why the cluster does not work through the connection, or nil.
+func (e *Evidence) Failure() error {
+	q := e.Decisive()
+	r, answered := e.Replies[q]
+	switch {
+	case (!answered || r.Code >= statusServerError) && e.blamesStorage(), e.throttled() && e.readinessNamesEtcd():
+		return e.storageFailure()
+	case !answered:
+		return e.Err
+	case r.Failure() != nil:
+		return r.Failure()
+	case r.Expected, e.throttled(), e.Unready():
+		return nil
+	case r.Code >= statusServerError:
+		return unreachable("%s answered %s", r.From, r.quote())
+	case q == Stored && r.denied():
+		// The server did not ask for a certificate from our issuer, or there is none.
+		return unauthorized("the server took us for an anonymous user: " + r.quote())
+	case q == Stored && r.Kubernetes:
+		return nil
+	default:
+		return e.refusal(r)
+	}
+}
+
+// refusal judges a server that has given none of the answers that were expected.
+func (e *Evidence) refusal(last Reply) error {
+	first, ok := e.Replies[e.First]
+	if !ok {
+		first = last
+	}
+	switch {
+	case first.AboutNamespace: // The API server knows us, and lets us read little.
+		return nil
+	case first.Code == statusForbidden && !first.Audited:
+		return unauthorized(fmt.Sprintf("%s refuses every request with %s", first.From, first.quote()))
+	default: // With a wrong path in the server's URL, it refuses something else.
+		return unreachable("%s answered %s, and not as a Kubernetes API server does: check the kubeconfig's server", first.From, first.Status)
+	}
+}
+
+// blamesStorage reports whether a failure to answer is that of the server's etcd.
+func (e *Evidence) blamesStorage() bool {
+	return e.Replies[Remembered].Expected || e.readinessNamesEtcd()
+}
+
+func (e *Evidence) readinessNamesEtcd() bool {
+	return slices.ContainsFunc(e.Replies[Readiness].FailedChecks, func(check string) bool { return strings.HasPrefix(check, "etcd") })
+}
+
+func (e *Evidence) storageFailure() error {
+	sign := "it answers from memory"
+	if e.readinessNamesEtcd() {
+		sign = "its /readyz names etcd"
+	}
+	if r, answered := e.Replies[Stored]; answered && r.Code >= statusServerError {
+		sign += ", and a read from etcd gets " + r.quote()
+	} else if !answered && e.First == Stored {
+		sign += ", and a read from etcd gets no answer"
+	}
+	return remoteerr.New(remoteerr.APIServer, remoteerr.StorageUnavailable,
+		fmt.Errorf("the API server cannot reach its etcd, which may have lost its quorum: %s", sign))
+}
+
+// Unready reports whether the server works and would rather not be used, as when
+// it is starting or shutting down.
+func (e *Evidence) Unready() bool {
+	return e.Decisive() == Readiness && len(e.Replies[Readiness].FailedChecks) > 0 && !e.readinessNamesEtcd()
+}
+
+// Identity returns the UID of the namespace kube-system, if that was read.
+func (e *Evidence) Identity() types.UID { return e.Replies[Stored].Identity }
+
+func (e *Evidence) throttled() bool { return e.Replies[e.Decisive()].Code == statusTooManyRequests }
+
+// pathIsClear reports whether a later question has overtaken the decisive one.
+func (e *Evidence) pathIsClear() bool {
+	return e.Replies[Remembered].Code != 0 || e.Decisive() == Stored && e.Replies[Readiness].Code != 0
+}

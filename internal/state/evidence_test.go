@@ -1,0 +1,145 @@
+package state_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"testing"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+type replies = map[state.Question]state.Reply
+
+var (
+	expected     = state.Reply{Code: 200, Kubernetes: true, Audited: true, Expected: true}
+	byRBAC       = state.Reply{Code: 403, Kubernetes: true, Audited: true, AboutNamespace: true}
+	byGateway    = state.Reply{Code: 403, Kubernetes: true}
+	wrongPath    = state.Reply{Code: 403, Kubernetes: true, Audited: true}
+	lostCluster  = state.Reply{Code: 503, Kubernetes: true}
+	someWebPage  = state.Reply{Code: 200}
+	noSuchPage   = state.Reply{Code: 404}
+	serverFailed = state.Reply{Code: 500, Kubernetes: true, Audited: true}
+)
+
+func failing(checks ...string) state.Reply { return state.Reply{Code: 500, FailedChecks: checks} }
+
+func working(identity types.UID) *state.Evidence {
+	namespace := expected
+	namespace.Identity = identity
+	return &state.Evidence{Replies: replies{state.Stored: namespace}}
+}
+
+func everywhere(r state.Reply) replies {
+	return replies{state.Stored: r, state.Remembered: r, state.Readiness: r, state.Version: r}
+}
+
+// examine does as apiconn.Examine, on a server that never answers what is not among its replies.
+func examine(server replies) string {
+	e := state.Evidence{Replies: replies{}}
+	for _, overdue := range []bool{false, false, false, true} {
+		for _, q := range e.Wanted(overdue) {
+			if reply, answers := server[q]; answers {
+				e.Replies[q] = reply
+			}
+		}
+	}
+	if _, answered := e.Replies[e.Decisive()]; !answered {
+		e.Err = context.DeadlineExceeded
+	}
+	outcome := "works"
+	if err := e.Failure(); err != nil {
+		outcome = string(remoteerr.Classify(err))
+	}
+	return fmt.Sprintf("%s%s after %d", outcome, when(e.Unready(), ", unready,"), len(e.Replies))
+}
+
+func TestWhatTheEvidenceShows(t *testing.T) {
+	const stored, memory, readyz, version = state.Stored, state.Remembered, state.Readiness, state.Version
+	check(t, examine, []row[replies, string]{
+		{"a working cluster", everywhere(expected), "works after 1"},
+		{"throttling", everywhere(state.Reply{Code: 429}), "works after 2"},
+		{"throttling by a server with no etcd", replies{stored: {Code: 429}, readyz: failing("etcd")}, "StorageUnavailable after 2"},
+		{"an API server's odd answer", everywhere(state.Reply{Code: 204, Kubernetes: true}), "works after 1"},
+		{"silence", replies{}, "Timeout after 0"},
+
+		{"answers only from memory", replies{memory: expected}, "StorageUnavailable after 1"},
+		{"/readyz names etcd", replies{readyz: failing("etcd", "informer-sync")}, "StorageUnavailable after 1"},
+		{"errors, but from memory", replies{stored: serverFailed, memory: expected}, "StorageUnavailable after 2"},
+		{"a hang that /readyz does not explain", replies{readyz: failing("shutdown")}, "Timeout after 1"},
+		{"a gateway has lost the cluster", everywhere(lostCluster), "Unreachable after 3"},
+		{"it says so in plain text", everywhere(state.Reply{Code: 502}), "Unreachable after 3"},
+
+		{"a user with few rights", replies{stored: byRBAC, readyz: expected}, "works after 2"},
+		{"whose server has lost its etcd", replies{stored: byRBAC, readyz: failing("etcd-readiness")}, "StorageUnavailable after 2"},
+		{"whose server shuts down", replies{stored: byRBAC, readyz: failing("shutdown")}, "works, unready, after 2"},
+		{"whose gateway has lost the cluster", replies{stored: byGateway, readyz: lostCluster}, "Unreachable after 2"},
+		{"a user with none", replies{stored: byRBAC, readyz: wrongPath, version: wrongPath}, "works after 3"},
+		{"a gateway that opens only /version", replies{stored: byGateway, readyz: noSuchPage, version: expected}, "works after 3"},
+		{"one with a /readyz of its own", replies{stored: byGateway, readyz: someWebPage, version: expected}, "works after 3"},
+
+		{"a 401", everywhere(state.Reply{Code: 401}), "Unauthorized after 1"},
+		{"an anonymous user", everywhere(state.Reply{Code: 403, Anonymous: true}), "Unauthorized after 1"},
+		{"a gateway that refuses us", everywhere(byGateway), "Unauthorized after 3"},
+		{"a wrong path", everywhere(wrongPath), "Unreachable after 3"},
+		{"some other web server", everywhere(someWebPage), "Unreachable after 1"},
+		{"one with a health check", replies{stored: noSuchPage, readyz: someWebPage, version: noSuchPage}, "Unreachable after 3"},
+	})
+}
+
+func TestWhatACallersAnswerShows(t *testing.T) {
+	judge := func(r state.Reply) string {
+		if err := r.Failure(); err != nil {
+			return string(remoteerr.Classify(err))
+		}
+		return "passed on" + when(r.Doubtful(), ", with a probe")
+	}
+	check(t, judge, []row[state.Reply, string]{
+		{"RBAC's refusal", byRBAC, "passed on"},
+		{"a conflict", state.Reply{Code: 409, Kubernetes: true}, "passed on"},
+		{"throttling", state.Reply{Code: 429}, "passed on"},
+		{"an API server's own error", serverFailed, "passed on, with a probe"},
+		{"a gateway's Status", lostCluster, "passed on, with a probe"},
+		{"a gateway's refusal", byGateway, "passed on, with a probe"},
+		{"a gateway's own page", noSuchPage, "passed on, with a probe"},
+		{"a gateway's plain error", state.Reply{Code: 502}, "Unreachable"},
+		{"a 401", state.Reply{Code: 401, Kubernetes: true}, "Unauthorized"},
+	})
+}
+
+func TestWhenASearchGoesOn(t *testing.T) {
+	after := func(err error) state.Sequel { return timings.TunnelSearch().After(0, err) }
+	check(t, after, []row[error, state.Sequel]{
+		{"a hang-up", io.EOF, state.NextAtOnce},
+		{"a dead backend", failure(remoteerr.Refused), state.NextAtOnce},
+		{"a server with no etcd", failure(remoteerr.StorageUnavailable), state.NextInTurn},
+		{"one that cannot read the pod", remoteerr.New("", remoteerr.TunnelFailed, errors.New("etcdserver: request timed out")), state.NextAtOnce},
+		{"a refused upgrade", failure(remoteerr.TunnelFailed), state.Stop},
+		{"refused credentials", failure(remoteerr.Unauthorized), state.Stop},
+	})
+	second := func(err error) state.Sequel { return timings.TunnelSearch().After(1, err) }
+	check(t, second, []row[error, state.Sequel]{
+		{"a second hang-up", io.EOF, state.NextAtOnce},
+		{"a gateway's second error, which may be part of a burst", state.Reply{Code: 502}.Failure(), state.NextInTurn},
+	})
+	fallsBack := func(err error) bool { return state.Search{Fallback: true}.After(0, err) == state.NextAtOnce }
+	check(t, fallsBack, []row[error, bool]{
+		{"a dead kubelet", remoteerr.New(remoteerr.Etcd, remoteerr.TunnelFailed, io.EOF), true},
+		{"an API server that refuses", remoteerr.New(remoteerr.APIServer, remoteerr.Refused, io.EOF), true},
+		{"a member that refuses", remoteerr.New(remoteerr.Etcd, remoteerr.Refused, io.EOF), false},
+	})
+}
+
+func TestWhichFailureASearchReports(t *testing.T) {
+	errs := []error{failure(remoteerr.Unreachable), failure(remoteerr.StorageUnavailable), failure(remoteerr.Timeout)}
+	reason := func(s state.Search) remoteerr.Reason { return remoteerr.Classify(s.Failure(errs[:s.Attempts])) }
+	check(t, reason, []row[state.Search, remoteerr.Reason]{
+		{"the only one", state.Search{Attempts: 1}, remoteerr.Unreachable},
+		{"the one that names its fault", state.Search{Attempts: 3}, remoteerr.StorageUnavailable},
+		{"the fallback's", state.Search{Attempts: 2, Fallback: true}, remoteerr.StorageUnavailable},
+	})
+}

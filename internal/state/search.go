@@ -1,0 +1,101 @@
+package state
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// This file decides how many sockets one dial may try. An address is often a
+// balancer before several servers, so one socket's failure says little.
+
+// searchAttempts is how many sockets it takes to say that an address fails
+// everywhere. A balancer that takes turns among three servers then tries each.
+const searchAttempts = 3
+
+// Search is a dial's plan. Its attempts may overlap, and the first that works wins.
+type Search struct {
+	Attempts int
+	// Stagger is how long an attempt may take before the next begins beside it.
+	Stagger time.Duration
+	// Alive is set if the address is known to have answered. Otherwise silence
+	// is not worth a second socket until some attempt has been answered.
+	Alive bool
+	// Fallback is set if the first attempt is a tunnel, and the second an address.
+	Fallback bool
+}
+
+// Sequel is what follows a failed attempt.
+type Sequel int
+
+const (
+	// Stop ends the search: another attempt would fail alike.
+	Stop Sequel = iota
+	// NextAtOnce begins the next attempt.
+	NextAtOnce
+	// NextInTurn leaves it to the Stagger, which gives etcd time for an election,
+	// and a gateway time to find another server.
+	NextInTurn
+)
+
+// TunnelSearch is the plan for a tunnel, whose upgrade stalls if it reaches an
+// API server that has lost its etcd.
+func (t Timings) TunnelSearch() Search {
+	return Search{Attempts: searchAttempts, Stagger: t.DialTimeout / (searchAttempts + 1), Alive: true}
+}
+
+// search returns the plan for a link's next dial. One that is known to be down
+// tries one socket each time, and so gets round the servers too.
+func (m *Machine) search(l *link, credentials Credentials) Search {
+	etcd, _ := credentials.(EtcdCredentials)
+	p, _ := l.phase.(dialling)
+	switch {
+	case etcd.Endpoint.Fallback.Address != "":
+		return Search{Attempts: 2, Stagger: m.timings.DialTimeout / 2, Alive: true, Fallback: true}
+	case l.member != nil, p.retry && !p.urgent:
+		return Search{Attempts: 1}
+	default:
+		search := m.timings.TunnelSearch()
+		search.Alive = l.state.Up()
+		return search
+	}
+}
+
+// After says what follows the failure of an attempt, counted from 0.
+func (s Search) After(attempt int, err error) Sequel {
+	failure := Scope{}.Wrap(err)
+	switch reason := failure.Reason; {
+	case s.Fallback && failure.Target == remoteerr.Etcd && attempt == 0 && (reason == remoteerr.Refused || aboutCredentials(failure)):
+		return Stop // The tunnel has reached the member's port.
+	case s.Fallback:
+		return NextAtOnce
+	case reason == remoteerr.StorageUnavailable:
+		return NextInTurn
+	case s.Alive && attempt > 0 && errors.As(err, new(badAnswer)):
+		return NextInTurn
+	case reason == remoteerr.Refused, reason == remoteerr.Unreachable, reason == remoteerr.Timeout:
+		return NextAtOnce
+	case reason == remoteerr.TunnelFailed && (apierrors.IsTimeout(err) || strings.Contains(err.Error(), "etcdserver:")):
+		return NextAtOnce // This API server could not read the pod.
+	default:
+		return Stop
+	}
+}
+
+// Failure returns the error for a search, from those of its attempts in order.
+func (s Search) Failure(errs []error) error {
+	if s.Fallback && len(errs) > 1 {
+		failure, tunnel := Scope{}.Wrap(errs[1]), Scope{}.Wrap(errs[0])
+		failure.Err = fmt.Errorf("by the fallback route: %w; by tunnel (%s): %s", failure.Err, tunnel.Reason, tunnel.Err.Error())
+		return failure
+	}
+	// A server that has named its fault says more than one that hangs up.
+	named := slices.IndexFunc(errs, func(err error) bool { return remoteerr.Classify(err) == remoteerr.StorageUnavailable })
+	return errs[max(named, 0)]
+}
