@@ -2,7 +2,7 @@ version: "2"
 
 run:
   tests: true
-  build-tags: [oldetcd]
+  build-tags: [oldetcd, e2e]
   allow-serial-runners: true
 
 linters:

@@ -13,10 +13,10 @@ TEST = -race -parallel 4 -timeout $(TIMEOUT) $(TESTFLAGS)
 
 WITH_APISERVER = apiserver=$$(hack/kube-apiserver.sh) && KUBEBUILDER_ASSETS=$$(dirname "$$apiserver")
 
-.PHONY: help demo test test-old-etcd test-latest test-install lint apidiff soak bench bench-fleet
+.PHONY: help demo test test-old-etcd test-alerts test-latest test-install lint apidiff e2e soak bench bench-fleet
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 # No race detector here: it would distort the times that the demo prints.
 demo: ## Take a real cluster through outages, on loopback
@@ -27,6 +27,9 @@ test: ## Run the tests of every module, with the race detector
 
 test-old-etcd: ## Test against an etcd 3.4 server
 	@etcd=$$(hack/old-etcd.sh) && $(WITH_APISERVER) OLD_ETCD=$$etcd go test $(TEST) -tags oldetcd ./internal/compat
+
+test-alerts: ## Test the example alert rules with promtool
+	@promtool=$$(hack/promtool.sh) && "$$promtool" test rules docs/alerts_test.yaml
 
 test-latest: ## Test on controller-runtime v0.25, k8s.io v0.37 and etcd v3.7
 	@$(WITH_APISERVER) hack/test-latest.sh $(TEST) ./...
@@ -39,9 +42,12 @@ apidiff: ## List incompatible API changes since the commit BASE
 
 # -race lets both tools reuse the packages that the tests compiled.
 lint: ## Run go vet and golangci-lint in every module
-	@hack/each-module.sh go vet -race -tags oldetcd ./...
+	@hack/each-module.sh go vet -race -tags oldetcd,e2e ./...
 	@linter=$$(hack/golangci-lint.sh) && GOFLAGS="$$(go env GOFLAGS) -race" \
 		hack/each-module.sh "$$linter" run --config "$(CURDIR)/.golangci.yml" ./...
+
+e2e: ## Test on a real kubeadm cluster, as root; CASES=regexp picks cases, KEEP=1 keeps it
+	@hack/e2e/run.sh
 
 soak: ## Run FAULTS faults under load for each of SEEDS, with the race detector
 	@$(WITH_APISERVER) go test -race -count 1 -v -timeout 0 ./internal/soak -args -seeds $(SEEDS) -faults $(FAULTS)
