@@ -3,6 +3,7 @@ package etcdpool_test
 import (
 	"context"
 	"errors"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -61,4 +62,26 @@ func TestAWatchThatCannotOpenBacksOff(t *testing.T) {
 	cancel()
 	_ = watch() // It ends with or without the context's error.
 	wantEqual(t, "attempts", opens.Load(), 1)
+}
+
+// etcd's gRPC proxy answers a serializable read that it has seen before from its cache.
+func TestNoTwoProbesOfAMemberAreTheSameRequest(t *testing.T) {
+	t.Parallel()
+	var seen sync.Map
+	var probes atomic.Int32
+	f := newFixture(t, members(1), watchful, func(o *etcdpool.Options) {
+		o.EtcdDialOptions = []grpc.DialOption{grpc.WithChainUnaryInterceptor(
+			func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+				if read, ok := request.(*pb.RangeRequest); ok {
+					probes.Add(1)
+					_, again := seen.LoadOrStore(read.String(), true)
+					if again {
+						t.Errorf("this was sent before: %v", read)
+					}
+				}
+				return invoke(ctx, method, request, reply, conn, options...)
+			})}
+	})
+	f.etcd()
+	awaitAtLeast(t, "probes", &probes, 4)
 }

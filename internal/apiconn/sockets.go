@@ -215,7 +215,8 @@ func (s *sockets) reserveNew(req *http.Request, checked bool) (*socket, error) {
 	if err != nil {
 		return nil, err
 	}
-	if checked && !fresh.checked {
+	letOff := fresh.checked
+	if checked && !letOff {
 		if err := s.check(fresh, req); err != nil {
 			_ = fresh.Close()
 			return nil, err
@@ -225,6 +226,9 @@ func (s *sockets) reserveNew(req *http.Request, checked bool) (*socket, error) {
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if letOff && !s.oneShot && s.identity != "" {
+		fresh.checked = false // The identity has become known meanwhile.
+	}
 	s.ready = append(s.ready, fresh)
 	if fresh.Reserve() != nil {
 		return nil, errRetired

@@ -48,15 +48,15 @@ func (l *Lease) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *cli
 		cancel()
 		l.Stubs.renewers.release(shared)
 	}
-	in, err := shared.lessor.KeepAlive(ctx, id)
+	in, err := shared.keepAlive(ctx, id)
 	if err != nil {
 		end()
 		return in, err
 	}
+	go shared.renewNow(id) // It ends with the stream at the latest.
 	go func() {
 		defer close(out)
 		defer end()
-		shared.renewNow(id)
 		for response := range in {
 			select {
 			case out <- response:

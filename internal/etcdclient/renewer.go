@@ -28,12 +28,13 @@ type renewerKey struct {
 // renewer is a clientv3.Lease, and the pb.LeaseClient under it.
 type renewer struct {
 	pb.LeaseClient
-	key    renewerKey
-	option resumable
-	lessor clientv3.Lease
-	end    context.CancelFunc
-	stream atomic.Pointer[renewalStream] // the latest, or nil
-	users  int                           // guarded by renewers.mu
+	closeAtEnd func()
+	key        renewerKey
+	option     resumable
+	lessor     clientv3.Lease
+	end        context.CancelFunc
+	stream     atomic.Pointer[renewalStream] // the latest, or nil
+	users      int                           // guarded by renewers.mu
 }
 
 // acquire returns the renewer for a keep-alive, which must release it.
@@ -65,8 +66,15 @@ func newRenewer(conn *grpc.ClientConn, now resumable, key renewerKey) *renewer {
 	life, end := context.WithCancel(now.history)
 	r := &renewer{LeaseClient: pb.NewLeaseClient(conn), key: key, option: now, end: end}
 	r.lessor = clientv3.NewLeaseFromLeaseClient(r, silent, now.client.EtcdTimeout)
-	context.AfterFunc(life, func() { _ = r.lessor.Close() })
+	r.closeAtEnd = sync.OnceFunc(func() { context.AfterFunc(life, func() { _ = r.lessor.Close() }) })
 	return r
+}
+
+// keepAlive lets the lessor be closed only after its first keep-alive has begun.
+// In clientv3 v3.6, a Close during that one leaves its channel open for ever.
+func (r *renewer) keepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
+	defer r.closeAtEnd()
+	return r.lessor.KeepAlive(ctx, id)
 }
 
 // LeaseKeepAlive opens the lessor's stream.

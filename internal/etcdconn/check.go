@@ -2,6 +2,7 @@ package etcdconn
 
 import (
 	"context"
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
@@ -134,7 +135,10 @@ func (c *Conn) confirm(ctx context.Context, status *state.MemberStatus) {
 func (c *Conn) Behind() bool { return c.behind.Load() }
 
 func (c *Conn) read(ctx context.Context, serializable bool) (*pb.ResponseHeader, error) {
-	reply, err := pb.NewKVClient(c.grpc).Range(ctx, &pb.RangeRequest{Key: []byte(probeKey), Serializable: serializable, CountOnly: true})
+	// A count ignores the limit. It makes each request differ, so that etcd's gRPC
+	// proxy does not answer from its cache.
+	limit := 1 + rand.Int64N(1<<48) //nolint:gosec // It needs no secrecy.
+	reply, err := pb.NewKVClient(c.grpc).Range(ctx, &pb.RangeRequest{Key: []byte(probeKey), Serializable: serializable, CountOnly: true, Limit: limit})
 	c.Saw(reply)
 	return reply.GetHeader(), err
 }
