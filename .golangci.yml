@@ -126,6 +126,7 @@ linters:
           files: ["${config-path}/internal/apiconn/*.go", "${config-path}/internal/etcdconn/*.go", "!$test"]
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/printable
             - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/task

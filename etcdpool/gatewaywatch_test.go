@@ -136,7 +136,6 @@ func TestAWatchDoesNotStayOnASocketThatNoProbeUses(t *testing.T) {
 	awaitAtLeast(t, "watches", &watches, 3)
 }
 
-//nolint:staticcheck // ComponentStatus is deprecated, and is the built-in kind that has no watch.
 func TestAKindThatCannotBeWatchedIsReadFromLists(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, members(0))

@@ -52,7 +52,7 @@ func (s *sockets) check(fresh *socket, req *http.Request) error {
 	read.Body, read.GetBody, read.ContentLength = nil, nil, 0
 	read.Header.Set("Accept", "application/json")
 	read.Header.Del("Accept-Encoding")
-	resp, err := s.send(fresh, read)
+	resp, err := s.send(fresh, read) //nolint:bodyclose // readBody does.
 	if err != nil {
 		return err
 	}

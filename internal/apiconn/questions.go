@@ -40,7 +40,7 @@ var failedCheck = regexp.MustCompile(`(?m)^\[-\](\S+) failed`)
 // ask returns the zero Reply with an error.
 func (c *Conn) ask(ctx context.Context, q state.Question) (state.Reply, error) {
 	var used *socket
-	resp, body, err := c.get(onAnySocket(ctx, &used), paths[q])
+	resp, body, err := c.get(onAnySocket(ctx, &used), paths[q]) //nolint:bodyclose // get does.
 	if err != nil {
 		return state.Reply{}, err
 	}
@@ -88,7 +88,7 @@ func (c *Conn) ask(ctx context.Context, q state.Question) (state.Reply, error) {
 // LatestVersion returns the resourceVersion of the cluster's main store, or
 // nothing if the server declines to tell.
 func (c *Conn) LatestVersion(ctx context.Context) (string, error) {
-	resp, body, err := c.get(ctx, "/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system")
+	resp, body, err := c.get(ctx, "/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system") //nolint:bodyclose // get does.
 	if err != nil {
 		return "", err
 	}
