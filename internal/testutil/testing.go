@@ -22,6 +22,9 @@ var shared struct {
 // server, fails if any goroutine is left, and exits.
 func Main(m *testing.M, opts ...goleak.Option) {
 	shared.inMain = true
+	// In controller-runtime v0.24.1, a controller's queue blocks for ever if it hands
+	// an item to a worker that is just leaving on shutdown. The pool has no such queue.
+	opts = append(opts, goleak.IgnoreTopFunction("sigs.k8s.io/controller-runtime/pkg/controller/priorityqueue.(*priorityqueue[...]).handleReadyItems.func1.1"))
 	code := m.Run()
 	if shared.server != nil {
 		shared.server.Close()
