@@ -18,12 +18,17 @@ const (
 	stallTimeout = 250 * time.Millisecond
 	// maxSlotHold is when a job loses its slot in any case.
 	maxSlotHold = 3 * time.Second
+	// extraSlots is enough for all the dials of one cluster of five members.
+	extraSlots = 12
 )
 
 // Slots bound how many dials and reads are under way. Those that a caller may
 // be waiting for have one lane. Routine checks, and retries of servers that are
 // known to fail, have another.
-type Slots struct{ urgent, routine lane }
+type Slots struct {
+	urgent, routine lane
+	extra           chan struct{}
+}
 
 type lane struct {
 	taken     chan struct{}
@@ -32,7 +37,19 @@ type lane struct {
 
 // NewSlots returns n slots in each lane.
 func NewSlots(n int) *Slots {
-	return &Slots{urgent: lane{taken: make(chan struct{}, n)}, routine: lane{taken: make(chan struct{}, n)}}
+	return &Slots{urgent: lane{taken: make(chan struct{}, n)}, routine: lane{taken: make(chan struct{}, n)}, extra: make(chan struct{}, extraSlots)}
+}
+
+// TakeExtra takes one of the few slots for an attempt that runs beside a slow
+// one, if one is free. When a whole fleet is slow it is most likely overloaded,
+// and more attempts would slow it further.
+func (s *Slots) TakeExtra() (release func(), ok bool) {
+	select {
+	case s.extra <- struct{}{}:
+		return func() { <-s.extra }, true
+	default:
+		return nil, false
+	}
 }
 
 // Take waits for a slot, or for ctx to end. Call release in either case.

@@ -22,7 +22,7 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 	began, target := time.Now(), remoteerr.APIServer
 	var revision int64
 	var answered atomic.Bool
-	search := searcher[opened]{discard: func(o opened) { o.conn.wire.Close() }, answered: answered.Load}
+	search := searcher[opened]{slots: c.Slots, discard: func(o opened) { o.conn.wire.Close() }, answered: answered.Load}
 	switch credentials := job.Credentials.(type) {
 	case state.APICredentials:
 		search.try = func(ctx context.Context, _ int) (opened, error) { return c.dialAPI(ctx, credentials, &answered) }

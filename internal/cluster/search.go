@@ -4,11 +4,13 @@ import (
 	"context"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/admission"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
 // searcher makes the attempts of a [state.Search].
 type searcher[T any] struct {
+	slots *admission.Slots
 	// try makes an attempt, counted from 0. What it opens must outlive ctx.
 	try func(ctx context.Context, attempt int) (T, error)
 	// discard closes what an attempt has opened after another had won.
@@ -67,8 +69,14 @@ func (s searcher[T]) run(ctx context.Context, plan state.Search) (T, error) {
 		case <-ended:
 		case <-turn.C:
 			turn.Reset(plan.Stagger)
-			if running == 0 || plan.Alive || s.answered() {
+			if running == 0 {
 				begin()
+			} else if more() && (plan.Alive || s.answered()) {
+				release, free := s.slots.TakeExtra()
+				if free {
+					defer release()
+					begin()
+				}
 			}
 		case o := <-outcomes:
 			running--

@@ -54,6 +54,7 @@ func (l *Link) tunnel(ctx context.Context, pod types.NamespacedName, port int) (
 	slow := time.AfterFunc(l.cluster.SlowTunnel(), func() { l.Send(state.TrialRequested{Use: l.Use}) })
 	defer slow.Stop()
 	return searcher[net.Conn]{
+		slots:   l.cluster.Slots,
 		try:     func(ctx context.Context, _ int) (net.Conn, error) { return l.Conn.API.Tunnel(ctx, pod, port) },
 		discard: func(tunnel net.Conn) { _ = tunnel.Close() },
 	}.run(ctx, l.cluster.TunnelSearch())
