@@ -3,13 +3,9 @@ package cluster
 import (
 	"context"
 	"net"
-	"net/http"
 	"sync/atomic"
 	"time"
 
-	"k8s.io/client-go/rest"
-
-	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -57,11 +53,6 @@ type opened struct {
 	result state.Dialled
 }
 
-func (c *Cluster) dialAPI(ctx context.Context, credentials state.APICredentials, answered *atomic.Bool) (opened, error) {
-	conn, server, err := apiconn.Dial(ctx, c.restConfig(credentials), credentials.Origin(), c.Timings, func() { answered.Store(true) })
-	return opened{conn: &Connection{API: conn, wire: conn}, result: state.Dialled{Server: server}}, err
-}
-
 func (c *Cluster) dialMember(ctx context.Context, credentials state.EtcdCredentials, previous *etcdconn.Conn, byFallback bool) (opened, error) {
 	if to := credentials.Endpoint; byFallback {
 		credentials.Endpoint = state.Endpoint{Node: to.Node, Address: to.Fallback.Address, ServerName: to.Fallback.ServerName}
@@ -85,29 +76,6 @@ func (c *Cluster) openMember(ctx context.Context, credentials state.EtcdCredenti
 		return nil, nil, etcdconn.AttributeToMember(err, credentials.Endpoint)
 	}
 	return etcdconn.Open(ctx, socket, credentials, c.EtcdDialOptions, previous)
-}
-
-// RESTConfig returns a copy of the API credentials that work now.
-func (c *Cluster) RESTConfig(ctx context.Context) (*rest.Config, error) {
-	l, err := c.API(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return c.restConfig(l.Use.Credentials.(state.APICredentials)), nil
-}
-
-func (c *Cluster) restConfig(credentials state.APICredentials) *rest.Config {
-	config := credentials.Kubeconfig.RESTConfig()
-	if credentials.Server != "" {
-		config.Host, config.ServerName = credentials.Server, ""
-		config.Proxy = http.ProxyURL(nil)
-	}
-	config.UserAgent, config.QPS, config.Burst = c.UserAgent, c.QPS, c.Burst
-	config.Dial = c.latestProfile().APIDial
-	if c.WrapTransport != nil {
-		config.Wrap(c.WrapTransport)
-	}
-	return config
 }
 
 func (c *Cluster) probe(ctx context.Context, job state.Probe, conn *Connection) {

@@ -1,0 +1,40 @@
+package cluster
+
+import (
+	"context"
+	"net/http"
+	"sync/atomic"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+)
+
+func (c *Cluster) dialAPI(ctx context.Context, credentials state.APICredentials, answered *atomic.Bool) (opened, error) {
+	conn, server, err := apiconn.Dial(ctx, c.restConfig(credentials), credentials.Origin(), c.Timings, func() { answered.Store(true) })
+	return opened{conn: &Connection{API: conn, wire: conn}, result: state.Dialled{Server: server}}, err
+}
+
+// RESTConfig returns a copy of the API credentials that work now.
+func (c *Cluster) RESTConfig(ctx context.Context) (*rest.Config, error) {
+	l, err := c.API(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return c.restConfig(l.Use.Credentials.(state.APICredentials)), nil
+}
+
+func (c *Cluster) restConfig(credentials state.APICredentials) *rest.Config {
+	config := credentials.Kubeconfig.RESTConfig()
+	if credentials.Server != "" {
+		config.Host, config.ServerName = credentials.Server, ""
+		config.Proxy = http.ProxyURL(nil)
+	}
+	config.UserAgent, config.QPS, config.Burst = c.UserAgent, c.QPS, c.Burst
+	config.Dial = c.latestProfile().APIDial
+	if c.WrapTransport != nil {
+		config.Wrap(c.WrapTransport)
+	}
+	return config
+}
