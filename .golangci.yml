@@ -112,6 +112,7 @@ linters:
           allow:
             - github.com/goetcdpool/go-etcdpool/internal/apiconn
             - github.com/goetcdpool/go-etcdpool/internal/etcdconn
+            - github.com/goetcdpool/go-etcdpool/internal/execplugin
             - github.com/goetcdpool/go-etcdpool/internal/admission
             - github.com/goetcdpool/go-etcdpool/internal/events
             - github.com/goetcdpool/go-etcdpool/internal/mapper
@@ -126,6 +127,7 @@ linters:
           files: ["${config-path}/internal/apiconn/*.go", "${config-path}/internal/etcdconn/*.go", "!$test"]
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/execplugin
             - github.com/goetcdpool/go-etcdpool/internal/printable
             - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
@@ -170,6 +172,7 @@ linters:
             - "${config-path}/portforward/*.go"
             - "${config-path}/kubeconfig/*.go"
             - "${config-path}/breaker/*.go"
+            - "${config-path}/internal/execplugin/*.go"
             - "!$test"
           deny: *module
           allow:

@@ -28,8 +28,9 @@ func GoroutineBaseline(only ...string) *Goroutines {
 var corePackages = []string{
 	"etcdpool", "breaker", "kubeconfig", "portforward", "remoteerr",
 	"internal/admission", "internal/apicache", "internal/apiclient", "internal/apiconn", "internal/cluster",
-	"internal/discovery", "internal/errtree", "internal/etcdclient", "internal/etcdconn", "internal/events", "internal/kubehttp",
-	"internal/mapper", "internal/metrics", "internal/printable", "internal/state", "internal/task", "internal/unlisted", "internal/vote",
+	"internal/discovery", "internal/errtree", "internal/etcdclient", "internal/etcdconn", "internal/events", "internal/execplugin",
+	"internal/kubehttp", "internal/mapper", "internal/metrics", "internal/printable", "internal/state", "internal/task",
+	"internal/unlisted", "internal/vote",
 }
 
 // CoreFrames returns, for [GoroutineBaseline], what the stacks of the pool's own

@@ -1,0 +1,190 @@
+// Package execplugin runs a kubeconfig's exec plugin in place of client-go,
+// which can neither stop one nor stop waiting for it.
+//
+// A [Cache] has a [Plugin] for each of a cluster's kubeconfigs. Each dial opens
+// a [Session] on one, which lasts as long as its connection. The sessions share
+// the plugin's answer and its one run. That run ends when it runs out of time or
+// the last session closes, and never because a caller has stopped waiting.
+package execplugin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// remembered is how many plugins a Cache keeps, beside those in use. In an
+// outage the pool dials with two kubeconfigs by turns, and the newer may change.
+const remembered = 3
+
+// Cache keeps plugins, and so their answers, from one dial to the next. K names
+// a kubeconfig. The zero value is ready, and it is safe for concurrent use.
+type Cache[K comparable] struct {
+	mu      sync.Mutex // comes before a Plugin's
+	entries []entry[K] // the latest asked for comes first
+}
+
+type entry[K comparable] struct {
+	key    K
+	plugin *Plugin
+}
+
+// Take takes the exec plugin out of config, and returns it. It returns nil if
+// config has none, or has other credentials, which come first.
+//
+// timeout bounds each run. running counts each run until its process is gone;
+// whoever has a session open must be counted there too.
+func (c *Cache[K]) Take(key K, config *rest.Config, timeout time.Duration, running *sync.WaitGroup) (*Plugin, error) {
+	if config.ExecProvider == nil {
+		return nil, nil
+	}
+	command, err := newCommand(config)
+	if err != nil {
+		return nil, err
+	}
+	config.ExecProvider = nil
+	if config.BearerToken != "" || config.Username != "" || len(config.CertData) > 0 {
+		return nil, nil
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	kept := []entry[K]{{key, &Plugin{command: command, timeout: timeout, running: running}}}
+	for _, e := range c.entries {
+		if e.key == key {
+			kept[0] = e
+		} else if len(kept) < remembered || e.plugin.inUse() {
+			kept = append(kept, e)
+		}
+	}
+	c.entries = kept
+	return kept[0].plugin, nil
+}
+
+// Plugin is one kubeconfig's exec plugin. It is safe for concurrent use.
+type Plugin struct {
+	command command
+	timeout time.Duration
+	running *sync.WaitGroup
+
+	mu       sync.Mutex
+	sessions []*Session
+	answer   *answer // the latest, unless the server has refused it
+	run      *run    // the latest, or nil
+}
+
+// run is one run of a plugin. Those who wait for it need not wait for its
+// process, which may be slow to die.
+type run struct {
+	// over ends with the run. Its cause says why there is no answer.
+	over context.Context
+	end  context.CancelCauseFunc
+	// answer is under Plugin.mu.
+	answer *answer
+}
+
+func (p *Plugin) inUse() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.sessions) > 0
+}
+
+func (p *Plugin) join(s *Session) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sessions = append(p.sessions, s)
+}
+
+func (p *Plugin) leave(s *Session) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sessions = slices.DeleteFunc(p.sessions, func(open *Session) bool { return open == s })
+	if len(p.sessions) == 0 && p.run != nil {
+		p.run.end(errClosed)
+	}
+}
+
+// await returns a valid answer, or else that of a run, even if it has expired.
+func (p *Plugin) await(ctx context.Context, s *Session) (*answer, error) {
+	cached, r, err := p.answerOrRun(s)
+	if r == nil {
+		return cached, err
+	}
+	select {
+	case <-r.over.Done():
+	case <-s.life.Done():
+		return nil, errClosed
+	case <-ctx.Done():
+		if errors.Is(context.Cause(ctx), context.DeadlineExceeded) {
+			return nil, p.late("in time")
+		}
+		return nil, ctx.Err()
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if r.answer == nil {
+		return nil, context.Cause(r.over)
+	}
+	return r.answer, nil
+}
+
+// answerOrRun returns the answer if it is valid, and otherwise a run that is under way.
+func (p *Plugin) answerOrRun(s *Session) (*answer, *run, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case p.answer.valid():
+		return p.answer, nil, nil
+	case !slices.Contains(p.sessions, s):
+		return nil, nil, errClosed
+	case p.run == nil || p.run.over.Err() != nil:
+		p.run = p.start()
+	}
+	return nil, p.run, nil
+}
+
+func (p *Plugin) start() *run {
+	ctx, end := context.WithCancelCause(context.Background())
+	ctx, cancel := context.WithTimeoutCause(ctx, p.timeout, p.late("within "+p.timeout.String()))
+	r := &run{over: ctx, end: end}
+	p.running.Go(func() {
+		defer cancel()
+		stderr := &boundedBuffer{limit: maxStderr}
+		a, err := p.command.run(ctx, stderr)
+		p.finish(r, a, err)
+		if err != nil {
+			p.command.relay(os.Stderr, stderr.kept.String())
+		}
+	})
+	return r
+}
+
+func (p *Plugin) finish(r *run, a *answer, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err == nil && r.over.Err() == nil {
+		p.answer, r.answer = a, a
+	}
+	r.end(err)
+}
+
+// refused has the next request run the plugin, unless a has been replaced already.
+func (p *Plugin) refused(a *answer) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.answer == a {
+		p.answer = nil
+	}
+}
+
+func (p *Plugin) late(when string) error {
+	return remoteerr.New(remoteerr.APIServer, remoteerr.Timeout, fmt.Errorf("%s did not answer %s: %w", p.command, when, context.DeadlineExceeded))
+}
