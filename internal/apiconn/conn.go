@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
+	"github.com/goetcdpool/go-etcdpool/internal/execplugin"
 	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/portforward"
@@ -27,6 +28,8 @@ import (
 type Conn struct {
 	*sockets
 	login atomic.Pointer[login]
+	// session is nil unless an exec plugin gives the credentials.
+	session *execplugin.Session
 }
 
 // login is the part of a Conn that a new token replaces.
@@ -41,10 +44,24 @@ type baseTransport struct{ *sockets }
 
 // Dial opens a connection and examines the server on it. ctx bounds only that.
 // It calls answered when the first socket is ready for requests.
-func Dial(ctx context.Context, config *rest.Config, origin string, timings state.Timings, answered func()) (*Conn, state.Server, error) {
-	c, path, err := newConn(config, timings)
+//
+// plugin, which may be nil, gives the credentials. Dial then changes config.
+func Dial(
+	ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, origin string, timings state.Timings, answered func(),
+) (*Conn, state.Server, error) {
+	c := &Conn{}
+	if plugin != nil {
+		// A new client certificate needs new sockets, so it ends c as their loss would.
+		session, err := plugin.Open(ctx, config, func() { c.end() })
+		if err != nil {
+			return nil, state.Server{}, fmt.Errorf("%s: %w", origin, err)
+		}
+		c.session, ctx = session, session.WithFirstAnswer(ctx)
+	}
+	path, err := c.configure(config, timings)
 	if err != nil {
-		return nil, state.Server{}, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, fmt.Errorf("%s: %w", origin, err))
+		c.closeSession()
+		return nil, state.Server{}, Unusable(origin, err)
 	}
 	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { answered() }})
 	evidence := c.Examine(ctx, state.Stored, timings.OverdueAfter())
@@ -58,6 +75,11 @@ func Dial(ctx context.Context, config *rest.Config, origin string, timings state
 	return c, state.Server{Path: path, Identity: evidence.Identity(), Question: evidence.Next(), Unready: evidence.Unready()}, nil
 }
 
+// Unusable returns the error for a kubeconfig that cannot be dialled with.
+func Unusable(origin string, cause error) error {
+	return remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, fmt.Errorf("%s: %w", origin, cause))
+}
+
 // explainHangUp names the likely cause if a socket was closed before its first byte.
 func (c *Conn) explainHangUp(err error) error {
 	hungUp := errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
@@ -68,21 +90,21 @@ func (c *Conn) explainHangUp(err error) error {
 		"for example after etcd has lost its quorum: %w", err)
 }
 
-func newConn(config *rest.Config, timings state.Timings) (c *Conn, path string, err error) {
+func (c *Conn) configure(config *rest.Config, timings state.Timings) (path string, err error) {
 	server, _, err := rest.DefaultServerUrlFor(config)
 	if err != nil {
-		return nil, "", err
+		return "", err
 	}
 	settings, err := kubehttp.NewSettings(config, new(net.Dialer))
 	if err != nil {
-		return nil, "", err
+		return "", err
 	}
 	path = server.String()
 	if via, err := settings.Proxy(&http.Request{URL: server}); err == nil && via != nil {
 		path += " " + via.String()
 	}
 
-	c = &Conn{sockets: newSockets(server, settings.Dial, timings.DialTimeout, &http.Transport{
+	c.sockets = newSockets(server, settings.Dial, timings.DialTimeout, &http.Transport{
 		Proxy:               settings.Proxy,
 		TLSClientConfig:     settings.TLS,
 		TLSHandshakeTimeout: timings.DialTimeout + timings.ProbeTimeout, // The dial's own limit comes first.
@@ -90,20 +112,36 @@ func newConn(config *rest.Config, timings state.Timings) (c *Conn, path string, 
 		ForceAttemptHTTP2:   true,
 		// Probes keep one socket busy. Pings look after any others.
 		HTTP2: &http.HTTP2Config{SendPingTimeout: 2 * timings.ProbeInterval, PingTimeout: timings.ProbeTimeout},
-	})}
+	})
 	l := &login{base: &baseTransport{c.sockets}}
 	if l.tunnels, err = portforward.New(config); err != nil {
-		return nil, "", err
+		return "", err
 	}
 	l.authenticated, err = settings.Wrap(l.base)
 	c.login.Store(l)
-	return c, path, err
+	return path, err
+}
+
+// Close closes all sockets, and ends the waits for an exec plugin. It waits
+// neither for the server nor for the plugin's process.
+func (c *Conn) Close() {
+	c.sockets.Close()
+	c.closeSession()
+}
+
+func (c *Conn) closeSession() {
+	if c.session != nil {
+		c.session.Close()
+	}
 }
 
 // TakeToken has c go on with the token of another connection, so that c's
 // sockets and the watches on them stay. The other must be idle, and may only
 // be closed afterwards. TakeToken runs no code of the user's.
 func (c *Conn) TakeToken(from *Conn) {
+	if c.session != nil {
+		return // Both kubeconfigs name the same plugin, and neither has a token.
+	}
 	l := from.login.Load()
 	l.base.sockets = c.sockets
 	c.login.Store(l)
@@ -121,5 +159,16 @@ func (c *Conn) Send(req *http.Request) (*http.Response, error) {
 
 // Tunnel opens a port-forward. It has a socket of its own, and outlives c.
 func (c *Conn) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
+	if c.session != nil {
+		// The dialer would wait too, but could not say that it was for the plugin.
+		answered, err := c.session.WithAnswer(ctx)
+		if _, classified := remoteerr.Find(err); classified || errors.Is(err, context.Canceled) {
+			return nil, err
+		}
+		if err != nil {
+			return nil, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, err)
+		}
+		ctx = answered
+	}
 	return c.login.Load().tunnels.Dial(ctx, pod, port)
 }

@@ -20,6 +20,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/internal/events"
+	"github.com/goetcdpool/go-etcdpool/internal/execplugin"
 	"github.com/goetcdpool/go-etcdpool/internal/mapper"
 	"github.com/goetcdpool/go-etcdpool/internal/metrics"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
@@ -39,6 +40,7 @@ type Cluster struct {
 
 	life    span
 	running sync.WaitGroup // the goroutines of jobs, connections and the log
+	plugins execplugin.Cache[state.APICredentials]
 
 	// What callers touch without the mutex.
 	snapshot atomic.Pointer[Snapshot]

@@ -12,7 +12,12 @@ import (
 )
 
 func (c *Cluster) dialAPI(ctx context.Context, credentials state.APICredentials, answered *atomic.Bool) (opened, error) {
-	conn, server, err := apiconn.Dial(ctx, c.restConfig(credentials), credentials.Origin(), c.Timings, func() { answered.Store(true) })
+	config := c.restConfig(credentials)
+	plugin, err := c.plugins.Take(credentials, config, c.DialTimeout, &c.running)
+	if err != nil {
+		return opened{}, apiconn.Unusable(credentials.Origin(), err)
+	}
+	conn, server, err := apiconn.Dial(ctx, config, plugin, credentials.Origin(), c.Timings, func() { answered.Store(true) })
 	return opened{conn: &Connection{API: conn, wire: conn}, result: state.Dialled{Server: server}}, err
 }
 
