@@ -121,6 +121,8 @@ func (e *examination) tcp(ctx context.Context) (string, *finding) {
 func (e *examination) tls(ctx context.Context) (string, *finding) {
 	e.clientset, e.apiErr = e.Clientset(ctx, e.key)
 	switch {
+	case e.apiErr != nil && strings.Contains(e.apiErr.Error(), "the exec plugin "):
+		return "", broken(e.apiErr, "No handshake was tried. Run the kubeconfig's exec command by hand. If it is only slow, raise --dial-timeout.")
 	case failedWith(e.apiErr, remoteerr.Untrusted):
 		return "", broken(e.apiErr, "Put the API server's current CA in the kubeconfig, or set tls-server-name to a name in its certificate.")
 	case e.apiErr != nil && !failedWith(e.apiErr, remoteerr.Unauthorized, remoteerr.StorageUnavailable):

@@ -74,7 +74,14 @@ func (t *target) open() (*fleet, error) {
 	// Discovery takes no context, so an interrupt could not end it.
 	mapper := meta.NewDefaultRESTMapper(nil)
 	mapper.Add(corev1.SchemeGroupVersion.WithKind("Secret"), meta.RESTScopeNamespace)
-	f.management, err = client.New(config, client.Options{Mapper: mapper})
+	httpClient, err := rest.HTTPClientFor(config)
+	if err != nil {
+		return nil, err
+	}
+	if config.ExecProvider != nil {
+		httpClient.Transport = abandoning{httpClient.Transport}
+	}
+	f.management, err = client.New(config, client.Options{Mapper: mapper, HTTPClient: httpClient})
 	if err != nil {
 		return nil, err
 	}
