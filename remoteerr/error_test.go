@@ -71,3 +71,13 @@ func TestFindReturnsTheFirstAtAnyDepth(t *testing.T) {
 		})
 	}
 }
+
+func TestAnOverloadIsNoConnectionError(t *testing.T) {
+	err := fmt.Errorf("listing: %w", &remoteerr.OverloadError{Name: "default/prod", Err: context.DeadlineExceeded})
+	if _, found := remoteerr.Find(err); found || errors.Is(err, remoteerr.ErrConnection) || !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("%v matches the wrong errors", err)
+	}
+	if want := "listing: cluster default/prod: too many API calls, so this one was not sent: context deadline exceeded"; err.Error() != want {
+		t.Errorf("got %q, want %q", err, want)
+	}
+}
