@@ -88,6 +88,7 @@ linters:
           allow:
             - github.com/goetcdpool/go-etcdpool/internal/apiclient
             - github.com/goetcdpool/go-etcdpool/internal/cluster
+            - github.com/goetcdpool/go-etcdpool/internal/mapper
             - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/task
             - github.com/goetcdpool/go-etcdpool/remoteerr
@@ -99,6 +100,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/cluster
             - github.com/goetcdpool/go-etcdpool/internal/apiconn
             - github.com/goetcdpool/go-etcdpool/internal/etcdconn
+            - github.com/goetcdpool/go-etcdpool/internal/mapper
             - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/task

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 
 	"github.com/goetcdpool/go-etcdpool/internal/apicache"
 	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
@@ -24,13 +25,14 @@ type activeCluster struct {
 	api     *apiclient.Client
 	etcd    *etcdclient.Client
 	store   *apicache.Store
-	stopped chan struct{} // closed when nothing of it is left
+	stopped context.Context // ends when nothing of it is left
 }
 
 // newActiveCluster needs the pool's lock.
 func newActiveCluster(h *handle) *activeCluster {
 	p := h.pool
-	a := &activeCluster{handle: h, stopped: make(chan struct{})}
+	stopped, markStopped := context.WithCancel(context.Background())
+	a := &activeCluster{handle: h, stopped: stopped}
 	a.Cluster = cluster.New(p.settings, h.key, a, h.mapper)
 	a.api, a.etcd = apiclient.New(a.Cluster), etcdclient.New(a.Cluster)
 	a.store = h.cache.NewStore(a.api, h.mapper)
@@ -38,15 +40,21 @@ func newActiveCluster(h *handle) *activeCluster {
 		a.Hold()
 	}
 
-	p.running.Add(1)
+	p.running[h.key] = append(p.running[h.key], a)
 	context.AfterFunc(a.Context(), func() {
-		defer p.running.Done()
-		defer close(a.stopped)
 		p.mu.Lock()
 		h.dropIfEnded()
 		p.mu.Unlock()
 		a.Wait()
 		a.store.Wait()
+
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.running[h.key] = slices.DeleteFunc(p.running[h.key], func(other *activeCluster) bool { return other == a })
+		if len(p.running[h.key]) == 0 {
+			delete(p.running, h.key)
+		}
+		markStopped()
 	})
 	return a
 }

@@ -18,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 
@@ -37,7 +38,7 @@ type bubble struct {
 	stalls   map[string]*stall           // by path
 }
 
-func newBubble(t *testing.T) *bubble {
+func newBubble(t *testing.T, options ...option) *bubble {
 	t.Helper()
 	cluster := &testutil.Cluster{Key: types.NamespacedName{Namespace: "default", Name: "bubble"}}
 	b := &bubble{
@@ -45,6 +46,9 @@ func newBubble(t *testing.T) *bubble {
 		handlers: map[string]http.HandlerFunc{}, requests: map[string]int{}, stalls: map[string]*stall{},
 	}
 	b.pool = newPool(t, b.secrets, logr.Discard(), noTrials, func(o *etcdpool.Options) {
+		for _, apply := range options {
+			apply(o)
+		}
 		o.WrapTransport = func(http.RoundTripper) http.RoundTripper { return roundTripFunc(b.roundTrip) }
 		o.Profile.Dial = func(context.Context, string, string) (net.Conn, error) {
 			return nil, errors.New("a bubble has no network")
@@ -65,6 +69,9 @@ func (b *bubble) roundTrip(req *http.Request) (*http.Response, error) {
 	}
 	w := httptest.NewRecorder()
 	handler(w, req)
+	if err := req.Context().Err(); err != nil {
+		return nil, err
+	}
 	if stall != nil {
 		stall.enter()
 	}
@@ -94,17 +101,36 @@ func (b *bubble) requestsWith(token string) int {
 
 // secret returns a kubeconfig with a token. Each token has its own server name,
 // so that a new one takes a new connection.
-func (b *bubble) secret(token string) *corev1.Secret {
-	return b.kubeconfig(testutil.Kubeconfig{Server: "https://127.0.0.1:1", TLSServerName: token + ".test", CA: b.ca.CertPEM, Token: token})
+func (b *bubble) secret(token string) *corev1.Secret { return b.secretOf(b.Key, token) }
+
+func (b *bubble) secretOf(key types.NamespacedName, token string) *corev1.Secret {
+	return testutil.KubeconfigSecret(key, testutil.Kubeconfig{Server: "https://127.0.0.1:1", TLSServerName: token + ".test", CA: b.ca.CertPEM, Token: token})
 }
 
 // call makes one request to the API server.
-func (b *bubble) call() error {
-	clientset, err := b.pool.Clientset(b.t.Context(), b.Key)
+func (b *bubble) call() error { return b.callTo(b.t.Context(), b.Key) }
+
+func (b *bubble) callTo(ctx context.Context, key types.NamespacedName) error {
+	clientset, err := b.pool.Clientset(ctx, key)
 	if err != nil {
 		return err
 	}
-	return clientset.CoreV1().RESTClient().Get().AbsPath("/version").Do(b.t.Context()).Error()
+	return clientset.CoreV1().RESTClient().Get().AbsPath("/version").Do(ctx).Error()
+}
+
+// connect has the cluster answer with a handler, and connects to it.
+func (b *bubble) connect(handler http.HandlerFunc) {
+	b.t.Helper()
+	b.handle("token", handler)
+	b.publish(b.secret("token"))
+	testutil.NoError(b.t, errOf(b.pool.Clientset(b.t.Context(), b.Key)))
+}
+
+// timed returns how long a call has taken. In a bubble that is exact.
+func timed(call func() error) (time.Duration, error) {
+	began := time.Now()
+	err := call()
+	return time.Since(began), err
 }
 
 // settle lets the pool do all that it would in a few seconds. That is time for
@@ -122,6 +148,16 @@ func clusterWithUID(uid string) http.HandlerFunc {
 		fmt.Fprintf(w, `{"metadata": {"uid": %q}}`, uid)
 	}
 }
+
+// distant answers as a healthy cluster does, after a while.
+func distant(latency time.Duration) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		task.Pause(r.Context(), latency, nil)
+		clusterWithUID("one")(w, r)
+	}
+}
+
+func neverAnswering(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }
 
 // answering answers with a status and nothing else, as a gateway does.
 func answering(status int) http.HandlerFunc {

@@ -112,7 +112,7 @@ func (c *caching) addIndex(index Index) error {
 // A read waits until the informer holds the whole list, and fails with the
 // reason CacheNotSynced if that takes longer than APITimeout. While the cluster
 // is down it fails, instead of serving old data. Like any cache it can lag
-// behind the server, most of all just after an outage.
+// behind the server. After an outage a read waits for the events that were missed.
 func (p *Pool) Client(ctx context.Context, key types.NamespacedName) (client.Client, error) {
 	h, err := p.connected(ctx, key)
 	if err != nil {

@@ -8,8 +8,9 @@
 //
 // Every failure to reach a cluster, from a getter or from a client, is a
 // [remoteerr.RemoteClusterConnectionError]. What a server answered is passed
-// through unchanged. No call but a watch waits without a bound, and while a
-// cluster is known to be down calls fail at once.
+// through unchanged. A call ends by its deadline or within the bound that
+// [Options] states. It fails at once while its cluster is known to be down, or
+// with a [remoteerr.OverloadError] if the rate limit would hold it up too long.
 //
 // Operators that have a controller-runtime manager should build their pool with
 // kcpadapter.NewPool, which also watches the Secrets.

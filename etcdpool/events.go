@@ -52,7 +52,14 @@ type Event struct {
 func (p *Pool) Subscribe(ctx context.Context, downFor ...time.Duration) <-chan Event {
 	hub, out := p.settings.Hub, make(chan Event)
 	s := hub.Subscribe(downFor)
-	go func() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.ctx.Err() != nil {
+		hub.Unsubscribe(s)
+		close(out)
+		return out
+	}
+	p.subscriptions.Go(func() {
 		ctx, cancel := task.Until(ctx, p.ctx)
 		defer cancel()
 		defer close(out)
@@ -63,6 +70,6 @@ func (p *Pool) Subscribe(ctx context.Context, downFor ...time.Duration) <-chan E
 			case <-ctx.Done():
 			}
 		}
-	}()
+	})
 	return out
 }

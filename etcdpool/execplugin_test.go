@@ -217,7 +217,7 @@ func TestAPITimeoutBoundsTheWaitForAPlugin(t *testing.T) {
 	live := f.live()
 	p.hang()
 	err := startCall(t, func() error { return readAPI(t.Context(), live) })()
-	wantEqual(t, "MaybeSent", wantReason(t, err, remoteerr.Timeout).MaybeSent, false)
+	wantEqual(t, "MaybeSent", wantReason(t, err, remoteerr.Timeout, "exec plugin").MaybeSent, false)
 }
 
 func TestAPluginThatRunsOutOfTimeIsNamedAndKilled(t *testing.T) {

@@ -151,8 +151,8 @@ func TestAUserWithRightsInOneNamespaceIsNeverDown(t *testing.T) {
 func TestThePoolsOwnDefragmentationDoesNotMakeTheClusterDown(t *testing.T) {
 	t.Parallel()
 	defragmenting := newStall(t)
-	f := newFixture(t, behindGateway(1), impatient, watchful, func(o *etcdpool.Options) {
-		o.APITimeout = short
+	f := newFixture(t, behindGateway(1), watchful, func(o *etcdpool.Options) {
+		o.APITimeout, o.ProbeTimeout = short, short
 		o.EtcdDialOptions = []grpc.DialOption{grpc.WithChainUnaryInterceptor(
 			func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 				if _, ok := request.(*pb.DefragmentRequest); ok {

@@ -47,7 +47,7 @@ func newHandle(p *Pool, key types.NamespacedName) *handle {
 	h.cache = apicache.New(&p.caching.Options, h.store)
 	newClient := func(cache *client.CacheOptions) func() (client.Client, error) {
 		return sync.OnceValues(func() (client.Client, error) {
-			return client.New(config, client.Options{HTTPClient: httpClient, Scheme: p.options.Scheme, Mapper: h.mapper, Cache: cache})
+			return apiclient.NewObjectClient(config, client.Options{HTTPClient: httpClient, Scheme: p.options.Scheme, Cache: cache}, h.mapper, p.settings)
 		})
 	}
 	h.liveClient = newClient(nil)
@@ -173,11 +173,10 @@ func (h *handle) dropIfEnded() {
 	}
 }
 
-// end stops the cluster for good. cause is a connection error. It returns the
-// active cluster, which is still stopping, or nil.
-func (h *handle) end(cause error) *activeCluster {
+// end stops the cluster for good. cause is a connection error.
+func (h *handle) end(cause error) {
 	if h.ended != nil {
-		return nil
+		return
 	}
 	ended := state.Scope{Cluster: h.key.String(), Target: remoteerr.APIServer}.Retarget(cause)
 	h.ended = ended
@@ -186,7 +185,6 @@ func (h *handle) end(cause error) *activeCluster {
 	if a != nil {
 		a.Forget(ended)
 	}
-	return a
 }
 
 func (h *handle) leavePool() {

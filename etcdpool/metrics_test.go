@@ -57,6 +57,12 @@ func TestMetricsFollowAClusterAndGoWithIt(t *testing.T) {
 	await(1, "etcdpool_credential_refreshes_total{", "trigger=first-use,")
 	await(float64(f.Kubeconfig().Client.Cert.NotAfter.Unix()), "etcdpool_credential_expiry_timestamp_seconds{", "credential=api-client-certificate,")
 	await(0, "etcdpool_breaker_open{")
+	for _, counter := range [][]string{
+		{"etcdpool_shed_calls_total{"}, {"trigger=requested,"}, {"reason=Refused,", "target=Etcd,"}, {"result=failure,", "target=APIServer,"},
+	} {
+		n, sum := scrape(registry, counter...)
+		wantEqual(t, counter[0]+" exists at 0", n == 1 && sum == 0, true)
+	}
 
 	f.publish(f.KubeconfigSecret())
 	await(1, "trigger=secret-changed,")
@@ -66,7 +72,7 @@ func TestMetricsFollowAClusterAndGoWithIt(t *testing.T) {
 	testutil.EventuallyEqual(t, "a failed call", func() bool { return readEtcd(t.Context(), etcd) != nil }, true)
 	await(1, "etcdpool_breaker_open{", "target=Etcd,")
 	await(1, "etcdpool_failures_total{", "reason=Refused,", "target=Etcd,")
-	testutil.EventuallyEqual(t, "a re-read", func() bool { n, _ := scrape(registry, "trigger=failure,"); return n == 1 }, true)
+	testutil.EventuallyEqual(t, "a re-read", func() bool { _, sum := scrape(registry, "trigger=failure,"); return sum > 0 }, true)
 
 	// The manual and the alert rules name exactly the metrics that exist.
 	manual, alerts := string(testutil.Must(os.ReadFile("../docs/metrics.md"))), string(testutil.Must(os.ReadFile("../docs/alerts.yaml")))
@@ -135,5 +141,6 @@ func TestTracingHooksSeeCallsWithTheCallersContext(t *testing.T) {
 	ctx := context.WithValue(t.Context(), spanKey{}, true)
 	testutil.NoError(t, readAPI(ctx, f.live()))
 	testutil.NoError(t, readEtcd(ctx, f.etcd()))
-	wantEqual(t, "traced calls and tunnels", [2]int32{traced.Load(), tunnels.Load()}, [2]int32{2, 1})
+	// The first call for a kind makes a request for discovery too.
+	wantEqual(t, "traced requests and tunnels", [2]int32{traced.Load(), tunnels.Load()}, [2]int32{3, 1})
 }

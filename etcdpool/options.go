@@ -20,7 +20,6 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/admission"
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/events"
-	"github.com/goetcdpool/go-etcdpool/internal/metrics"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
@@ -69,13 +68,20 @@ type Options struct {
 	// clients. Default: 20 and 30. A negative QPS is no limit.
 	QPS   float32
 	Burst int
+	// MaxQueueWait is the longest that an API call waits for that limit. One whose
+	// turn would come later, or too near its deadline, fails at once with a
+	// [remoteerr.OverloadError]. Default: 30 s for a call with no deadline, and
+	// otherwise what its deadline allows. A negative value is no limit.
+	//
+	// A call with no deadline ends within max(MaxQueueWait, 2×DialTimeout + 2 s) +
+	// max(APITimeout, EtcdTimeout), however it spends the time. By default that is 45 s.
+	MaxQueueWait time.Duration
 
 	// DialTimeout bounds making one connection. It also bounds ProfileFor, and
 	// each read of a cluster's kubeconfig or etcd Secrets. Default: 10 s.
 	DialTimeout time.Duration
 	// APITimeout bounds one attempt at an API call, other than a watch or a log.
-	// A call may also wait for the rate limiter and for a connection, and may
-	// make three attempts: only its context bounds the whole. Default: 10 s.
+	// It also bounds how long a call with no deadline follows Retry-After. Default: 10 s.
 	APITimeout time.Duration
 	// EtcdTimeout bounds the time that members have to answer an etcd call, and
 	// each chunk of a snapshot. A wait for a connection comes on top. A
@@ -93,8 +99,7 @@ type Options struct {
 	// Default: 5 min.
 	RefreshInterval time.Duration
 	// RefreshQPS limits, over the whole pool, the refreshes that failures set
-	// off. Clusters that have just begun to fail have a separate limit of the
-	// same size. Default: 10.
+	// off. Clusters that have just begun to fail go first. Default: 10.
 	RefreshQPS float32
 	// IdleTimeout is how long a cluster keeps its sockets and informers with no
 	// call, no watch and no [Pool.Connect]; and, whatever keeps it, with its
@@ -102,8 +107,8 @@ type Options struct {
 	IdleTimeout time.Duration
 	// ConcurrentDials limits how many dials and reads of Secrets are under way
 	// at start-up or after a common outage. One that waits for a silent server
-	// soon ceases to count. Routine checks and retries of failing servers have
-	// a separate limit of the same size. Default: 64.
+	// soon ceases to count. Routine checks and retries of failing servers take
+	// only what is left, and hold up nothing else. Default: 64.
 	ConcurrentDials int
 	// Breaker tunes the breakers: one for each API server and etcd member.
 	Breaker breaker.Options
@@ -149,16 +154,23 @@ func positive[T int | float32 | time.Duration](name string, option *T, fallback 
 	return nil
 }
 
-func (o *Options) settings(collector *metrics.Collector) *cluster.Settings {
-	return &cluster.Settings{
+func (o *Options) settings() *cluster.Settings {
+	s := &cluster.Settings{
 		Timings: state.Timings{
 			DialTimeout: o.DialTimeout, ProbeTimeout: o.ProbeTimeout, ProbeInterval: o.ProbeInterval,
 			RefreshInterval: o.RefreshInterval, IdleTimeout: o.IdleTimeout,
-			MaxBackoff: cmp.Or(max(o.Breaker.MaxBackoff, 0), 30*time.Second), Backoff: o.Breaker.Backoff, Jitter: task.Jitter,
+			Backoff: o.Breaker.Backoff, Jitter: task.Jitter,
 		},
 		APITimeout: o.APITimeout, EtcdTimeout: o.EtcdTimeout, Breaker: o.Breaker,
 		UserAgent: o.UserAgent, QPS: o.QPS, Burst: o.Burst, WrapTransport: o.WrapTransport, EtcdDialOptions: o.EtcdDialOptions,
-		Slots: admission.NewSlots(o.ConcurrentDials), Rereads: admission.NewRereads(o.RefreshQPS),
-		Hub: events.NewHub(), Metrics: collector, Logger: o.Logger,
+		Slots: admission.NewSlots(o.ConcurrentDials), Rereads: admission.NewRate(o.RefreshQPS, max(1, int(2*o.RefreshQPS))),
+		Hub: events.NewHub(), Logger: o.Logger,
 	}
+	s.QueueLimit, s.QueueLimitWithDeadline = cmp.Or(o.MaxQueueWait, 30*time.Second), cmp.Or(o.MaxQueueWait, task.Never)
+	if o.MaxQueueWait < 0 {
+		s.QueueLimit, s.QueueLimitWithDeadline = task.Never, task.Never
+	}
+	// Each part is capped, so that the sum cannot overflow.
+	s.CallLimit = min(max(s.QueueLimit, s.MaxConnectWait()), task.Never) + min(max(o.APITimeout, o.EtcdTimeout), task.Never)
+	return s
 }

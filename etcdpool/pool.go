@@ -3,17 +3,14 @@ package etcdpool
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"sync"
-	"time"
 	"weak"
 
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/metrics"
-	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -24,17 +21,20 @@ import (
 // A getter waits for the first connection. After that it costs a map lookup,
 // and fails at once while the cluster is down.
 type Pool struct {
-	options    Options
-	settings   *cluster.Settings
-	caching    *caching
-	ctx        context.Context // ends on Close
-	cancel     context.CancelCauseFunc
-	running    sync.WaitGroup // one for each active cluster, until it has stopped
-	unregister sync.Once
+	options       Options
+	settings      *cluster.Settings
+	caching       *caching
+	ctx           context.Context // ends on Close
+	cancel        context.CancelCauseFunc
+	subscriptions sync.WaitGroup // added to under mu, until ctx ends
+	unregister    sync.Once
 
 	mu      sync.RWMutex
 	handles map[types.NamespacedName]*handle
 	dormant map[types.NamespacedName]weak.Pointer[handle] // evicted
+	// running has each active cluster until it has stopped. A key may have one that
+	// lives, and several that are stopping.
+	running map[types.NamespacedName][]*activeCluster
 	readers readers
 }
 
@@ -48,12 +48,14 @@ func New(options Options) (*Pool, error) {
 	if err != nil {
 		return nil, fmt.Errorf("etcdpool: %w", err)
 	}
-	collector, err := metrics.Register(options.Metrics, options.MetricsName)
+	settings := options.settings()
+	settings.Metrics, err = metrics.Register(options.Metrics, options.MetricsName,
+		metrics.Queues{"ConcurrentDials": settings.Slots.Len, "RefreshQPS": settings.Rereads.Len})
 	if err != nil {
 		return nil, fmt.Errorf("etcdpool: %w", err)
 	}
 	p := &Pool{
-		options: options, settings: options.settings(collector), caching: caching,
+		options: options, settings: settings, caching: caching, running: map[types.NamespacedName][]*activeCluster{},
 		handles: map[types.NamespacedName]*handle{}, dormant: map[types.NamespacedName]weak.Pointer[handle]{}, readers: readers{},
 	}
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
@@ -100,54 +102,4 @@ func (p *Pool) Connect(key types.NamespacedName) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return h.connect()
-}
-
-// shutdownLimit bounds the wait for a cluster's goroutines. The pool's own stop
-// at once; this is for a hook or a handler that does not.
-const shutdownLimit = 2 * time.Second
-
-// Forget releases all that the pool holds for a cluster. Calls in progress, and
-// the clients given out so far, fail with the reason Closed. A later getter
-// starts the cluster afresh.
-//
-// It blocks until the cluster's goroutines and sockets are gone. If a hook or an
-// event handler does not return, it gives up on that one after 2 s.
-func (p *Pool) Forget(key types.NamespacedName) {
-	var stopping *activeCluster
-	p.mu.Lock()
-	if h := p.anyHandle(key); h != nil {
-		stopping = h.end(closed("the cluster was forgotten"))
-	}
-	p.mu.Unlock()
-	if stopping != nil {
-		task.Pause(context.Background(), shutdownLimit, stopping.stopped)
-	}
-}
-
-// Close forgets all clusters, and makes the getters fail with the reason
-// Closed. It blocks as Forget does, for 2 s and 10 ms for each cluster at most.
-// It can be called more than once.
-func (p *Pool) Close() {
-	cause := closed("the pool was closed")
-	p.mu.Lock()
-	p.cancel(cause)
-	limit := shutdownLimit + time.Duration(len(p.handles))*10*time.Millisecond
-	for _, h := range p.handles {
-		h.end(cause)
-	}
-	p.mu.Unlock()
-	if p.settings.Metrics != nil { // Only once: by now another pool may have the name.
-		p.unregister.Do(func() { p.options.Metrics.Unregister(p.settings.Metrics) })
-	}
-
-	stopped := make(chan struct{})
-	go func() {
-		defer close(stopped)
-		p.running.Wait()
-	}()
-	task.Pause(context.Background(), limit, stopped)
-}
-
-func closed(why string) error {
-	return remoteerr.New(remoteerr.APIServer, remoteerr.Closed, errors.New(why))
 }

@@ -1,89 +1,62 @@
-// Package admission bounds the work that all clusters of a pool may have under
-// way together: dials and reads of Secrets.
 package admission
 
 import (
-	"context"
-	"math/rand/v2"
-	"sync"
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-const (
-	// stallTimeout is how long a lane may go without any of its jobs ending.
-	// They are then taken to be waiting for silent servers, and lose their
-	// slots. While some do end they are only slow, and more would slow them further.
-	stallTimeout = 250 * time.Millisecond
-	// maxSlotHold is when a job loses its slot in any case.
-	maxSlotHold = 3 * time.Second
-	// extraSlots is enough for all the dials of one cluster of five members.
-	extraSlots = 12
-)
-
-// Slots bound how many dials and reads are under way. Those that a caller may
-// be waiting for have one lane. Routine checks, and retries of servers that are
-// known to fail, have another.
+// Slots is a gate that limits how much work is under way. Work counts only for
+// the time that it was given, since one that waits for a silent server puts no
+// load on anything. And routine work never counts against urgent work.
 type Slots struct {
-	urgent, routine lane
-	extra           chan struct{}
+	Gate
+	size    int
+	holders map[*Ticket]time.Time // until when each counts
 }
 
-type lane struct {
-	taken     chan struct{}
-	lastEnded task.Stamp
+// NewSlots returns a gate with size slots.
+func NewSlots(size int) *Slots {
+	s := &Slots{size: size, holders: map[*Ticket]time.Time{}}
+	s.limit = s
+	return s
 }
 
-// NewSlots returns n slots in each lane.
-func NewSlots(n int) *Slots {
-	return &Slots{urgent: lane{taken: make(chan struct{}, n)}, routine: lane{taken: make(chan struct{}, n)}, extra: make(chan struct{}, extraSlots)}
+// Join returns a ticket, which must leave. From its admission it counts for
+// hold at most.
+func (s *Slots) Join(rank Rank, hold time.Duration) *Ticket {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.join(rank, hold)
 }
 
-// TakeExtra takes one of the few slots for an attempt that runs beside a slow
-// one, if one is free. When a whole fleet is slow it is most likely overloaded,
-// and more attempts would slow it further.
-func (s *Slots) TakeExtra() (release func(), ok bool) {
-	select {
-	case s.extra <- struct{}{}:
-		return func() { <-s.extra }, true
-	default:
-		return nil, false
+// Renew has an admitted ticket count for hold from now, also if it had ceased
+// to. That may overfill the slots, and others then wait until it is made up.
+func (s *Slots) Renew(t *Ticket, hold time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !t.left {
+		s.holders[t] = time.Now().Add(hold)
 	}
 }
 
-// Take waits for a slot, or for ctx to end. Call release in either case.
-func (s *Slots) Take(ctx context.Context, urgent bool) (release func()) {
-	l := &s.routine
-	if urgent {
-		l = &s.urgent
-	}
-	select {
-	case l.taken <- struct{}{}:
-	default:
-		// Many have come at the same moment. A random wait spreads them out.
-		task.Pause(ctx, rand.N(stallTimeout), nil) //nolint:gosec // Jitter needs no secrecy.
-		select {
-		case l.taken <- struct{}{}:
-		case <-ctx.Done():
-			return func() {}
-		}
-	}
-
-	held, giveUp := context.WithCancel(ctx)
-	var watchdog sync.WaitGroup
-	watchdog.Go(func() {
-		defer func() { <-l.taken }()
-		for began := time.Now(); held.Err() == nil; {
-			task.Pause(held, stallTimeout, nil)
-			if time.Since(l.lastEnded.Time()) >= stallTimeout || time.Since(began) >= maxSlotHold {
-				return
+func (s *Slots) take(now time.Time, t *Ticket) time.Duration {
+	if len(s.holders) >= s.size {
+		rivals, wait := 0, task.Never
+		for holder, until := range s.holders {
+			switch {
+			case !until.After(now):
+				delete(s.holders, holder)
+			case holder.rank.Urgent || !t.rank.Urgent:
+				rivals, wait = rivals+1, min(wait, until.Sub(now))
 			}
 		}
-	})
-	return func() {
-		l.lastEnded.Touch()
-		giveUp()
-		watchdog.Wait()
+		if rivals >= s.size {
+			return wait
+		}
 	}
+	s.holders[t] = now.Add(t.hold)
+	return 0
 }
+
+func (s *Slots) giveBack(t *Ticket) { delete(s.holders, t) }

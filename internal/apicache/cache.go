@@ -53,6 +53,7 @@ func (c *Cache) read(ctx context.Context, into runtime.Object, read func(client.
 	if err != nil {
 		return err
 	}
+	ctx = s.api.WithBudget(ctx)
 	for {
 		e, err := s.synced(ctx, kind)
 		if err != nil {
@@ -93,7 +94,7 @@ func (c *Cache) GetInformer(ctx context.Context, object client.Object, options .
 	if chosen.BlockUntilSynced != nil && !*chosen.BlockUntilSynced {
 		get = s.entry
 	}
-	e, err := get(ctx, kind)
+	e, err := get(s.api.WithBudget(ctx), kind)
 	if err != nil {
 		return nil, err
 	}
@@ -128,7 +129,7 @@ func (c *Cache) IndexField(ctx context.Context, object client.Object, field stri
 	if err != nil {
 		return err
 	}
-	// Under the store's lock, an informer either exists or will see the index.
+	// Under the store's lock, an informer either has its indexes or will see this one.
 	s.mu.RLock()
 	c.mu.Lock()
 	same := func(index Index) bool { return index.Kind == kind && index.Field == field }
@@ -137,13 +138,14 @@ func (c *Cache) IndexField(ctx context.Context, object client.Object, field stri
 		c.indexes = append(c.indexes, Index{Kind: kind, Field: field, Extract: extract})
 	}
 	e := s.entries[kind]
+	missed := e != nil && e.hasIndexes
 	c.mu.Unlock()
 	s.mu.RUnlock()
 
 	if taken {
 		return fmt.Errorf("%s has an index %q already", kind.Kind, field)
 	}
-	if e == nil {
+	if !missed {
 		return nil
 	}
 	<-e.built

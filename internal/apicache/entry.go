@@ -26,6 +26,9 @@ type entry struct {
 	changed task.Signal
 	relists atomic.Int64 // lets a reader see that a list began under it
 	lent    sync.Once
+	// hasIndexes is set, under the store's lock, once it has taken the indexes
+	// that there are. The rest of its build waits for nothing.
+	hasIndexes bool
 
 	// Set before built is closed.
 	built    chan struct{}
@@ -42,9 +45,9 @@ func (e *entry) lend() {
 }
 
 // run builds the informer, which takes discovery, and runs it until it is stopped.
-func (e *entry) run(indexes []Index) {
+func (e *entry) run() {
 	s := e.store
-	e.err = e.build(indexes)
+	e.err = e.build()
 	if e.err != nil {
 		s.remove(e)
 		close(e.built)
@@ -61,15 +64,24 @@ func (e *entry) run(indexes []Index) {
 	followers.Wait()
 }
 
-func (e *entry) build(indexes []Index) error {
+func (e *entry) build() error {
 	s := e.store
 	object, err := s.options.empty(e.kind)
 	if err != nil {
 		return err
 	}
+	mapper, err := s.mapper.Only(apiclient.Own(e.ctx), e.kind.GroupVersionKind)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	indexes := s.indexes()
+	e.hasIndexes = true
+	s.mu.Unlock()
+
 	config, httpClient := apiclient.Configure(s.api, s.api.UserAgent)
 	options := s.options.forKind(e.kind)
-	options.HTTPClient, options.Mapper, options.NewInformer = httpClient, s.mapper, e.newFeed
+	options.HTTPClient, options.Mapper, options.NewInformer = httpClient, mapper, e.newFeed
 	if e.cache, err = cache.New(config, options); err != nil {
 		return err
 	}

@@ -8,9 +8,10 @@ import (
 	"sync"
 	"time"
 
-	"k8s.io/apimachinery/pkg/api/meta"
-
 	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/mapper"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -18,7 +19,7 @@ import (
 type Store struct {
 	ctx     context.Context
 	api     *apiclient.Client
-	mapper  meta.RESTMapper
+	mapper  *mapper.Mapper
 	options *Options
 	indexes func() []Index
 	running sync.WaitGroup
@@ -29,7 +30,7 @@ type Store struct {
 }
 
 // NewStore returns the store behind c for as long as api's cluster lasts.
-func (c *Cache) NewStore(api *apiclient.Client, mapper meta.RESTMapper) *Store {
+func (c *Cache) NewStore(api *apiclient.Client, mapper *mapper.Mapper) *Store {
 	return &Store{
 		ctx: api.Context(), api: api, mapper: mapper, options: c.options, indexes: c.allIndexes,
 		entries: map[Kind]*entry{}, watches: map[string]*Watch{},
@@ -74,10 +75,13 @@ func (s *Store) entry(ctx context.Context, kind Kind) (*entry, error) {
 		return e, e.err
 	default:
 	}
-	select {
-	case <-e.built:
+	built := task.Pause(ctx, cluster.Allow(ctx, task.Never), e.built)
+	switch {
+	case s.ctx.Err() != nil:
+		return nil, s.api.Ended()
+	case built:
 		return e, e.err
-	case <-ctx.Done():
+	default:
 		return nil, s.notSynced(ctx, kind)
 	}
 }
@@ -89,8 +93,7 @@ func (s *Store) start(kind Kind) *entry {
 		e := &entry{store: s, kind: kind, built: make(chan struct{})}
 		e.ctx, e.stop = context.WithCancel(s.ctx)
 		s.entries[kind] = e
-		indexes := s.indexes()
-		s.running.Go(func() { e.run(indexes) })
+		s.running.Go(e.run)
 	}
 	return s.entries[kind]
 }
@@ -116,7 +119,8 @@ func (s *Store) synced(ctx context.Context, kind Kind) (*entry, error) {
 			return e, err
 		}
 		if limit == nil {
-			limit = time.After(s.api.APITimeout)
+			limit = time.After(cluster.Allow(ctx, s.api.APITimeout))
+			defer s.api.Awaited()()
 		}
 		fed, stepped := e.changed.Next(), s.api.Snapshot().Outdated()
 		if ok, err := e.readable(); ok || err != nil {

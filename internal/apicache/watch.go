@@ -127,6 +127,7 @@ func (w *Watch) HasSynced() bool {
 // WaitForSync waits until HasSynced. It gives up as a cached read would.
 func (w *Watch) WaitForSync(ctx context.Context) error {
 	s := w.store
+	ctx = s.api.WithBudget(ctx)
 	limit := time.After(s.api.APITimeout)
 	for !w.HasSynced() {
 		if s.ctx.Err() != nil {

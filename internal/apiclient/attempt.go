@@ -25,6 +25,7 @@ type attempt struct {
 	call    *cluster.Call
 	kind    requestKind
 	timeout time.Duration
+	flow    *flow // may be nil
 	// holds is kept from eviction by a stream. It is nil for the pool's own.
 	holds *cluster.Cluster
 }
@@ -48,7 +49,7 @@ func (a attempt) send(req *http.Request) result {
 	}))
 	conn, timeout := a.call.Conn.API, a.timeout
 	timer := time.AfterFunc(timeout, func() {
-		cancel(fmt.Errorf("no answer from %s within %v: %w", conn.Host(), timeout, context.DeadlineExceeded))
+		cancel(fmt.Errorf("no answer from %s within %v: %w", conn.Host(), timeout.Round(time.Millisecond), context.DeadlineExceeded))
 	})
 	defer timer.Stop()
 	req = req.WithContext(ctx)
@@ -65,6 +66,9 @@ func (a attempt) send(req *http.Request) result {
 	}
 
 	resp, err := conn.Send(req)
+	if err == nil {
+		resp.Body = a.flow.measure(resp.Body)
+	}
 	if err == nil && a.kind != plainRequest && resp.StatusCode == http.StatusOK {
 		a.call.Answered()
 		a.releaseWhenEnded(ctx, cancel)
@@ -78,7 +82,7 @@ func (a attempt) send(req *http.Request) result {
 	if err == nil {
 		reply, err = buffer(resp)
 	}
-	if err != nil && ctx.Err() != nil {
+	if err != nil && ctx.Err() != nil && !errors.Is(err, remoteerr.ErrConnection) {
 		err = context.Cause(ctx)
 	}
 	switch {
@@ -88,9 +92,6 @@ func (a attempt) send(req *http.Request) result {
 			a.call.RequestProbe()
 		} else {
 			a.call.Answered()
-		}
-		if req.Method != http.MethodGet && resp.StatusCode >= http.StatusInternalServerError {
-			resp.Header.Del("Retry-After") // client-go would send the mutation again.
 		}
 		return result{response: resp}
 	case remoteerr.Classify(err) == remoteerr.Unauthorized: // by a 401, or by TLS

@@ -3,34 +3,25 @@
 package apiclient
 
 import (
-	"context"
-	"fmt"
 	"net/http"
 
-	"golang.org/x/time/rate"
 	"k8s.io/client-go/rest"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
-	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Client makes the API calls of one cluster, under one rate limit.
+// Client makes the API calls of one cluster.
 type Client struct {
 	*cluster.Cluster
 	// Scope is what its failures are about.
-	Scope   state.Scope
-	limiter *rate.Limiter
+	Scope state.Scope
 }
 
 // New returns the client of a cluster.
 func New(c *cluster.Cluster) *Client {
-	limit := rate.Inf
-	if c.QPS > 0 {
-		limit = rate.Limit(c.QPS)
-	}
-	return &Client{Cluster: c, Scope: c.Scope(remoteerr.APIServer), limiter: rate.NewLimiter(limit, c.Burst)}
+	return &Client{Cluster: c, Scope: c.Scope(remoteerr.APIServer)}
 }
 
 // Ended returns the error for a caller whose cluster has ended.
@@ -57,32 +48,5 @@ func Configure(transport http.RoundTripper, userAgent string) (*rest.Config, *ht
 	return config, &http.Client{
 		Transport:     transport,
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-	}
-}
-
-// throttle waits for the rate limiter, unless the request would be refused
-// anyway. It does not use Limiter.Wait, which fails at once if the caller's
-// deadline is too near, with an error that matches no context error.
-func (c *Client) throttle(ctx context.Context, kind requestKind) error {
-	if refusal := c.APIRefusal(); refusal != nil {
-		return refusal
-	}
-	if kind == watchRequest {
-		return nil
-	}
-	reservation := c.limiter.Reserve()
-	delay := reservation.Delay()
-	if delay == 0 {
-		return nil
-	}
-	task.Pause(ctx, delay, c.Context().Done())
-	switch {
-	case !c.Alive():
-		return c.Ended()
-	case ctx.Err() != nil:
-		reservation.Cancel()
-		return fmt.Errorf("waiting for the client-side rate limiter: %w", ctx.Err())
-	default:
-		return nil
 	}
 }

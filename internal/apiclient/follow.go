@@ -13,7 +13,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	toolscache "k8s.io/client-go/tools/cache"
-	"k8s.io/client-go/tools/pager"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
@@ -60,7 +59,7 @@ type Follower struct {
 // Follow runs f until ctx or the cluster ends.
 func (c *Client) Follow(ctx context.Context, f Follower) {
 	f.client = c
-	ctx = logr.NewContext(ctx, logr.Discard()) // Failures go to the sink.
+	ctx = logr.NewContext(Own(ctx), logr.Discard()) // Failures go to the sink.
 	for failures := 0; ctx.Err() == nil; {
 		l := c.WaitForAPI(ctx)
 		if l == nil {
@@ -124,9 +123,9 @@ func (f *Follower) round(ctx context.Context, l *cluster.Link) error {
 		f.startOver()
 	}
 	f.history = history
-	serving, cancel := task.Until(l.Conn.Serving(), history)
+	inHistory, cancel := task.Until(ctx, history)
 	defer cancel()
-	ctx, stop := task.Until(ctx, serving)
+	ctx, stop := task.Until(inHistory, l.Conn.Serving())
 	defer stop()
 
 	var backlog uint64 // the version up to which events may be waiting
@@ -145,7 +144,7 @@ func (f *Follower) round(ctx context.Context, l *cluster.Link) error {
 	}
 	f.checked = l.Use.Connection
 	if f.version == "" {
-		if err := f.list(pin{link: l, timeout: f.ListTimeout}.onto(ctx)); err != nil {
+		if err := f.list(inHistory); err != nil || l.Conn.Superseded() {
 			return err
 		}
 	}
@@ -177,23 +176,4 @@ func (f *Follower) liveVersion(ctx context.Context, l *cluster.Link) (uint64, er
 	}
 	version, err := meta.NewAccessor().ResourceVersion(list)
 	return parseVersion(version), err
-}
-
-func (f *Follower) list(ctx context.Context) error {
-	var options metav1.ListOptions
-	if f.FirstFromMemory {
-		options.ResourceVersion = "0"
-	}
-	list, _, err := pager.New(f.Source.ListWithContext).ListWithAlloc(ctx, options)
-	if err != nil {
-		return err
-	}
-	version, err := meta.NewAccessor().ResourceVersion(list)
-	if err == nil {
-		err = f.Sink.Replace(list)
-	}
-	if err == nil {
-		f.version, f.FirstFromMemory = version, false
-	}
-	return err
 }

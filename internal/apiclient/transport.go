@@ -13,19 +13,35 @@ import (
 
 // RoundTrip sends a request over the cluster's current connection.
 func (c *Client) RoundTrip(req *http.Request) (resp *http.Response, err error) {
-	kind := kindOf(req)
-	if err := c.throttle(req.Context(), kind); err != nil {
-		return nil, reject(req, err)
-	}
 	if p, pinned := req.Context().Value(pinKey{}).(pin); pinned {
-		resp, err = c.sendPinned(req, kind, p)
+		resp, err = c.sendPinned(req, kindOf(req), p)
 	} else {
-		resp, err = c.send(req, kind)
+		resp, err = c.sendPatiently(req.WithContext(c.WithBudget(req.Context())), kindOf(req))
 	}
 	if err != nil {
 		return nil, reject(req, err)
 	}
 	return resp, nil
+}
+
+type ownKey struct{}
+
+// Own marks the requests under a context as the pool's own, which never wait
+// behind callers'.
+func Own(ctx context.Context) context.Context { return context.WithValue(ctx, ownKey{}, true) }
+
+// admit waits for the rate limit, unless the request would be refused anyway.
+func (c *Client) admit(ctx context.Context, kind requestKind) error {
+	switch refusal := c.APIRefusal(); {
+	case refusal != nil:
+		return refusal
+	case kind == watchRequest:
+		return nil
+	case ctx.Value(ownKey{}) != nil:
+		return c.AdmitOwn(ctx)
+	default:
+		return c.Admit(ctx)
+	}
 }
 
 // reject ends a request as a RoundTripper must, and returns the error for client-go.
@@ -36,15 +52,23 @@ func reject(req *http.Request, err error) error {
 	return hideFromClientGoRetry(err)
 }
 
-// send makes as many attempts as [state.APIAttempt] allows.
-func (c *Client) send(req *http.Request, kind requestKind) (*http.Response, error) {
+// admitAndSend waits for the rate limit, and makes as many attempts as
+// [state.APIAttempt] allows.
+func (c *Client) admitAndSend(req *http.Request, kind requestKind) (*http.Response, error) {
 	ctx := req.Context()
+	if err := c.admit(ctx, kind); err != nil {
+		return nil, err
+	}
 	for n := 1; ; n++ {
 		call, err := c.begin(ctx)
 		if err != nil {
 			return nil, err
 		}
-		result := attempt{call: call, kind: kind, timeout: c.APITimeout, holds: c.Cluster}.send(req)
+		began := time.Now()
+		result := attempt{call: call, kind: kind, timeout: cluster.Allow(ctx, c.APITimeout), holds: c.Cluster}.send(req)
+		if kind == plainRequest {
+			call.Conn.Took(time.Since(began))
+		}
 		failure, failed := remoteerr.Find(result.err)
 		if !failed {
 			return result.response, result.err
@@ -89,12 +113,16 @@ func (c *Client) begin(ctx context.Context) (*cluster.Call, error) {
 	}
 }
 
+func hasBody(req *http.Request) bool { return req.Body != nil && req.Body != http.NoBody }
+
+func canRewind(req *http.Request) bool { return !hasBody(req) || req.GetBody != nil }
+
 // rewound returns a request with a fresh body, or nil if it cannot have one.
 func rewound(req *http.Request) *http.Request {
-	if req.Body == nil || req.Body == http.NoBody {
+	switch {
+	case !hasBody(req):
 		return req
-	}
-	if req.GetBody == nil {
+	case !canRewind(req):
 		return nil
 	}
 	body, err := req.GetBody()
@@ -112,6 +140,7 @@ func rewound(req *http.Request) *http.Request {
 type pin struct {
 	link    *cluster.Link
 	timeout time.Duration
+	flow    *flow // may be nil
 }
 
 type pinKey struct{}
@@ -119,10 +148,13 @@ type pinKey struct{}
 func (p pin) onto(ctx context.Context) context.Context { return context.WithValue(ctx, pinKey{}, p) }
 
 func (c *Client) sendPinned(req *http.Request, kind requestKind, p pin) (*http.Response, error) {
+	if err := c.admit(req.Context(), kind); err != nil {
+		return nil, err
+	}
 	call := p.link.Begin()
 	if call == nil {
 		return nil, c.Scope.Wrap(errReplaced)
 	}
-	result := attempt{call: call, kind: kind, timeout: p.timeout}.send(req)
+	result := attempt{call: call, kind: kind, timeout: p.timeout, flow: p.flow}.send(req)
 	return result.response, result.err
 }

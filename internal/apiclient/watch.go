@@ -31,12 +31,14 @@ func (f *Follower) watch(ctx context.Context, l *cluster.Link, backlog uint64) e
 
 	began := time.Now()
 	defer func() { f.watched = time.Since(began) }()
-	w, held, err := f.open(pin{link: l, timeout: task.Never}.onto(ctx), l, life)
+	flow := newFlow()
+	w, held, err := f.open(pin{link: l, timeout: task.Never, flow: flow}.onto(ctx), l, life)
 	if err == nil {
 		if held {
 			backlog = 0
 		}
-		err = f.receive(w, l, backlog, max(50*time.Millisecond, 2*time.Since(began)))
+		lull := state.Lull(time.Since(began))
+		err = f.receive(w, l, backlog, lull, func() bool { return f.drained(ctx, l, flow, lull) })
 	}
 	switch {
 	case errors.Is(context.Cause(ctx), errWentSilent):
@@ -70,9 +72,29 @@ func (f *Follower) open(ctx context.Context, l *cluster.Link, life time.Duration
 	return w, held, err
 }
 
+// drained reports whether nothing is on its way to a watch. A lull alone does not
+// show that, since a slow link may still hold much. But then a request that is
+// made on the same socket after the lull is answered only after some of it has arrived.
+func (f *Follower) drained(ctx context.Context, l *cluster.Link, flow *flow, lull time.Duration) bool {
+	began := time.Now()
+	if !flow.drySince(began.Add(-lull)) {
+		return false
+	}
+	if l.Conn.API.OneSocket() {
+		ctx, cancel := context.WithTimeout(ctx, f.client.APITimeout)
+		defer cancel()
+		answered := l.Conn.API.Ping(ctx)
+		if answered || ctx.Err() != nil {
+			return answered && flow.drySince(began.Add(-lull))
+		}
+	}
+	return flow.drySince(began.Add(-lull - state.LongLull))
+}
+
 // receive passes on a watch's events. The server does not say when it has sent
-// all that was missed, so that is taken to be at the backlog's end or after a lull.
-func (f *Follower) receive(w watch.Interface, l *cluster.Link, backlog uint64, lull time.Duration) error {
+// all that was missed, so that is taken to be at the backlog's end, or when the
+// watch is drained after a lull.
+func (f *Follower) receive(w watch.Interface, l *cluster.Link, backlog uint64, lull time.Duration, drained func() bool) error {
 	defer func() {
 		w.Stop()
 		for range w.ResultChan() { //nolint:revive // A filtered watch's goroutine blocks on an event that no one takes.
@@ -89,7 +111,11 @@ func (f *Follower) receive(w watch.Interface, l *cluster.Link, backlog uint64, l
 		}
 		select {
 		case <-quiet.C:
-			backlog = 0
+			if drained() {
+				backlog = 0
+			} else {
+				quiet.Reset(lull)
+			}
 		case event, open := <-w.ResultChan():
 			if !open {
 				return nil

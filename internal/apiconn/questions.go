@@ -99,6 +99,12 @@ func (c *Conn) LatestVersion(ctx context.Context) (string, error) {
 	return list.Metadata.ResourceVersion, Describe(resp, body).Failure()
 }
 
+// Ping makes a small request, and reports whether it has had any response.
+func (c *Conn) Ping(ctx context.Context) bool {
+	_, err := c.ask(ctx, state.Version)
+	return err == nil
+}
+
 // get returns a response whose body has been read and closed.
 func (c *Conn) get(ctx context.Context, path string) (*http.Response, []byte, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, path, nil)

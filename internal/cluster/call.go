@@ -67,12 +67,14 @@ func (c *Call) Abandon() {
 func (c *Call) Fail(ctx context.Context, cause error, maybeSent bool) error {
 	err := c.Explain(ctx, cause, maybeSent)
 	now := c.cluster.Snapshot().link(c.ID)
+	timedOut, lastRead := errors.Is(cause, context.DeadlineExceeded), c.Conn.wire.LastRead()
 	unanswered := state.Unanswered{
 		Cancelled:      errors.Is(ctx.Err(), context.Canceled),
-		PastDeadline:   expired(ctx),
+		PastDeadline:   outOfTime(ctx),
 		Superseded:     c.Conn.Superseded(),
 		OthersAnswered: c.circuit.lastAnswer.Time().After(c.began) || now != nil && now.LastSuccess.After(c.began),
-		Defragmenting:  now != nil && now.Defragmenting && errors.Is(cause, context.DeadlineExceeded),
+		Crowded:        timedOut && time.Since(lastRead) < min(c.cluster.SlowCall(), time.Since(c.began)/2),
+		Defragmenting:  timedOut && now != nil && now.Defragmenting,
 	}
 	switch unanswered.Consequence() {
 	case state.Nothing:
@@ -96,6 +98,7 @@ func (c *Call) Explain(ctx context.Context, cause error, maybeSent bool) error {
 		return ctx.Err()
 	case !c.cluster.Alive():
 		cause = Ended(c.cluster.life.ctx, c.Scope)
+	case errors.Is(cause, remoteerr.ErrConnection) && errors.Is(cause, context.DeadlineExceeded): // It says what was awaited.
 	case expired(ctx):
 		cause = GaveUp(ctx, c.Scope, "an answer")
 	case closedByMachine:

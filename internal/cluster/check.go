@@ -25,6 +25,7 @@ func (l *Link) Trial(ctx context.Context) state.Verdict {
 // check asks for a verdict and waits for it. If none has come when ctx ends or
 // MaxConnectWait has passed, it is Slow.
 func (c *Cluster) check(ctx context.Context, request func(state.Waiter) state.Event) state.Verdict {
+	defer c.Awaited()()
 	verdict := make(chan state.Verdict, 1)
 	c.mu.Lock()
 	c.waited++
@@ -32,7 +33,7 @@ func (c *Cluster) check(ctx context.Context, request func(state.Waiter) state.Ev
 	c.step(request(c.waited))
 	c.mu.Unlock()
 
-	ctx, cancel := context.WithTimeout(ctx, c.MaxConnectWait())
+	ctx, cancel := context.WithTimeout(ctx, Allow(ctx, c.MaxConnectWait()))
 	defer cancel()
 	select {
 	case v := <-verdict:

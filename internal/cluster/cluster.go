@@ -19,6 +19,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/admission"
 	"github.com/goetcdpool/go-etcdpool/internal/events"
 	"github.com/goetcdpool/go-etcdpool/internal/execplugin"
 	"github.com/goetcdpool/go-etcdpool/internal/mapper"
@@ -37,6 +38,8 @@ type Cluster struct {
 	owner  Owner
 	mapper *mapper.Mapper
 	meter  *metrics.Meter
+	// requests is the rate limit of all API requests.
+	requests *admission.Rate
 
 	life    span
 	running sync.WaitGroup // the goroutines of jobs, connections and the log
@@ -56,6 +59,7 @@ type Cluster struct {
 	circuits map[state.ID]*circuit
 	waiters  map[state.Waiter]chan<- state.Verdict
 	waited   state.Waiter // the latest number given out
+	callers  int          // who wait for the cluster
 	log      events.Log
 	// What callers hold open lasts as long as one of these.
 	tunnels, apiHistory, etcdHistory span
@@ -76,7 +80,7 @@ func newSpan(parent context.Context) span {
 // resets mapper whenever what was discovered may no longer hold.
 func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapper.Mapper) *Cluster {
 	c := &Cluster{
-		Settings: settings, key: key, name: key.String(), owner: owner, mapper: mapper,
+		Settings: settings, key: key, name: key.String(), owner: owner, mapper: mapper, requests: admission.NewRate(settings.QPS, settings.Burst),
 		life: newSpan(context.Background()), log: events.NewLog(settings.Logger, key),
 		jobs: map[state.ID]*job{}, circuits: map[state.ID]*circuit{}, waiters: map[state.Waiter]chan<- state.Verdict{},
 	}

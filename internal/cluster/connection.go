@@ -22,7 +22,8 @@ type Connection struct {
 	serving context.Context
 	retire  context.CancelFunc
 	// users counts the calls on it, and the machine until it lets it drain.
-	users atomic.Int32
+	users   atomic.Int32
+	latency latency
 }
 
 type wire interface {

@@ -12,16 +12,21 @@ import (
 )
 
 // dial opens a connection that lasts until life ends. previous is the one that
-// last served the link, or nil.
-func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connection) {
-	ctx, done := c.admit(life, job.Urgent)
+// last served the link, or nil. The dial calls progress when a server has answered.
+func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connection, progress func()) {
+	ctx, cancel := context.WithTimeout(life, c.DialTimeout)
 	began, target := time.Now(), remoteerr.APIServer
 	var revision int64
 	var answered atomic.Bool
 	search := searcher[opened]{slots: c.Slots, discard: func(o opened) { o.conn.wire.Close() }, answered: answered.Load}
 	switch credentials := job.Credentials.(type) {
 	case state.APICredentials:
-		search.try = func(ctx context.Context, _ int) (opened, error) { return c.dialAPI(ctx, credentials, &answered) }
+		search.try = func(ctx context.Context, _ int) (opened, error) {
+			return c.dialAPI(ctx, credentials, func() {
+				answered.Store(true)
+				progress()
+			})
+		}
 	case state.EtcdCredentials:
 		target = remoteerr.Etcd
 		var before *etcdconn.Conn
@@ -29,13 +34,13 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 			before, revision = previous.Etcd, previous.Etcd.Revision()
 		}
 		search.try = func(ctx context.Context, attempt int) (opened, error) {
-			return c.dialMember(ctx, credentials, before, attempt > 0)
+			return c.dialMember(ctx, credentials, before, attempt > 0, progress)
 		}
 	}
 	o, err := search.run(ctx, job.Search)
 	conn, result := o.conn, o.result
 	result.ID, result.Err, result.RevisionBefore = job.ID, err, revision
-	done()
+	cancel()
 
 	if life.Err() == nil {
 		c.meter.Dialled(target, time.Since(began), result.Err)
@@ -53,20 +58,20 @@ type opened struct {
 	result state.Dialled
 }
 
-func (c *Cluster) dialMember(ctx context.Context, credentials state.EtcdCredentials, previous *etcdconn.Conn, byFallback bool) (opened, error) {
+func (c *Cluster) dialMember(ctx context.Context, credentials state.EtcdCredentials, previous *etcdconn.Conn, byFallback bool, progress func()) (opened, error) {
 	if to := credentials.Endpoint; byFallback {
 		credentials.Endpoint = state.Endpoint{Node: to.Node, Address: to.Fallback.Address, ServerName: to.Fallback.ServerName}
 	}
-	conn, status, err := c.openMember(ctx, credentials, previous)
+	conn, status, err := c.openMember(ctx, credentials, previous, progress)
 	return opened{conn: &Connection{Etcd: conn, wire: conn}, result: state.Dialled{Member: status, ByFallback: byFallback}}, err
 }
 
-func (c *Cluster) openMember(ctx context.Context, credentials state.EtcdCredentials, previous *etcdconn.Conn) (*etcdconn.Conn, *state.MemberStatus, error) {
+func (c *Cluster) openMember(ctx context.Context, credentials state.EtcdCredentials, previous *etcdconn.Conn, progress func()) (*etcdconn.Conn, *state.MemberStatus, error) {
 	var socket net.Conn
 	var err error
 	switch to, dial := credentials.Endpoint, c.latestProfile().DirectDial; {
 	case to.Tunnelled():
-		socket, err = c.Tunnel(ctx, to.Pod, to.Port)
+		socket, err = c.tunnel(ctx, to.Pod, to.Port, progress)
 	case dial != nil:
 		socket, err = dial(ctx, "tcp", to.Address)
 	default:
@@ -75,7 +80,7 @@ func (c *Cluster) openMember(ctx context.Context, credentials state.EtcdCredenti
 	if err != nil {
 		return nil, nil, etcdconn.AttributeToMember(err, credentials.Endpoint)
 	}
-	return etcdconn.Open(ctx, socket, credentials, c.EtcdDialOptions, previous)
+	return etcdconn.Open(ctx, socket, credentials, c.EtcdDialOptions, previous, progress)
 }
 
 func (c *Cluster) probe(ctx context.Context, job state.Probe, conn *Connection) {

@@ -3,7 +3,6 @@ package cluster
 import (
 	"context"
 	"net/http"
-	"sync/atomic"
 
 	"k8s.io/client-go/rest"
 
@@ -11,13 +10,13 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
-func (c *Cluster) dialAPI(ctx context.Context, credentials state.APICredentials, answered *atomic.Bool) (opened, error) {
+func (c *Cluster) dialAPI(ctx context.Context, credentials state.APICredentials, answered func()) (opened, error) {
 	config := c.restConfig(credentials)
 	plugin, err := c.plugins.Take(credentials, config, c.DialTimeout, &c.running)
 	if err != nil {
 		return opened{}, apiconn.Unusable(credentials.Origin(), err)
 	}
-	conn, server, err := apiconn.Dial(ctx, config, plugin, credentials.Origin(), c.Timings, func() { answered.Store(true) })
+	conn, server, err := apiconn.Dial(ctx, config, plugin, credentials.Origin(), c.Timings, answered)
 	return opened{conn: &Connection{API: conn, wire: conn}, result: state.Dialled{Server: server}}, err
 }
 

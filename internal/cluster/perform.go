@@ -2,8 +2,8 @@ package cluster
 
 import (
 	"context"
-	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/admission"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
@@ -11,30 +11,26 @@ import (
 // job lasts as long as the connection that it opens.
 type job struct {
 	span
-	conn *Connection // set once a dial has opened it
+	ticket *admission.Ticket // nil if it needs none
+	conn   *Connection       // set once a dial has opened it
 }
 
 // perform does one thing that the machine has asked for, without blocking. If
 // that has a result at once, it returns the event. c.mu must be held.
 func (c *Cluster) perform(action state.Action) state.Event {
 	switch a := action.(type) {
-	case state.BookRead:
-		at := time.Now().Add(c.Rereads.Book(a.Again))
-		if at.Before(a.NotBefore) {
-			at = a.NotBefore
-		}
-		return state.ReadBooked{ID: a.ID, At: at}
+	case state.AwaitTurn:
+		c.startInTurn(a.ID, c.Rereads.Join(c.rank(a.Urgent)), func(context.Context) { c.finish(a.ID, state.TurnCame{ID: a.ID}) })
 	case state.ReadProfile:
-		c.start(a.ID, func(ctx context.Context) { c.readProfile(ctx, a) })
+		c.startRead(a.ID, a.Urgent, func(ctx context.Context) { c.readProfile(ctx, a) })
 	case state.LoadKubeconfig:
-		c.start(a.ID, func(ctx context.Context) { c.loadKubeconfig(ctx, a) })
+		c.startRead(a.ID, a.Urgent, func(ctx context.Context) { c.loadKubeconfig(ctx, a) })
 	case state.LoadEtcd:
-		c.start(a.ID, func(ctx context.Context) { c.loadEtcd(ctx, a) })
+		c.startRead(a.ID, a.Urgent, func(ctx context.Context) { c.loadEtcd(ctx, a) })
 	case state.WatchPods:
 		c.start(a.ID, func(ctx context.Context) { c.owner.WatchPods(ctx, a) })
 	case state.Dial:
-		previous := c.circuit(a.Link).latest
-		c.start(a.ID, func(ctx context.Context) { c.dial(ctx, a, previous) })
+		c.startDial(a)
 	case state.Probe:
 		conn := c.jobs[a.Connection].conn
 		c.start(a.ID, func(ctx context.Context) { c.probe(ctx, a, conn) })

@@ -7,20 +7,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
-// admit waits for a slot, and returns the context for one read or dial.
-func (c *Cluster) admit(ctx context.Context, urgent bool) (_ context.Context, done func()) {
-	release := c.Slots.Take(ctx, urgent)
-	ctx, cancel := context.WithTimeout(ctx, c.DialTimeout)
-	return ctx, func() {
-		cancel()
-		release()
-	}
-}
-
 func (c *Cluster) readProfile(ctx context.Context, job state.ReadProfile) {
-	ctx, done := c.admit(ctx, job.Urgent)
 	profile, err := c.owner.ReadProfile(ctx)
-	done()
 	if err != nil {
 		c.finish(job.ID, state.ProfileRead{ID: job.ID, Err: err})
 		return
@@ -64,8 +52,6 @@ func load[T kubeconfig.API | kubeconfig.Etcd](
 ) state.Loaded[T] {
 	loader := c.latestProfile().Loader
 	loader.Live = job.Live
-	ctx, done := c.admit(ctx, job.Urgent)
-	defer done()
 	credentials, err := read(loader, ctx, job.Previous)
 	return state.Loaded[T]{ID: job.ID, Credentials: credentials, Err: err, TimedOut: err != nil && expired(ctx)}
 }

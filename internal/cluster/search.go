@@ -59,6 +59,9 @@ func (s searcher[T]) run(ctx context.Context, plan state.Search) (T, error) {
 		}()
 	}
 
+	// An attempt beside a slow one is routine work that needs a slot of its own:
+	// when a whole fleet is slow, more attempts would slow it further.
+	var room <-chan struct{}
 	var none T
 	for begin(); running > 0 || more(); {
 		var ended <-chan struct{}
@@ -69,15 +72,16 @@ func (s searcher[T]) run(ctx context.Context, plan state.Search) (T, error) {
 		case <-ended:
 		case <-turn.C:
 			turn.Reset(plan.Stagger)
-			if running == 0 {
+			if running == 0 || plan.Fallback {
 				begin()
-			} else if more() && (plan.Alive || s.answered()) {
-				release, free := s.slots.TakeExtra()
-				if free {
-					defer release()
-					begin()
-				}
+			} else if room == nil && more() && (plan.Alive || s.answered()) {
+				ticket := s.slots.Join(admission.Rank{Awaited: true, Settled: true}, state.SilenceHold)
+				defer ticket.Leave()
+				room = ticket.Admitted()
 			}
+		case <-room:
+			room = nil
+			begin()
 		case o := <-outcomes:
 			running--
 			if o.err == nil {

@@ -22,7 +22,10 @@ import (
 type Settings struct {
 	state.Timings
 	APITimeout, EtcdTimeout time.Duration
-	Breaker                 breaker.Options
+	// CallLimit bounds a whole call that has no deadline, and QueueLimit its
+	// wait for the rate limit. QueueLimitWithDeadline is for one that has.
+	CallLimit, QueueLimit, QueueLimitWithDeadline time.Duration
+	Breaker                                       breaker.Options
 
 	UserAgent       string
 	QPS             float32
@@ -31,7 +34,7 @@ type Settings struct {
 	EtcdDialOptions []grpc.DialOption
 
 	Slots   *admission.Slots
-	Rereads *admission.Rereads
+	Rereads *admission.Rate
 	Hub     *events.Hub
 	Metrics *metrics.Collector // nil if there are none
 	Logger  logr.Logger

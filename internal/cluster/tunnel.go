@@ -13,19 +13,25 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Tunnel opens a port-forward with the credentials that work now, for a member's
-// dial or for a caller. ctx must have a deadline. The tunnel has a socket of its
-// own, and outlives the API connection.
+// Tunnel opens a port-forward with the credentials that work now. ctx must have
+// a deadline. The tunnel has a socket of its own, and outlives the API connection.
 func (c *Cluster) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
+	return c.tunnel(ctx, pod, port, func() {})
+}
+
+// tunnel calls progress when it has an API server that answers, and again when it is open.
+func (c *Cluster) tunnel(ctx context.Context, pod types.NamespacedName, port int, progress func()) (net.Conn, error) {
 	for n := 1; ; n++ {
 		l, err := c.API(ctx)
 		if err != nil {
 			return nil, err
 		}
+		progress()
 		tunnel, err := l.tunnel(ctx, pod, port)
 		failure, failed := remoteerr.Find(err)
 		switch {
 		case err == nil:
+			progress()
 			return tunnel, nil
 		case !c.Alive():
 			return nil, Ended(c.life.ctx, l.Scope)

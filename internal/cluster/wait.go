@@ -46,9 +46,10 @@ func await[T Link | Snapshot | state.LinkView](
 		return nil, Ended(c.life.ctx, scope)
 	}
 	found, refusal := try(c.Snapshot())
+	limit := Allow(ctx, c.MaxConnectWait())
 	if found == nil && refusal == nil {
-		defer c.Hold()() // A cluster is not idle while a caller waits for it.
-		bounded, cancel := context.WithTimeout(ctx, c.MaxConnectWait())
+		defer c.Awaited()()
+		bounded, cancel := context.WithTimeout(ctx, limit)
 		defer cancel()
 		c.WaitUntil(bounded, func(s *Snapshot) bool {
 			found, refusal = try(s)
@@ -68,7 +69,7 @@ func await[T Link | Snapshot | state.LinkView](
 	case ctx.Err() != nil:
 		return nil, GaveUp(ctx, scope, awaited)
 	default:
-		return nil, scope.Errorf(remoteerr.Timeout, "waited %v for %s", c.MaxConnectWait(), awaited)
+		return nil, scope.Errorf(remoteerr.Timeout, "waited %v for %s", limit.Round(time.Millisecond), awaited)
 	}
 }
 
@@ -115,6 +116,7 @@ func (c *Cluster) Member(ctx context.Context, node string, tried []state.ID) (*L
 	if l := c.Snapshot().MemberLink(node, tried); l != nil {
 		return l, nil
 	}
+	ctx = c.WithBudget(ctx)
 	scope, awaited := c.Scope(remoteerr.Etcd), "a connection to any voter"
 	if node != state.AnyVoter {
 		scope.Node, awaited = node, "a connection"
@@ -156,7 +158,7 @@ func (c *Cluster) endPause(l *state.LinkView) {
 	}
 }
 
-// GaveUp returns the error for a caller whose context has ended during a wait.
+// GaveUp returns the error for a caller whose context or budget has ended during a wait.
 // Cancellation is passed through. A deadline means that the cluster did not
 // answer in time, so the error says what was awaited; it still matches
 // context.DeadlineExceeded.
@@ -164,12 +166,9 @@ func GaveUp(ctx context.Context, scope state.Scope, awaited string) error {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()
 	}
-	return scope.Errorf(remoteerr.Timeout, "the caller's deadline passed while waiting for %s: %w", awaited, context.DeadlineExceeded)
-}
-
-// expired reports whether ctx has ended. A server that was told the deadline
-// can report it before the context's timer has fired.
-func expired(ctx context.Context) bool {
-	deadline, ok := ctx.Deadline()
-	return ctx.Err() != nil || ok && !time.Now().Before(deadline)
+	limit := "the caller's deadline"
+	if !expired(ctx) {
+		limit = "the limit for a whole call"
+	}
+	return scope.Errorf(remoteerr.Timeout, "%s passed while waiting for %s: %w", limit, awaited, context.DeadlineExceeded)
 }

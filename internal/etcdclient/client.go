@@ -55,7 +55,7 @@ func (c *Client) Stubs(ctx context.Context, resolve Resolver, node string) (*Stu
 	if s := (*c.stubs.Load())[node]; s != nil {
 		return s, nil
 	}
-	s, err := newStubs(resolve, node)
+	s, err := newStubs(c.Settings, resolve, node)
 	if err != nil {
 		return nil, err
 	}

@@ -38,6 +38,7 @@ type invocation struct {
 // invoke makes a call on a node's member, or on any voter, in as many attempts
 // as [state.EtcdAttempt] allows. They share the EtcdTimeout.
 func (c *Client) invoke(ctx context.Context, node string, u etcdconn.Unary) error {
+	ctx = c.WithBudget(ctx)
 	i := invocation{Client: c, node: node, unary: u, number: 1, left: c.EtcdTimeout}
 	again, err := i.try(ctx)
 	for again && i.refusal == nil {
@@ -49,7 +50,7 @@ func (c *Client) invoke(ctx context.Context, node string, u etcdconn.Unary) erro
 
 	// A member has answered, and the read is repeated for a better answer. If
 	// the time runs out over that, it is no fault of the connection's.
-	repeats, cancel := context.WithTimeout(ctx, i.left)
+	repeats, cancel := context.WithTimeout(ctx, cluster.Allow(ctx, i.left))
 	defer cancel()
 	for again {
 		again, err = i.try(repeats)
@@ -70,6 +71,7 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 		return false, err
 	}
 	began := time.Now()
+	i.left = cluster.Allow(ctx, i.left)
 	answer, err := i.attempt(ctx, call, i.unary, i.left)
 	if err == nil || ctx.Err() != nil {
 		return false, err
@@ -111,7 +113,7 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 // pause waits before the next attempt, and reports whether there is time for one.
 func (i *invocation) pause(ctx context.Context, d time.Duration) (again bool, err error) {
 	if d < i.left {
-		task.Pause(ctx, d, nil)
+		task.Pause(ctx, d, i.Context().Done())
 	}
 	i.left -= d
 	if errors.Is(ctx.Err(), context.Canceled) {

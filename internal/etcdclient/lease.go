@@ -6,12 +6,13 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
 // Lease is one caller's clientv3.Lease. Like a [Watcher], it need not be closed.
 type Lease struct {
-	// Lease is the shared one of Stubs. It serves all but KeepAlive and Close.
+	// Lease is the shared one of Stubs. It serves all but keep-alives and Close.
 	clientv3.Lease
 	Stubs *Stubs
 
@@ -29,6 +30,15 @@ func (l *Lease) Close() error {
 	l.init()
 	l.close()
 	return nil
+}
+
+// KeepAliveOnce renews a lease. clientv3 would ask a member that has no leader
+// again and again, until the context ends.
+func (l *Lease) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseKeepAliveResponse, error) {
+	ctx = l.Stubs.settings.WithBudget(ctx)
+	bounded, cancel := context.WithTimeout(ctx, cluster.Allow(ctx, task.Never))
+	defer cancel()
+	return l.Lease.KeepAliveOnce(bounded, id)
 }
 
 // KeepAlive renews a lease on the stream that all clients of the same stubs share.

@@ -18,6 +18,7 @@ type routedMaintenance struct {
 }
 
 func (r routedMaintenance) Status(ctx context.Context, endpoint string) (*clientv3.StatusResponse, error) {
+	ctx = r.voters.settings.WithBudget(ctx)
 	member, err := r.at(ctx, endpoint)
 	if err != nil {
 		return nil, err
@@ -26,6 +27,7 @@ func (r routedMaintenance) Status(ctx context.Context, endpoint string) (*client
 }
 
 func (r routedMaintenance) Defragment(ctx context.Context, endpoint string) (*clientv3.DefragmentResponse, error) {
+	ctx = r.voters.settings.WithBudget(ctx)
 	member, err := r.at(ctx, endpoint)
 	if err != nil {
 		return nil, err
@@ -34,6 +36,7 @@ func (r routedMaintenance) Defragment(ctx context.Context, endpoint string) (*cl
 }
 
 func (r routedMaintenance) HashKV(ctx context.Context, endpoint string, revision int64) (*clientv3.HashKVResponse, error) {
+	ctx = r.voters.settings.WithBudget(ctx)
 	member, err := r.at(ctx, endpoint)
 	if err != nil {
 		return nil, err
@@ -43,6 +46,7 @@ func (r routedMaintenance) HashKV(ctx context.Context, endpoint string, revision
 
 // MoveLeader asks the leader, and looks for it again if it has just changed.
 func (r routedMaintenance) MoveLeader(ctx context.Context, transferee uint64) (*clientv3.MoveLeaderResponse, error) {
+	ctx = r.voters.settings.WithBudget(ctx)
 	for n := 1; ; n++ {
 		status, err := r.Maintenance.Status(ctx, "")
 		if err != nil {

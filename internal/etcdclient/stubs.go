@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
@@ -16,6 +17,7 @@ import (
 // Stubs are the parts of a client for one node, or for any voter, that all
 // callers share.
 type Stubs struct {
+	settings *cluster.Settings
 	resolve  Resolver
 	node     string
 	grpc     *grpc.ClientConn
@@ -31,8 +33,8 @@ type Stubs struct {
 // silent gives clientv3's constructors the logger that they insist on.
 var silent = clientv3.NewCtxClient(context.Background())
 
-func newStubs(resolve Resolver, node string) (*Stubs, error) {
-	s := &Stubs{resolve: resolve, node: node}
+func newStubs(settings *cluster.Settings, resolve Resolver, node string) (*Stubs, error) {
+	s := &Stubs{settings: settings, resolve: resolve, node: node}
 	// etcd's generated code takes a *grpc.ClientConn and no interface. This one
 	// only carries interceptors, which it still calls when it is closed.
 	var err error

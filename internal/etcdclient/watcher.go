@@ -52,10 +52,11 @@ func (w *Watcher) RequestProgress(ctx context.Context) error {
 	if err != nil || unused { // clientv3 would open a stream, and keep it.
 		return err
 	}
+	ctx = c.WithBudget(ctx)
 	if _, err := c.Member(ctx, w.Stubs.node, nil); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, c.EtcdTimeout)
+	ctx, cancel := context.WithTimeout(ctx, cluster.Allow(ctx, c.EtcdTimeout))
 	defer cancel()
 	err = w.current().RequestProgress(ctx)
 	if err != nil && ctx.Err() != nil {

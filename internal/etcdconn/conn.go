@@ -34,16 +34,17 @@ type Conn struct {
 }
 
 // Open takes over a socket or a tunnel, and probes the member on it. ctx bounds
-// only that. previous is the connection that this one follows, or nil. The
-// status is nil if the member's refusals tell nothing.
+// only that. previous is the connection that this one follows, or nil. Open calls
+// secured after the handshake. The status is nil if the member's refusals tell nothing.
 func Open(
-	ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, options []grpc.DialOption, previous *Conn,
+	ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, options []grpc.DialOption, previous *Conn, secured func(),
 ) (*Conn, *state.MemberStatus, error) {
 	socket, err := handshake(ctx, raw, credentials)
 	if err != nil {
 		_ = raw.Close()
 		return nil, nil, AttributeToMember(fmt.Errorf("TLS handshake with etcd: %w", err), credentials.Endpoint)
 	}
+	secured()
 	c := &Conn{socket: socket, endpoint: credentials.Endpoint}
 	c.grpc, err = grpc.NewClient("passthrough:///etcd", slices.Concat(
 		[]grpc.DialOption{

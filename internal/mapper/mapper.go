@@ -2,16 +2,12 @@
 package mapper
 
 import (
+	"context"
 	"net/http"
-	"slices"
-	"strings"
 	"sync"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/client-go/discovery"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 )
@@ -27,6 +23,8 @@ type Mapper struct {
 
 	mu    sync.Mutex
 	known *knowledge
+	// turns has each kind that a Discover is asking for.
+	turns map[schema.GroupVersionKind]chan struct{}
 }
 
 // knowledge is what a Mapper has discovered since its last Reset. An answer is
@@ -39,7 +37,7 @@ type knowledge struct {
 
 // New returns a Mapper that knows nothing yet.
 func New(config *rest.Config, client *http.Client) *Mapper {
-	m := &Mapper{config: config, client: client}
+	m := &Mapper{config: config, client: client, turns: map[schema.GroupVersionKind]chan struct{}{}}
 	m.Reset()
 	return m
 }
@@ -52,43 +50,6 @@ func (m *Mapper) Reset() {
 		mappings: map[schema.GroupVersionKind]meta.RESTMapping{},
 		full:     sync.OnceValues(func() (meta.RESTMapper, error) { return apiutil.NewDynamicRESTMapper(m.config, m.client) }),
 	}
-}
-
-func (m *Mapper) mapping(kind schema.GroupVersionKind) (*meta.RESTMapping, error) {
-	m.mu.Lock()
-	known := m.known
-	mapping, ok := known.mappings[kind]
-	m.mu.Unlock()
-	if ok {
-		return &mapping, nil
-	}
-	client, err := discovery.NewDiscoveryClientForConfigAndClient(m.config, m.client)
-	if err != nil {
-		return nil, err
-	}
-	served, err := client.ServerResourcesForGroupVersion(kind.GroupVersion().String())
-	if apierrors.IsNotFound(err) {
-		served = &metav1.APIResourceList{}
-	} else if err != nil {
-		return nil, err
-	}
-	// Like client-go's, this mapper knows the kinds of lists too.
-	for _, name := range []string{kind.Kind, strings.TrimSuffix(kind.Kind, "List")} {
-		i := slices.IndexFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Kind == name && !strings.Contains(r.Name, "/") })
-		if i < 0 {
-			continue
-		}
-		resource := served.APIResources[i]
-		mapping = meta.RESTMapping{Resource: kind.GroupVersion().WithResource(resource.Name), GroupVersionKind: kind, Scope: meta.RESTScopeRoot}
-		if resource.Namespaced {
-			mapping.Scope = meta.RESTScopeNamespace
-		}
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		known.mappings[kind] = mapping
-		return &mapping, nil
-	}
-	return nil, &meta.NoKindMatchError{GroupKind: kind.GroupKind(), SearchedVersions: []string{kind.Version}}
 }
 
 func ask[T any](m *Mapper, question func(meta.RESTMapper) (T, error)) (T, error) {
@@ -126,7 +87,7 @@ func (m *Mapper) ResourcesFor(input schema.GroupVersionResource) ([]schema.Group
 // RESTMapping implements meta.RESTMapper.
 func (m *Mapper) RESTMapping(kind schema.GroupKind, versions ...string) (*meta.RESTMapping, error) {
 	if len(versions) == 1 && versions[0] != "" {
-		return m.mapping(kind.WithVersion(versions[0]))
+		return m.mapping(context.Background(), kind.WithVersion(versions[0]))
 	}
 	return ask(m, func(i meta.RESTMapper) (*meta.RESTMapping, error) { return i.RESTMapping(kind, versions...) })
 }

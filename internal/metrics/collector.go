@@ -19,21 +19,28 @@ import (
 // they go when the cluster does. A nil Collector measures nothing.
 type Collector struct {
 	state, breaker, dials, failures, refreshes, expiry *prometheus.Desc
+	queuedCalls, shed, queuedJobs                      *prometheus.Desc
 	dialDuration, callDuration                         *prometheus.HistogramVec
+	queues                                             Queues
+	// initial holds each cluster's counters at 0. Its own map has only those that have risen.
+	initial map[counter]float64
 
 	mu     sync.Mutex
 	counts map[*Meter]map[counter]float64
 }
 
+// Queues give the lengths of the queues that all clusters share, by their label.
+type Queues map[string]func() int
+
 // Register adds a new collector to a registry, which may be nil. If the pool has
 // no name, it takes the first default that is free.
-func Register(registry prometheus.Registerer, pool string) (*Collector, error) {
+func Register(registry prometheus.Registerer, pool string, queues Queues) (*Collector, error) {
 	if registry == nil {
 		return nil, nil //nolint:nilnil // A nil Collector is valid.
 	}
 	name := cmp.Or(pool, "default")
 	for n := 2; ; n++ {
-		c := newCollector(name)
+		c := newCollector(name, queues)
 		err := registry.Register(c)
 		_, taken := errors.AsType[prometheus.AlreadyRegisteredError](err)
 		switch {
@@ -48,18 +55,23 @@ func Register(registry prometheus.Registerer, pool string) (*Collector, error) {
 	}
 }
 
-func newCollector(name string) *Collector {
+func newCollector(name string, queues Queues) *Collector {
 	pool := prometheus.Labels{"pool": name}
 	perCluster := func(name, help string, labels ...string) *prometheus.Desc {
 		return prometheus.NewDesc("etcdpool_"+name, help, append([]string{"cluster_namespace", "cluster_name"}, labels...), pool)
 	}
 	duration := func(name, help string) *prometheus.HistogramVec {
-		return prometheus.NewHistogramVec(prometheus.HistogramOpts{
+		histograms := prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "etcdpool_" + name, Help: help, ConstLabels: pool,
 			Buckets: []float64{.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30},
 		}, []string{"target"})
+		for _, target := range targets {
+			histograms.WithLabelValues(string(target)) // It exists from now on.
+		}
+		return histograms
 	}
-	return &Collector{
+	c := &Collector{
+		queues:       queues,
 		counts:       map[*Meter]map[counter]float64{},
 		state:        perCluster("connection_state", "1, for the state that a connection is in.", "target", "node", "state"),
 		breaker:      perCluster("breaker_open", "1 while a connection's breaker refuses calls, and otherwise 0.", "target", "node"),
@@ -67,14 +79,19 @@ func newCollector(name string) *Collector {
 		failures:     perCluster("failures_total", "Dials and calls that could not reach their server.", "target", "reason"),
 		refreshes:    perCluster("credential_refreshes_total", "Times that a cluster's credentials were read.", "trigger"),
 		expiry:       perCluster("credential_expiry_timestamp_seconds", "When a credential in use expires, as Unix time.", "credential"),
+		queuedCalls:  perCluster("queued_calls", "API requests that wait for the cluster's rate limit."),
+		shed:         perCluster("shed_calls_total", "API calls that were not sent, because their turn would have come too late."),
+		queuedJobs:   prometheus.NewDesc("etcdpool_queued_jobs", "Dials and reads that wait for a limit of the whole pool.", []string{"limit"}, pool),
 		dialDuration: duration("dial_duration_seconds", "How long an attempt to make a connection took."),
 		callDuration: duration("call_duration_seconds", "How long a server took to answer a call."),
 	}
+	c.initial = c.zeros()
+	return c
 }
 
 // Describe implements prometheus.Collector.
 func (c *Collector) Describe(descs chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{c.state, c.breaker, c.dials, c.failures, c.refreshes, c.expiry} {
+	for _, desc := range []*prometheus.Desc{c.state, c.breaker, c.dials, c.failures, c.refreshes, c.expiry, c.queuedCalls, c.shed, c.queuedJobs} {
 		descs <- desc
 	}
 	c.dialDuration.Describe(descs)
@@ -85,6 +102,9 @@ func (c *Collector) Describe(descs chan<- *prometheus.Desc) {
 func (c *Collector) Collect(series chan<- prometheus.Metric) {
 	c.dialDuration.Collect(series)
 	c.callDuration.Collect(series)
+	for limit, length := range c.queues {
+		series <- prometheus.MustNewConstMetric(c.queuedJobs, prometheus.GaugeValue, float64(length()), limit)
+	}
 	c.mu.Lock()
 	all := maps.Clone(c.counts)
 	c.mu.Unlock()
@@ -121,7 +141,10 @@ func (c *Collector) collectCluster(series chan<- prometheus.Metric, m *Meter, co
 	for _, expiry := range view.Expiries() {
 		emit(c.expiry, prometheus.GaugeValue, float64(expiry.NotAfter.Unix()), expiry.Credential)
 	}
-	for counter, n := range counts {
+	emit(c.queuedCalls, prometheus.GaugeValue, float64(m.source.Queued()))
+	all := maps.Clone(c.initial)
+	maps.Copy(all, counts)
+	for counter, n := range all {
 		emit(counter.desc, prometheus.CounterValue, n, counter.labels()...)
 	}
 }

@@ -2,6 +2,7 @@ package metrics
 
 import (
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -11,8 +12,17 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
+var targets = []remoteerr.Target{remoteerr.APIServer, remoteerr.Etcd}
+
+// The results of a dial.
+const succeeded, failed = "success", "failure"
+
 // Source is a cluster, as a scrape sees it.
-type Source interface{ Status() state.View }
+type Source interface {
+	Status() state.View
+	// Queued returns how many requests wait for the rate limit.
+	Queued() int
+}
 
 // Meter measures one cluster. A nil Meter measures nothing.
 type Meter struct {
@@ -22,7 +32,7 @@ type Meter struct {
 	apiCalls, etcdCalls prometheus.Observer
 }
 
-// counter is one series of a cluster. It has no target if it is about both.
+// counter is one series of a cluster. Its target and its label may be empty.
 type counter struct {
 	desc   *prometheus.Desc
 	target remoteerr.Target
@@ -30,10 +40,29 @@ type counter struct {
 }
 
 func (c counter) labels() []string {
-	if c.target == "" {
-		return []string{c.label}
+	return slices.DeleteFunc([]string{string(c.target), c.label}, func(value string) bool { return value == "" })
+}
+
+// zeros returns the counters of a new cluster. Each exists from the start, since
+// Prometheus does not see the rise from nothing to 1.
+func (c *Collector) zeros() map[counter]float64 {
+	zeros := map[counter]float64{{desc: c.shed}: 0}
+	for _, trigger := range []state.Trigger{state.ByFirstUse, state.BySecret, state.ByRequest, state.ByFailure, state.BySchedule} {
+		zeros[counter{desc: c.refreshes, label: string(trigger)}] = 0
 	}
-	return []string{string(c.target), c.label}
+	for _, target := range targets {
+		for _, result := range []string{succeeded, failed} {
+			zeros[counter{desc: c.dials, target: target, label: result}] = 0
+		}
+		for _, reason := range []remoteerr.Reason{
+			remoteerr.CredentialsMissing, remoteerr.CredentialsInvalid, remoteerr.Unauthorized, remoteerr.Untrusted,
+			remoteerr.Refused, remoteerr.Unreachable, remoteerr.Timeout, remoteerr.StorageUnavailable,
+			remoteerr.TunnelFailed, remoteerr.NotReady, remoteerr.NotManaged, remoteerr.Closed,
+		} {
+			zeros[counter{desc: c.failures, target: target, label: string(reason)}] = 0
+		}
+	}
+	return zeros
 }
 
 // Add begins a cluster's series.
@@ -41,10 +70,9 @@ func (c *Collector) Add(key types.NamespacedName, source Source) *Meter {
 	if c == nil {
 		return nil
 	}
-	m := &Meter{collector: c, key: key, source: source}
-	for target, calls := range map[remoteerr.Target]*prometheus.Observer{remoteerr.APIServer: &m.apiCalls, remoteerr.Etcd: &m.etcdCalls} {
-		*calls = c.callDuration.WithLabelValues(string(target))
-		c.dialDuration.WithLabelValues(string(target)) // The series exists before the first dial.
+	m := &Meter{
+		collector: c, key: key, source: source,
+		apiCalls: c.callDuration.WithLabelValues(string(remoteerr.APIServer)), etcdCalls: c.callDuration.WithLabelValues(string(remoteerr.Etcd)),
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -79,9 +107,9 @@ func (m *Meter) Dialled(target remoteerr.Target, took time.Duration, err error) 
 		return
 	}
 	m.collector.dialDuration.WithLabelValues(string(target)).Observe(took.Seconds())
-	result := "success"
+	result := succeeded
 	if err != nil {
-		result = "failure"
+		result = failed
 		m.Failed(target, state.Scope{Target: target}.Wrap(err))
 	}
 	m.count(counter{desc: m.collector.dials, target: target, label: result})
@@ -102,6 +130,13 @@ func (m *Meter) Answered(target remoteerr.Target, began time.Time) {
 func (m *Meter) Failed(target remoteerr.Target, failure *state.Error) {
 	if m != nil {
 		m.count(counter{desc: m.collector.failures, target: target, label: string(failure.Reason)})
+	}
+}
+
+// Shed counts a call that was refused for overload.
+func (m *Meter) Shed() {
+	if m != nil {
+		m.count(counter{desc: m.collector.shed})
 	}
 }
 

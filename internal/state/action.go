@@ -1,23 +1,18 @@
 package state
 
 import (
-	"time"
-
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
 // Action is something for the driver to do. Those in this file are all there
-// are. Where one is Urgent, a caller may be waiting for it, and it goes ahead of
-// the pool's routine work.
+// are. One that is Urgent goes ahead of the pool's routine work.
 type Action interface{ action() }
 
-// BookRead asks for a turn in the pool's budget for reads that follow a
-// failure. Its result is [ReadBooked], with a time from NotBefore on.
-type BookRead struct {
-	ID        ID
-	NotBefore time.Time
-	// Again is set for a cluster that had a turn not long ago.
-	Again bool
+// AwaitTurn waits for a turn in the pool's budget for reads that follow a
+// failure. Its result is [TurnCame].
+type AwaitTurn struct {
+	ID     ID
+	Urgent bool
 }
 
 // ReadProfile begins a refresh. Its result is [ProfileRead].
@@ -130,7 +125,7 @@ const (
 	Forgotten
 )
 
-func (BookRead) action()       {}
+func (AwaitTurn) action()      {}
 func (ReadProfile) action()    {}
 func (LoadKubeconfig) action() {}
 func (LoadEtcd) action()       {}

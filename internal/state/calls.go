@@ -99,12 +99,14 @@ func (a TunnelAttempt) Next() Next {
 
 // Unanswered is a call that has had no answer.
 type Unanswered struct {
-	// Cancelled is set if the caller has given up, and PastDeadline if its
-	// deadline has passed.
+	// Cancelled is set if the caller has given up, and PastDeadline if the call's
+	// deadline has passed or its budget is spent.
 	Cancelled, PastDeadline bool
 	Superseded              bool
 	// OthersAnswered is set if another call has had an answer since this one began.
 	OthersAnswered bool
+	// Crowded is set if it timed out while the connection was still receiving.
+	Crowded bool
 	// Defragmenting is set if it timed out during a defragmentation that we asked for.
 	Defragmenting bool
 }
@@ -127,7 +129,7 @@ func (u Unanswered) Consequence() Consequence {
 		return Nothing
 	case u.Superseded: // A broken connection fails all its calls at once. The next dial decides.
 		return Nothing
-	case u.PastDeadline, u.OthersAnswered:
+	case u.PastDeadline, u.OthersAnswered, u.Crowded:
 		return ProbeOnly
 	default:
 		return CountAndProbe

@@ -59,11 +59,12 @@ func (m *Machine) needsTunnel(l *link) bool { return l.tunnelled() && m.dialIsDu
 // advanceWaiting serves the phases paused, blocked and down.
 func (m *Machine) advanceWaiting(l *link) {
 	wasDown, retry := l.phase.(down)
+	wasPaused, _ := l.phase.(paused)
 	switch outage, due := m.apiOutage(l), m.dialIsDue(l); {
 	case outage != nil && (due || !retry):
 		m.block(l, outage)
 	case due && m.canDial(l):
-		p := dialling{round: &round{urgent: !retry || wasDown.urgent}, retry: retry}
+		p := dialling{round: &round{urgent: wasDown.urgent || !retry && !wasPaused.routine}, retry: retry}
 		l.phase = p
 		m.advanceDialling(l, p)
 	}
@@ -129,7 +130,7 @@ func (m *Machine) onTripped(e Tripped) {
 	if l == nil {
 		return
 	}
-	m.readAfterFailure()
+	m.readAfterFailure(false)
 	switch p := l.phase.(type) {
 	case down:
 		if p.retryAt.IsZero() {

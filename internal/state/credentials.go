@@ -91,7 +91,7 @@ func (m *Machine) followCredentials(l *link) {
 		return
 	}
 	newest := m.newest(l)
-	if newest == l.newest {
+	if r := l.round(); newest == l.newest || r != nil && r.isClosed() {
 		return
 	}
 	l.newest, l.rejected = newest, nil

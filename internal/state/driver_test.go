@@ -11,7 +11,7 @@ import (
 // timings are the pool's defaults, with no jitter.
 var timings = state.Timings{
 	DialTimeout: 10 * time.Second, ProbeTimeout: 5 * time.Second, ProbeInterval: 10 * time.Second,
-	RefreshInterval: 5 * time.Minute, IdleTimeout: 30 * time.Minute, MaxBackoff: 30 * time.Second,
+	RefreshInterval: 5 * time.Minute, IdleTimeout: 30 * time.Minute,
 	Backoff: func(n int) time.Duration { return min(time.Second<<min(n-1, 5), 30*time.Second) },
 	Jitter:  func(d time.Duration) time.Duration { return d },
 }
@@ -104,7 +104,7 @@ func (d *driver) finish(id state.ID, result state.Event) {
 func (d *driver) perform(action state.Action) {
 	d.t.Helper()
 	switch a := action.(type) {
-	case state.BookRead:
+	case state.AwaitTurn:
 		d.jobs[a.ID] = a
 	case state.ReadProfile:
 		d.jobs[a.ID] = a

@@ -87,11 +87,8 @@ type Defragmenting struct {
 	Ended bool
 }
 
-// ReadBooked is the result of [BookRead].
-type ReadBooked struct {
-	ID ID
-	At time.Time
-}
+// TurnCame is the result of [AwaitTurn].
+type TurnCame struct{ ID ID }
 
 // ProfileRead is the result of [ReadProfile].
 type ProfileRead struct {
@@ -191,7 +188,7 @@ func (APIRestored) event()        {}
 func (MembersListed) event()      {}
 func (RolesChanged) event()       {}
 func (Defragmenting) event()      {}
-func (ReadBooked) event()         {}
+func (TurnCame) event()           {}
 func (ProfileRead) event()        {}
 func (KubeconfigLoaded) event()   {}
 func (EtcdLoaded) event()         {}
@@ -204,7 +201,7 @@ func (Drained) event()            {}
 func (MemberReported) event()     {}
 func (MemberRefused) event()      {}
 
-func (e ReadBooked) job() (ID, jobKind)       { return e.ID, bookingRead }
+func (e TurnCame) job() (ID, jobKind)         { return e.ID, awaitingTurn }
 func (e ProfileRead) job() (ID, jobKind)      { return e.ID, readingProfile }
 func (e KubeconfigLoaded) job() (ID, jobKind) { return e.ID, loadingKubeconfig }
 func (e EtcdLoaded) job() (ID, jobKind)       { return e.ID, loadingEtcd }

@@ -14,6 +14,13 @@ func (t Timings) WatchLife(probed bool) time.Duration {
 	return max(3*t.ProbeInterval, 2*shortWatch).Truncate(time.Second)
 }
 
+// Lull is how long a resumed watch must be quiet before its backlog may be over.
+// opening is how long its headers took.
+func Lull(opening time.Duration) time.Duration { return max(opening, 50*time.Millisecond) }
+
+// LongLull is how much longer it must be quiet if there is no other sign.
+const LongLull = time.Second
+
 // WatchEnd is how one round of a follower, a list if need be and then a watch,
 // has ended.
 type WatchEnd int

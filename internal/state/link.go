@@ -42,7 +42,12 @@ type withdrawn struct{ cause *Error }
 // that drops every new connection is not dialled in a tight loop, and for the
 // API server if it needs a tunnel. A caller who needs the link ends the first
 // of these waits.
-type paused struct{ until time.Time }
+type paused struct {
+	until time.Time
+	// routine is set if the server has stopped answering, so the dial will most
+	// likely wait in vain.
+	routine bool
+}
 
 // blocked means that the member needs a tunnel and the API server is down. That
 // is no fault of the member, so its breaker is closed. Callers get the API
@@ -127,6 +132,14 @@ func (l *link) defragmenting() bool { return l.member != nil && l.member.defragm
 
 // advanceLink makes each transition that is due. One may lead to the next.
 func (m *Machine) advanceLink(l *link) {
+	m.advancePhase(l)
+	if l.newest != nil && l.newest != m.newest(l) { // The change has waited for a round to end.
+		m.followCredentials(l)
+		m.advancePhase(l)
+	}
+}
+
+func (m *Machine) advancePhase(l *link) {
 	switch p := l.phase.(type) {
 	case paused, blocked, down:
 		m.advanceWaiting(l)

@@ -15,7 +15,6 @@ type Timings struct {
 	ProbeInterval   time.Duration
 	RefreshInterval time.Duration
 	IdleTimeout     time.Duration
-	MaxBackoff      time.Duration
 	// Backoff returns the wait after the nth failure in a row, and Jitter a
 	// duration near the one that it is given. They are the machine's only
 	// source of chance.
@@ -39,7 +38,7 @@ const (
 	readingProfile jobKind = iota + 1
 	loadingKubeconfig
 	loadingEtcd
-	bookingRead
+	awaitingTurn
 	watchingPods
 	diallingServer
 	probingServer
@@ -69,6 +68,8 @@ type Machine struct {
 	etcd      etcdCluster
 	idleness  idleness
 	rotations rotations
+	// debtPaidAt is when the cluster will have regained all its urgent work.
+	debtPaidAt time.Time
 }
 
 // New returns the machine of a cluster, which does nothing until it is [Wanted].
@@ -128,8 +129,8 @@ func (m *Machine) record(event Event) {
 // recordResult takes the result of a job that is still wanted. l is its link.
 func (m *Machine) recordResult(l *link, r result) {
 	switch e := r.(type) {
-	case ReadBooked:
-		m.onReadBooked(e)
+	case TurnCame:
+		m.onTurnCame(e)
 	case ProfileRead:
 		m.onProfileRead(e)
 	case KubeconfigLoaded:

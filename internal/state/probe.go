@@ -119,10 +119,10 @@ func (m *Machine) onProbed(l *link, e Probed) {
 		m.answer(&p.requests, Slow)
 	case silent:
 		m.cancel(s.id, l.scope.Errorf(remoteerr.Timeout, "the connection went silent: no answer to a probe in %v", m.timings.ProbeTimeout))
-		m.replace(l, s, m.now)
+		m.replace(l, s, paused{until: m.now, routine: true})
 	case unfit:
 		m.drain(l, s.id)
-		m.replace(l, s, m.now)
+		m.replace(l, s, paused{until: m.now, routine: e.TimedOut})
 	}
 }
 

@@ -3,6 +3,7 @@ package state_test
 import (
 	"flag"
 	"maps"
+	"math"
 	"os"
 	"slices"
 	"testing"
@@ -75,7 +76,7 @@ func (w *world) heal() {
 	}
 	w.accepted[w.kubeconfig], w.accepted[w.etcd] = true, true
 
-	span := timings.MaxBackoff + 2*timings.ProbeInterval
+	span := timings.Backoff(math.MaxInt) + 2*timings.ProbeInterval
 	if pick(w, "noticed", true, false) {
 		w.tell(state.RefreshRequested{Trigger: state.BySecret})
 	} else {

@@ -39,13 +39,22 @@ type refresh struct {
 	// The times at which one is due. All but the first may be zero.
 	periodicAt time.Time
 	recheckAt  time.Time // to renew a certificate, or to ask a profile that forbade dialling
-	retryAt    time.Time // to book one after a failed read
-	bookedAt   time.Time // a turn in the pool's budget
+	retryAt    time.Time // after a failed read
 
-	booking ID // the BookRead that has no result yet, or 0
-	// lastBooked is the latest turn, and allowanceFullAt is when the cluster's
-	// own allowance will have recovered from those so far.
-	lastBooked, allowanceFullAt time.Time
+	// afterFailure is the refresh that a failure has asked for, or nil.
+	afterFailure *rationed
+	// allowanceFullAt is when the cluster's own allowance of those will have
+	// recovered from the ones so far.
+	allowanceFullAt time.Time
+}
+
+// rationed is a refresh that waits for the cluster's own allowance, and then for
+// a turn in the pool's.
+type rationed struct {
+	notBefore time.Time
+	urgent    bool
+	turn      ID // of its AwaitTurn, or 0
+	admitted  bool
 }
 
 // reading is one refresh.
@@ -59,7 +68,11 @@ type reading struct {
 }
 
 func (r *refresh) deadlines() []time.Time {
-	return []time.Time{r.periodicAt, r.recheckAt, r.retryAt, r.bookedAt}
+	times := []time.Time{r.periodicAt, r.recheckAt, r.retryAt}
+	if r.afterFailure != nil {
+		times = append(times, r.afterFailure.notBefore)
+	}
+	return times
 }
 
 func (m *Machine) onWanted(e Wanted) {
@@ -79,28 +92,26 @@ func (m *Machine) onRefreshRequested(e RefreshRequested) {
 
 // readAfterFailure asks for a live read, as soon as the limits allow. A cluster
 // may have two such reads at once, and then one for each shortest backoff.
-func (m *Machine) readAfterFailure() {
+func (m *Machine) readAfterFailure(urgent bool) {
 	r := &m.refresh
 	r.live = true
-	if r.booking != 0 || !r.bookedAt.IsZero() {
-		return
+	switch asked := r.afterFailure; {
+	case asked == nil:
+		if r.allowanceFullAt.Before(m.now) {
+			r.allowanceFullAt = m.now
+		}
+		cost := m.timings.Backoff(1)
+		r.afterFailure = &rationed{notBefore: r.allowanceFullAt.Add(-cost), urgent: urgent}
+		r.allowanceFullAt = r.allowanceFullAt.Add(cost)
+	case urgent && !asked.urgent:
+		m.cancel(asked.turn, nil) // It queues again, further ahead.
+		asked.urgent, asked.turn = true, 0
 	}
-	if r.allowanceFullAt.Before(m.now) {
-		r.allowanceFullAt = m.now
-	}
-	cost := m.timings.Backoff(1)
-	r.booking = m.begin(bookingRead, nil)
-	m.do(BookRead{
-		ID:        r.booking,
-		NotBefore: r.allowanceFullAt.Add(-cost),
-		Again:     m.now.Sub(r.lastBooked)/2 < m.timings.MaxBackoff,
-	})
-	r.allowanceFullAt = r.allowanceFullAt.Add(cost)
 }
 
-func (m *Machine) onReadBooked(e ReadBooked) {
+func (m *Machine) onTurnCame(e TurnCame) {
 	m.finish(e.ID)
-	m.refresh.booking, m.refresh.bookedAt, m.refresh.lastBooked = 0, e.At, e.At
+	m.refresh.afterFailure.admitted = true // Its job is cancelled when it goes.
 }
 
 // retryAfter has a failed read made again after a backoff.
@@ -120,25 +131,31 @@ func (m *Machine) advanceRefresh() {
 	r := &m.refresh
 	if m.due(r.retryAt) {
 		r.retryAt = time.Time{}
-		m.readAfterFailure()
+		m.readAfterFailure(false)
 	}
-	trigger := m.dueTrigger()
-	if trigger == "" || r.running != nil {
-		return
+	if trigger := m.dueTrigger(); trigger != "" && r.running == nil {
+		m.beginRefresh(trigger)
 	}
+	if asked := r.afterFailure; asked != nil && asked.turn == 0 && !asked.admitted && m.due(asked.notBefore) {
+		asked.turn = m.begin(awaitingTurn, nil)
+		m.do(AwaitTurn{ID: asked.turn, Urgent: m.urgently(asked.urgent)})
+	}
+}
 
+// beginRefresh begins one that serves every reason that there is so far.
+func (m *Machine) beginRefresh(trigger Trigger) {
+	r := &m.refresh
 	if m.due(r.periodicAt) {
 		r.live, r.periodicAt = true, m.now.Add(m.timings.Jitter(m.timings.RefreshInterval))
 	}
-	// This refresh serves every reason that there is so far.
-	m.cancel(r.booking, nil)
-	r.requested, r.booking = "", 0
-	r.recheckAt, r.retryAt, r.bookedAt = time.Time{}, time.Time{}, time.Time{}
-
-	keepsFailing := r.profileFailures+m.api.secret.failures+m.etcd.secret.failures > 0
-	routine := trigger == BySchedule || trigger == ByFailure && keepsFailing
-	r.running = &reading{id: m.begin(readingProfile, nil), live: r.live, urgent: !routine}
-	m.do(ReadProfile{ID: r.running.id, Trigger: trigger, Urgent: !routine})
+	urgent := r.requested != ""
+	if r.afterFailure != nil {
+		urgent = urgent || r.afterFailure.urgent
+		m.cancel(r.afterFailure.turn, nil)
+	}
+	r.requested, r.afterFailure, r.recheckAt, r.retryAt = "", nil, time.Time{}, time.Time{}
+	r.running = &reading{id: m.begin(readingProfile, nil), live: r.live, urgent: m.urgently(urgent)}
+	m.do(ReadProfile{ID: r.running.id, Trigger: trigger, Urgent: r.running.urgent})
 }
 
 // dueTrigger returns why a refresh is due, or nothing if none is.
@@ -146,7 +163,7 @@ func (m *Machine) dueTrigger() Trigger {
 	switch r := &m.refresh; {
 	case r.requested != "":
 		return r.requested
-	case m.due(r.bookedAt):
+	case r.afterFailure != nil && r.afterFailure.admitted:
 		return ByFailure
 	case m.due(r.periodicAt), m.due(r.recheckAt):
 		return BySchedule

@@ -9,14 +9,19 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// rereadWait bounds how long a first failure waits for a re-read.
-const rereadWait = time.Second
+const (
+	// rereadWait bounds how long a first failure waits for a re-read.
+	rereadWait = time.Second
+	// maxChanges is how many changes of credentials one round takes.
+	maxChanges = 3
+)
 
 // round is one attempt to open a connection. It has a dial with the credentials
 // in use and, if newer ones are known, a dial with those.
 type round struct {
 	newest, inUse dial
 	urgent        bool
+	changes       int
 	// reread is set once the round has failed and has asked for a read. It does
 	// so once, however often the credentials change.
 	reread *reread
@@ -29,6 +34,7 @@ type (
 	running struct {
 		id          ID
 		credentials Credentials
+		began       time.Time
 	}
 	failed struct{ cause *Error }
 	// worked and spareLost occur in a trial only. A spare is a connection that
@@ -75,8 +81,8 @@ func (r *round) find(id ID) *dial {
 
 func (m *Machine) startDial(l *link, credentials Credentials, urgent bool) dial {
 	id := m.begin(diallingServer, l)
-	m.do(Dial{ID: id, Link: l.id, Credentials: credentials, Search: m.search(l, credentials), Urgent: urgent})
-	return running{id: id, credentials: credentials}
+	m.do(Dial{ID: id, Link: l.id, Credentials: credentials, Search: m.search(l, credentials), Urgent: m.urgently(urgent)})
+	return running{id: id, credentials: credentials, began: m.now}
 }
 
 // dialNewest makes the round's dial with the newest credentials, if it lacks one.
@@ -86,12 +92,20 @@ func (m *Machine) dialNewest(l *link, r *round) {
 	}
 }
 
+// isClosed reports whether a change of credentials must wait for the round's end,
+// which would otherwise never come if the Secret kept changing.
+func (r *round) isClosed() bool {
+	timedOut := failureOf(r.inUse) != nil && failureOf(r.inUse).Reason == remoteerr.Timeout
+	return r.changes >= maxChanges || timedOut && r.changes > 0
+}
+
 // forgetNewest is how a round takes a change of credentials. Those that were
 // the newest no longer matter, so their dial is cancelled and advance makes
 // another. The dial with the credentials in use goes on.
 func (m *Machine) forgetNewest(r *round) {
 	m.cancelDial(r.newest)
 	r.newest, r.urgent = nil, true
+	r.changes++
 }
 
 // cancelRound takes nil for no round.
@@ -111,18 +125,24 @@ func (m *Machine) cancelDial(d dial) {
 	}
 }
 
-// round returns the link's round. Any link that has a dial under way has one.
+// round returns the link's round, or nil. Any link that has a dial under way has one.
 func (l *link) round() *round {
-	if s, ok := l.phase.(*serving); ok {
-		return s.trials.round()
+	switch p := l.phase.(type) {
+	case dialling:
+		return p.round
+	case rereading:
+		return p.round
+	case *serving:
+		return p.trials.round()
+	default:
+		return nil
 	}
-	return l.phase.(dialling).round
 }
 
 func (m *Machine) onDialled(l *link, e Dialled) {
 	r := l.round()
 	d := r.find(e.ID)
-	credentials := (*d).(running).credentials
+	credentials, began := (*d).(running).credentials, (*d).(running).began
 	if e.Err != nil {
 		m.finish(e.ID)
 		*d = failed{cause: m.explainDial(l, credentials, e.Err)}
@@ -135,7 +155,7 @@ func (m *Machine) onDialled(l *link, e Dialled) {
 	}
 
 	m.jobs[e.ID] = job{kind: openConnection, link: l}
-	opened := &connection{id: e.ID, credentials: credentials, openedAt: m.now, proof: e}
+	opened := &connection{id: e.ID, credentials: credentials, openedAt: m.now, dialTook: m.now.Sub(began), proof: e}
 	_, trial := l.phase.(*serving)
 	if trial && credentials == l.inUse {
 		*d = worked{spare: opened}
@@ -168,7 +188,9 @@ func (m *Machine) askForReread(l *link, r *round, cause *Error) {
 	if r.reread != nil {
 		return
 	}
-	m.readAfterFailure()
+	// Silence is seldom the credentials' fault, and often strikes many clusters at once.
+	isNews := l.state == Connected || l.state == Connecting
+	m.readAfterFailure(isNews && cause.Reason != remoteerr.Timeout)
 	r.reread = &reread{after: m.lastID, until: m.now}
 	if l.member == nil || aboutCredentials(cause) {
 		r.reread.until = m.now.Add(rereadWait)

@@ -79,10 +79,16 @@ func (s *secret[T]) startLoad(id ID, r reading) Load[T] {
 	return Load[T]{ID: id, Previous: s.newest, Live: r.live, Urgent: r.urgent}
 }
 
-// needsLiveRead reports whether a failure may be a cache's fault. One that
-// lacks the Secret is not: the source has made sure of that.
-func (s *secret[T]) needsLiveRead(e Loaded[T]) bool {
-	return e.Err != nil && !s.loading.live && !e.TimedOut && !errors.Is(e.Err, kubeconfig.ErrNotFound)
+// readLive returns the refresh with which to load again, if a failure may be a
+// cache's fault, and otherwise nil. One that lacks the Secret is not: the source
+// has made sure of that.
+func (s *secret[T]) readLive(e Loaded[T]) *reading {
+	if e.Err == nil || s.loading.live || e.TimedOut || errors.Is(e.Err, kubeconfig.ErrNotFound) {
+		return nil
+	}
+	again := s.loading.reading
+	again.live = true
+	return &again
 }
 
 // take records the result of a load, and ends it.
@@ -168,10 +174,8 @@ func (m *Machine) loadKubeconfig(r reading) {
 func (m *Machine) onKubeconfigLoaded(e KubeconfigLoaded) {
 	m.finish(e.ID)
 	s := &m.api.secret
-	if s.needsLiveRead(e.Loaded) {
-		again := s.loading.reading
-		again.live = true
-		m.loadKubeconfig(again)
+	if again := s.readLive(e.Loaded); again != nil {
+		m.loadKubeconfig(*again)
 		return
 	}
 	m.api.server = s.loading.server
@@ -217,10 +221,8 @@ func (m *Machine) withdrawEtcd(cause *Error) {
 func (m *Machine) onEtcdLoaded(e EtcdLoaded) {
 	m.finish(e.ID)
 	s := &m.etcd.secret
-	if s.needsLiveRead(e.Loaded) {
-		again := s.loading.reading
-		again.live = true
-		m.loadEtcd(again)
+	if again := s.readLive(e.Loaded); again != nil {
+		m.loadEtcd(*again)
 		return
 	}
 	s.take(m, remoteerr.Etcd, e.Loaded)

@@ -38,6 +38,18 @@ var sentences = []sentence{
 		s.kubeconfig = w[1]
 		s.notify(w[2])
 	}),
+	says(`the kubeconfig changes (\d+) times, and each dial opens after (\S+)`, func(s *story, w []string) {
+		for n, _ := strconv.Atoi(w[1]); n > 0; n-- {
+			dials := len(s.dials)
+			s.kubeconfig = "K" + strconv.Itoa(n)
+			s.notify("")
+			for s.settle(); len(s.dials) == dials; {
+				s.pass(s.duration(w[2]), s.settle)
+			}
+			s.pass(s.duration(w[2]), s.settle)
+			s.opens(s.dials[len(s.dials)-1], "")
+		}
+	}),
 	says(`the etcd Secret (?:becomes|is) (\S+?)(, unnoticed)?`, func(s *story, w []string) {
 		s.etcd = w[1]
 		s.notify(w[2])
@@ -48,6 +60,7 @@ var sentences = []sentence{
 	}),
 	says(`etcd certificates are to be renewed after (\S+)`, func(s *story, w []string) { s.renewIn = s.duration(w[1]) }),
 	says(`reads (hang|resume)`, func(s *story, w []string) { s.holdingReads = w[1] == "hang" }),
+	says(`re-reads (queue|get their turn)`, func(s *story, w []string) { s.holdingTurns = w[1] == "queue" }),
 	says(`the profile is read`, func(s *story, _ []string) { finishRead[state.ReadProfile](s) }),
 	says(`the kubeconfig has loaded`, func(s *story, _ []string) { finishRead[state.LoadKubeconfig](s) }),
 

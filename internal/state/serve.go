@@ -20,6 +20,7 @@ type connection struct {
 	id          ID
 	credentials Credentials
 	openedAt    time.Time
+	dialTook    time.Duration
 	proof       Dialled
 }
 
@@ -82,7 +83,7 @@ func (m *Machine) serve(l *link, next *connection, from *round) {
 	case stillDialling != nil:
 		s.trials.stage = trying{round: &round{newest: stillDialling}}
 	case l.inUse != l.newest, m.outdated(next):
-		s.trials.stage = scheduled{at: m.now}
+		s.trials.stage = scheduled{at: m.nextTrialAt(next)}
 	default:
 		m.scheduleRoutineTrial(s)
 	}
@@ -137,14 +138,14 @@ func (m *Machine) closeConnection(l *link, cause *Error) {
 }
 
 // replace finds a successor for a connection that has been closed or is
-// draining: the spare that a trial has opened, or else a dial from notBefore on.
-func (m *Machine) replace(l *link, s *serving, notBefore time.Time) {
+// draining: the spare that a trial has opened, or else a dial after a pause.
+func (m *Machine) replace(l *link, s *serving, pause paused) {
 	var spare *connection
 	if r := s.trials.round(); r != nil && spareOf(r.inUse) != nil {
 		spare, r.inUse = spareOf(r.inUse), nil
 	}
 	m.stopChecks(s)
-	l.phase = paused{until: notBefore}
+	l.phase = pause
 	if spare != nil {
 		m.serve(l, spare, &round{})
 	}
@@ -168,11 +169,11 @@ func (m *Machine) onLost(l *link, e Lost) {
 		m.trip(l, l.scope.Errorf(remoteerr.Unreachable, "the server closes each connection as soon as it is made"))
 		return
 	}
-	m.replace(l, s, s.openedAt.Add(m.timings.Backoff(1)))
+	m.replace(l, s, paused{until: s.openedAt.Add(m.timings.Backoff(1))})
 }
 
 func (m *Machine) onCredentialsRefused(e CredentialsRefused) {
 	if m.serving(e.Use) != nil {
-		m.readAfterFailure()
+		m.readAfterFailure(true)
 	}
 }

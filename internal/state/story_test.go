@@ -80,6 +80,8 @@ type story struct {
 	*driver
 	*secrets
 	holdingReads bool
+	// holdingTurns has re-reads queue for the pool's budget, and shows that in the lines.
+	holdingTurns bool
 	// passingProbes has each probe pass at once, and leaves it out of the lines.
 	passingProbes bool
 	// renewIn is how long etcd's certificates last from their load, or 0.
@@ -122,11 +124,8 @@ func (s *story) settle() {
 }
 
 func (s *story) resultOf(job state.Action) state.Event {
-	if booking, ok := job.(state.BookRead); ok {
-		if booking.NotBefore.Before(s.now) {
-			return state.ReadBooked{ID: booking.ID, At: s.now}
-		}
-		return state.ReadBooked{ID: booking.ID, At: booking.NotBefore}
+	if turn, ok := job.(state.AwaitTurn); ok && !s.holdingTurns {
+		return state.TurnCame{ID: turn.ID}
 	}
 	if probe, ok := job.(state.Probe); ok && s.passingProbes {
 		return s.passed(probe, "")

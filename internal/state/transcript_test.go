@@ -12,9 +12,9 @@ import (
 
 func (s *story) noteAction(action state.Action) {
 	switch a := action.(type) {
-	case state.BookRead:
-		if a.NotBefore.After(s.now) {
-			s.note("put off the re-read for %v", a.NotBefore.Sub(s.now))
+	case state.AwaitTurn:
+		if s.holdingTurns {
+			s.note("queue for a re-read%s", when(!a.Urgent, ", routine"))
 		}
 	case state.ReadProfile:
 		s.note("refresh: %s%s", a.Trigger, when(!a.Urgent, ", routine"))
@@ -72,6 +72,10 @@ func (s *story) noteCancel(a state.Cancel) {
 		s.note("cancel the dial of %s", s.connectionName(a.ID))
 	case state.Probe:
 		s.note("cancel the probe of %s", s.connectionName(job.Connection))
+	case state.AwaitTurn:
+		if s.holdingTurns {
+			s.note("leave the queue")
+		}
 	case state.WatchPods:
 		s.note("stop watching the pods")
 	case state.LoadEtcd:

@@ -90,7 +90,7 @@ func (m *Machine) tryNewest(l *link, s *serving) {
 		m.forgetNewest(r)
 		t.stage = trying{round: r}
 	} else if l.newest != l.inUse {
-		t.stage = scheduled{at: m.now, urgent: true}
+		t.stage = scheduled{at: m.nextTrialAt(&s.connection), urgent: true}
 	}
 }
 
@@ -176,7 +176,7 @@ func (m *Machine) confirmTrial(l *link, s *serving, r *round) {
 	l.rejected = failureOf(r.newest)
 	switch {
 	case l.rejected != nil:
-		m.readAfterFailure()
+		m.readAfterFailure(false)
 		m.backOff(t)
 	case s.ailing:
 		m.backOff(t)

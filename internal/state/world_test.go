@@ -78,8 +78,8 @@ func (w *world) run(id state.ID) {
 	w.ranAt[id] = w.clock
 	result := w.read(w.jobs[id])
 	switch job := w.jobs[id].(type) {
-	case state.BookRead:
-		result = state.ReadBooked{ID: id, At: job.NotBefore}
+	case state.AwaitTurn:
+		result = state.TurnCame{ID: id}
 	case state.Dial:
 		result = w.dialled(job)
 	case state.Probe:

@@ -1,0 +1,151 @@
+// Package admission shares out what is limited: a cluster's API requests, the
+// pool's dials and reads, and its re-reads after failures. Each has a [Gate].
+//
+// Work takes a ticket and waits. Nothing is set aside for a ticket before it is
+// admitted, so one that leaves has cost the others nothing.
+package admission
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"time"
+)
+
+// Rank orders the tickets at a gate.
+type Rank struct {
+	// Urgent work goes before all routine work.
+	Urgent bool
+	// Within each kind, each of these moves work ahead by as much as the other:
+	// a caller waits for it, and its cluster has been working calmly.
+	Awaited, Settled bool
+}
+
+func (r Rank) weight() (weight int) {
+	if r.Urgent {
+		weight += 3
+	}
+	if r.Awaited {
+		weight++
+	}
+	if r.Settled {
+		weight++
+	}
+	return weight
+}
+
+// Gate is a queue before a limit. It is safe for concurrent use, and never blocks.
+type Gate struct {
+	mu      sync.Mutex
+	limit   limit
+	queue   []*Ticket // in the order of admission
+	tickets int       // given out so far
+	timer   *time.Timer
+}
+
+// limit is what a gate guards. Its methods are called under the gate's mutex.
+type limit interface {
+	// take returns 0 if it has made room for a ticket, and otherwise how long
+	// until it may have some.
+	take(now time.Time, t *Ticket) time.Duration
+	// giveBack is called when a ticket leaves, admitted or not.
+	giveBack(t *Ticket)
+}
+
+// Ticket is a place in a gate's queue, and then a share of its limit.
+type Ticket struct {
+	gate     *Gate
+	number   int
+	admitted chan struct{}
+
+	// Under the gate's mutex.
+	rank Rank
+	hold time.Duration // see Slots
+	left bool
+}
+
+// inOrder serves routine work as it came. Of urgent work it serves the latest,
+// so that one cluster is not stuck behind a crowd that came before it, and so
+// that a cluster that has begun to connect goes on to the end.
+func inOrder(a, b *Ticket) int {
+	byArrival := cmp.Compare(a.number, b.number)
+	if a.rank.Urgent {
+		byArrival = -byArrival
+	}
+	return cmp.Or(cmp.Compare(b.rank.weight(), a.rank.weight()), byArrival)
+}
+
+// Len returns how many tickets are waiting.
+func (g *Gate) Len() int {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return len(g.queue)
+}
+
+// Admitted returns a channel that is closed when the work may begin.
+func (t *Ticket) Admitted() <-chan struct{} { return t.admitted }
+
+// Await says that a caller now waits for the work.
+func (t *Ticket) Await() {
+	g := t.gate
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	waiting := g.remove(t)
+	if waiting {
+		t.rank.Awaited = true
+		g.insert(t)
+	}
+}
+
+// Leave gives up the ticket's place or share. It may be called again.
+func (t *Ticket) Leave() {
+	g := t.gate
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	t.left = true
+	g.remove(t)
+	g.limit.giveBack(t)
+	g.admit()
+}
+
+// The gate's mutex must be held for all that follows.
+
+func (g *Gate) join(rank Rank, hold time.Duration) *Ticket {
+	g.tickets++
+	t := &Ticket{gate: g, number: g.tickets, admitted: make(chan struct{}), rank: rank, hold: hold}
+	g.insert(t)
+	g.admit()
+	return t
+}
+
+func (g *Gate) insert(t *Ticket) {
+	i, _ := slices.BinarySearchFunc(g.queue, t, inOrder)
+	g.queue = slices.Insert(g.queue, i, t)
+}
+
+// remove reports whether the ticket was waiting.
+func (g *Gate) remove(t *Ticket) bool {
+	i, waiting := slices.BinarySearchFunc(g.queue, t, inOrder)
+	if waiting {
+		g.queue = slices.Delete(g.queue, i, i+1)
+	}
+	return waiting
+}
+
+// admit lets in as many tickets as the limit allows, and sets the timer for the rest.
+func (g *Gate) admit() {
+	if g.timer != nil {
+		g.timer.Stop()
+	}
+	for now := time.Now(); len(g.queue) > 0; g.queue = slices.Delete(g.queue, 0, 1) {
+		if wait := g.limit.take(now, g.queue[0]); wait > 0 {
+			g.timer = time.AfterFunc(wait, func() {
+				g.mu.Lock()
+				defer g.mu.Unlock()
+				g.admit()
+			})
+			return
+		}
+		close(g.queue[0].admitted)
+	}
+}

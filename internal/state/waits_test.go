@@ -1,0 +1,39 @@
+package state_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+)
+
+func TestAQueuedCallKeepsTimeForItsAnswer(t *testing.T) {
+	const s, ms = time.Second, time.Millisecond
+	for call, want := range map[state.Queued]time.Duration{
+		{Limit: 30 * s, Left: 45 * s, Latency: 50 * ms}: 30 * s,
+		{Limit: 30 * s, Left: 20 * s, Latency: 50 * ms}: 19 * s,
+		{Limit: 30 * s, Left: s, Latency: 10 * ms}:      900 * ms,
+		{Limit: 30 * s, Left: s, Latency: 300 * ms}:     400 * ms,
+		{Limit: 30 * s, Left: s, Latency: 600 * ms}:     -200 * ms,
+	} {
+		if got := call.Patience(); got != want {
+			t.Errorf("%+v: got %v, want %v", call, got, want)
+		}
+	}
+}
+
+func TestTheLatencyFollowsATrendAndNotOneSlowCall(t *testing.T) {
+	const usual, slow = 50 * time.Millisecond, 5 * time.Second
+	latency := state.NextLatency(usual, slow)
+	if latency > 2*usual {
+		t.Errorf("one slow call makes it %v", latency)
+	}
+	for _, took := range []time.Duration{slow, usual} {
+		for range 50 {
+			latency = state.NextLatency(latency, took)
+		}
+		if (latency - took).Abs() > took/5 {
+			t.Errorf("50 calls of %v make it %v", took, latency)
+		}
+	}
+}
