@@ -80,6 +80,23 @@ func TestConnectionErrorsMatchBoth(t *testing.T) {
 	testutil.Eventually(t, "the kept client works again", func() error { return cached.List(ctx, &corev1.PodList{}) })
 }
 
+func TestAShedCallIsNoOutage(t *testing.T) {
+	r, ctx := newRig(t, apiOnly), t.Context()
+	c := r.manage(clustercache.Options{Client: clustercache.ClientOptions{QPS: 0.001, Burst: 2}})
+	r.start()
+	live := testutil.Must(c.GetUncachedClient(ctx, r.Key))
+	testutil.NoError(t, live.List(ctx, &corev1.NamespaceList{})) // With its discovery, this uses up the burst.
+	for range 10 {
+		err := live.List(ctx, &corev1.NamespaceList{})
+		if _, shed := errors.AsType[*remoteerr.OverloadError](err); !shed || errors.Is(err, clustercache.ErrClusterNotConnected) {
+			t.Fatalf("got %v", err)
+		}
+	}
+	if state := c.GetHealthCheckingState(ctx, r.Key); state.ConsecutiveFailures != 0 || state.LastProbeSuccessTime.IsZero() {
+		t.Errorf("the health is %+v", state)
+	}
+}
+
 func TestHealthAloneStartsTheConnection(t *testing.T) {
 	r := newRig(t, apiOnly)
 	c := r.manage(clustercache.Options{}) // Not started, so nothing else connects.

@@ -10,6 +10,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/errtree"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -91,17 +92,23 @@ type ConditionInput struct {
 // the grace period. graceLeft is then positive: requeue no later than that. An
 // outage is a connection error in Err, or an API server that keeps some members
 // out of reach. A member that is known to be broken shows at once.
+//
+// A [remoteerr.OverloadError] in Err says nothing about the cluster. It begins no
+// outage and ends none, and such conditions stand as they were.
 func EtcdConditions(in ConditionInput) (conditions Conditions, graceLeft time.Duration) {
 	if in.Now.IsZero() {
 		in.Now = time.Now()
 	}
 	out := Conditions{Members: make(map[string]metav1.Condition, len(in.Expected))}
-	if in.inOutage() {
+	shed := wasShed(in.Err)
+	if shed {
+		out.DownSince = in.Previous.DownSince.DeepCopy()
+	} else if in.inOutage() {
 		out.DownSince = new(metav1.NewTime(in.outageStart()).Rfc3339Copy())
 		graceLeft = max(0, out.DownSince.Add(cmp.Or(in.Grace, defaultConditionGrace)).Sub(in.Now))
 	}
 	settle := func(kind string, f finding, previous metav1.Condition, generation int64) metav1.Condition {
-		if f.outage && graceLeft > 0 && previous.Status != "" {
+		if f.outage && (graceLeft > 0 || shed) && previous.Status != "" {
 			return previous
 		}
 		c := metav1.Condition{Type: kind, Status: f.status, Reason: f.reason, Message: f.message, ObservedGeneration: generation}
@@ -167,6 +174,13 @@ func isOutage(err error) bool {
 		return failure.Reason != remoteerr.NotReady
 	}
 	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
+}
+
+// wasShed reports whether err is an overload, and holds no news of an outage.
+func wasShed(err error) bool {
+	_, shed := errtree.Find[*remoteerr.OverloadError](err)
+	_, unreached := remoteerr.Find(err)
+	return shed && !unreached
 }
 
 func apiServerIsDown(err error) bool {

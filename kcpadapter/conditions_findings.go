@@ -38,7 +38,7 @@ func unanswered(what string, err error) finding {
 	var reason remoteerr.Reason
 	if failure, ok := remoteerr.Find(err); ok {
 		reason = failure.Reason
-	} else if errors.Is(err, context.DeadlineExceeded) {
+	} else if errors.Is(err, context.DeadlineExceeded) && !wasShed(err) {
 		reason = remoteerr.Timeout
 	}
 	switch {
@@ -126,7 +126,7 @@ func (r *roster) member(e ExpectedMember) finding {
 
 func (r *roster) failure() finding {
 	f := unanswered("etcd", r.err)
-	f.outage = isOutage(r.err)
+	f.outage = isOutage(r.err) || wasShed(r.err)
 	return f
 }
 

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 	"regexp"
 	"slices"
 	"strings"
@@ -241,6 +242,27 @@ func TestConditionsStandForTheGracePeriod(t *testing.T) {
 				last = got
 			}
 		})
+	}
+}
+
+func TestAShedCallIsNoNewsForTheConditions(t *testing.T) {
+	shed := wrapped(aggregate(&remoteerr.OverloadError{RetryAfter: time.Second, Err: context.DeadlineExceeded}))
+	in := threeHealthy()
+	healthy, _ := kcpadapter.EtcdConditions(in)
+	in.Report, in.Err, in.Grace = etcdadmin.Report{}, unreached(remoteerr.APIServer, remoteerr.Refused), -1
+	down, _ := kcpadapter.EtcdConditions(in)
+
+	in.Err, in.Grace, in.Now = shed, 0, noon.Add(time.Hour)
+	for name, previous := range map[string]kcpadapter.Conditions{"healthy": healthy, "down": down} {
+		in.Previous = previous
+		if got, graceLeft := kcpadapter.EtcdConditions(in); !reflect.DeepEqual(got, previous) || graceLeft != 0 {
+			t.Errorf("after %s: got %+v, and %v of grace", name, got, graceLeft)
+		}
+	}
+	in.Previous = kcpadapter.Conditions{}
+	first, _ := kcpadapter.EtcdConditions(in)
+	if first.DownSince != nil || first.Cluster.Reason != kcpadapter.ReasonInspectionFailed || strings.Contains(first.Cluster.Message, "reach") {
+		t.Errorf("at first: got %+v", first)
 	}
 }
 

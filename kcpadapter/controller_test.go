@@ -85,6 +85,29 @@ func TestUnreachableClusterIsRequeuedWithoutErrorsOrWaiting(t *testing.T) {
 	}
 }
 
+func TestTheManagerWaitsForThePoolToStop(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, testutil.ClusterOptions{NoEtcd: true})
+	var dialling atomic.Int32
+	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
+		dialling.Add(1)
+		defer dialling.Add(-1)
+		<-ctx.Done()
+		time.Sleep(3 * time.Second) // Close would give up on this.
+		return nil, ctx.Err()
+	}
+	r.manage(r.API.AdminConfig(), manager.Options{}, kcpadapter.Options{
+		Pool: etcdpool.Options{DialTimeout: time.Hour, Profile: etcdpool.Profile{Dial: dial}},
+	})
+	stop := r.start()
+	testutil.NoError(t, r.pool.Connect(r.Key))
+	testutil.EventuallyEqual(t, "dials", dialling.Load, 1)
+	stop()
+	if dialling.Load() != 0 {
+		t.Error("the manager has stopped before the pool")
+	}
+}
+
 func TestPoolClosesAfterTheControllers(t *testing.T) {
 	t.Parallel()
 	for name, leads := range map[string]bool{"leader": true, "non-leader": false} {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/go-logr/logr"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
@@ -128,9 +129,11 @@ type runnable struct {
 // GetCache has the manager start and stop the pool together with its caches.
 func (r *runnable) GetCache() cache.Cache { return r.cache }
 
+// shutdownLimit is well within the 30 s that a manager, and a pod, have to stop by default.
+const shutdownLimit = 10 * time.Second
+
 // Start blocks until ctx has ended and the pool is closed.
 func (r *runnable) Start(ctx context.Context) error {
-	defer r.pool.Close()
 	var wg sync.WaitGroup
 	for _, w := range r.watches {
 		wg.Go(func() { w.run(ctx, r.pool.SecretChanged) })
@@ -139,6 +142,12 @@ func (r *runnable) Start(ctx context.Context) error {
 		wg.Go(func() { r.owners.run(ctx, r.log) })
 	}
 	wg.Wait()
+
+	stopping, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownLimit)
+	defer cancel()
+	if err := r.pool.Shutdown(stopping); err != nil {
+		r.log.Error(err, "The pool did not stop in time") // The manager would take an error for a crash.
+	}
 	return nil
 }
 

@@ -13,7 +13,7 @@ import (
 
 // Result turns a failure to reach a cluster into a requeue with a nil error.
 // controller-runtime ignores a RequeueAfter that comes with an error, and backs
-// off for up to 1000 s instead.
+// off for up to 1000 s instead. A [remoteerr.OverloadError] is requeued likewise.
 //
 // It does the same for a change to etcd that is worth asking for again: after
 // 1 s for an [etcdadmin.OutcomeUnknownError], 5 s for an [etcdadmin.NotYetError]
@@ -54,6 +54,8 @@ const (
 func requeueable(err error) (wait time.Duration, ok bool) {
 	switch e := err.(type) { //nolint:errorlint // retryAfter does the unwrapping.
 	case *remoteerr.RemoteClusterConnectionError:
+		return e.RetryAfter, true
+	case *remoteerr.OverloadError:
 		return e.RetryAfter, true
 	case *etcdadmin.OutcomeUnknownError:
 		wait = outcomeWait

@@ -54,6 +54,7 @@ func TestResultAbsorbsWhatIsWorthWaitingOutAndNothingElse(t *testing.T) {
 		{name: "an aggregate of one", err: aggregate(down(s)), want: s},
 		{name: "nested", err: wrapped(aggregate(down(3*s), errors.Join(wrapped(aggregate(down(2*s)))))), want: 2 * s},
 		{name: "a cause that is itself joined", err: remoteerr.New(remoteerr.Etcd, remoteerr.Timeout, errors.Join(other, other)), want: 5 * s},
+		{name: "overload", err: wrapped(&remoteerr.OverloadError{RetryAfter: 7 * s, Err: context.DeadlineExceeded}), want: 7 * s},
 		{name: "unsafe", err: wrapped(&etcdadmin.UnsafeError{}), want: 20 * s},
 		{name: "not yet", err: &etcdadmin.NotYetError{Err: other}, want: 5 * s},
 		{name: "an unknown outcome", err: &etcdadmin.OutcomeUnknownError{Err: other}, want: s},
