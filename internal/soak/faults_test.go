@@ -27,7 +27,15 @@ type step struct {
 	overlap int           // how many more steps it lasts for
 }
 
-func schedule(random *rand.Rand, n int) []step {
+// The faults that take a while to bite, and so last for lingering more steps.
+const (
+	overload    = "a crowd exceeds the rate limit"
+	secretChurn = "the Secrets keep changing"
+	lingering   = 6
+)
+
+func schedule(seed uint64, n int) []step {
+	random := rand.New(rand.NewPCG(seed, 0))
 	var urn []*fault
 	for i := range faults {
 		urn = append(urn, slices.Repeat([]*fault{&faults[i]}, faults[i].weight)...)
@@ -40,6 +48,9 @@ func schedule(random *rand.Rand, n int) []step {
 		}
 		if random.IntN(12) == 0 { // long enough for timeouts
 			steps[i].pause += 2 * time.Second
+		}
+		if name := steps[i].fault.name; name == overload || name == secretChurn {
+			steps[i].overlap += lingering
 		}
 	}
 	return steps
@@ -78,8 +89,15 @@ func (w *world) disturb(steps []step) {
 	}
 }
 
+func (w *world) store(c credentials) {
+	w.secrets.Set(testutil.KubeconfigSecret(w.Key, c.config), testutil.TLSSecret(w.Key, "etcd", c.bundle, w.Etcd.CA().KeyPEM))
+}
+
 func (w *world) publish(watched bool) {
-	w.secrets.Set(testutil.KubeconfigSecret(w.Key, w.config), testutil.TLSSecret(w.Key, "etcd", w.bundle, w.Etcd.CA().KeyPEM))
+	w.mu.Lock()
+	w.published = w.credentials
+	w.store(w.published)
+	w.mu.Unlock()
 	if watched {
 		w.pool.Refresh(w.Key)
 	}
@@ -139,6 +157,7 @@ var faults = []fault{
 		w.pool.Refresh(w.Key)
 		return func() { w.publish(s.watched) }
 	}},
+	{secretChurn, "secret", 7, (*world).churn},
 	{"the management cluster is down", "management", 2, func(w *world, _ step) func() {
 		w.secrets.Fail(errors.New("the management cluster is down"))
 		return func() { w.secrets.Fail(nil) }
@@ -185,6 +204,7 @@ var faults = []fault{
 		w.API.Stop()
 		return func() { testutil.NoError(w.t, w.API.Start(w.t.Context())) }
 	}},
+	{overload, "rate limit", 7, func(w *world, _ step) func() { return w.crowd.summon() }},
 	{"the cluster is forgotten", "pool", 3, func(w *world, _ step) func() {
 		w.pool.Forget(w.Key)
 		return nil

@@ -3,9 +3,11 @@ package soak
 import (
 	"flag"
 	"fmt"
-	"math/rand/v2"
+	"slices"
 	"strconv"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -19,9 +21,11 @@ import (
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
+const defaultSeed, defaultFaults = 1, 40
+
 var (
-	seeds      = flag.String("seeds", "1", "the seeds of the schedules, separated by commas")
-	faultCount = flag.Int("faults", 40, "the number of faults in each schedule")
+	seeds      = flag.String("seeds", strconv.Itoa(defaultSeed), "the seeds of the schedules, separated by commas")
+	faultCount = flag.Int("faults", defaultFaults, "the number of faults in each schedule")
 )
 
 func TestMain(m *testing.M) {
@@ -36,20 +40,23 @@ type world struct {
 	t       *testing.T
 	secrets *testutil.SecretStore
 	pool    *etcdpool.Pool
+	crowd   crowd
+	churned atomic.Int64 // how often churn has changed the Secrets
 
 	// Only the schedule's goroutine uses these.
-	config testutil.Kubeconfig
-	bundle []byte
+	credentials
 	relays []*testutil.Relay
+
+	// mu keeps churn from putting back an endpoint that has just moved.
+	mu        sync.Mutex
+	published credentials
 }
 
-const (
-	dialTimeout = 2 * time.Second
-	callTimeout = 4 * time.Second
-	// callBound is the longest that a call may take: waits for a connection
-	// and attempts on it, a few of each.
-	callBound = 30 * time.Second
-)
+// credentials are what the two Secrets hold.
+type credentials struct {
+	config testutil.Kubeconfig
+	bundle []byte
+}
 
 func newWorld(t *testing.T) *world {
 	c := testutil.NewTestCluster(t, testutil.ClusterOptions{
@@ -57,18 +64,29 @@ func newWorld(t *testing.T) *world {
 		Etcd:      testutil.EtcdOptions{Members: 3},
 		Front:     true,
 	})
-	w := &world{Cluster: c, t: t, secrets: testutil.NewSecretStore(), config: c.TokenKubeconfig(), bundle: c.Etcd.CA().CertPEM}
+	w := &world{Cluster: c, t: t, secrets: testutil.NewSecretStore()}
+	w.config, w.bundle, w.crowd.writes = c.TokenKubeconfig(), c.Etcd.CA().CertPEM, map[string]error{}
 	w.relays = []*testutil.Relay{c.Relay(), testutil.Must(c.MoveEndpoint())}
 	w.pool = testutil.Must(etcdpool.New(etcdpool.Options{
 		Credentials: kubeconfig.Secrets{Reader: w.secrets},
-		QPS:         -1,
-		DialTimeout: dialTimeout, APITimeout: callTimeout, EtcdTimeout: callTimeout,
+		QPS:         qps, Burst: burst, MaxQueueWait: maxQueueWait,
+		DialTimeout: dialTimeout, APITimeout: apiTimeout, EtcdTimeout: etcdTimeout,
 		ProbeInterval: time.Second, ProbeTimeout: time.Second, RefreshInterval: 10 * time.Second,
 		Breaker: breaker.Options{MinBackoff: 50 * time.Millisecond, MaxBackoff: 400 * time.Millisecond},
 	}))
 	t.Cleanup(w.pool.Close)
 	w.publish(true)
 	return w
+}
+
+// A change to the faults or their weights changes every schedule.
+func TestDefaultScheduleHasOverloadAndChurn(t *testing.T) {
+	steps := schedule(defaultSeed, defaultFaults)
+	for _, name := range []string{overload, secretChurn} {
+		if !slices.ContainsFunc(steps, func(s step) bool { return s.fault.name == name }) {
+			t.Errorf("the default schedule lacks the fault %q: change a weight", name)
+		}
+	}
 }
 
 func TestSoak(t *testing.T) {
@@ -80,8 +98,9 @@ func TestSoak(t *testing.T) {
 			goroutines := testutil.GoroutineBaseline(testutil.CoreFrames("go-etcdpool/etcdadmin", "client-go/tools/cache")...)
 			l := startLoad(w)
 			defer l.stop()
-			w.disturb(schedule(rand.New(rand.NewPCG(seed, 0)), *faultCount))
+			w.disturb(schedule(seed, *faultCount))
 
+			l.awaitShedding()
 			l.awaitRecovery()
 			l.stop()
 			l.checkWrites()
