@@ -52,8 +52,8 @@ e2e: ## Test on a real kubeadm cluster, as root; CASES=regexp picks cases, KEEP=
 soak: ## Run FAULTS faults under load for each of SEEDS, with the race detector
 	@$(WITH_APISERVER) go test -race -count 1 -v -timeout 0 ./internal/soak -args -seeds $(SEEDS) -faults $(FAULTS)
 
-bench: ## Compare the pool with Cluster API and with bare gRPC
+bench: ## Compare the pool with Cluster API and bare gRPC, and overload it
 	@$(WITH_APISERVER) go -C capi run ./bench compare $(BENCHFLAGS)
 
-bench-fleet: ## Measure the pool with 100 and 1,000 clusters
+bench-fleet: ## Measure the pool with 100 and 1,000 clusters, and with 2,500 silent ones
 	@$(WITH_APISERVER) go -C capi run ./bench fleet $(BENCHFLAGS)

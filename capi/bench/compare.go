@@ -42,6 +42,7 @@ var rows = []struct {
 	{"member", (*trial).memberFootprint},
 	{"cluster", (*trial).clusterFootprint},
 	{"move", (*trial).move},
+	{"overload", (*trial).overload},
 }
 
 var subjectNames = []string{"capi", "pool", "limit"}
@@ -88,7 +89,8 @@ func compare(ctx context.Context, args []string) error {
 			break
 		}
 	}
-	fmt.Print(comparisonTable(results["capi"], results["pool"], results["limit"]), "\n", hardware(), "\n")
+	printTables(comparisonTable(results["capi"], results["pool"], results["limit"]), overloadTable(results["pool"]))
+	fmt.Println(hardware())
 	return err
 }
 

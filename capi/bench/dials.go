@@ -17,20 +17,29 @@ type dials struct {
 	starts       []time.Time
 }
 
-func (d *dials) dial(ctx context.Context, network, address string) (net.Conn, error) {
-	d.mu.Lock()
-	d.active++
-	d.peak, d.starts = max(d.peak, d.active), append(d.starts, time.Now())
-	d.mu.Unlock()
+type dialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
 
-	c := &dialled{dials: d}
-	context.AfterFunc(ctx, c.step)
-	var err error
-	if c.Conn, err = new(net.Dialer).DialContext(ctx, network, address); err != nil {
-		c.answer()
-		return nil, err
+func (d *dials) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	return d.watch(new(net.Dialer).DialContext)(ctx, network, address)
+}
+
+// watch counts the dials of another dialer.
+func (d *dials) watch(dial dialFunc) dialFunc {
+	return func(ctx context.Context, network, address string) (net.Conn, error) {
+		d.mu.Lock()
+		d.active++
+		d.peak, d.starts = max(d.peak, d.active), append(d.starts, time.Now())
+		d.mu.Unlock()
+
+		c := &dialled{dials: d}
+		context.AfterFunc(ctx, c.step)
+		var err error
+		if c.Conn, err = dial(ctx, network, address); err != nil {
+			c.answer()
+			return nil, err
+		}
+		return c, nil
 	}
-	return c, nil
 }
 
 // take returns, since it was last called: how many dials began, the most under
@@ -38,14 +47,7 @@ func (d *dials) dial(ctx context.Context, network, address string) (net.Conn, er
 func (d *dials) take() (total, peak, burst float64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	oldest := 0
-	for i, start := range d.starts {
-		for start.Sub(d.starts[oldest]) > 100*time.Millisecond {
-			oldest++
-		}
-		burst = max(burst, float64(i-oldest+1))
-	}
-	total, peak = float64(len(d.starts)), float64(d.peak)
+	total, peak, burst = float64(len(d.starts)), float64(d.peak), mostWithin(d.starts, 100*time.Millisecond)
 	d.starts, d.peak = nil, d.active
 	return total, peak, burst
 }

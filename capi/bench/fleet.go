@@ -63,11 +63,41 @@ func fleets(ctx context.Context, args []string) error {
 	flags.DurationVar(&base.idle, "idle", 30*time.Second, "how long to watch the idle fleet; over 5m takes in the periodic refresh")
 	flags.DurationVar(&base.window, "window", 15*time.Second, "how long to sample each p99, at 100 passes a second")
 	perRig := flags.Int("per-rig", 0, "the most clusters for one process of servers (default: what the limit on open files allows)")
+	rowNames := []string{"sizes"}
+	for _, kind := range outageKinds {
+		rowNames = append(rowNames, kind.name)
+	}
+	chosenRows := choice(flags, "rows", rowNames)
+	var silence outageOptions
+	flags.IntVar(&silence.clusters, "silent", 2500, "how many clusters are silent in the rows cut, tcp and tls")
+	// The re-reads of 2,500 silent clusters queue behind their dials, and begin after about 40 s.
+	flags.DurationVar(&silence.lasts, "cut-for", 60*time.Second, "how long the row cut goes on cutting the healthy clusters' connections")
+	flags.BoolVar(&silence.awaited, "awaited", false, "in the rows tcp and tls, have a caller wait for each silent cluster")
 	base.profiler.register(flags)
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
-	shards, err := shardsFor(slices.Max(sizes), *perRig)
+	if silence.clusters < 1 {
+		return fmt.Errorf("-silent is %d, and must be at least 1", silence.clusters)
+	}
+	chosen := func(name string) bool { return slices.Contains(*chosenRows, name) }
+	defer fmt.Println(hardware())
+	if chosen("sizes") {
+		if err := runSizes(ctx, base, sizes, *perRig); err != nil {
+			return err
+		}
+	}
+	silence.profiler = base.profiler
+	outages, err := runOutages(ctx, silence, chosen)
+	if len(outages) > 0 {
+		printTables(outageTable(outages))
+	}
+	return err
+}
+
+// runSizes measures a fleet of each size, and prints their table.
+func runSizes(ctx context.Context, base fleet, sizes []int, perRig int) error {
+	shards, err := shardsFor(slices.Max(sizes), perRig)
 	if err != nil {
 		return err
 	}
@@ -91,20 +121,25 @@ func fleets(ctx context.Context, args []string) error {
 			break
 		}
 	}
-	fmt.Printf("%s\n%s Sets of servers: %d.\n", fleetTable(results), hardware(), shards)
+	fmt.Printf("%s\nSets of servers: %d.\n\n", fleetTable(results), shards)
 	return err
 }
 
-// shardsFor leaves each process a third of its files for reconnects. Go has
+// usableFiles leaves each process a third of its files for reconnects. Go has
 // already raised the soft limit to the hard one.
-func shardsFor(clusters, perRig int) (int, error) {
+func usableFiles() (int, error) {
 	var files syscall.Rlimit
-	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files); err != nil {
+	err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files)
+	return int(min(files.Cur, 1<<20)) * 2 / 3, err
+}
+
+func shardsFor(clusters, perRig int) (int, error) {
+	usable, err := usableFiles()
+	if err != nil {
 		return 0, err
 	}
-	usable := int(min(files.Cur, 1<<20)) * 2 / 3
 	if need := max(clusters*socketsPerCluster, clusters*serverFilesPerCluster/8); need > usable {
-		return 0, fmt.Errorf("%d clusters need a limit of %d open files, and it is %d: raise it with ulimit -n, or lower -keys", clusters, need*3/2+2, files.Cur)
+		return 0, fmt.Errorf("%d clusters need a limit of %d open files: raise it with ulimit -n, or lower -keys", clusters, need*3/2+2)
 	}
 	if perRig <= 0 {
 		perRig = usable / serverFilesPerCluster

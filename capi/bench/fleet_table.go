@@ -9,6 +9,10 @@ import (
 // the smallest, and still count as the same.
 const growthNoise = 1.1
 
+// saturatedP99 is a p99, in seconds, at which passes on loopback mostly wait for
+// a CPU. A ratio to it says nothing about the pool.
+const saturatedP99 = 0.05
+
 // fleetTable has a column for each fleet.
 func fleetTable(fleets []*fleet) string {
 	headings := []string{"Clusters"}
@@ -18,23 +22,23 @@ func fleetTable(fleets []*fleet) string {
 		maps.Copy(kinds, f.idleRequests)
 	}
 	t := newTable(append(headings, "Target", "Met")...)
-	row := func(what string, u unit, get func(*fleet) float64, target, met string) {
+	row := func(what string, u unit, get func(*fleet) float64, target, verdict string) {
 		cells := []string{what}
 		for _, f := range fleets {
 			cells = append(cells, u.format(get(f)))
 		}
-		t.row(append(cells, target, met)...)
+		t.row(append(cells, target, verdict)...)
 	}
 	named := func(name string) func(*fleet) float64 {
 		return func(f *fleet) float64 { return f.figures.get(name) }
 	}
 	plain := func(what, name string, u unit) { row(what, u, named(name), absent, absent) }
 	flat := func(what, name string, u unit) {
-		met := absent
+		verdict := absent
 		if last := len(fleets) - 1; last > 0 {
-			met = atMost(fleets[last].figures.get(name), growthNoise*fleets[0].figures.get(name))
+			verdict = atMost(fleets[last].figures.get(name), growthNoise*fleets[0].figures.get(name))
 		}
-		row(what, u, named(name), "does not grow (≤ "+factor(growthNoise)+")", met)
+		row(what, u, named(name), "does not grow (≤ "+factor(growthNoise)+")", verdict)
 	}
 	dials := func(phase string) {
 		plain("… dials", phase+" dials", count)
@@ -47,11 +51,11 @@ func fleetTable(fleets []*fleet) string {
 	}
 	slowdown := func(name string) {
 		ratio := func(f *fleet) float64 { return f.figures.get(name+" p99") / f.figures.get("calm p99") }
-		var worst float64
+		var worst, calm float64
 		for _, f := range fleets {
-			worst = max(worst, ratio(f))
+			worst, calm = max(worst, ratio(f)), max(calm, f.figures.get("calm p99"))
 		}
-		row("… p99 ÷ that with none silent", factor, ratio, "≤ 2×", atMost(worst, 2))
+		row("… p99 ÷ that with none silent", factor, ratio, "≤ 2×", provided(calm < saturatedP99, atMost(worst, 2)))
 	}
 
 	plain("Connecting all at once, to a healthy pass on each", "connect", duration)

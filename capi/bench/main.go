@@ -1,7 +1,7 @@
 // Command bench measures the pool on loopback, and prints a Markdown table.
 //
 //	bench compare   Cluster API, the pool and the limit, in turn
-//	bench fleet     the pool with many clusters
+//	bench fleet     the pool with many clusters, and with many silent ones
 //
 // Each takes -h. The servers run in child processes, so CPU, memory and
 // goroutines are the client's alone. A missed target is printed and is no

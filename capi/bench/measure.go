@@ -91,6 +91,18 @@ func quantile(samples []float64, q float64) float64 {
 
 func median(samples []float64) float64 { return quantile(samples, 0.5) }
 
+// mostWithin returns the most of the sorted times that any one window holds.
+func mostWithin(times []time.Time, window time.Duration) float64 {
+	most, oldest := 0, 0
+	for i, at := range times {
+		for at.Sub(times[oldest]) > window {
+			oldest++
+		}
+		most = max(most, i-oldest+1)
+	}
+	return float64(most)
+}
+
 // cpuSeconds is this process's user and system time, without its children's.
 func cpuSeconds() float64 {
 	var usage syscall.Rusage

@@ -215,7 +215,9 @@ func (t *trial) move(ctx context.Context) error {
 	return t.profiler.around("move", func() error {
 		var times []float64
 		for range t.samples(7) {
-			pause(ctx, time.Second) // Moves are rare: let the last one finish.
+			// Moves are rare: let the last one finish. Six use up the cluster's urgent
+			// work, and then a connection is kept for ten times as long as its dial took.
+			pause(ctx, time.Second)
 			seconds, err := t.moveOnce(ctx, s)
 			if err != nil {
 				return err

@@ -11,8 +11,10 @@ import (
 )
 
 const (
-	kib    = 1024
-	absent = "–"
+	kib      = 1024
+	absent   = "–"
+	met      = "yes"
+	notShown = "not shown"
 )
 
 // get returns NaN for what was not measured, and so does any ratio with it.
@@ -71,9 +73,27 @@ func atMost(value, bound float64) string {
 	case math.IsNaN(value) || math.IsNaN(bound):
 		return absent
 	case value <= bound:
-		return "yes"
+		return met
 	default:
 		return "**no**"
+	}
+}
+
+// provided withholds a "yes" from a run that did not bring about what the target
+// is for. A miss stands, since the full conditions are only harder.
+func provided(conditionsHeld bool, verdict string) string {
+	if verdict == met && !conditionsHeld {
+		return notShown
+	}
+	return verdict
+}
+
+// printTables leaves out those that have no more than their two lines of headings.
+func printTables(tables ...string) {
+	for _, t := range tables {
+		if strings.Count(t, "\n") > 2 {
+			fmt.Println(t)
+		}
 	}
 }
 

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"math"
 	"strings"
 	"testing"
 )
@@ -21,6 +22,66 @@ func TestTableJudgesOnlyWhatWasMeasured(t *testing.T) {
 				t.Errorf("want one row that ends in %s, got:\n%s", test.want, got)
 			}
 		})
+	}
+}
+
+// verdicts returns the last cell of each row that has a verdict in it.
+func verdicts(table string) string {
+	var found []string
+	for line := range strings.Lines(table) {
+		for _, verdict := range []string{met, notShown, "**no**"} {
+			if strings.HasSuffix(line, "| "+verdict+" |\n") {
+				found = append(found, verdict)
+			}
+		}
+	}
+	return strings.Join(found, ", ")
+}
+
+func TestOverloadIsMetOnlyUnderTheFullLoad(t *testing.T) {
+	for name, test := range map[string]struct {
+		offered, served, etcd, after float64
+		want                         string
+	}{
+		"met":         {5, 0.99, 0.051, 0.09, "yes, yes, yes"},
+		"missed":      {5, 0.89, 0.06, 0.11, "**no**, **no**, **no**"},
+		"a weak load": {3, 0.99, 0.051, 0.11, "not shown, not shown, **no**"},
+		"not run":     {math.NaN(), 0.99, 0.051, 0.09, ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			got := overloadTable(figures{
+				"overload 1s offered": test.offered, "overload 1s served": test.served, "overload 1s etcd": test.etcd, "overload 1s after": test.after,
+				"overload 1s calm etcd": 0.05, "overload 1s calm api": 0.05, "overload 1s token": 0.05,
+			})
+			if verdicts(got) != test.want {
+				t.Errorf("want the verdicts %q, got:\n%s", test.want, got)
+			}
+		})
+	}
+}
+
+func TestOutageIsMetOnlyIfItWasCovered(t *testing.T) {
+	for name, test := range map[string]struct {
+		figures figures
+		want    string
+	}{
+		"covered":     {figures{"covered": 1, "api worst": 0.3, "etcd worst": 2.1}, "yes, **no**"},
+		"not covered": {figures{"covered": 0, "api worst": 0.3, "etcd worst": 2.1}, "not shown, **no**"},
+		"no samples":  {figures{"covered": 1}, ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			if got := outageTable([]*outage{{figures: test.figures}}); verdicts(got) != test.want {
+				t.Errorf("want the verdicts %q, got:\n%s", test.want, got)
+			}
+		})
+	}
+}
+
+func TestSlowdownIsNotMetOnASaturatedMachine(t *testing.T) {
+	for calm, want := range map[float64]string{0.01: "yes", 0.4: "not shown"} {
+		if got := fleetTable([]*fleet{{figures: figures{"calm p99": calm, "frozen p99": 0.01}}}); verdicts(got) != want {
+			t.Errorf("want the verdict %q, got:\n%s", want, got)
+		}
 	}
 }
 
