@@ -38,7 +38,7 @@ func (c *Client) sendPatiently(req *http.Request, kind requestKind) (*http.Respo
 			return resp, nil
 		}
 		putOff := state.PutOff{
-			Number: n, Method: req.Method, Code: resp.StatusCode,
+			Number: n, Repeatable: req.Method == http.MethodGet, TooMany: resp.StatusCode == http.StatusTooManyRequests,
 			Wait: time.Duration(seconds) * time.Second, Left: cluster.Allow(ctx, time.Until(patienceEnds)),
 		}
 		answer := asLastWord(resp, req.Method, seconds)

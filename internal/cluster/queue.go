@@ -86,7 +86,7 @@ func (c *Cluster) shed(ctx context.Context, call state.Queued, wait time.Duratio
 		return ctx.Err()
 	}
 	c.meter.Shed()
-	queue := fmt.Sprintf("at %v requests a second, the queue takes %v", c.QPS, wait.Round(time.Millisecond))
+	queue := fmt.Sprintf("at %v requests a second, the rate limiter's queue takes %v", c.QPS, wait.Round(time.Millisecond))
 	cause := fmt.Errorf("%s, and MaxQueueWait is %v", queue, call.Limit)
 	if call.Patience() < call.Limit {
 		cause = fmt.Errorf("%s, which leaves no time for an answer: %w", queue, context.DeadlineExceeded)

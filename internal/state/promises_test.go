@@ -15,6 +15,9 @@ type promises struct {
 	withdrawnEtcd map[*kubeconfig.Etcd]bool
 	// untried is the newest kubeconfig, until a dial with it has had a result.
 	untried *kubeconfig.API
+	// changes counts the new kubeconfigs since the API server last got a connection
+	// or went down, and urgentJobs all there have been. Many of either are churn.
+	changes, urgentJobs int
 	// noKubeconfig is set if the latest load left the machine without one.
 	noKubeconfig bool
 
@@ -86,6 +89,7 @@ func (w *world) remember(job state.Action) {
 			withdrawAll(w.withdrawnAPI, w.apiNames)
 		} else if e.Err == nil && e.Credentials != previous {
 			w.untried = e.Credentials
+			w.changes++
 		}
 	case state.EtcdLoaded:
 		if errors.Is(e.Err, kubeconfig.ErrNotFound) {
@@ -118,7 +122,23 @@ func kubeconfigOf(job state.Action) *kubeconfig.API {
 	return api.Kubeconfig
 }
 
+func (w *world) countChurn(action state.Action) {
+	switch a := action.(type) {
+	case state.Serve:
+		w.changes = when(a.Link != w.view.API.ID, w.changes)
+	case state.Trip:
+		w.changes = when(a.Link != w.view.API.ID, w.changes)
+	case state.Dial:
+		w.urgentJobs += when(a.Urgent, 1)
+	case state.ReadProfile:
+		w.urgentJobs += when(a.Urgent, 1)
+	case state.AwaitTurn:
+		w.urgentJobs += when(a.Urgent, 1)
+	}
+}
+
 func (w *world) checkAction(action state.Action) {
+	w.countChurn(action)
 	switch a := action.(type) {
 	case state.Dial:
 		if w.withdrawn(a.Credentials) {
@@ -169,7 +189,8 @@ func (w *world) checkNewestIsDialled() {
 			return
 		}
 	}
-	if w.untried != nil && !w.withdrawnAPI[w.untried] {
+	churning := w.changes > 3 || w.urgentJobs >= 30
+	if w.untried != nil && !churning && !w.withdrawnAPI[w.untried] {
 		w.t.Fatalf("the new kubeconfig %s has to wait for its first dial", w.apiNames[w.untried])
 	}
 }

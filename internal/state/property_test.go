@@ -29,7 +29,7 @@ func TestMain(m *testing.M) {
 //
 //   - Withdrawn credentials are never dialled, and nothing is open with them.
 //   - A working connection is given up only for another that works.
-//   - New credentials are dialled at once, and a retry when it is due.
+//   - New credentials are dialled at once, but for churn, and a retry when it is due.
 //   - A change is never sent again once it may have been applied.
 //   - No waiter gets two verdicts, or one from a probe that was too early for it.
 //

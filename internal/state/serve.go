@@ -83,7 +83,7 @@ func (m *Machine) serve(l *link, next *connection, from *round) {
 	case stillDialling != nil:
 		s.trials.stage = trying{round: &round{newest: stillDialling}}
 	case l.inUse != l.newest, m.outdated(next):
-		s.trials.stage = scheduled{at: m.nextTrialAt(next)}
+		s.trials.stage = scheduled{at: m.nextTrialAt(l, next)}
 	default:
 		m.scheduleRoutineTrial(s)
 	}

@@ -138,9 +138,10 @@ func destination(credentials state.Credentials) string {
 	return cmp.Or(to.Address, "the pod on "+to.Node) + when(to.Fallback.Address != "", " or "+to.Fallback.Address)
 }
 
-func when(condition bool, text string) string {
+// when returns value if the condition holds, and otherwise nothing.
+func when[T string | int](condition bool, value T) (nothing T) {
 	if condition {
-		return text
+		return value
 	}
-	return ""
+	return nothing
 }

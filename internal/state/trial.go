@@ -90,7 +90,7 @@ func (m *Machine) tryNewest(l *link, s *serving) {
 		m.forgetNewest(r)
 		t.stage = trying{round: r}
 	} else if l.newest != l.inUse {
-		t.stage = scheduled{at: m.nextTrialAt(&s.connection), urgent: true}
+		t.stage = scheduled{at: m.nextTrialAt(l, &s.connection), urgent: true}
 	}
 }
 

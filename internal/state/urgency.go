@@ -51,11 +51,12 @@ func (m *Machine) Settled() bool {
 }
 
 // nextTrialAt returns when a working connection may make way for one with newer
-// credentials. In a restless cluster it serves for ten times as long as its dial
-// took, so that tunnels and informers get their work done on it.
-func (m *Machine) nextTrialAt(c *connection) time.Time {
-	if !m.restless() {
+// credentials. In a restless cluster the API server's first serves for long enough
+// that a tunnel can open on it and an informer catch up. With the next dial, that
+// is twice the time of a dial, and a lull.
+func (m *Machine) nextTrialAt(l *link, c *connection) time.Time {
+	if l.member != nil || !m.restless() {
 		return m.now
 	}
-	return c.openedAt.Add(min(10*c.dialTook, m.timings.ProbeInterval))
+	return c.openedAt.Add(min(c.dialTook, m.timings.DialTimeout) + Lull(0))
 }

@@ -1,9 +1,6 @@
 package state
 
-import (
-	"net/http"
-	"time"
-)
+import "time"
 
 // This file decides how long an API call waits: for the rate limit, and for a
 // server that has asked it to come back later.
@@ -46,15 +43,14 @@ const maxPutOffs = 10
 type PutOff struct {
 	// Number counts from 1.
 	Number int
-	Method string
-	Code   int
+	// Repeatable is set for a read. TooMany is set for a 429, which says that the
+	// server has not acted. A 5xx does not.
+	Repeatable, TooMany bool
 	// Wait is what the server asks for, and Left is the time that there is for it.
 	Wait, Left time.Duration
 }
 
-// Repeats reports whether the call waits and is sent again. A 429 says that the
-// server has not acted. A 5xx does not.
+// Repeats reports whether the call waits and is sent again.
 func (p PutOff) Repeats() bool {
-	harmless := p.Method == http.MethodGet || p.Code == http.StatusTooManyRequests
-	return harmless && p.Number <= maxPutOffs && p.Wait < p.Left
+	return (p.Repeatable || p.TooMany) && p.Number <= maxPutOffs && p.Wait < p.Left
 }
