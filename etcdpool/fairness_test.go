@@ -146,6 +146,23 @@ func TestAClusterThatHasWorkedIsNotStuckBehindNewOnesThatCallersWaitFor(t *testi
 	})
 }
 
+func TestACallerGetsARestlessClusterAheadOfThoseThatWentSilent(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		b := newBubble(t, crowded)
+		b.connect(clusterWithUID("one"))
+		crowds["going silent"](b)
+		repeat(t, 100*time.Millisecond, func(int) { b.pool.Refresh(b.Key) })
+		time.Sleep(14 * time.Second) // Their probes have failed, and their dials are queued.
+		b.handle("token", nil)
+		b.handle("next", clusterWithUID("one"))
+		b.publish(b.secret("next"))
+		if took, err := timed(b.call); err != nil || took >= 2*time.Second {
+			t.Fatalf("after %v: %v", took, err)
+		}
+	})
+}
+
 func TestAClusterThatACallerWaitsForGoesFirst(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {

@@ -75,7 +75,7 @@ func (s searcher[T]) run(ctx context.Context, plan state.Search) (T, error) {
 			if running == 0 || plan.Fallback {
 				begin()
 			} else if room == nil && more() && (plan.Alive || s.answered()) {
-				ticket := s.slots.Join(admission.Rank{Awaited: true, Settled: true}, state.SilenceHold)
+				ticket := s.slots.Join(admission.Rank{Awaited: true}, state.SilenceHold)
 				defer ticket.Leave()
 				room = ticket.Admitted()
 			}

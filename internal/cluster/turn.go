@@ -9,9 +9,10 @@ import (
 
 // This file has jobs wait for the limits that all clusters share.
 
-// rank places one of the cluster's jobs at a gate. c.mu must be held.
+// rank places one of the cluster's jobs at a gate. A calm past speaks only for
+// urgent work: a server that has gone silent has one too. c.mu must be held.
 func (c *Cluster) rank(urgent bool) admission.Rank {
-	return admission.Rank{Urgent: urgent, Awaited: c.callers > 0, Settled: c.machine.Settled()}
+	return admission.Rank{Urgent: urgent, Awaited: c.callers > 0, Settled: urgent && c.machine.Settled()}
 }
 
 // startInTurn starts a job that runs once its ticket is admitted. The ticket
