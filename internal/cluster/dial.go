@@ -47,7 +47,11 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 	}
 	if result.Err != nil {
 		c.finish(job.ID, result)
-	} else if wanted := c.adopt(conn, result); !wanted {
+		return
+	}
+	c.dials.note(time.Since(began))
+	wanted := c.adopt(conn, result)
+	if !wanted {
 		conn.wire.Close()
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/admission"
@@ -92,23 +91,6 @@ func (c *Cluster) shed(ctx context.Context, call state.Queued, wait time.Duratio
 		cause = fmt.Errorf("%s, which leaves no time for an answer: %w", queue, context.DeadlineExceeded)
 	}
 	return &remoteerr.OverloadError{Name: c.name, RetryAfter: c.Jitter(max(wait, time.Second)), Err: cause}
-}
-
-// latency is how long callers' requests take on a connection.
-type latency struct {
-	average atomic.Int64
-	latest  task.Stamp
-}
-
-func (l *latency) recent() time.Duration {
-	return state.RecentLatency(time.Duration(l.average.Load()), time.Since(l.latest.Time()))
-}
-
-// Took notes how long a caller's request was under way. If two do so at once,
-// one may be left out.
-func (conn *Connection) Took(d time.Duration) {
-	conn.latency.average.Store(int64(state.NextLatency(conn.latency.recent(), d)))
-	conn.latency.latest.Touch()
 }
 
 // Queued returns how many requests wait for the rate limit.

@@ -38,6 +38,9 @@ type Settings struct {
 	Hub     *events.Hub
 	Metrics *metrics.Collector // nil if there are none
 	Logger  logr.Logger
+
+	// dials is how long those take that work, over all clusters.
+	dials latency
 }
 
 // Owner does the two jobs that need the packages above this one. Each runs on a

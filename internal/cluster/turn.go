@@ -45,7 +45,7 @@ func (c *Cluster) startDial(job state.Dial) {
 	previous := c.circuit(job.Link).latest
 	ticket := c.Slots.Join(c.rank(job.Urgent), state.SilenceHold)
 	c.startInTurn(job.ID, ticket, func(ctx context.Context) {
-		c.dial(ctx, job, previous, func() { c.Slots.Renew(ticket, state.AnswerHold) })
+		c.dial(ctx, job, previous, func() { c.Slots.Renew(ticket, state.RenewedHold(c.dials.recent())) })
 	})
 }
 

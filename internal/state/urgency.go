@@ -20,13 +20,17 @@ const (
 	urgentJobCost = 4 * time.Second
 )
 
-// A dial takes a slot at first for SilenceHold, and for AnswerHold from each
+// A dial takes a slot at first for SilenceHold, and for [RenewedHold] from each
 // answer of its server. A read takes one for AnswerHold, so that a management
 // cluster that is slow gets no more than it can answer.
 const (
 	SilenceHold = 250 * time.Millisecond
 	AnswerHold  = 1500 * time.Millisecond
 )
+
+// RenewedHold is longer while dials work, and take long. They are then not stalled
+// but crowded, and letting in more would slow them until all time out.
+func RenewedHold(dialsTake time.Duration) time.Duration { return max(AnswerHold, 2*dialsTake) }
 
 // urgently reports whether a job that would be urgent may be. One that may not
 // is still charged, so a cluster regains nothing until it has calmed down.

@@ -37,3 +37,11 @@ func TestTheLatencyFollowsATrendAndNotOneSlowCall(t *testing.T) {
 		}
 	}
 }
+
+func TestAnAnsweredDialKeepsItsSlotLongerWhileOthersAreSlow(t *testing.T) {
+	for dialsTake, want := range map[time.Duration]time.Duration{0: state.AnswerHold, 400 * time.Millisecond: state.AnswerHold, 3 * time.Second: 6 * time.Second} {
+		if got := state.RenewedHold(dialsTake); got != want {
+			t.Errorf("while dials take %v: got %v, want %v", dialsTake, got, want)
+		}
+	}
+}
