@@ -134,6 +134,22 @@ func TestDiscoveryEndsByTheCallersDeadline(t *testing.T) {
 	}
 }
 
+func TestADeadlineThatPassesBetweenTwoStepsIsTyped(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		b := newBubble(t)
+		b.connect(forCallers(discoversNamespaces))
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		live := testutil.Must(b.pool.LiveClient(ctx, b.Key))
+		testutil.Must(live.IsObjectNamespaced(&corev1.Namespace{}))
+		<-ctx.Done()
+		err := readAPI(ctx, live)
+		wantEqual(t, "MaybeSent", wantReason(t, err, remoteerr.Timeout).MaybeSent, false)
+		wantEqual(t, "it matches the context's error", errors.Is(err, context.DeadlineExceeded), true)
+	})
+}
+
 func TestACrowdDiscoversAKindInTurnAndHoldsUpNoOtherKind(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {

@@ -47,7 +47,8 @@ func newHandle(p *Pool, key types.NamespacedName) *handle {
 	h.cache = apicache.New(&p.caching.Options, h.store)
 	newClient := func(cache *client.CacheOptions) func() (client.Client, error) {
 		return sync.OnceValues(func() (client.Client, error) {
-			return apiclient.NewObjectClient(config, client.Options{HTTPClient: httpClient, Scheme: p.options.Scheme, Cache: cache}, h.mapper, p.settings)
+			options := client.Options{HTTPClient: httpClient, Scheme: p.options.Scheme, Cache: cache}
+			return apiclient.NewObjectClient(key.String(), config, options, h.mapper, p.settings)
 		})
 	}
 	h.liveClient = newClient(nil)

@@ -12,7 +12,9 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/mapper"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // objects is controller-runtime's client, with discovery as part of each call.
@@ -24,22 +26,28 @@ type objects struct {
 	client.Client
 	mapper   *mapper.Mapper
 	settings *cluster.Settings
+	scope    state.Scope
 }
 
 // NewObjectClient is client.New for a cluster of the pool.
-func NewObjectClient(config *rest.Config, options client.Options, m *mapper.Mapper, settings *cluster.Settings) (client.Client, error) {
+func NewObjectClient(
+	name string, config *rest.Config, options client.Options, m *mapper.Mapper, settings *cluster.Settings,
+) (client.Client, error) {
 	options.Mapper = m.Offline()
 	inner, err := client.New(config, options)
 	if err != nil {
 		return nil, err
 	}
-	return &objects{Client: inner, mapper: m, settings: settings}, nil
+	return &objects{Client: inner, mapper: m, settings: settings, scope: state.Scope{Cluster: name, Target: remoteerr.APIServer}}, nil
 }
 
 func (o *objects) call(ctx context.Context, try func(context.Context) error) error {
 	ctx = o.settings.WithBudget(ctx)
 	for {
 		err := try(ctx)
+		if err == context.DeadlineExceeded { //nolint:errorlint // client-go returns the bare one if it has not begun the request.
+			return cluster.GaveUp(ctx, o.scope, "an answer")
+		}
 		unknown, undiscovered := errors.AsType[*mapper.UndiscoveredError](err)
 		if !undiscovered {
 			return err
