@@ -59,6 +59,7 @@ linters:
           allow:
             - github.com/goetcdpool/go-etcdpool/etcdpool
             - github.com/goetcdpool/go-etcdpool/remoteerr
+            - github.com/goetcdpool/go-etcdpool/internal/lengthy
             - github.com/goetcdpool/go-etcdpool/internal/unlisted
             - github.com/goetcdpool/go-etcdpool/internal/vote
         etcdpool:
@@ -72,7 +73,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/etcdclient
             - github.com/goetcdpool/go-etcdpool/internal/cluster
             - github.com/goetcdpool/go-etcdpool/internal/admission
-            - github.com/goetcdpool/go-etcdpool/internal/apiconn
+            - github.com/goetcdpool/go-etcdpool/internal/etcdconn
             - github.com/goetcdpool/go-etcdpool/internal/events
             - github.com/goetcdpool/go-etcdpool/internal/mapper
             - github.com/goetcdpool/go-etcdpool/internal/metrics
@@ -104,6 +105,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/task
+            - github.com/goetcdpool/go-etcdpool/internal/lengthy
             - github.com/goetcdpool/go-etcdpool/internal/unlisted
             - github.com/goetcdpool/go-etcdpool/portforward
             - github.com/goetcdpool/go-etcdpool/remoteerr

@@ -15,6 +15,11 @@ func secretKey(namespace, name, key string) kubeconfig.Item {
 	return kubeconfig.Item{Secret: types.NamespacedName{Namespace: namespace, Name: name}, Key: key}
 }
 
+// behindService also reaches each member at the URL that it advertises.
+func behindService(address string) etcdpool.Direct {
+	return etcdpool.Direct{Endpoints: []etcdpool.Endpoint{{Address: address}}, Discover: true}
+}
+
 func directTo(addresses ...string) etcdpool.Direct {
 	var route etcdpool.Direct
 	for _, address := range addresses {
@@ -40,9 +45,9 @@ func kamajiProfile(endpoints []string, ca, cert, key kubeconfig.Item) etcdpool.P
 }
 
 // k0smotronProfile is for a hosted control plane, whose Secrets have Cluster
-// API's names. The Service stands for all members.
+// API's names. The Service leads to any member.
 func k0smotronProfile(cluster types.NamespacedName) etcdpool.Profile {
-	return etcdpool.Profile{Route: directTo(fmt.Sprintf("kmc-%s-etcd.%s.svc:2379", cluster.Name, cluster.Namespace))}
+	return etcdpool.Profile{Route: behindService(fmt.Sprintf("kmc-%s-etcd.%s.svc:2379", cluster.Name, cluster.Namespace))}
 }
 
 // etcdadmProfile takes the machines' addresses. <cluster>-etcd has no key, so
@@ -62,7 +67,7 @@ func etcdadmProfile(endpoints ...string) etcdpool.Profile {
 // caKey is the dataKey of tlsCASecretRef, "ca.crt" by default.
 func druidProfile(etcd types.NamespacedName, caSecret, caKey, clientSecret string) etcdpool.Profile {
 	return etcdpool.Profile{
-		Route: directTo(fmt.Sprintf("%s-client.%s.svc:2379", etcd.Name, etcd.Namespace)),
+		Route: behindService(fmt.Sprintf("%s-client.%s.svc:2379", etcd.Name, etcd.Namespace)),
 		Layout: func(types.NamespacedName) kubeconfig.Layout {
 			return kubeconfig.Layout{
 				EtcdCA:         secretKey(etcd.Namespace, caSecret, caKey),

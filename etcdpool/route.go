@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -14,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
@@ -64,6 +66,9 @@ func (p PortForward) validate() error {
 	if p.Port < 1 || p.Port > math.MaxUint16 {
 		return fmt.Errorf("invalid port %d", p.Port)
 	}
+	if p.Fallback != nil && p.Fallback.Discover {
+		return errors.New("fallback: it cannot discover, since the pods name the members: list each node's address")
+	}
 	if p.Fallback != nil {
 		if err := p.Fallback.validate(); err != nil {
 			return fmt.Errorf("fallback: %w", err)
@@ -84,8 +89,14 @@ func (p PortForward) resolve(into *cluster.Profile) {
 // Direct reaches external or hosted etcd at its own addresses. It needs no
 // kubeconfig, and ignores the environment's proxy settings.
 type Direct struct {
-	// Endpoints lists each member once.
+	// Endpoints lists each member once or, with Discover, any way to any of them.
 	Endpoints []Endpoint
+	// Discover has the pool also reach each member at its own client URL, as etcd
+	// lists it. Use it for one Service or balancer before several members. Such a
+	// member's node is that "host:port". Its URL must be https, its
+	// certificate is verified like any other, and it must answer with the IDs that
+	// the list gave. A [PortForward]'s Fallback cannot discover.
+	Discover bool
 	// ServerName is the name that each member's certificate must have.
 	// Default: the host in its address.
 	ServerName string
@@ -121,7 +132,7 @@ func (d Direct) endpoints() (state.DirectRoute, error) {
 			return nil, fmt.Errorf("endpoint %d: %q is listed twice", i, node)
 		}
 		taken[node] = true
-		endpoints = append(endpoints, state.Endpoint{Node: node, Address: address, ServerName: cmp.Or(d.ServerName, host)})
+		endpoints = append(endpoints, state.Endpoint{Node: node, Address: address, ServerName: cmp.Or(d.ServerName, host), Lists: d.Discover})
 	}
 	return endpoints, nil
 }
@@ -143,4 +154,11 @@ func hostOf(address string) (string, error) {
 func (d Direct) resolve(into *cluster.Profile) {
 	endpoints, _ := d.endpoints() // It has been validated.
 	into.Route, into.DirectDial = endpoints, d.Dial
+	if d.Discover {
+		onThisHost := slices.ContainsFunc(endpoints, func(e state.Endpoint) bool {
+			host, _ := hostOf(e.Address)
+			return etcdconn.IsLoopback(host)
+		})
+		into.Route = state.DiscoveryRoute{Seeds: endpoints, ServerName: d.ServerName, Loopback: onThisHost}
+	}
 }

@@ -1,6 +1,7 @@
 package etcdpool
 
 import (
+	"fmt"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -71,6 +72,10 @@ type MemberStatus struct {
 	Node string
 	// ID is the member ID last reported on this node, or 0.
 	ID uint64
+	// Etcd names the etcd cluster that the member belongs to, or is empty if that
+	// is not known yet. It is the same under all keys that lead there. Unrelated
+	// clusters can have the same ID, so it also stands for the member's CA.
+	Etcd string
 }
 
 // Status returns a snapshot of a cluster. It does no I/O, does not start a
@@ -90,6 +95,9 @@ func (p *Pool) Status(key types.NamespacedName) Status {
 	}
 	for i, l := range view.Members {
 		status.Members[i] = MemberStatus{ConnectionStatus: connectionStatus(l), Node: l.Scope.Node, ID: l.Facts.ID}
+		if l.Facts.ClusterID != 0 {
+			status.Members[i].Etcd = fmt.Sprintf("%x-%x", l.Facts.ClusterID, l.Issuer)
+		}
 	}
 	return status
 }

@@ -52,6 +52,9 @@ func (c *Cluster) Status() state.View {
 }
 
 func (c *circuit) describe(l *state.LinkView) {
+	if c.latest != nil && c.latest.Etcd != nil {
+		l.Issuer = c.latest.Etcd.Issuer()
+	}
 	l.Failures += c.Failures()
 	l.BreakerOpen = !c.RetryAt().IsZero()
 	if answered := c.lastAnswer.Time(); answered.After(l.LastSuccess) {

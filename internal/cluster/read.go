@@ -21,8 +21,8 @@ func (c *Cluster) readProfile(ctx context.Context, job state.ReadProfile) {
 func (c *Cluster) setProfile(profile *Profile) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// The members of a former DirectRoute stay until the pods have been listed.
-	if _, direct := profile.Route.(state.DirectRoute); !direct && len(profile.Fallback) == 0 && c.profile != nil {
+	// The members of a former direct route stay until the pods have been listed.
+	if _, pods := profile.Route.(state.PodRoute); pods && len(profile.Fallback) == 0 && c.profile != nil {
 		profile.DirectDial = c.profile.DirectDial
 	}
 	c.profile = profile

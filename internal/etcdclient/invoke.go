@@ -11,6 +11,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
+	"github.com/goetcdpool/go-etcdpool/internal/lengthy"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
@@ -129,7 +130,7 @@ func (c *Client) attempt(caller context.Context, call *cluster.Call, u etcdconn.
 		call.Abandon()
 		return state.OtherAnswer, unlisted.Err
 	}
-	if _, ok := u.Request.(*pb.DefragmentRequest); ok {
+	if _, ok := u.Request.(*pb.DefragmentRequest); ok || lengthy.Marked(caller) {
 		call.Send(state.Defragmenting{Link: call.ID})
 		defer call.Send(state.Defragmenting{Link: call.ID, Ended: true})
 		limit = defragmentLimit

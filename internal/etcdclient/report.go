@@ -22,7 +22,7 @@ func (c *Client) reportReply(call *cluster.Call, u etcdconn.Unary) {
 	if tells && !facts.Leaderless && !facts.Learner && call.Conn.Etcd.Behind() {
 		call.RequestProbe() // There is a quorum to ask, before new writes hide a restore.
 	}
-	if list, tells := etcdconn.ListOf(u); tells && c.Snapshot().IsNews(list) {
+	if list, tells := etcdconn.ListOf(u, call.Endpoint.Lists); tells && c.Snapshot().IsNews(list) {
 		call.Send(list)
 	}
 	switch u.Reply.(type) {

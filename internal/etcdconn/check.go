@@ -71,12 +71,13 @@ func (c *Conn) greet(ctx context.Context, previous *Conn) (*state.MemberStatus, 
 
 // ask makes a serializable read that requires a leader. Until the member is
 // known to vote it also asks for the member list, which a learner refuses, and
-// which names the member to a user who may not read the key.
+// which names the member to a user who may not read the key. A route that
+// follows the list asks for it every time.
 func (c *Conn) ask(ctx context.Context) (*state.MemberStatus, error) {
 	var list *pb.MemberListResponse
 	var listErr error
 	var beside sync.WaitGroup
-	if !c.voter.Load() {
+	if !c.voter.Load() || c.endpoint.Lists {
 		beside.Go(func() { list, listErr = pb.NewClusterClient(c.grpc).MemberList(ctx, &pb.MemberListRequest{}) })
 	}
 	header, readErr := c.read(clientv3.WithRequireLeader(ctx), true)
@@ -96,6 +97,9 @@ func (c *Conn) ask(ctx context.Context) (*state.MemberStatus, error) {
 	c.voter.Store(!status.Learner)
 	describe(status, list.GetHeader())
 	describe(status, header)
+	if listed, tells := ListOf(Unary{Request: &pb.MemberListRequest{}, Reply: list}, c.endpoint.Lists); tells && c.endpoint.Lists {
+		status.List = &listed
+	}
 	self := list.GetHeader().GetMemberId()
 	isSelf := func(m *pb.Member) bool { return m.GetID() == self }
 	if self != 0 && len(list.GetMembers()) > 0 && !slices.ContainsFunc(list.GetMembers(), isSelf) {

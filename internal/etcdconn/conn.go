@@ -63,6 +63,10 @@ func Open(
 		c.Close()
 		return nil, nil, fmt.Errorf("the first read from etcd: %w", err)
 	}
+	if impostor := c.endpoint.Verify(status); impostor != nil {
+		c.Close()
+		return nil, nil, impostor
+	}
 	return c, status, nil
 }
 

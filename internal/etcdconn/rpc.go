@@ -75,8 +75,9 @@ func FactsOf(u Unary) (facts state.Facts, tells bool) {
 	return facts, header != nil
 }
 
-// ListOf returns the member list in a reply, if it has one.
-func ListOf(u Unary) (list state.MembersListed, tells bool) {
+// ListOf returns the member list in a reply, if it has one. Its addresses are
+// screened and given only on request.
+func ListOf(u Unary, addresses bool) (list state.MembersListed, tells bool) {
 	reply, ok := u.Reply.(interface {
 		GetHeader() *pb.ResponseHeader
 		GetMembers() []*pb.Member
@@ -92,6 +93,9 @@ func ListOf(u Unary) (list state.MembersListed, tells bool) {
 		list.Removed = r.GetID()
 	}
 	for _, m := range reply.GetMembers() {
+		if addresses {
+			list.Advertised = append(list.Advertised, advertised(m))
+		}
 		if m.GetIsLearner() {
 			list.Learners = append(list.Learners, m.GetID())
 		} else {

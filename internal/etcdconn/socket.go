@@ -2,8 +2,10 @@ package etcdconn
 
 import (
 	"context"
+	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -20,6 +22,7 @@ import (
 type socket struct {
 	net.Conn
 	raw      net.Conn
+	issuer   uint64
 	lastRead task.Stamp
 	// open ends when the socket breaks, with a breakage as its cause, or is closed.
 	open  context.Context
@@ -44,30 +47,46 @@ func handshake(ctx context.Context, raw net.Conn, c state.EtcdCredentials) (*soc
 		},
 		DynamicRecordSizingDisabled: true,
 	}
-	if config.ServerName == "" {
-		config.InsecureSkipVerify = true // VerifyConnection checks the chain.
-		config.VerifyConnection = func(state tls.ConnectionState) error { return verifyChain(state, config.RootCAs) }
+	var chains [][]*x509.Certificate
+	config.InsecureSkipVerify = config.ServerName == "" // VerifyConnection then checks the chain.
+	config.VerifyConnection = func(state tls.ConnectionState) (err error) {
+		chains = state.VerifiedChains
+		if config.InsecureSkipVerify {
+			chains, err = verifyChain(state, config.RootCAs)
+		}
+		return err
 	}
 	conn := tls.Client(raw, config)
 	if err := conn.HandshakeContext(ctx); err != nil {
 		return nil, err
 	}
-	s := &socket{Conn: conn, raw: raw}
+	s := &socket{Conn: conn, raw: raw, issuer: issuerOf(chains[0])}
 	s.open, s.close = context.WithCancelCause(context.Background())
 	s.usable, s.retire = context.WithCancel(s.open)
 	return s, nil
 }
 
-func verifyChain(state tls.ConnectionState, roots *x509.CertPool) error {
+func verifyChain(state tls.ConnectionState, roots *x509.CertPool) ([][]*x509.Certificate, error) {
 	options := x509.VerifyOptions{Roots: roots, Intermediates: x509.NewCertPool()}
 	for _, certificate := range state.PeerCertificates[1:] {
 		options.Intermediates.AddCert(certificate)
 	}
-	if _, err := state.PeerCertificates[0].Verify(options); err != nil {
-		return &tls.CertificateVerificationError{UnverifiedCertificates: state.PeerCertificates, Err: err}
+	chains, err := state.PeerCertificates[0].Verify(options)
+	if err != nil {
+		return nil, &tls.CertificateVerificationError{UnverifiedCertificates: state.PeerCertificates, Err: err}
 	}
-	return nil
+	return chains, nil
 }
+
+// issuerOf goes by the key that has signed the member's certificate. That is the
+// same for all clients, whichever part of the chain each of them trusts.
+func issuerOf(chain []*x509.Certificate) uint64 {
+	sum := sha256.Sum256(chain[min(1, len(chain)-1)].RawSubjectPublicKeyInfo)
+	return binary.BigEndian.Uint64(sum[:])
+}
+
+// Issuer stands for the CA of the member's certificate.
+func (s *socket) Issuer() uint64 { return s.issuer }
 
 func (s *socket) Read(p []byte) (int, error) {
 	n, err := s.Conn.Read(p)

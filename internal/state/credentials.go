@@ -47,6 +47,10 @@ type Endpoint struct {
 	// Proxied is set if Pod is not known to be etcd itself. If nothing listens
 	// there, that says nothing about the member.
 	Proxied bool
+	// Lists is set if the route follows the member's list. MemberID and ClusterID are
+	// set if the endpoint has come from one, and are what the member must report.
+	Lists               bool
+	MemberID, ClusterID uint64
 }
 
 // Tunnelled reports whether the way to the member leads through the API server.

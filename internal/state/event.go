@@ -1,6 +1,7 @@
 package state
 
 import (
+	"slices"
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
@@ -71,11 +72,17 @@ type APIRestored struct{ History int }
 type MembersListed struct {
 	ClusterID        uint64
 	Voters, Learners []uint64
+	// Advertised is set if the route follows the list.
+	Advertised []Advertised
 	// Confirmed is set if a quorum stands behind the list. Otherwise it is one
 	// member's copy, which may be old.
 	Confirmed bool
 	// Removed is the member that the caller has just removed, or 0.
 	Removed uint64
+}
+
+func (l MembersListed) has(id uint64) bool {
+	return slices.Contains(l.Voters, id) || slices.Contains(l.Learners, id)
 }
 
 // RolesChanged says that a caller has promoted a learner or moved the leader.

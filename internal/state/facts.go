@@ -76,7 +76,7 @@ func (f Facts) after(list MembersListed) Facts {
 	case f.ID == list.Removed:
 		f.Listing = Removed
 	case !list.Confirmed, f.Listing == Removed:
-	case voter, slices.Contains(list.Learners, f.ID):
+	case list.has(f.ID):
 		f.Listing = Listed
 	default:
 		f.Listing = Unlisted
@@ -91,7 +91,7 @@ func (v *View) IsNews(list MembersListed) bool {
 			return true
 		}
 	}
-	return false
+	return v.discovery.isNews(list)
 }
 
 // MemberStatus is a member's answer to a dial or a probe.
@@ -102,6 +102,8 @@ type MemberStatus struct {
 	// Confirmed is set if the member first caught up with a quorum, so that
 	// Revision is that of the whole cluster.
 	Confirmed bool
+	// List is the member's own copy, if the route follows it and the member has given it.
+	List *MembersListed
 }
 
 // learn records what a member says of itself.
@@ -139,6 +141,7 @@ func (m *Machine) onMemberRefused(l *link, e MemberRefused) {
 }
 
 func (m *Machine) onMembersListed(e MembersListed) {
+	m.hearFromCaller(e)
 	for _, l := range m.etcd.members {
 		l.member.facts = l.member.facts.after(e)
 	}

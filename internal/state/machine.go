@@ -165,13 +165,21 @@ func (m *Machine) advance() {
 	}
 	m.advanceLink(m.api.link) // This may find another cluster, and drop the members.
 	m.followFallback()
+	m.advanceMembers()
+	m.countVotes()
+	found := m.followDiscovery()
+	if found {
+		m.advanceMembers()
+	}
+	m.advanceRefresh()
+	m.countRotations()
+}
+
+func (m *Machine) advanceMembers() {
 	for _, l := range m.etcd.members {
 		m.followCredentials(l) // It may be new.
 		m.advanceLink(l)
 	}
-	m.countVotes()
-	m.advanceRefresh()
-	m.countRotations()
 }
 
 // Deadline returns when the machine next needs a [Tick]. Every step serves all

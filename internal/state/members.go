@@ -8,7 +8,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Route is the way to the members: a [PodRoute] or a [DirectRoute].
+// Route is the way to the members: a [PodRoute], a [DirectRoute] or a [DiscoveryRoute].
 type Route interface{ route() }
 
 // PodRoute leads through the API server, to the pods that Selector finds.
@@ -35,9 +35,10 @@ type etcdCluster struct {
 	// the newest do not work.
 	proven *kubeconfig.Etcd
 
-	pods     *podWatch   // nil unless the route is a PodRoute
-	fallback DirectRoute // of that route
-	members  []*link     // sorted by node
+	pods      *podWatch   // nil unless the route is a PodRoute
+	fallback  DirectRoute // of that route
+	discovery *discovery  // nil unless the route is a DiscoveryRoute
+	members   []*link     // sorted by node
 	// listed is set once the route has named the members. Until then, listErr
 	// may say why it has not.
 	listed  bool
@@ -75,6 +76,9 @@ func (e *etcdCluster) inUse() *kubeconfig.Etcd {
 // that are known stay until the pods have been listed.
 func (m *Machine) follow(route Route, fallback DirectRoute) {
 	m.etcd.fallback = fallback
+	if _, discovers := route.(DiscoveryRoute); !discovers {
+		m.etcd.discovery = nil
+	}
 	switch r := route.(type) {
 	case PodRoute:
 		m.api.wanted = true
@@ -87,6 +91,9 @@ func (m *Machine) follow(route Route, fallback DirectRoute) {
 	case DirectRoute:
 		m.stopWatchingPods()
 		m.setMembers(r)
+	case DiscoveryRoute:
+		m.stopWatchingPods()
+		m.discover(r)
 	}
 }
 
@@ -126,12 +133,13 @@ func (m *Machine) setMembers(endpoints []Endpoint) {
 // memberAt returns the link for an endpoint. A node keeps its link when its
 // endpoint changes, which is then tried as any new credentials are.
 //
-// The exception is when the newest certificates have not worked yet. The old
+// A name that a list now gives to another member gets a new link. So does one
+// when the newest certificates have not worked yet. The old
 // link would dial only those at the new endpoint. So it is closed, and a new link
 // dials there with both the newest and the proven ones.
 func (m *Machine) memberAt(endpoint Endpoint) *link {
 	for _, l := range m.etcd.members {
-		if l.scope.Node == endpoint.Node && (l.member.endpoint == endpoint || m.etcd.proven == m.etcd.secret.newest) {
+		if l.scope.Node == endpoint.Node && l.member.endpoint.MemberID == endpoint.MemberID && (l.member.endpoint == endpoint || m.etcd.proven == m.etcd.secret.newest) {
 			l.member.endpoint = endpoint
 			return l
 		}

@@ -105,6 +105,7 @@ func (m *Machine) onProbed(l *link, e Probed) {
 		}
 		if e.Member != nil {
 			m.learnStatus(l, *e.Member)
+			m.hearFromMember(e.Member)
 		}
 		m.do(CountSuccess{Link: l.id})
 		m.answer(&p.requests, Passed)

@@ -79,14 +79,15 @@ func (m *Machine) countVotes() {
 // Links that have reported the same member ID stand for one member, and one that
 // serves speaks for it.
 func (m *Machine) ballots() []uint64 {
-	ballots := make([]uint64, 0, len(m.etcd.members))
-	for i, l := range m.etcd.members {
+	voters := m.configured()
+	ballots := make([]uint64, 0, len(voters))
+	for i, l := range voters {
 		isTwin := func(other *link) bool { return l.member.facts.ID != 0 && other.member.facts.ID == l.member.facts.ID }
-		if slices.ContainsFunc(m.etcd.members[:i], isTwin) {
+		if slices.ContainsFunc(voters[:i], isTwin) {
 			continue
 		}
 		var ballot uint64
-		for _, other := range m.etcd.members[i:] {
+		for _, other := range voters[i:] {
 			_, serves := other.phase.(*serving)
 			if isTwin(other) && other.member.heard() && (ballot == 0 || serves) {
 				ballot = other.member.facts.ClusterID
@@ -99,6 +100,9 @@ func (m *Machine) ballots() []uint64 {
 
 func (m *Machine) endEtcdHistory(clusterID uint64) {
 	m.etcd.clusterID = clusterID
+	if m.etcd.discovery != nil {
+		m.etcd.discovery.removed = 0 // A restore can bring it back.
+	}
 	for _, l := range m.etcd.members {
 		l.member.awaitedRevision = 0
 	}

@@ -154,6 +154,7 @@ func (m *Machine) onDialled(l *link, e Dialled) {
 		return
 	}
 
+	m.hearFromMember(e.Member)
 	m.jobs[e.ID] = job{kind: openConnection, link: l}
 	opened := &connection{id: e.ID, credentials: credentials, openedAt: m.now, dialTook: m.now.Sub(began), proof: e}
 	_, trial := l.phase.(*serving)

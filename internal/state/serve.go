@@ -82,7 +82,7 @@ func (m *Machine) serve(l *link, next *connection, from *round) {
 	switch {
 	case stillDialling != nil:
 		s.trials.stage = trying{round: &round{newest: stillDialling}}
-	case l.inUse != l.newest, m.outdated(next):
+	case l.inUse != l.newest, m.outdated(next), m.seeksVoter(l):
 		s.trials.stage = scheduled{at: m.nextTrialAt(l, next)}
 	default:
 		m.scheduleRoutineTrial(s)

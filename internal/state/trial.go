@@ -178,7 +178,7 @@ func (m *Machine) confirmTrial(l *link, s *serving, r *round) {
 	case l.rejected != nil:
 		m.readAfterFailure(false)
 		m.backOff(t)
-	case s.ailing:
+	case s.ailing, m.seeksVoter(l):
 		m.backOff(t)
 	default:
 		t.failures = 0

@@ -38,6 +38,7 @@ type View struct {
 	routeHasPods  bool
 	listed        bool
 	listErr       *Error
+	discovery     *discovery
 }
 
 // LinkView is what callers may know of one link.
@@ -69,6 +70,8 @@ type LinkView struct {
 	// These are set for an etcd member only.
 	Endpoint Endpoint
 	Facts    Facts
+	// Issuer stands for the CA of its latest connection. The driver adds it to a status.
+	Issuer uint64
 
 	withdrawn *Error
 	tunnelled bool
@@ -89,6 +92,9 @@ func (m *Machine) View() View {
 		etcdScope: m.scope(remoteerr.Etcd), etcdClusterID: m.etcd.clusterID,
 		etcdRead: m.etcd.secret.newest != nil || m.etcd.withdrawal() != nil, etcdWithdrawn: m.etcd.withdrawal(),
 		routeHasPods: m.etcd.pods != nil, listed: m.etcd.listed, listErr: m.etcd.listErr,
+	}
+	if m.etcd.discovery != nil {
+		v.discovery = new(*m.etcd.discovery)
 	}
 	for i, l := range m.etcd.members {
 		v.Members[i] = m.viewOf(l)

@@ -29,7 +29,7 @@ var corePackages = []string{
 	"etcdpool", "breaker", "kubeconfig", "portforward", "remoteerr",
 	"internal/admission", "internal/apicache", "internal/apiclient", "internal/apiconn", "internal/cluster",
 	"internal/discovery", "internal/errtree", "internal/etcdclient", "internal/etcdconn", "internal/events", "internal/execplugin",
-	"internal/kubehttp", "internal/mapper", "internal/metrics", "internal/printable", "internal/state", "internal/task",
+	"internal/kubehttp", "internal/lengthy", "internal/mapper", "internal/metrics", "internal/printable", "internal/state", "internal/task",
 	"internal/unlisted", "internal/vote",
 }
 

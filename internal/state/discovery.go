@@ -1,0 +1,204 @@
+package state
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// This file decides who the members are on a route that follows etcd's own list.
+//
+// The configured endpoints, the seeds, stay members. They alone say which etcd
+// cluster is meant, so that a Service can be pointed at another. What a list names
+// has come from the remote side, and must prove to be what the list said.
+
+// maxDiscovered bounds the connections that a remote list can make the pool open.
+const maxDiscovered = 16
+
+// DiscoveryRoute leads to its seeds, and to the members that they list.
+type DiscoveryRoute struct {
+	Seeds DirectRoute
+	// ServerName, if set, takes the place of a member's host in its certificate.
+	ServerName string
+	// Loopback is set if a seed is on this host. Otherwise no member can be.
+	Loopback bool
+}
+
+func (DiscoveryRoute) route() {}
+
+func (r DiscoveryRoute) hasSeedAt(e Endpoint) bool {
+	return slices.ContainsFunc(r.Seeds, func(seed Endpoint) bool { return seed.Address == e.Address })
+}
+
+// Advertised is a member as a list gives it, less all that cannot be used.
+type Advertised struct {
+	ID        uint64
+	Addresses []Address
+}
+
+// Address is where one of a member's https client URLs leads.
+type Address struct {
+	HostPort, Host string
+	Loopback       bool
+}
+
+// discovery is what the lists have told. A view shares it, so its slices are
+// replaced and never changed.
+type discovery struct {
+	route DiscoveryRoute
+	found []Endpoint
+	// removed is the latest member whose removal was seen. One member's copy of the
+	// list may still have it.
+	removed uint64
+	// heard are the lists of this step. They wait for the vote on the cluster's ID.
+	heard []MembersListed
+}
+
+// Verify returns an error unless a member is the one that its endpoint was listed for.
+// said is nil if the member has told nothing.
+func (e Endpoint) Verify(said *MemberStatus) *Error {
+	scope := Scope{Target: remoteerr.Etcd}
+	switch {
+	case e.MemberID == 0:
+		return nil
+	case said == nil || said.ID == 0:
+		return scope.Errorf(remoteerr.Unreachable, "%s is listed for member %x, and does not say who it is", e.Address, e.MemberID)
+	case said.ID != e.MemberID || said.ClusterID != e.ClusterID:
+		return scope.Errorf(remoteerr.Unreachable, "%s is listed for member %x of cluster %x, and answers as member %x of cluster %x",
+			e.Address, e.MemberID, e.ClusterID, said.ID, said.ClusterID)
+	default:
+		return nil
+	}
+}
+
+// endpointsOf returns an endpoint for each member that has an address of its own,
+// unless that is a seed's. Its node is that address: a member's name does not show
+// which machine it is on.
+func (d *discovery) endpointsOf(list MembersListed) (found []Endpoint) {
+	for _, member := range list.Advertised[:min(len(list.Advertised), maxDiscovered)] {
+		address, usable := d.addressOf(member, list.Advertised)
+		if usable && (list.Confirmed || member.ID != d.removed) {
+			found = append(found, Endpoint{
+				Node: address.HostPort, Address: address.HostPort, ServerName: cmp.Or(d.route.ServerName, address.Host),
+				Lists: true, MemberID: member.ID, ClusterID: list.ClusterID,
+			})
+		}
+	}
+	return found
+}
+
+func (d *discovery) addressOf(member Advertised, all []Advertised) (_ Address, usable bool) {
+	for _, address := range member.Addresses {
+		shared := slices.ContainsFunc(all, func(other Advertised) bool { return other.ID != member.ID && slices.Contains(other.Addresses, address) })
+		switch {
+		case shared, address.Loopback && !d.route.Loopback:
+		case d.route.hasSeedAt(Endpoint{Address: address.HostPort}):
+			return Address{}, false
+		default:
+			return address, true
+		}
+	}
+	return Address{}, false
+}
+
+// isNews reports whether a caller's list would change the members. A nil
+// discovery has none.
+func (d *discovery) isNews(list MembersListed) bool {
+	return d != nil && list.Confirmed && !slices.Equal(d.endpointsOf(list), d.found)
+}
+
+// configured returns the members that have not come from a list.
+func (m *Machine) configured() []*link {
+	if m.etcd.discovery == nil {
+		return m.etcd.members
+	}
+	return slices.DeleteFunc(slices.Clone(m.etcd.members), func(l *link) bool { return l.member.endpoint.MemberID != 0 })
+}
+
+func (m *Machine) discover(route DiscoveryRoute) {
+	// With other seeds, another cluster may be meant.
+	if d := m.etcd.discovery; d == nil || !slices.ContainsFunc(route.Seeds, d.route.hasSeedAt) {
+		m.etcd.discovery, m.etcd.listed = &discovery{}, false
+	}
+	m.etcd.discovery.route = route
+	m.setDiscoveredMembers()
+}
+
+// seeksVoter reports whether a link has led to a learner, which gives no list,
+// while no member is known. Another connection may lead to a voter.
+func (m *Machine) seeksVoter(l *link) bool {
+	return m.etcd.discovery != nil && len(m.etcd.discovery.found) == 0 && l.member != nil && l.member.facts.Learner
+}
+
+// hearFromMember takes in the list that a dial or a probe has brought. A member
+// with no leader may be cut off, so its list counts only if there is no other.
+func (m *Machine) hearFromMember(said *MemberStatus) {
+	if d := m.etcd.discovery; d != nil && said != nil && said.List != nil && (!said.Leaderless || len(d.found) == 0) {
+		d.heard = append(d.heard, *said.List)
+	}
+}
+
+func (m *Machine) hearFromCaller(list MembersListed) {
+	if d := m.etcd.discovery; d != nil && list.Confirmed {
+		d.heard = append(d.heard, list)
+	}
+}
+
+// followDiscovery brings the members in line with the lists, and reports whether
+// that has changed them.
+func (m *Machine) followDiscovery() (changed bool) {
+	d := m.etcd.discovery
+	if d == nil {
+		return false
+	}
+	before := d.found
+	if len(d.found) > 0 && d.found[0].ClusterID != m.etcd.clusterID {
+		d.found = nil
+	}
+	for _, list := range d.heard {
+		if list.ClusterID == m.etcd.clusterID {
+			d.removed = cmp.Or(list.Removed, d.removed)
+			d.found = m.keepingUnconfirmed(d.endpointsOf(list), list)
+		}
+	}
+	d.heard = nil
+
+	// Callers wait until a seed has had its say, or all have failed.
+	seeds := m.configured()
+	m.etcd.listed = m.etcd.listed || slices.ContainsFunc(seeds, func(l *link) bool { return l.state.Up() }) ||
+		!slices.ContainsFunc(seeds, func(l *link) bool { return l.state == Connecting })
+
+	changed = !slices.Equal(before, d.found)
+	if changed {
+		m.setDiscoveredMembers()
+	}
+	return changed
+}
+
+// keepingUnconfirmed adds the members that serve although one member's copy of the
+// list lacks them. That copy may be behind.
+func (m *Machine) keepingUnconfirmed(found []Endpoint, list MembersListed) []Endpoint {
+	for _, l := range m.etcd.members {
+		e := l.member.endpoint
+		_, serves := l.phase.(*serving)
+		replaced := slices.ContainsFunc(found, func(other Endpoint) bool { return other.MemberID == e.MemberID || other.Node == e.Node })
+		if serves && !list.Confirmed && !replaced && e.ClusterID == list.ClusterID && !list.has(e.MemberID) {
+			found = append(found, e)
+		}
+	}
+	return found
+}
+
+func (m *Machine) setDiscoveredMembers() {
+	d, listed := m.etcd.discovery, m.etcd.listed
+	endpoints := slices.Clone(d.route.Seeds)
+	for _, e := range d.found {
+		// The seeds may have changed since it was found.
+		if !slices.ContainsFunc(d.route.Seeds, func(seed Endpoint) bool { return seed.Node == e.Node || seed.Address == e.Address }) {
+			endpoints = append(endpoints, e)
+		}
+	}
+	m.setMembers(endpoints)
+	m.etcd.listed = listed
+}
