@@ -21,15 +21,15 @@ type Pool interface {
 // Admin works on any of a pool's clusters. It is safe for concurrent use, and has
 // nothing to close.
 //
-// Keep one Admin for as long as the pool, and share it. Changes to a cluster are
-// serialised per Admin: it makes one at a time, but knows nothing of those that
+// Keep one Admin for as long as the pool, and share it. Changes to an etcd are
+// serialised per Admin, also if several keys lead to it: it makes one at a time, but knows nothing of those that
 // another Admin or another process makes. A change that has waited 10 s for its
 // turn fails with a [NotYetError]. An Admin also remembers which members are not
 // worth waiting for.
 type Admin struct {
 	turns    turns
 	pool     Pool
-	named    func(member, node string) bool
+	named    func(member, node string) bool // nil for the default
 	grace    time.Duration
 	laggards laggards
 }
@@ -39,7 +39,8 @@ type Option func(*Admin)
 
 // WithNaming replaces the rule that says whether a member's name belongs to a
 // node. The rule is used only for members that have not reported their ID on
-// any node, and a match counts only if it is the only one for both.
+// any node, and a match counts only if it is the only one for both. It is also
+// that of [Report.MemberOn] and [Admin.RemoveNode].
 //
 // By default the name must be the node's, alone or followed by "-" and eight
 // hexadecimal digits, as in RKE2 and k3s. A nil rule keeps the default.
@@ -64,7 +65,7 @@ func WithGrace(grace time.Duration) Option {
 
 // New returns an Admin. It does no I/O.
 func New(pool Pool, options ...Option) *Admin {
-	a := &Admin{pool: pool, named: namedAfter, grace: time.Second}
+	a := &Admin{pool: pool, grace: time.Second}
 	for _, option := range options {
 		option(a)
 	}

@@ -17,27 +17,28 @@ import (
 // when none is left.
 //
 // It cures nothing. etcd raises NOSPACE again at the next write unless there is
-// room (see [Admin.Defragment]), and a CORRUPT member serves its wrong data
+// room (see [Admin.RecoverSpace]), and a CORRUPT member serves its wrong data
 // again unless it has been replaced.
 //
 // The errors are those of [Admin.Remove].
 func (a *Admin) Disarm(ctx context.Context, key types.NamespacedName, alarm Alarm) error {
 	// To clientv3, no type and no member mean every alarm.
-	kind := pb.AlarmType(pb.AlarmType_value[string(alarm.Type)])
-	if kind == pb.AlarmType_NONE {
+	if pb.AlarmType_value[string(alarm.Type)] == int32(pb.AlarmType_NONE) {
 		return fmt.Errorf("cluster %s: cannot disarm an alarm of the unknown type %q: pass one of a report's Alarms", key, alarm.Type)
 	}
 	c := &attempt{admin: a, key: key, what: fmt.Sprintf("disarm the %s alarm of etcd member %x", alarm.Type, alarm.MemberID)}
-	return c.run(ctx, func(r Report) error {
-		// Not a Healthy one: a CORRUPT alarm may leave none.
-		via := slices.IndexFunc(r.Members, func(m Member) bool { return !m.Learner && m.Leader == r.Leader })
-		if via < 0 {
-			return c.again(errLeaderMoving)
-		}
-		// Sent even if the report lacks the alarm, since listing may have failed.
-		return c.send(ctx, &r.Members[via], func(ctx context.Context, client *etcdpool.EtcdClient) error {
-			_, err := client.AlarmDisarm(ctx, &clientv3.AlarmMember{MemberID: alarm.MemberID, Alarm: kind})
-			return err
-		})
+	return c.run(ctx, func(r Report) error { return c.disarm(ctx, r, alarm) })
+}
+
+func (c *attempt) disarm(ctx context.Context, r Report, alarm Alarm) error {
+	// Not a Healthy one: a CORRUPT alarm may leave none.
+	via := slices.IndexFunc(r.Members, func(m Member) bool { return !m.Learner && m.Leader == r.Leader })
+	if via < 0 {
+		return c.again(errLeaderMoving)
+	}
+	// Sent even if the report lacks the alarm, since listing may have failed.
+	return c.send(ctx, &r.Members[via], func(ctx context.Context, client *etcdpool.EtcdClient) error {
+		_, err := client.AlarmDisarm(ctx, &clientv3.AlarmMember{MemberID: alarm.MemberID, Alarm: pb.AlarmType(pb.AlarmType_value[string(alarm.Type)])})
+		return err
 	})
 }

@@ -36,6 +36,8 @@ type attempt struct {
 	admin *Admin
 	key   types.NamespacedName
 	what  string
+	// onDatabase is set if it needs the databaseTurn too.
+	onDatabase bool
 	// cluster is the ID in the first reading.
 	cluster uint64
 	// outdated is set once the latest reading is known to be worth repeating.
@@ -45,12 +47,13 @@ type attempt struct {
 // run takes the cluster's turn and calls step with fresh, linearizable reports
 // until it succeeds, or fails in a way that another reading will not cure. step
 // sends at most one request that changes anything.
-func (c *attempt) run(ctx context.Context, step func(Report) error) error {
-	release, err := c.admin.turns.take(ctx, turnKey{c.key, changeTurn}, c.what)
-	if err != nil {
-		return err
+func (c *attempt) run(ctx context.Context, step func(Report) error) (err error) {
+	kinds := []turnKind{changeTurn}
+	if c.onDatabase {
+		kinds = []turnKind{databaseTurn, changeTurn}
 	}
-	defer release()
+	turn := c.admin.newTurn(c.key, c.what, kinds...)
+	defer turn.end()
 	for reading := range maxReadings {
 		if reading > 0 && !pauseFor(ctx, firstPause<<(reading-1)) {
 			if errors.Is(ctx.Err(), context.Canceled) {
@@ -59,7 +62,7 @@ func (c *attempt) run(ctx context.Context, step func(Report) error) error {
 			break
 		}
 		c.outdated = false
-		err = c.once(ctx, step)
+		err = c.once(ctx, turn, step)
 		if err == nil || !c.outdated {
 			break
 		}
@@ -67,8 +70,8 @@ func (c *attempt) run(ctx context.Context, step func(Report) error) error {
 	return err
 }
 
-func (c *attempt) once(ctx context.Context, step func(Report) error) error {
-	r, err := c.admin.Inspect(ctx, c.key)
+func (c *attempt) once(ctx context.Context, turn *turn, step func(Report) error) error {
+	r, err := turn.inspect(ctx)
 	if err != nil {
 		return err
 	}

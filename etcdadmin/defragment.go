@@ -22,8 +22,9 @@ const defragmentFloor = 256 << 10
 type DefragmentOption func(*defragmentRule)
 
 type defragmentRule struct {
-	percent int
-	size    int64
+	percent  int
+	size     int64
+	handOver bool
 }
 
 // WithThresholds makes a member due once at least percent of its database file
@@ -33,6 +34,10 @@ type defragmentRule struct {
 func WithThresholds(percent int, size int64) DefragmentOption {
 	return func(r *defragmentRule) { r.percent, r.size = percent, size }
 }
+
+// WithHandover has a leader that is due hand over first, so that writes go on while
+// it is defragmented. A sole voter is defragmented as it is.
+func WithHandover() DefragmentOption { return func(r *defragmentRule) { r.handOver = true } }
 
 // DefragmentResult says what a call to [Admin.Defragment] did.
 type DefragmentResult struct {
@@ -57,10 +62,7 @@ type DefragmentResult struct {
 // [NotYetError].
 //
 // While there is a NOSPACE alarm the thresholds do not apply, and every voter
-// with space to gain is due. To cure the alarm, compact with
-// clientv3.WithCompactPhysical, call Defragment until no member remains, and
-// then [Admin.Disarm]. If no member is due after compacting, the data itself
-// fills the quota: delete keys or raise it.
+// with space to gain is due. [Admin.RecoverSpace] cures that alarm.
 func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, options ...DefragmentOption) (DefragmentResult, error) {
 	const change = "defragment etcd"
 	rule := defragmentRule{percent: 45, size: 100 << 20}
@@ -71,15 +73,9 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 		return DefragmentResult{}, fmt.Errorf("cluster %s: cannot %s at %d%% and %d bytes: give 0 to 100 percent and a size that is not negative", key, change, rule.percent, rule.size)
 	}
 
-	releaseFiles, err := a.turns.take(ctx, turnKey{key, databaseTurn}, change)
-	if err != nil {
-		return DefragmentResult{}, err
-	}
-	defer releaseFiles()
-
 	var result DefragmentResult
-	c := &attempt{admin: a, key: key, what: change}
-	err = c.run(ctx, func(r Report) error {
+	c := &attempt{admin: a, key: key, what: change, onDatabase: true}
+	err := c.run(ctx, func(r Report) error {
 		due, unsafe := rule.plan(r)
 		if unsafe != "" {
 			return c.unsafe(unsafe)
@@ -88,24 +84,38 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 			return nil
 		}
 		m := &due[0]
-		client, err := c.clientOf(ctx, m)
-		if err != nil {
+		// No other is due by now, so the successor will not have to hand back.
+		if next, verdict := r.NextLeader(m.ID); rule.handOver && m.ID == r.Leader && verdict.Allowed {
+			if err := c.handOver(ctx, m, next); err != nil {
+				return err
+			}
+			return c.again(errLeaderMoving)
+		}
+		if err := c.defragment(ctx, m); err != nil {
 			return err
 		}
-		_, err = client.Defragment(ctx, m.Node) // Not through send, whose limit is too short.
-		if err == nil {
-			result = DefragmentResult{Member: m, Remaining: len(due) - 1}
-			return nil
-		}
-		err = fmt.Errorf("member %s: %w", m.Name, err)
-		if answer, ok := status.FromError(err); ok && answer.Code() == codes.Unknown && !errors.Is(err, remoteerr.ErrConnection) {
-			// The member's own failure, such as a full disk. An unknown outcome
-			// would invite the caller to stall it again at once.
-			return c.failed(err)
-		}
-		return c.explain(err)
+		result = DefragmentResult{Member: m, Remaining: len(due) - 1}
+		return nil
 	})
 	return result, err
+}
+
+func (c *attempt) defragment(ctx context.Context, m *Member) error {
+	client, err := c.clientOf(ctx, m)
+	if err != nil {
+		return err
+	}
+	_, err = client.Defragment(ctx, m.Node) // Not through send, whose limit is too short.
+	if err == nil {
+		return nil
+	}
+	err = fmt.Errorf("member %s: %w", m.Name, err)
+	if answer, ok := status.FromError(err); ok && answer.Code() == codes.Unknown && !errors.Is(err, remoteerr.ErrConnection) {
+		// The member's own failure, such as a full disk. An unknown outcome
+		// would invite the caller to stall it again at once.
+		return c.failed(err)
+	}
+	return c.explain(err)
 }
 
 // plan returns the members that are due, in order, or why it is unsafe to start.
@@ -115,7 +125,7 @@ func (rule defragmentRule) plan(r Report) (due []Member, unsafe string) {
 	}
 	for _, m := range r.Members {
 		if m.Health != Healthy {
-			return nil, fmt.Sprintf("member %s is %v; wait until all are Healthy, or remove it", cmp.Or(m.Name, fmt.Sprintf("%x", m.ID)), m.Health)
+			return nil, notAllHealthy(m)
 		}
 	}
 	voters := slices.DeleteFunc(slices.Clone(r.Members), func(m Member) bool { return m.Learner })
@@ -134,14 +144,21 @@ func (rule defragmentRule) plan(r Report) (due []Member, unsafe string) {
 			due = append(due, m)
 		}
 	}
-	slices.SortStableFunc(due, func(a, b Member) int {
-		switch r.Leader {
-		case a.ID:
-			return 1
-		case b.ID:
-			return -1
-		}
-		return cmp.Compare(b.DBSize, a.DBSize)
-	})
+	slices.SortStableFunc(due, func(a, b Member) int { return cmp.Or(r.leaderLast(a, b), cmp.Compare(b.DBSize, a.DBSize)) })
 	return due, ""
+}
+
+func notAllHealthy(m Member) string {
+	return fmt.Sprintf("member %s is %v; wait until all are Healthy, or remove it", cmp.Or(m.Name, fmt.Sprintf("%x", m.ID)), m.Health)
+}
+
+func (r Report) leaderLast(a, b Member) int {
+	switch r.Leader {
+	case a.ID:
+		return 1
+	case b.ID:
+		return -1
+	default:
+		return 0
+	}
 }

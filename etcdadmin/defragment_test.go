@@ -137,6 +137,25 @@ func TestFullDatabaseIsCuredByCompactDefragmentDisarm(t *testing.T) {
 	}
 }
 
+func TestALeaderHandsOverBeforeItIsDefragmented(t *testing.T) {
+	t.Parallel()
+	for members, want := range map[int]string{1: "defragment@1", 2: "defragment@2 move@1 defragment@1"} {
+		t.Run(want, func(t *testing.T) {
+			t.Parallel()
+			r := newUpkeepRig(t, testutil.EtcdOptions{Members: members}, etcdpool.Options{})
+			testutil.NoError(t, r.Etcd.MoveLeader(t.Context(), r.Etcd.Member(0)))
+			r.fragment(t)
+			p := &tap{Pool: r.pool}
+			admin := etcdadmin.New(p)
+			for range members + 1 {
+				r.awaitHealthy(t)
+				testutil.Must(admin.Defragment(t.Context(), key, etcdadmin.WithThresholds(45, 0), etcdadmin.WithHandover()))
+			}
+			p.wantSent(t, strings.ReplaceAll(want, "@", "@"+r.ID+"-cp-"))
+		})
+	}
+}
+
 func TestDefragmentingMemberIsNotTakenForDead(t *testing.T) {
 	t.Parallel()
 	const probeTimeout = 2 * time.Second

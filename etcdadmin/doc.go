@@ -10,8 +10,11 @@
 // [Admin.Promote] apply them to a fresh one and then act. They take turns on each
 // cluster, and can be repeated after any error.
 //
-// [Admin.Defragment] and [Admin.Disarm] take the same turns, and cure a full
-// database. [Admin.Snapshot] streams a verified backup.
+// [Report.MemberOn], [Report.Unaccounted] and [Admin.RemoveNode] go by the names of
+// machines' nodes, also when those are dead.
+//
+// [Admin.Defragment], [Admin.Verify], [Admin.RecoverSpace] and [Admin.Disarm] take
+// the same turns, and look after the database. [Admin.Snapshot] streams a verified backup.
 //
 // A call that is worth repeating fails with an [UnsafeError], a [NotYetError],
 // an [OutcomeUnknownError] or a connection error. Test for the first three

@@ -51,7 +51,8 @@ func (a *Admin) Inspect(ctx context.Context, key types.NamespacedName) (Report, 
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return Report{}, ctx.Err()
 	}
-	report, listed := judge(f, a.named)
+	report, listed := judge(f, Report{Naming: a.named}.naming())
+	report.Naming = a.named
 	if !listed {
 		return report, f.whyNoList(key)
 	}

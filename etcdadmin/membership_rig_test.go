@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"testing"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -14,7 +15,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 
-// tap is a pool that records removals, handovers and defragmentations, and lets
+// tap is a pool that records removals, handovers, defragmentations and hashes, and lets
 // a test act between the reading of the state and the request.
 type tap struct {
 	*etcdpool.Pool
@@ -68,6 +69,13 @@ func (c tapped) Defragment(ctx context.Context, node string) (*clientv3.Defragme
 	return c.Maintenance.Defragment(ctx, node)
 }
 
+func (c tapped) HashKV(ctx context.Context, node string, revision int64) (*clientv3.HashKVResponse, error) {
+	if err := c.note("hash"); err != nil {
+		return nil, err
+	}
+	return c.Maintenance.HashKV(ctx, node, revision)
+}
+
 func (p *tap) wantSent(t *testing.T, want string) {
 	t.Helper()
 	if got := fmt.Sprint(p.sent); got != "["+want+"]" {
@@ -102,6 +110,13 @@ func wantA[E error](t *testing.T, err error) {
 	t.Helper()
 	if !isA[E](err) {
 		t.Fatalf("got %v, want a %T", err, *new(E))
+	}
+}
+
+func wantUnsafe(t *testing.T, err error, reason string) {
+	t.Helper()
+	if unsafe, ok := errors.AsType[*etcdadmin.UnsafeError](err); !ok || !strings.Contains(unsafe.Reason, reason) {
+		t.Fatalf("got %v, want it to be unsafe because of %q", err, reason)
 	}
 }
 

@@ -75,11 +75,13 @@ func (j *judgement) placeByName(named func(member, node string) bool) {
 }
 
 // put records that a node leads to a member. The member is on the node that
-// tells the most about it and, of equals, on the one that it is named after.
+// tells the most about it and, of equals, on the one that it is named after, or else
+// on its own address.
 func (j *judgement) put(member int, n *nodeFindings, named func(member, node string) bool) {
 	m, rival := &j.Members[member], j.on[member]
 	j.leadsTo[n] = m
-	if rival == nil || j.evidence(n) > j.evidence(rival) || j.evidence(n) == j.evidence(rival) && m.Name != "" && named(m.Name, n.name) {
+	isItsOwn := m.Name != "" && named(m.Name, n.name) || m.hasAddress(n.name) && (rival == nil || !named(m.Name, rival.name))
+	if rival == nil || j.evidence(n) > j.evidence(rival) || j.evidence(n) == j.evidence(rival) && isItsOwn {
 		j.on[member] = n
 	}
 }

@@ -56,6 +56,8 @@ type Report struct {
 	// Disagreements is sorted by kind, node and member. It is empty if the
 	// members agree with each other and with the nodes.
 	Disagreements []Disagreement
+	// Naming is the rule from [WithNaming], or nil for the default.
+	Naming func(member, node string) bool `json:"-" yaml:"-"`
 }
 
 // Member is one etcd member.
@@ -65,6 +67,8 @@ type Member struct {
 	Name string
 	// Node is one of the pool's EtcdNodes, or empty if the member is on none. If
 	// several lead to the member, it is one through which the member answered.
+	// It is empty once the node's pod is gone: to find a node's member, use
+	// [Report.MemberOn].
 	Node                 string
 	PeerURLs, ClientURLs []string
 	// Learner is false for a voter.
@@ -120,6 +124,7 @@ const (
 	// NodeWithoutMember means that no listed member is known to be on a node.
 	NodeWithoutMember DisagreementKind = "NodeWithoutMember"
 	// MemberWithoutNode means that a member that has started is on no known node.
+	// Its machine may still exist: see [Report.MemberOn] and [Report.Unaccounted].
 	MemberWithoutNode DisagreementKind = "MemberWithoutNode"
 	// MemberNeverStarted means that a member was added and has not joined.
 	MemberNeverStarted DisagreementKind = "MemberNeverStarted"

@@ -29,11 +29,14 @@ func newPool(t testing.TB, secrets *testutil.SecretStore, route etcdpool.Route) 
 // direct returns a pool whose nodes are those of members.
 func direct(t testing.TB, ca *testutil.CA, members ...*testutil.Member) *etcdpool.Pool {
 	t.Helper()
-	var route etcdpool.Direct
+	return newPool(t, testutil.NewSecretStore(testutil.TLSSecret(key, "etcd", ca.CertPEM, ca.KeyPEM)), routeTo(members...))
+}
+
+func routeTo(members ...*testutil.Member) (route etcdpool.Direct) {
 	for _, m := range members {
 		route.Endpoints = append(route.Endpoints, etcdpool.Endpoint{Address: m.Relay.Addr(), Node: m.Node})
 	}
-	return newPool(t, testutil.NewSecretStore(testutil.TLSSecret(key, "etcd", ca.CertPEM, ca.KeyPEM)), route)
+	return route
 }
 
 // summary is "node=health" for each member, the quorum and the disagreements.

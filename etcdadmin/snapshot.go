@@ -64,13 +64,9 @@ func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Wri
 	for _, option := range options {
 		option(&copier)
 	}
-	release, err := a.turns.take(ctx, turnKey{key, databaseTurn}, change)
-	if err != nil {
-		return SnapshotResult{}, err
-	}
-	defer release()
-
-	report, err := a.Inspect(ctx, key)
+	turn := a.newTurn(key, change, databaseTurn)
+	defer turn.end()
+	report, err := turn.inspect(ctx)
 	if err != nil {
 		return SnapshotResult{}, err
 	}

@@ -3,6 +3,7 @@ package etcdadmin
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
@@ -13,12 +14,11 @@ import (
 const turnWait = 10 * time.Second
 
 var (
-	errChangeBusy   = errors.New("another change to this cluster is in progress")
-	errDatabaseBusy = errors.New("a snapshot or a defragmentation of this cluster is in progress")
+	errChangeBusy   = errors.New("another change to this etcd is in progress")
+	errDatabaseBusy = errors.New("a snapshot, a defragmentation or a verification of this etcd is in progress")
 )
 
-// turnKind tells a cluster's two turns apart. A call that needs both takes the
-// databaseTurn first.
+// turnKind tells a cluster's two turns apart.
 type turnKind int
 
 const (
@@ -30,10 +30,80 @@ const (
 	databaseTurn
 )
 
-// turnKey names one turn of one cluster.
+// turnKey names one turn of either a key or an etcd, which several keys may share.
 type turnKey struct {
 	cluster types.NamespacedName
+	etcd    string
 	kind    turnKind
+}
+
+// turn is what one call holds. It must be ended.
+type turn struct {
+	admin *Admin
+	key   types.NamespacedName
+	what  string
+	kinds []turnKind
+
+	held    []turnKey
+	giveUp  time.Time
+	release func()
+}
+
+func (a *Admin) newTurn(key types.NamespacedName, what string, kinds ...turnKind) *turn {
+	return &turn{admin: a, key: key, what: what, kinds: kinds, giveUp: time.Now().Add(turnWait), release: func() {}}
+}
+
+func (t *turn) end() { t.release() }
+
+// inspect returns a report that was made while it was this call's turn. A pool
+// that has not connected yet learns only from the inspection which etcd the key
+// leads to, so that may have to be repeated.
+func (t *turn) inspect(ctx context.Context) (Report, error) {
+	for {
+		if err := t.take(ctx); err != nil {
+			return Report{}, err
+		}
+		r, err := t.admin.Inspect(ctx, t.key)
+		if err != nil || t.holds(t.needed()) {
+			return r, err
+		}
+	}
+}
+
+func (t *turn) take(ctx context.Context) error {
+	needed := t.needed()
+	if t.holds(needed) {
+		return nil
+	}
+	t.release()
+	t.held, t.release = nil, func() {}
+	release, err := t.admin.turns.take(ctx, needed, time.Until(t.giveUp))
+	switch {
+	case errors.Is(err, context.Canceled):
+		return err
+	case err != nil:
+		return &NotYetError{Name: t.key.String(), Change: t.what, Err: err}
+	}
+	t.held, t.release = needed, release
+	return nil
+}
+
+func (t *turn) holds(keys []turnKey) bool {
+	return !slices.ContainsFunc(keys, func(key turnKey) bool { return !slices.Contains(t.held, key) })
+}
+
+// needed returns the turns of the key, and of each etcd that it is known to lead to.
+func (t *turn) needed() (keys []turnKey) {
+	members := t.admin.pool.Status(t.key).Members
+	for _, kind := range t.kinds {
+		keys = append(keys, turnKey{cluster: t.key, kind: kind})
+		for _, m := range members {
+			if key := (turnKey{etcd: m.Etcd, kind: kind}); m.Etcd != "" && !slices.Contains(keys, key) {
+				keys = append(keys, key)
+			}
+		}
+	}
+	return keys
 }
 
 // turns gives each turn to one call at a time. The zero value is ready.
@@ -42,41 +112,56 @@ type turns struct {
 	taken map[turnKey]chan struct{} // closed on release
 }
 
-// take waits for a turn, for at most turnWait. The caller must call release.
-func (t *turns) take(ctx context.Context, key turnKey, change string) (release func(), err error) {
-	limit := time.After(turnWait)
-	for {
-		t.mu.Lock()
-		released, busy := t.taken[key]
-		if !busy {
-			if t.taken == nil {
-				t.taken = map[turnKey]chan struct{}{}
-			}
-			released = make(chan struct{})
-			t.taken[key] = released
-		}
-		t.mu.Unlock()
-		if !busy {
-			return func() {
-				t.mu.Lock()
-				defer t.mu.Unlock()
-				delete(t.taken, key)
-				close(released)
-			}, nil
+// take waits until it can have all of several turns, and holds none meanwhile.
+// The caller must call release. The error says what is in the way.
+func (t *turns) take(ctx context.Context, keys []turnKey, patience time.Duration) (release func(), err error) {
+	for limit := time.After(patience); ; {
+		busy, released := t.tryTake(keys)
+		if busy == nil {
+			return func() { t.giveBack(keys, released) }, nil
 		}
 		select {
 		case <-released:
 			continue
 		case <-ctx.Done():
-			if errors.Is(ctx.Err(), context.Canceled) {
-				return nil, ctx.Err()
-			}
 		case <-limit:
 		}
-		cause := errChangeBusy
-		if key.kind == databaseTurn {
-			cause = errDatabaseBusy
+		switch {
+		case errors.Is(ctx.Err(), context.Canceled):
+			return nil, ctx.Err()
+		case busy.kind == databaseTurn:
+			return nil, errDatabaseBusy
+		default:
+			return nil, errChangeBusy
 		}
-		return nil, &NotYetError{Name: key.cluster.String(), Change: change, Err: cause}
 	}
+}
+
+// tryTake returns a turn that is taken and its channel, or else nil and the
+// channel of the turns that it has taken.
+func (t *turns) tryTake(keys []turnKey) (busy *turnKey, released chan struct{}) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, key := range keys {
+		if t.taken[key] != nil {
+			return &key, t.taken[key]
+		}
+	}
+	if t.taken == nil {
+		t.taken = map[turnKey]chan struct{}{}
+	}
+	released = make(chan struct{})
+	for _, key := range keys {
+		t.taken[key] = released
+	}
+	return nil, released
+}
+
+func (t *turns) giveBack(keys []turnKey, released chan struct{}) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, key := range keys {
+		delete(t.taken, key)
+	}
+	close(released)
 }

@@ -10,22 +10,25 @@ import (
 
 func TestOnlyTheSameTurnOfTheSameClusterIsBusy(t *testing.T) {
 	a, b := types.NamespacedName{Namespace: "ns", Name: "a"}, types.NamespacedName{Namespace: "ns", Name: "b"}
-	keys := []turnKey{{a, changeTurn}, {a, databaseTurn}, {b, changeTurn}}
+	keys := []turnKey{{cluster: a}, {cluster: a, kind: databaseTurn}, {cluster: b}, {etcd: "shared"}}
 	causes := map[turnKind]error{changeTurn: errChangeBusy, databaseTurn: errDatabaseBusy}
+	free := turnKey{etcd: "free"}
 	synctest.Test(t, func(t *testing.T) {
 		var all turns
 		for _, key := range keys {
-			release, err := all.take(t.Context(), key, "act")
+			release, err := all.take(t.Context(), []turnKey{key}, turnWait)
 			if err != nil {
 				t.Fatalf("%v is free, and got %v", key, err)
 			}
 			defer release()
 		}
 		for _, key := range keys {
-			_, err := all.take(t.Context(), key, "act")
-			if busy, ok := errors.AsType[*NotYetError](err); !ok || busy.Name != key.cluster.String() || !errors.Is(err, causes[key.kind]) {
+			if _, err := all.take(t.Context(), []turnKey{free, key}, turnWait); !errors.Is(err, causes[key.kind]) {
 				t.Errorf("%v is taken, and got %v", key, err)
 			}
+		}
+		if _, err := all.take(t.Context(), []turnKey{free}, turnWait); err != nil {
+			t.Errorf("those who waited have kept a turn: %v", err)
 		}
 	})
 }

@@ -397,6 +397,13 @@ func adminCalls() (calls []methodCall) {
 	add("AddLearner", func(ctx context.Context, a *etcdadmin.Admin, r *hangRig) error {
 		return errOf(a.AddLearner(ctx, r.Key, r.node.Member.PeerURL()))
 	})
+	add("RemoveNode", func(ctx context.Context, a *etcdadmin.Admin, r *hangRig) error {
+		return a.RemoveNode(ctx, r.Key, "gone")
+	})
+	add("Verify", func(ctx context.Context, a *etcdadmin.Admin, r *hangRig) error { return errOf(a.Verify(ctx, r.Key)) })
+	add("RecoverSpace", func(ctx context.Context, a *etcdadmin.Admin, r *hangRig) error {
+		return errOf(a.RecoverSpace(ctx, r.Key))
+	})
 	add("Disarm", func(ctx context.Context, a *etcdadmin.Admin, r *hangRig) error {
 		return a.Disarm(ctx, r.Key, etcdadmin.Alarm{MemberID: 1, Type: etcdadmin.AlarmNoSpace})
 	})

@@ -1,0 +1,178 @@
+package etcdadmin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/lengthy"
+)
+
+// spaceMargin is the percentage of the quota that must be free before NOSPACE is
+// disarmed. With less, the next few writes would raise it again.
+const spaceMargin = 10
+
+// SpaceOption tells [Admin.RecoverSpace] what only the caller knows.
+type SpaceOption func(*spaceRule)
+
+type spaceRule struct {
+	quota   int64
+	compact bool
+	keep    int64
+}
+
+// WithQuota gives the members' --quota-backend-bytes, which is 2 GiB by default.
+// It is used for a member that does not report its own, as none does before etcd 3.6.
+func WithQuota(bytes int64) SpaceOption { return func(r *spaceRule) { r.quota = bytes } }
+
+// WithCompaction allows the history to be discarded, but for the latest keep
+// revisions. That cannot be undone, and makes watchers that are further behind
+// list again.
+func WithCompaction(keep int64) SpaceOption {
+	return func(r *spaceRule) { r.compact, r.keep = true, keep }
+}
+
+// SpaceResult says what a call to [Admin.RecoverSpace] did.
+type SpaceResult struct {
+	// Done is set if no NOSPACE alarm is left. Call again until it is.
+	Done bool
+	// Step says what was done, for a log or a status. It is empty if nothing was.
+	Step string
+}
+
+// RecoverSpace takes one step out of a NOSPACE alarm: it compacts, defragments one
+// member, or disarms. It keeps no state, so call it on each pass of a reconciler
+// until it is done. Without such an alarm it does nothing.
+//
+// It compacts only with [WithCompaction], and only once defragmenting has not been enough.
+// It disarms only when every member's file, learners' too, is at least 10% under
+// its quota. If it can get no further, or a quota is not known (see [WithQuota]),
+// the error is an [UnsafeError] that says what to do. The other conditions, time
+// limits and errors are those of [Admin.Defragment].
+func (a *Admin) RecoverSpace(ctx context.Context, key types.NamespacedName, options ...SpaceOption) (SpaceResult, error) {
+	c := &attempt{admin: a, key: key, what: "recover etcd from NOSPACE", onDatabase: true}
+	var rule spaceRule
+	for _, option := range options {
+		option(&rule)
+	}
+	if rule.quota < 0 || rule.keep < 0 {
+		return SpaceResult{}, c.failed(errors.New("neither the quota nor the revisions to keep can be negative"))
+	}
+
+	var result SpaceResult
+	err := c.run(ctx, func(r Report) (err error) {
+		result, err = c.takeStep(ctx, r, rule)
+		return err
+	})
+	if err != nil {
+		return SpaceResult{}, err
+	}
+	return result, nil
+}
+
+func (c *attempt) takeStep(ctx context.Context, r Report, rule spaceRule) (SpaceResult, error) {
+	plan := rule.plan(r)
+	if plan.compact {
+		revision, err := c.compact(ctx, r.memberWithID(r.Leader), rule.keep)
+		if revision != 0 || err != nil {
+			return SpaceResult{Step: fmt.Sprintf("compacted up to revision %d", revision)}, err
+		}
+	}
+	switch {
+	case plan.defragment != nil:
+		return SpaceResult{Step: "defragmented member " + plan.defragment.Name}, c.defragment(ctx, plan.defragment)
+	case plan.stuck != "":
+		return SpaceResult{}, c.unsafe(plan.stuck)
+	case len(plan.disarm) == 0:
+		return SpaceResult{Done: true}, nil
+	}
+	for _, alarm := range plan.disarm {
+		if err := c.disarm(ctx, r, alarm); err != nil {
+			return SpaceResult{}, err
+		}
+	}
+	return SpaceResult{Done: true, Step: "disarmed NOSPACE"}, nil
+}
+
+// spacePlan is the next step. The first of its parts that finds work to do is taken.
+type spacePlan struct {
+	defragment *Member
+	compact    bool
+	stuck      string
+	disarm     []Alarm
+}
+
+func (rule spaceRule) plan(r Report) (plan spacePlan) {
+	alarms := slices.DeleteFunc(slices.Clone(r.Alarms), func(a Alarm) bool { return a.Type != AlarmNoSpace })
+	// A Healthy voter has listed any alarm that it knows of.
+	if len(alarms) == 0 && slices.ContainsFunc(r.Members, func(m Member) bool { return !m.Learner && m.Health == Healthy }) {
+		return plan
+	}
+	due, unsafe := defragmentRule{}.plan(r)
+	if unsafe != "" {
+		return spacePlan{stuck: unsafe}
+	}
+	if unknown := r.filter(func(m Member) bool { return m.DBSizeQuota == 0 }); len(unknown) > 0 && rule.quota == 0 {
+		return spacePlan{stuck: fmt.Sprintf("member %s does not report its quota, as before etcd 3.6: pass WithQuota", unknown[0].Name)}
+	}
+	tooLarge := r.filter(func(m Member) bool { return !rule.fits(m, m.DBSize) })
+	if len(tooLarge) == 0 {
+		return spacePlan{disarm: alarms}
+	}
+
+	if i := slices.IndexFunc(due, func(m Member) bool { return !rule.fits(m, m.DBSize) }); i >= 0 {
+		plan.defragment = &due[i]
+	}
+	voters := slices.DeleteFunc(slices.Clone(tooLarge), func(m Member) bool { return m.Learner })
+	plan.compact = rule.compact && len(voters) > 0 && plan.defragment == nil
+	switch {
+	case plan.defragment != nil:
+	case len(voters) == 0:
+		plan.stuck = fmt.Sprintf("the file of learner %s is too large, and etcd does not let it be defragmented: promote or remove it", tooLarge[0].Name)
+	case !rule.compact:
+		plan.stuck = "defragmenting frees too little: allow the history to be discarded with WithCompaction, delete keys, or raise the quota"
+	default:
+		plan.stuck = "the data itself fills the quota: delete keys, keep fewer revisions, or raise it"
+	}
+	return plan
+}
+
+// fits reports whether a size leaves the margin free. A negative quota is no limit.
+func (rule spaceRule) fits(m Member, size int64) bool {
+	quota := cmp.Or(m.DBSizeQuota, rule.quota)
+	return quota < 0 || size <= quota-quota/100*spaceMargin
+}
+
+// compact returns the revision that it has compacted up to, or 0 if that was done already.
+func (c *attempt) compact(ctx context.Context, leader *Member, keep int64) (int64, error) {
+	if leader == nil {
+		return 0, c.again(errLeaderMoving)
+	}
+	client, err := c.clientOf(ctx, leader)
+	if err != nil {
+		return 0, err
+	}
+	status, err := client.Status(ctx, leader.Node)
+	if err != nil {
+		return 0, c.failed(err)
+	}
+	revision := status.Header.GetRevision() - keep
+	if revision <= 1 {
+		return 0, nil
+	}
+	// A physical compaction returns when the pages are free, so the next report shows them.
+	_, err = client.Compact(lengthy.Mark(clientv3.WithRequireLeader(ctx)), revision, clientv3.WithCompactPhysical())
+	switch {
+	case errors.Is(err, rpctypes.ErrCompacted):
+		return 0, nil
+	case err != nil:
+		return 0, c.explain(err)
+	}
+	return revision, nil
+}
