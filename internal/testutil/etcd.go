@@ -72,7 +72,7 @@ func NewEtcd(ctx context.Context, opts EtcdOptions) (*Etcd, error) {
 }
 
 func (e *Etcd) create(ctx context.Context) (err error) {
-	if e.dir, err = os.MkdirTemp("", "etcdpool-etcd-"); err != nil {
+	if e.dir, err = os.MkdirTemp(dataParent(), "etcdpool-etcd-"); err != nil {
 		return err
 	}
 	if e.ca == nil {
