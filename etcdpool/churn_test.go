@@ -21,7 +21,6 @@ func (b *bubble) churn(every time.Duration) {
 }
 
 func TestChurnPreventsNoConnection(t *testing.T) {
-	t.Parallel()
 	for name, before := range map[string]func(*bubble){
 		"the first": func(*bubble) {},
 		"the one after a revocation": func(b *bubble) {
@@ -44,7 +43,6 @@ func TestChurnPreventsNoConnection(t *testing.T) {
 }
 
 func TestChurnHidesNoOutage(t *testing.T) {
-	t.Parallel()
 	for _, every := range []time.Duration{100 * time.Millisecond, 3 * time.Second, 8 * time.Second} {
 		t.Run(every.String(), func(t *testing.T) {
 			t.Parallel()

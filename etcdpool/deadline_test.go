@@ -73,7 +73,6 @@ var unbounded = []string{
 }
 
 func TestACallWithNoDeadlineEndsByItselfAtEveryStage(t *testing.T) {
-	t.Parallel()
 	shared := testutil.NewTestCluster(t, members(1))
 	var stages sync.WaitGroup
 	defer stages.Wait()

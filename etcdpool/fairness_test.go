@@ -98,7 +98,6 @@ var crowds = map[string]func(*bubble){
 }
 
 func TestACrowdDoesNotDelayAHealthyCluster(t *testing.T) {
-	t.Parallel()
 	for name, arrive := range crowds {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -130,7 +129,6 @@ func TestACrowdDoesNotDelayAHealthyCluster(t *testing.T) {
 }
 
 func TestAClusterThatHasWorkedIsNotStuckBehindNewOnesThatCallersWaitFor(t *testing.T) {
-	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		b := newBubble(t, crowded)
 		b.connect(clusterWithUID("one"))
@@ -147,7 +145,6 @@ func TestAClusterThatHasWorkedIsNotStuckBehindNewOnesThatCallersWaitFor(t *testi
 }
 
 func TestACallerGetsARestlessClusterAheadOfThoseThatWentSilent(t *testing.T) {
-	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		b := newBubble(t, crowded)
 		b.connect(clusterWithUID("one"))
@@ -164,7 +161,6 @@ func TestACallerGetsARestlessClusterAheadOfThoseThatWentSilent(t *testing.T) {
 }
 
 func TestAClusterThatACallerWaitsForGoesFirst(t *testing.T) {
-	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		registry := prometheus.NewPedanticRegistry()
 		b := newBubble(t, crowded, func(o *etcdpool.Options) { o.Metrics = registry })
@@ -189,7 +185,6 @@ func TestAClusterThatACallerWaitsForGoesFirst(t *testing.T) {
 }
 
 func TestTheManagementClusterGetsNoStampede(t *testing.T) {
-	t.Parallel()
 	for name, tc := range map[string]struct {
 		readTakes time.Duration
 		// atMost is for 15 s: two slots for 1.5 s each, for both kinds of work; or

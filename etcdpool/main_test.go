@@ -32,7 +32,8 @@ func TestMain(m *testing.M) {
 	testutil.Main(m)
 }
 
-// short is the timeout of tests that wait for one to pass.
+// short is the timeout of tests that wait for one to pass. Their healthy calls must
+// beat it, so a test that keeps the CPUs busy, as a crowd does, is not parallel.
 const short = 2 * time.Second
 
 // fixture is a pool and one cluster. No Secret is watched: publish stands in

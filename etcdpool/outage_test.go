@@ -253,7 +253,6 @@ func TestAnAPIMutationIsSentAtMostOnce(t *testing.T) {
 }
 
 func TestTimeoutsInARowOpenTheBreaker(t *testing.T) {
-	t.Parallel()
 	f := newFixture(t, members(0), noTrials, func(o *etcdpool.Options) { o.APITimeout, o.ProbeTimeout = 200*time.Millisecond, time.Hour })
 	live := f.live()
 	testutil.NoError(t, readAPI(t.Context(), live))

@@ -39,7 +39,6 @@ func (b *bubble) callWithin(deadline time.Duration) error {
 }
 
 func TestOverloadIsShedAtOnceAndTheLimitIsServed(t *testing.T) {
-	t.Parallel()
 	for name, tc := range map[string]struct{ deadline, latency time.Duration }{
 		"no deadline":                      {0, 50 * time.Millisecond},
 		"a deadline":                       {time.Second, 50 * time.Millisecond},
@@ -92,7 +91,6 @@ func TestOverloadIsShedAtOnceAndTheLimitIsServed(t *testing.T) {
 }
 
 func TestMaxQueueWaitDecidesHowMuchOfABurstIsServed(t *testing.T) {
-	t.Parallel()
 	const burst = 800
 	for name, tc := range map[string]struct {
 		limit, deadline time.Duration
@@ -131,7 +129,6 @@ func TestMaxQueueWaitDecidesHowMuchOfABurstIsServed(t *testing.T) {
 }
 
 func TestSlowCallsOfThePastShedNoBurst(t *testing.T) {
-	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		b := newBubble(t, rateLimited)
 		b.connect(forCallers(distant(4 * time.Second)))
@@ -153,7 +150,6 @@ func TestSlowCallsOfThePastShedNoBurst(t *testing.T) {
 }
 
 func TestAQueueEmptiesAtOnceWhenWaitingIsNoUse(t *testing.T) {
-	t.Parallel()
 	for name, tc := range map[string]struct {
 		happen func(*bubble, context.CancelFunc)
 		is     error
@@ -195,7 +191,6 @@ func TestAQueueEmptiesAtOnceWhenWaitingIsNoUse(t *testing.T) {
 }
 
 func TestThePoolsOwnRequestsGoAheadOfAFullQueue(t *testing.T) {
-	t.Parallel()
 	registry := prometheus.NewPedanticRegistry()
 	f := newCacheFixture(t, members(1), func(o *etcdpool.Options) { o.QPS, o.Burst, o.MaxQueueWait, o.Metrics = 4, 1, -1, registry })
 	clientset := testutil.Must(f.pool.Clientset(t.Context(), f.Key))

@@ -92,7 +92,6 @@ func TestABacklogOnASlowLinkDoesNotPassForCurrent(t *testing.T) {
 }
 
 func TestWatchesPastTheStreamLimitTakeFewSockets(t *testing.T) {
-	t.Parallel()
 	const watches, streamLimit = 400, 100
 	f := newFixture(t, members(0), func(o *etcdpool.Options) { o.APITimeout = time.Minute })
 	limits := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().LimitRanges(f.ID)

@@ -20,7 +20,6 @@ func (f *fixture) pod(i int) types.NamespacedName {
 }
 
 func TestTunnelsLastAndAreRedialled(t *testing.T) {
-	t.Parallel()
 	cluster := members(2)
 	cluster.APIServer = testutil.NewTestAPIServer(t, testutil.APIServerOptions{})
 	f := newFixture(t, cluster, impatient, func(o *etcdpool.Options) { o.Profile = etcdpool.Kubeadm() })
@@ -42,7 +41,9 @@ func TestTunnelsLastAndAreRedialled(t *testing.T) {
 	f.awaitMemberState(0, etcdpool.StateConnected)
 	f.awaitMemberState(1, etcdpool.StateConnected)
 	read()
-	wantEqual(t, "tunnels", served(0)+served(1), 4)
+	// A server that has just started may be slow, and then attempts run side by side.
+	wantEqual(t, "both were redialled", served(0) > 1 && served(1) > 1, true)
+	testutil.EventuallyEqual(t, "open tunnels", func() int { return f.Node(0).Kubelet.Tunnels().Open + f.Node(1).Kubelet.Tunnels().Open }, 2)
 }
 
 func TestOnlyTheDialerOrProxyKnowsTheWay(t *testing.T) {
