@@ -26,7 +26,7 @@ type stack struct {
 // The cases take turns on one control plane, which is mended after each.
 func TestOnAStackedControlPlane(t *testing.T) {
 	t.Parallel()
-	plane := testutil.NewTestControlPlane(t, 3)
+	plane := testutil.NewTestControlPlane(t, testutil.EtcdOptions{Members: 3, NodePrefix: "stacked"})
 	for _, tc := range []struct {
 		name string
 		run  func(*testing.T, stack)

@@ -160,7 +160,7 @@ func (s *APIServer) configure(opts APIServerOptions) error {
 		"--service-account-key-file=" + accountKey,
 		"--service-account-signing-key-file=" + accountKey,
 		"--etcd-servers=" + strings.Join(stores, ","),
-		"--etcd-cafile=" + f.write("etcd-ca.crt", s.Store.CA().CertPEM),
+		"--etcd-cafile=" + f.write("etcd-ca.crt", Bundle(s.Store.CA(), s.Store.privateCA)),
 		"--etcd-certfile=" + etcdCert,
 		"--etcd-keyfile=" + etcdKey,
 		"--etcd-compaction-interval=0",

@@ -12,6 +12,7 @@ import (
 // accepts a connection and closes it at once.
 type Balancer struct {
 	*Relay
+	closed context.Context
 	stop   context.CancelFunc
 	checks sync.WaitGroup
 
@@ -28,7 +29,8 @@ func NewBalancer(backends ...string) (*Balancer, error) {
 	if err != nil {
 		return nil, err
 	}
-	b := &Balancer{Relay: relay, stop: func() {}, backends: backends, unready: map[string]bool{}}
+	b := &Balancer{Relay: relay, backends: backends, unready: map[string]bool{}}
+	b.closed, b.stop = context.WithCancel(context.Background())
 	b.set(func() { relay.target = b.choose })
 	return b, nil
 }
@@ -61,18 +63,15 @@ func (b *Balancer) Ready() (n int) {
 	return n
 }
 
-// checkReadiness asks each server's /readyz until the balancer is closed.
-func (b *Balancer) checkReadiness(servers []*APIServer) {
-	ctx, stop := context.WithCancel(context.Background())
-	b.stop = stop
-	for _, s := range servers {
-		b.checks.Go(func() {
-			for sleep(ctx, 500*time.Millisecond) {
-				err := s.Client.RESTClient().Get().AbsPath("/readyz").Timeout(5 * time.Second).MaxRetries(0).Do(ctx).Error()
-				b.set(func() { b.unready[s.Addr()] = err != nil })
-			}
-		})
-	}
+// add makes a ready server a backend, and asks its /readyz until the balancer is closed.
+func (b *Balancer) add(s *APIServer) {
+	b.set(func() { b.backends = append(b.backends, s.Addr()) })
+	b.checks.Go(func() {
+		for sleep(b.closed, 500*time.Millisecond) {
+			err := s.Client.RESTClient().Get().AbsPath("/readyz").Timeout(5 * time.Second).MaxRetries(0).Do(b.closed).Error()
+			b.set(func() { b.unready[s.Addr()] = err != nil })
+		}
+	})
 }
 
 // Close stops the checks and cuts all connections. It may be called again.

@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 )
 
 // ClusterLabel is on a cluster's Nodes and pods, with [Cluster.ID] as its value.
@@ -116,6 +117,22 @@ func (c *Cluster) create(ctx context.Context, opts ClusterOptions) (err error) {
 		}
 	}
 	return nil
+}
+
+// core acts as an administrator. On a Plane it outlasts any one server.
+func (c *Cluster) core() typedcorev1.CoreV1Interface {
+	if c.plane != nil {
+		return c.plane.client.CoreV1()
+	}
+	return c.API.Client.CoreV1()
+}
+
+// serves reports whether any API server is running, or on its way.
+func (c *Cluster) serves() bool {
+	if c.plane != nil {
+		return c.plane.serves()
+	}
+	return c.API.process.Load() != nil
 }
 
 // Selector returns the label selector of this cluster's etcd pods alone.

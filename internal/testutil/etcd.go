@@ -39,6 +39,10 @@ type EtcdOptions struct {
 	// SkipReconfigCheck turns off etcd's own guard on membership changes, and with
 	// it the wait until peers have been connected for five seconds.
 	SkipReconfigCheck bool
+
+	// endorsed has the private CA endorse whichever CA signs a serving certificate.
+	// API servers that are stored here then need no restart when that CA changes.
+	endorsed bool
 }
 
 // An Etcd is a cluster of embedded members with mutual TLS. Peers and the admin
@@ -147,6 +151,13 @@ func (e *Etcd) CA() *CA {
 	return e.ca
 }
 
+// SetCA replaces the authority, for members that are prepared from now on.
+func (e *Etcd) SetCA(ca *CA) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.ca = ca
+}
+
 // Members returns the members, running or not, oldest first.
 func (e *Etcd) Members() []*Member {
 	e.mu.Lock()
@@ -217,6 +228,11 @@ func (e *Etcd) Prepare() (*Member, error) {
 	e.created++
 	node := fmt.Sprintf("%s-%d", e.opts.NodePrefix, e.created)
 	e.mu.Unlock()
+	return e.PrepareOn(node)
+}
+
+// PrepareOn is Prepare with a name for the node.
+func (e *Etcd) PrepareOn(node string) (*Member, error) {
 	m, err := newMember(e, node)
 	if err != nil {
 		return nil, fmt.Errorf("prepare etcd member %s: %w", node, err)

@@ -166,29 +166,25 @@ func (m *Member) Start(ctx context.Context) error {
 	if err := m.launch(peers, true); err != nil {
 		return err
 	}
-	if !m.quorumRuns() {
+	if server := m.server(); server != nil && !m.etcd.quorumRuns(server) {
 		return nil
 	}
 	return m.AwaitReady(ctx)
 }
 
-func (m *Member) quorumRuns() bool {
-	server := m.server()
-	if server == nil {
-		return true // so that AwaitReady reports the stop
+// Launch starts a prepared member with the caller's --initial-cluster, and does
+// not wait until it serves. Its PeerURL must have been added.
+func (m *Member) Launch(ctx context.Context, initialCluster string) error {
+	if !m.listed() {
+		return fmt.Errorf("no running member lists %s: add the member first", m.PeerURL())
 	}
-	voters, running := 0, 0
-	for _, listed := range server.Cluster().Members() {
-		if listed.IsLearner {
-			continue
-		}
-		voters++
-		if slices.ContainsFunc(m.etcd.Members(), func(other *Member) bool { return other.ID() == uint64(listed.ID) && other.Running() }) {
-			running++
-		}
+	if err := poll(ctx, func(context.Context) error {
+		_, err := m.peersToJoin()
+		return err
+	}); err != nil {
+		return err
 	}
-	// A member that is joining learns of the voters only from the log.
-	return voters == 0 || running > voters/2
+	return m.launch(initialCluster, true)
 }
 
 // AwaitReady waits until a started member serves clients.
@@ -277,6 +273,12 @@ func (m *Member) config() (*embed.Config, error) {
 	serving, trusted := m.serving, m.trusted
 	m.mu.Unlock()
 	f := files{dir: m.dir}
+	if e.opts.endorsed {
+		var err error
+		if serving, err = e.privateCA.endorse(serving); err != nil {
+			return nil, err
+		}
+	}
 	tlsInfo := func(name string, issuer *CA, names []string, trusted []byte) transport.TLSInfo {
 		cert, key := f.issue(name, issuer, CertOptions{CommonName: m.Node, Names: names, Usage: PeerUsage})
 		return transport.TLSInfo{CertFile: cert, KeyFile: key, TrustedCAFile: f.write(name+"-ca.crt", trusted), ClientCertAuth: true}

@@ -30,29 +30,59 @@ type Node struct {
 // AddNode gives a member, usually one from [Etcd.Prepare], its Node, kubelet and
 // pod. It neither starts the member nor tells etcd of it.
 func (c *Cluster) AddNode(ctx context.Context, m *Member) (*Node, error) {
+	n, err := c.NewNode(m)
+	if err != nil {
+		return nil, err
+	}
+	if err := n.Register(ctx); err != nil {
+		n.forget() // The name may be another's.
+		return nil, err
+	}
+	return n, n.CreateEtcdPod(ctx)
+}
+
+// NewNode gives a member a kubelet, and tells the API server nothing.
+func (c *Cluster) NewNode(m *Member) (*Node, error) {
 	kubelet, err := NewKubelet()
 	if err != nil {
 		return nil, err
 	}
 	n := &Node{Name: m.Node, Pod: "etcd-" + m.Node, Member: m, Kubelet: kubelet, cluster: c}
-	if _, err := c.API.Client.CoreV1().Nodes().Create(ctx, &corev1.Node{
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.nodes = append(c.nodes, n)
+	return n, nil
+}
+
+// Register creates the Node object.
+func (n *Node) Register(ctx context.Context) error {
+	if _, err := n.cluster.core().Nodes().Create(ctx, &corev1.Node{
 		ObjectMeta: metav1.ObjectMeta{Name: n.Name, Labels: map[string]string{
-			ClusterLabel:                            c.ID,
+			ClusterLabel:                            n.cluster.ID,
 			"node-role.kubernetes.io/control-plane": "",
 		}},
 		Status: corev1.NodeStatus{
 			Addresses:       []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: loopback}},
-			DaemonEndpoints: corev1.NodeDaemonEndpoints{KubeletEndpoint: corev1.DaemonEndpoint{Port: kubelet.Port()}},
+			DaemonEndpoints: corev1.NodeDaemonEndpoints{KubeletEndpoint: corev1.DaemonEndpoint{Port: n.Kubelet.Port()}},
 			Conditions:      []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}},
 		},
 	}, metav1.CreateOptions{}); err != nil {
-		kubelet.Close()
-		return nil, fmt.Errorf("create Node %s: %w", n.Name, err)
+		return fmt.Errorf("create Node %s: %w", n.Name, err)
 	}
+	return nil
+}
+
+// CreateEtcdPod creates the member's pod, with kubeadm's name and labels.
+func (n *Node) CreateEtcdPod(ctx context.Context) error {
+	return n.CreatePod(ctx, n.Pod, map[string]string{"component": "etcd", "tier": "control-plane"})
+}
+
+func (n *Node) forget() {
+	c := n.cluster
 	c.mu.Lock()
-	c.nodes = append(c.nodes, n)
+	c.nodes = slices.DeleteFunc(c.nodes, func(other *Node) bool { return other == n })
 	c.mu.Unlock()
-	return n, n.CreatePod(ctx, n.Pod, map[string]string{"component": "etcd", "tier": "control-plane"})
+	n.Kubelet.Close()
 }
 
 // RemoveNode deletes a Node and its pods, and discards its member. It leaves
@@ -91,14 +121,11 @@ func (c *Cluster) RemoveMember(ctx context.Context, n *Node) error {
 }
 
 func (c *Cluster) dropNode(ctx context.Context, n *Node) error {
-	c.mu.Lock()
-	c.nodes = slices.DeleteFunc(c.nodes, func(other *Node) bool { return other == n })
-	c.mu.Unlock()
-	defer n.Kubelet.Close()
-	if c.API.process.Load() == nil {
+	defer n.forget()
+	if !c.serves() {
 		return nil
 	}
-	core := c.API.Client.CoreV1()
+	core := c.core()
 	if err := errors.Join(
 		core.Pods(metav1.NamespaceSystem).DeleteCollection(ctx, *metav1.NewDeleteOptions(0),
 			metav1.ListOptions{LabelSelector: c.NodeSelector(), FieldSelector: "spec.nodeName=" + n.Name}),
@@ -115,7 +142,7 @@ func (n *Node) CreatePod(ctx context.Context, name string, labels map[string]str
 	n.Kubelet.Route(name, EtcdPort, n.Member.Relay.Addr())
 	all := map[string]string{ClusterLabel: n.cluster.ID}
 	maps.Copy(all, labels)
-	pods := n.cluster.API.Client.CoreV1().Pods(metav1.NamespaceSystem)
+	pods := n.cluster.core().Pods(metav1.NamespaceSystem)
 	pod, err := pods.Create(ctx, &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Name: name, Labels: all},
 		Spec: corev1.PodSpec{
@@ -137,5 +164,5 @@ func (n *Node) CreatePod(ctx context.Context, name string, labels map[string]str
 
 // DeletePod deletes a pod in kube-system at once. Tunnels to it stay open.
 func (n *Node) DeletePod(ctx context.Context, name string) error {
-	return n.cluster.API.Client.CoreV1().Pods(metav1.NamespaceSystem).Delete(ctx, name, *metav1.NewDeleteOptions(0))
+	return n.cluster.core().Pods(metav1.NamespaceSystem).Delete(ctx, name, *metav1.NewDeleteOptions(0))
 }

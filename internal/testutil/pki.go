@@ -84,6 +84,18 @@ func newCA(parent *CA, opts CertOptions) (*CA, error) {
 	return &CA{KeyPair: *pair, intermediate: parent != nil}, nil
 }
 
+// endorse returns an authority with other's name and key, whose certificates are
+// accepted by those who trust ca as well as by those who trust other.
+func (ca *CA) endorse(other *CA) (*CA, error) {
+	der, err := x509.CreateCertificate(rand.Reader, other.Cert, ca.Cert, other.Key.Public(), ca.Key)
+	if err != nil {
+		return nil, fmt.Errorf("cross-sign %q: %w", other.Cert.Subject.CommonName, err)
+	}
+	endorsed := &CA{KeyPair: other.KeyPair, intermediate: true}
+	endorsed.CertPEM = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
+	return endorsed, nil
+}
+
 // Issue signs a certificate for a new key.
 func (ca *CA) Issue(opts CertOptions) (*KeyPair, error) {
 	template := &x509.Certificate{KeyUsage: x509.KeyUsageDigitalSignature}

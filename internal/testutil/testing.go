@@ -78,9 +78,9 @@ func NewTestAPIServer(t testing.TB, opts APIServerOptions) *APIServer {
 }
 
 // NewTestControlPlane starts a stacked control plane that ends with the test.
-func NewTestControlPlane(t testing.TB, nodes int) *ControlPlane {
+func NewTestControlPlane(t testing.TB, opts EtcdOptions) *ControlPlane {
 	t.Helper()
-	p, err := NewControlPlane(t.Context(), nodes)
+	p, err := NewControlPlane(t.Context(), opts)
 	return closeWith(t, p, err)
 }
 
