@@ -2,16 +2,19 @@ package docs
 
 import (
 	"context"
+	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/metrics/server"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+	"github.com/goetcdpool/go-etcdpool/pooltest"
 )
 
 // These are the manual's fragments of code, with what they need to compile.
@@ -53,4 +56,25 @@ var _ = func() etcdpool.Route {
 		{Node: "cp-2", Address: "10.0.0.12:2379"},
 	}}}
 	return route
+}
+
+var _ = func(ctx context.Context, c *pooltest.Cluster, admin *etcdadmin.Admin, check func(error)) {
+	err := c.CreateMachine(ctx, "cp-4")
+	check(err)
+	id, err := admin.AddLearner(ctx, c.Key, c.Machines()[3].PeerURL)
+	check(err)
+	report, err := admin.Inspect(ctx, c.Key)
+	check(err)
+	initialCluster, err := report.InitialCluster(id, "cp-4")
+	check(err)
+	check(c.StartMachine(ctx, "cp-4", initialCluster))
+}
+
+var _ = func(t *testing.T) (ctrl.Manager, error) {
+	management := pooltest.NewManagement(t, "config/crd/*.yaml")
+	c := pooltest.New(t, pooltest.Options{Stacked: true})
+	c.Publish(management)
+
+	mgr, err := ctrl.NewManager(management, ctrl.Options{Metrics: server.Options{BindAddress: "0"}})
+	return mgr, err
 }

@@ -2,8 +2,6 @@ package pooltest
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -19,20 +17,21 @@ import (
 // it waits until they have a leader.
 func (c *Cluster) StopMember(node string) {
 	c.t.Helper()
+	defer c.beginSwitch()()
 	c.noteRemovals()
-	c.member(node).Stop()
-	if c.quorate() {
-		c.Leader()
-	}
+	c.mustFind(node).member.Stop()
+	c.awaitElection()
 }
 
-// LoseQuorum stops just enough members, from the last, and waits until the
+// LoseQuorum stops just enough voters, from the newest, and waits until the
 // others know that they have no leader.
 func (c *Cluster) LoseQuorum() {
 	c.t.Helper()
-	for _, m := range slices.Backward(c.etcd.Members()) {
-		if c.quorate() && m.Running() {
-			m.Stop()
+	defer c.beginSwitch()()
+	c.noteRemovals()
+	for _, m := range slices.Backward(c.machines) {
+		if c.etcd.Quorate() && m.member.Votes() {
+			m.member.Stop()
 		}
 	}
 	c.awaitStatus("the leader to be missed", func(status *pb.StatusResponse) bool { return status.GetLeader() == 0 })
@@ -42,16 +41,14 @@ func (c *Cluster) LoseQuorum() {
 // while etcd runs on. With no nodes it cuts off the whole cluster.
 func (c *Cluster) Cut(nodes ...string) {
 	c.t.Helper()
-	links := c.links(nodes)
-	if len(nodes) == 0 {
-		nodes = c.Nodes()
-	}
-	c.mu.Lock()
-	for _, node := range nodes {
-		c.cut[node] = true
-	}
-	c.mu.Unlock()
-	for _, link := range links {
+	defer c.beginSwitch()()
+	machines := c.named(nodes)
+	c.change(func() {
+		for _, m := range machines {
+			m.cut = true
+		}
+	})
+	for _, link := range c.links(nodes) {
 		c.broken[link] = true
 		link.Refuse()
 		link.Cut()
@@ -63,6 +60,7 @@ func (c *Cluster) Cut(nodes ...string) {
 // consider shorter ones in Options.Pool.
 func (c *Cluster) Freeze(nodes ...string) {
 	c.t.Helper()
+	defer c.beginSwitch()()
 	for _, link := range c.links(nodes) {
 		c.broken[link] = true
 		link.Freeze()
@@ -70,47 +68,49 @@ func (c *Cluster) Freeze(nodes ...string) {
 }
 
 // Heal mends all links, and starts the members that StopMember or LoseQuorum
-// stopped, unless they have been removed. It leaves alarms as they are.
+// stopped, unless they have been removed. It leaves alarms and dead machines as
+// they are.
 func (c *Cluster) Heal() {
 	c.t.Helper()
-	c.mu.Lock()
-	clear(c.cut)
-	c.mu.Unlock()
-	for _, link := range append(c.links(nil), c.links(c.Nodes())...) {
-		link.Heal()
-	}
-	clear(c.broken)
+	defer c.beginSwitch()()
+	c.mendLinks()
 	c.noteRemovals()
-	ctx, cancel := c.bounded()
+	ctx, cancel := bounded(context.Background())
 	defer cancel()
-	for _, m := range c.etcd.Members() {
-		if !c.removed[m] {
-			testutil.NoError(c.t, m.Start(ctx))
+	for _, m := range c.machines {
+		if m.started && !m.dead && !c.removed[m] {
+			testutil.NoError(c.t, m.member.Start(ctx))
 		}
 	}
-	c.Leader()
-	c.awaitPool()
+	if c.etcd.Quorate() {
+		c.Leader()
+		c.awaitPool()
+	}
 }
 
 // RaiseAlarm activates an alarm for a node's member, as etcd would itself.
 // Writes fail until it is disarmed. It needs a quorum.
 func (c *Cluster) RaiseAlarm(node string, alarm etcdadmin.AlarmType) {
 	c.t.Helper()
-	kind, m := pb.AlarmType_value[string(alarm)], c.member(node)
+	defer c.beginSwitch()()
+	kind, id := pb.AlarmType_value[string(alarm)], c.MemberID(node)
 	if kind == 0 {
 		c.t.Fatalf("pooltest: etcd has no alarm %q", alarm)
 	}
-	if !c.quorate() {
+	if id == 0 {
+		c.t.Fatalf("pooltest: the member of %s has never started, so it can have no alarm", node)
+	}
+	if !c.etcd.Quorate() {
 		c.t.Fatal("pooltest: RaiseAlarm needs a quorum: call it before the members are stopped")
 	}
-	ctx, cancel := c.bounded()
+	ctx, cancel := bounded(context.Background())
 	defer cancel()
-	_, err := pb.NewMaintenanceClient(c.member(c.Leader()).Admin().ActiveConnection()).Alarm(ctx,
-		&pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: m.ID(), Alarm: pb.AlarmType(kind)})
+	_, err := pb.NewMaintenanceClient(c.mustFind(c.Leader()).member.Admin().ActiveConnection()).Alarm(ctx,
+		&pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: id, Alarm: pb.AlarmType(kind)})
 	testutil.NoError(c.t, err)
 	c.awaitStatus("the alarm to spread", func(status *pb.StatusResponse) bool {
 		return slices.ContainsFunc(status.GetErrors(), func(text string) bool {
-			return strings.Contains(text, string(alarm)) && strings.Contains(text, strconv.FormatUint(m.ID(), 10))
+			return strings.Contains(text, string(alarm)) && strings.Contains(text, strconv.FormatUint(id, 10))
 		})
 	})
 }
@@ -120,26 +120,23 @@ func (c *Cluster) RaiseAlarm(node string, alarm etcdadmin.AlarmType) {
 // Members that restart without a quorum answer nothing until Heal.
 func (c *Cluster) RotateCA() {
 	c.t.Helper()
+	defer c.beginSwitch()()
 	c.noteRemovals()
-	old := c.ca
+	old := c.etcd.CA()
 	next, err := testutil.NewCA(testutil.CertOptions{})
 	testutil.NoError(c.t, err)
-	publish := func(bundle []byte, signer *testutil.CA) {
-		c.secrets.Set(testutil.TLSSecret(c.Key, "etcd", bundle, signer.KeyPEM))
-		c.Pool.Refresh(c.Key)
-	}
-	publish(testutil.Bundle(old, next), old)
-	ctx, cancel := c.bounded()
+	c.store(testutil.TLSSecret(c.Key, "etcd", testutil.Bundle(old, next), old.KeyPEM))
+	ctx, cancel := bounded(context.Background())
 	defer cancel()
-	for _, m := range c.etcd.Members() {
-		m.SetCAs(next, old, next)
-		if m.Running() && !c.removed[m] {
-			testutil.NoError(c.t, m.Restart(ctx))
+	for _, m := range c.machines {
+		m.member.SetCAs(next, old, next)
+		if m.member.Running() && !c.removed[m] {
+			testutil.NoError(c.t, m.member.Restart(ctx))
 		}
 	}
-	c.ca = next
-	publish(next.CertPEM, next)
-	if c.quorate() {
+	c.etcd.SetCA(next)
+	c.store(testutil.TLSSecret(c.Key, "etcd", next.CertPEM, next.KeyPEM))
+	if c.etcd.Quorate() {
 		c.Leader()
 		c.awaitPool()
 	}
@@ -151,23 +148,18 @@ func (c *Cluster) RotateCA() {
 // behind an API server, to single nodes, stay as they are.
 func (c *Cluster) MoveEndpoint() {
 	c.t.Helper()
-	old := c.links(nil)
+	defer c.beginSwitch()()
 	if c.kube != nil {
+		old := c.kube.Relay()
 		_, err := c.kube.MoveEndpoint()
 		testutil.NoError(c.t, err)
-		old[0].Refuse()
-		c.secrets.Set(c.kube.KubeconfigSecret())
+		old.Refuse()
+		c.store(c.kube.KubeconfigSecret())
 	} else {
-		for _, link := range old {
-			link.Heal()
-		}
-		clear(c.broken)
-		c.mu.Lock()
-		c.moves, c.moved = c.moves+1, false
-		clear(c.cut)
-		c.mu.Unlock()
+		c.change(func() { c.moves, c.moved = c.moves+1, false })
+		c.mendLinks()
+		c.reroute()
 	}
-	c.Pool.Refresh(c.Key)
 	if c.Pool.Status(c.Key).State != etcdpool.StateIdle {
 		testutil.EventuallyEqual(c.t, "the pool to dial the new address", c.dialledSinceMove, true)
 	}
@@ -183,96 +175,55 @@ func (c *Cluster) dialledSinceMove() bool {
 	return c.moved
 }
 
+func (c *Cluster) mendLinks() {
+	for _, link := range append(c.links(nil), c.links(c.Nodes())...) {
+		link.Heal()
+	}
+	clear(c.broken)
+	c.change(func() {
+		for _, m := range c.machines {
+			m.cut = false
+		}
+	})
+}
+
+// named returns the machines of these nodes or, with none, all.
+func (c *Cluster) named(nodes []string) (machines []*machine) {
+	c.t.Helper()
+	if len(nodes) == 0 {
+		return c.machines
+	}
+	for _, node := range nodes {
+		machines = append(machines, c.mustFind(node))
+	}
+	return machines
+}
+
 // links returns the relays on the way to nodes or, with none, to the whole cluster.
 func (c *Cluster) links(nodes []string) (links []*testutil.Relay) {
 	c.t.Helper()
 	if len(nodes) == 0 && c.kube != nil {
 		return []*testutil.Relay{c.kube.Relay()}
 	}
-	if len(nodes) == 0 {
-		nodes = c.Nodes()
-	}
-	for _, node := range nodes {
-		m := c.member(node)
-		link := m.Relay
-		if c.kube != nil {
-			link = c.kube.Node(slices.Index(c.etcd.Members(), m)).Kubelet.Relay
-		}
-		links = append(links, link)
+	for _, m := range c.named(nodes) {
+		links = append(links, m.link())
 	}
 	return links
 }
 
+// link returns the relay on the way to this machine alone.
+func (m *machine) link() *testutil.Relay {
+	if m.node != nil {
+		return m.node.Kubelet.Relay
+	}
+	return m.member.Relay
+}
+
 // noteRemovals remembers who was removed, while there are members to tell.
 func (c *Cluster) noteRemovals() {
-	for _, m := range c.etcd.Members() {
-		if m.Removed() {
+	for _, m := range c.machines {
+		if m.member.Removed() {
 			c.removed[m] = true
 		}
 	}
-}
-
-func (c *Cluster) quorate() bool {
-	c.noteRemovals()
-	running := 0
-	for _, m := range c.etcd.Members() {
-		if m.Running() && !c.removed[m] {
-			running++
-		}
-	}
-	return 2*running > len(c.etcd.Members())-len(c.removed)
-}
-
-// awaitStatus waits until the status of every running member passes a check.
-func (c *Cluster) awaitStatus(what string, check func(*pb.StatusResponse) bool) {
-	c.t.Helper()
-	c.await(what, func(ctx context.Context, m *testutil.Member) error {
-		status, err := pb.NewMaintenanceClient(m.Admin().ActiveConnection()).Status(ctx, &pb.StatusRequest{})
-		if err == nil && !check(status) {
-			err = errors.New("not yet")
-		}
-		return err
-	})
-}
-
-// awaitPool waits until what the pool had connected to works again, but for
-// what lies behind a broken link.
-func (c *Cluster) awaitPool() {
-	c.t.Helper()
-	if c.kube != nil && c.broken[c.kube.Relay()] {
-		return
-	}
-	if c.kube != nil && c.Pool.Status(c.Key).State != etcdpool.StateIdle {
-		testutil.EventuallyEqual(c.t, "the pool to reconnect", func() bool { return c.Pool.Status(c.Key).State.Up() }, true)
-	}
-	if len(c.Pool.Status(c.Key).Members) == 0 {
-		return
-	}
-	c.await("the pool to reconnect", func(ctx context.Context, m *testutil.Member) error {
-		if c.broken[c.links([]string{m.Node})[0]] {
-			return nil
-		}
-		client, err := c.Pool.EtcdMember(ctx, c.Key, m.Node)
-		if err == nil {
-			_, err = client.Status(ctx, m.Node)
-		}
-		return err
-	})
-}
-
-func (c *Cluster) await(what string, check func(context.Context, *testutil.Member) error) {
-	c.t.Helper()
-	ctx, cancel := c.bounded()
-	defer cancel()
-	testutil.Eventually(c.t, what, func() error {
-		for _, m := range c.etcd.Members() {
-			if !m.Running() {
-				continue
-			}
-			if err := check(ctx, m); err != nil {
-				return fmt.Errorf("%s: %w", m.Node, err)
-			}
-		}
-		return nil
-	})
 }

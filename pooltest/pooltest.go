@@ -1,23 +1,10 @@
-// Package pooltest gives a test a real pool on a real, embedded etcd cluster,
-// with switches for the faults that an operator must survive.
-//
-// Everything runs on loopback and ends with the test. For etcd alone it needs
-// nothing but Go. With [Options.APIServer] it also runs kube-apiserver, and
-// reaches etcd through port-forwards as in production.
-//
-// A switch that breaks something returns when it is broken, and one that mends
-// or changes something returns when the pool works again, so tests need no
-// sleeps. Switches add up, and none waits for what another has broken.
-// A switch that fails ends the test: call them from the test's own goroutine.
 package pooltest
 
 import (
 	"cmp"
 	"context"
-	"fmt"
-	"net"
+	"reflect"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -25,10 +12,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
-	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
 // Options describe a cluster. The zero value is three members and no API server.
@@ -44,6 +31,13 @@ type Options struct {
 	// Pool configures the pool. Its Credentials, Profile and ProfileFor are the
 	// kit's, and its backoff defaults to a test's pace.
 	Pool etcdpool.Options
+	// Stacked is APIServer in kubeadm's layout: a kube-apiserver on each machine,
+	// stored in that machine's member alone, behind a balancer that checks
+	// /readyz. So a fault in etcd is a fault in the API servers too.
+	Stacked bool
+	// Key names the cluster. Default: default/test, and for those from
+	// [Cluster.Another] default/test-2 and so on.
+	Key types.NamespacedName
 }
 
 // Cluster is a running cluster and a pool on it.
@@ -52,117 +46,110 @@ type Cluster struct {
 	Pool *etcdpool.Pool
 	Key  types.NamespacedName
 
-	t       testing.TB
-	etcd    *testutil.Etcd
-	kube    *testutil.Cluster // nil without an API server
-	secrets *testutil.SecretStore
-	ca      *testutil.CA
-	removed map[*testutil.Member]bool
-	broken  map[*testutil.Relay]bool // cut or frozen
+	t     testing.TB
+	fleet *fleet
+	etcd  *testutil.Etcd
+	kube  *testutil.Cluster      // nil without an API server
+	plane *testutil.ControlPlane // nil unless stacked
 
+	// turn holds a token while a switch or a machine's method runs. It guards the
+	// fields below it, and is taken before mu.
+	turn       chan struct{}
+	removed    map[*machine]bool
+	broken     map[*testutil.Relay]bool // cut or frozen
+	management []client.Client
+
+	mu       sync.Mutex
+	machines []*machine // oldest first
+	secrets  map[string]*corev1.Secret
 	// Without an API server, the pool's dials consult these.
-	mu    sync.Mutex
 	moves int
-	moved bool            // a dial has used an address of the latest move
-	cut   map[string]bool // by node
+	moved bool // a dial has used an address of the latest move
 }
 
 // New starts a cluster, and a pool that has not connected yet.
 func New(t testing.TB, options Options) *Cluster {
 	t.Helper()
-	c := &Cluster{
-		t: t, Key: types.NamespacedName{Namespace: "default", Name: "test"}, secrets: testutil.NewSecretStore(),
-		removed: map[*testutil.Member]bool{}, broken: map[*testutil.Relay]bool{}, cut: map[string]bool{},
-	}
-	members := testutil.EtcdOptions{Members: cmp.Or(options.Members, 3), NodePrefix: "cp"}
-	o := options.Pool
-	o.Credentials, o.Profile, o.ProfileFor = kubeconfig.Secrets{Reader: c.secrets}, etcdpool.Kubeadm(), nil
-	if options.APIServer {
-		server := testutil.NewTestAPIServer(t, testutil.APIServerOptions{})
-		c.kube = testutil.NewTestCluster(t, testutil.ClusterOptions{APIServer: server, Key: c.Key, Etcd: members})
-		c.etcd = c.kube.Etcd
-		c.secrets.Set(c.kube.KubeconfigSecret())
-	} else {
-		c.etcd = testutil.NewTestEtcd(t, members)
-		o.ProfileFor = c.directProfile
-	}
-	c.ca = c.etcd.CA()
-	c.secrets.Set(testutil.TLSSecret(c.Key, "etcd", c.ca.CertPEM, c.ca.KeyPEM))
+	return start(t, newFleet(t, options.Pool), options)
+}
 
-	o.Breaker.MinBackoff = cmp.Or(o.Breaker.MinBackoff, 50*time.Millisecond)
-	o.Breaker.MaxBackoff = cmp.Or(o.Breaker.MaxBackoff, 5*o.Breaker.MinBackoff)
-	var err error
-	c.Pool, err = etcdpool.New(o)
-	testutil.NoError(t, err)
-	t.Cleanup(c.Pool.Close)
+// Another starts a further cluster that shares c's Pool, and nothing else.
+func (c *Cluster) Another(options Options) *Cluster {
+	c.t.Helper()
+	if !reflect.ValueOf(options.Pool).IsZero() {
+		c.t.Fatal("pooltest: Another shares the first cluster's pool: give Options.Pool to New")
+	}
+	return start(c.t, c.fleet, options)
+}
+
+func start(t testing.TB, f *fleet, options Options) *Cluster {
+	t.Helper()
+	c := &Cluster{
+		Pool: f.pool, Key: cmp.Or(options.Key, f.nextKey()), t: t, fleet: f, turn: make(chan struct{}, 1),
+		removed: map[*machine]bool{}, broken: map[*testutil.Relay]bool{}, secrets: map[string]*corev1.Secret{},
+	}
+	if c.Key.Namespace == "" || c.Key.Name == "" {
+		t.Fatalf("pooltest: the key %q needs both a namespace and a name", c.Key)
+	}
+	if f.cluster(c.Key) != nil {
+		t.Fatalf("pooltest: the pool has a cluster %s already", c.Key)
+	}
+	c.startServers(options)
+	for i, member := range c.etcd.Members() {
+		m := &machine{member: member, started: true}
+		if c.kube != nil {
+			m.node = c.kube.Node(i)
+		}
+		c.machines = append(c.machines, m)
+	}
+	if c.kube != nil {
+		c.store(c.kube.KubeconfigSecret())
+	}
+	c.store(testutil.TLSSecret(c.Key, "etcd", c.etcd.CA().CertPEM, c.etcd.CA().KeyPEM))
+	f.add(c)
+	// The pool lets go of a cluster before its servers stop.
+	t.Cleanup(func() { c.Pool.Forget(c.Key) })
 	return c
 }
 
-// directProfile gives the members made-up addresses, so that they can move, and
-// so that a link that is cut differs from a member that is down.
-func (c *Cluster) directProfile(_ context.Context, key types.NamespacedName) (etcdpool.Profile, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	route := etcdpool.Direct{ServerName: "localhost", Dial: c.dial}
-	for _, m := range c.etcd.Members() {
-		if key == c.Key {
-			route.Endpoints = append(route.Endpoints, etcdpool.Endpoint{Node: m.Node, Address: c.address(m)})
-		}
+func (c *Cluster) startServers(options Options) {
+	c.t.Helper()
+	members := testutil.EtcdOptions{Members: cmp.Or(options.Members, 3), NodePrefix: "cp"}
+	switch {
+	case options.Stacked:
+		c.plane = testutil.NewTestControlPlane(c.t, members)
+		c.kube = testutil.NewTestCluster(c.t, testutil.ClusterOptions{Plane: c.plane, Key: c.Key})
+		c.etcd = c.kube.Etcd
+		// With the servers gone first, nobody tries to delete Nodes without a quorum.
+		c.t.Cleanup(c.plane.Close)
+	case options.APIServer:
+		server := testutil.NewTestAPIServer(c.t, testutil.APIServerOptions{})
+		c.kube = testutil.NewTestCluster(c.t, testutil.ClusterOptions{APIServer: server, Key: c.Key, Etcd: members})
+		c.etcd = c.kube.Etcd
+	default:
+		c.etcd = testutil.NewTestEtcd(c.t, members)
 	}
-	return etcdpool.Profile{Route: route, Layout: func(key types.NamespacedName) kubeconfig.Layout {
-		layout := kubeconfig.ClusterAPILayout(key)
-		layout.Kubeconfig = kubeconfig.Item{}
-		return layout
-	}}, nil
 }
 
-// address needs c.mu to be held.
-func (c *Cluster) address(m *testutil.Member) string {
-	return fmt.Sprintf("%s.%d.invalid:2379", m.Node, c.moves)
-}
-
-func (c *Cluster) dial(ctx context.Context, network, address string) (net.Conn, error) {
-	if target := c.resolve(address); target != "" {
-		// The refusal of a link that was cut meanwhile must not look like etcd's.
-		if conn, err := new(net.Dialer).DialContext(ctx, network, target); err == nil || c.resolve(address) != "" {
-			return conn, err
-		}
-	}
-	return nil, &net.OpError{Op: "dial", Net: network, Err: syscall.EHOSTUNREACH}
-}
-
-// resolve returns "" for an address that is out of date or cut off.
-func (c *Cluster) resolve(address string) string {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, m := range c.etcd.Members() {
-		if c.address(m) == address && !c.cut[m.Node] {
-			c.moved = true
-			return m.Relay.Addr()
-		}
-	}
-	return ""
-}
-
-// Nodes returns the names of the members' nodes, sorted.
+// Nodes returns the names of the machines' nodes, sorted.
 func (c *Cluster) Nodes() []string {
 	var nodes []string
-	for _, m := range c.etcd.Members() {
+	for _, m := range c.Machines() {
 		nodes = append(nodes, m.Node)
 	}
 	return nodes
 }
 
-// MemberID returns the ID of a node's member.
+// MemberID returns the ID of a node's member, or 0 if it has never started.
 func (c *Cluster) MemberID(node string) uint64 {
 	c.t.Helper()
-	return c.member(node).ID()
+	return c.mustFind(node).member.ID()
 }
 
 // Leader waits until the running members agree on a leader, and returns its node.
 func (c *Cluster) Leader() string {
 	c.t.Helper()
-	ctx, cancel := c.bounded()
+	ctx, cancel := bounded(context.Background())
 	defer cancel()
 	leader, err := c.etcd.Leader(ctx)
 	testutil.NoError(c.t, err)
@@ -174,39 +161,28 @@ func (c *Cluster) Leader() string {
 func (c *Cluster) Etcd() *clientv3.Client { return c.etcd.Admin() }
 
 // RESTConfig returns an administrator's way to the API server that bypasses the
-// pool and all broken links.
+// pool and all broken links. In a stacked cluster, each request goes to a server
+// whose member is running.
 func (c *Cluster) RESTConfig() *rest.Config {
 	c.t.Helper()
 	if c.kube == nil {
 		c.t.Fatal("pooltest: RESTConfig needs Options.APIServer")
 	}
+	if c.plane != nil {
+		return c.plane.AdminConfig()
+	}
 	return c.kube.API.AdminConfig()
 }
 
-// Secrets returns copies of the cluster's Secrets as they are now, in Cluster
-// API's layout. With an API server, they let a pool of your own reach the
-// cluster, such as one from kcpadapter.NewPool.
-func (c *Cluster) Secrets() []corev1.Secret {
-	c.t.Helper()
-	var list corev1.SecretList
-	testutil.NoError(c.t, c.secrets.List(context.Background(), &list))
-	for i := range list.Items {
-		list.Items[i].ResourceVersion, list.Items[i].UID = "", ""
-	}
-	return list.Items
+// patience bounds every wait. It is reached only when something is broken.
+const patience = time.Minute
+
+func bounded(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(ctx, patience)
 }
 
-func (c *Cluster) member(node string) *testutil.Member {
-	c.t.Helper()
-	for _, m := range c.etcd.Members() {
-		if m.Node == node {
-			return m
-		}
-	}
-	c.t.Fatalf("pooltest: there is no node %q; the nodes are %v", node, c.Nodes())
-	return nil
-}
-
-func (c *Cluster) bounded() (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.Background(), time.Minute)
+// beginSwitch waits for the turn. Defer the function that it returns.
+func (c *Cluster) beginSwitch() (end func()) {
+	c.turn <- struct{}{}
+	return func() { <-c.turn }
 }

@@ -13,6 +13,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 	"github.com/goetcdpool/go-etcdpool/pooltest"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -131,11 +132,18 @@ func TestMisuseIsNamed(t *testing.T) {
 	tb := fatal{t, new(string)}
 	c := pooltest.New(tb, pooltest.Options{Members: 1})
 	for says, misuse := range map[string]func(){
-		"the nodes are [cp-1]":    func() { c.StopMember("cp-9") },
-		"has no alarm":            func() { c.RaiseAlarm("cp-1", "FIRE") },
-		"needs Options.APIServer": func() { c.RESTConfig() },
-		"needs a quorum":          func() { c.LoseQuorum(); c.RaiseAlarm("cp-1", etcdadmin.AlarmNoSpace) },
-		"1 to 5":                  func() { pooltest.New(tb, pooltest.Options{Members: 6}) },
+		"the nodes are [cp-1]":     func() { c.StopMember("cp-9") },
+		"has no alarm":             func() { c.RaiseAlarm("cp-1", "FIRE") },
+		"needs Options.APIServer":  func() { c.RESTConfig() },
+		"needs a quorum":           func() { c.LoseQuorum(); c.RaiseAlarm("cp-1", etcdadmin.AlarmNoSpace) },
+		"Publish needs":            func() { c.Publish(nil) },
+		"give Options.Pool to New": func() { c.Another(pooltest.Options{Pool: etcdpool.Options{QPS: 1}}) },
+		"default/test already":     func() { c.Another(pooltest.Options{Key: c.Key}) },
+		"both a namespace and":     func() { c.Another(pooltest.Options{Key: client.ObjectKey{Name: "alone"}}) },
+		`a node "cp-1" already`:    func() { c.AddNode("cp-1") },
+		"no file matches":          func() { pooltest.NewManagement(tb, "crd/*.yaml") },
+		"read pooltest.go":         func() { pooltest.NewManagement(tb, "pooltest.go") },
+		"1 to 5":                   func() { pooltest.New(tb, pooltest.Options{Members: 6}) },
 	} {
 		func() {
 			defer func() { _ = recover() }()

@@ -1,0 +1,250 @@
+package pooltest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+)
+
+// Machine is a control-plane machine, as its infrastructure provider sees it.
+type Machine struct {
+	// Node is the name of its node, and of its etcd member.
+	Node string
+	// PeerURL is the URL by which to add its member.
+	PeerURL string
+	// Started is set once it has been told to run etcd, and stays set.
+	Started bool
+	// Dead is set once it is switched off for good, as by [Cluster.Crash].
+	Dead bool
+}
+
+type machine struct {
+	member *testutil.Member
+	node   *testutil.Node // nil without an API server
+
+	// These change under both the cluster's turn and its mutex.
+	started, dead, cut bool
+}
+
+// Machines returns the machines, sorted by node. Any goroutine may call it.
+func (c *Cluster) Machines() []Machine {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var machines []Machine
+	for _, m := range c.machines {
+		machines = append(machines, Machine{Node: m.member.Node, PeerURL: m.member.PeerURL(), Started: m.started, Dead: m.dead})
+	}
+	slices.SortFunc(machines, func(a, b Machine) int { return strings.Compare(a.Node, b.Node) })
+	return machines
+}
+
+// CreateMachine adds a machine that has a Node and has never started etcd, unless
+// there is one of that name. etcd knows nothing of it: add its PeerURL as a
+// learner, and then call [Cluster.StartMachine].
+func (c *Cluster) CreateMachine(ctx context.Context, node string) error {
+	return c.provide(ctx, "create", node, func(ctx context.Context) error {
+		_, err := c.create(ctx, node)
+		return err
+	})
+}
+
+// StartMachine starts a machine's etcd with a value for --initial-cluster, as from
+// [etcdadmin.Report.InitialCluster], and gives it its pod. It fails if etcd refuses
+// that value, does nothing the second time, and waits for nothing to catch up.
+//
+// In a stacked cluster the machine's API server follows, some seconds after its
+// member has been promoted.
+func (c *Cluster) StartMachine(ctx context.Context, node, initialCluster string) error {
+	return c.provide(ctx, "start", node, func(ctx context.Context) error {
+		m := c.find(node)
+		switch {
+		case m == nil:
+			return errors.New("there is no such machine: create it first")
+		case m.dead:
+			return errors.New("it is dead")
+		case m.started:
+			return nil
+		case m.member.ID() == 0:
+			if err := m.member.Launch(ctx, initialCluster); err != nil {
+				return err
+			}
+		}
+		return c.expose(ctx, m)
+	})
+}
+
+// DeleteMachine switches a machine off with no handover, and deletes it with its
+// pod and its Node, if there is one of that name. Like a cloud, it leaves etcd's
+// member list alone. After an error the machine is Dead, and can be deleted again.
+func (c *Cluster) DeleteMachine(ctx context.Context, node string) error {
+	return c.provide(ctx, "delete", node, func(ctx context.Context) error {
+		m := c.find(node)
+		if m == nil {
+			return nil
+		}
+		c.switchOff(m)
+		if m.node == nil {
+			c.etcd.Discard(m.member)
+		} else if err := c.kube.RemoveNode(ctx, m.node); err != nil {
+			return err
+		}
+		c.change(func() { c.machines = slices.DeleteFunc(c.machines, func(other *machine) bool { return other == m }) })
+		c.reroute()
+		return nil
+	})
+}
+
+// AddNode adds a machine whose member is a running voter, as "kubeadm join" does.
+// It needs a quorum, and etcd makes it wait until the members have been connected
+// for 5 s. For a node that never starts, use [Cluster.CreateMachine].
+func (c *Cluster) AddNode(node string) {
+	c.t.Helper()
+	defer c.beginSwitch()()
+	if c.find(node) != nil {
+		c.t.Fatalf("pooltest: there is a node %q already", node)
+	}
+	if !c.etcd.Quorate() {
+		c.t.Fatal("pooltest: AddNode needs a quorum: call it before the members are stopped")
+	}
+	ctx, cancel := bounded(context.Background())
+	defer cancel()
+	m, err := c.create(ctx, node)
+	testutil.NoError(c.t, err)
+	testutil.NoError(c.t, c.etcd.Join(ctx, m.member))
+	testutil.NoError(c.t, c.expose(ctx, m))
+	c.await("the member to learn that it votes", func(_ context.Context, other *machine) error {
+		if other == m && !m.member.Votes() {
+			return errNotYet
+		}
+		return nil
+	})
+	c.awaitPool()
+}
+
+// Crash switches a machine off for good, with no handover: its etcd, its kubelet
+// and, in a stacked cluster, its API server. Its pod and its Node stay. If the
+// other members have a quorum it waits until they have a leader.
+func (c *Cluster) Crash(node string) {
+	c.t.Helper()
+	defer c.beginSwitch()()
+	c.switchOff(c.mustFind(node))
+	c.awaitElection()
+}
+
+// provide runs one of a provider's calls in its turn.
+func (c *Cluster) provide(ctx context.Context, verb, node string, do func(context.Context) error) (err error) {
+	ctx, cancel := bounded(ctx)
+	defer cancel()
+	select {
+	case c.turn <- struct{}{}:
+		defer func() { <-c.turn }()
+		if err = ctx.Err(); err == nil {
+			err = do(ctx)
+		}
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	if err != nil {
+		return fmt.Errorf("pooltest: %s the machine %q of %s: %w", verb, node, c.Key, err)
+	}
+	return nil
+}
+
+func (c *Cluster) create(ctx context.Context, node string) (m *machine, err error) {
+	if problems := validation.IsDNS1123Subdomain(node); len(problems) > 0 {
+		return nil, fmt.Errorf("%q cannot be a node's name: %s", node, problems[0])
+	}
+	if m = c.find(node); m == nil {
+		m = &machine{}
+		if m.member, err = c.etcd.PrepareOn(node); err != nil {
+			return nil, err
+		}
+		if c.kube != nil {
+			if m.node, err = c.kube.NewNode(m.member); err != nil {
+				c.etcd.Discard(m.member)
+				return nil, err
+			}
+		}
+		c.change(func() { c.machines = append(c.machines, m) })
+	}
+	if m.node == nil || m.started || m.dead {
+		return m, nil
+	}
+	return m, client.IgnoreAlreadyExists(m.node.Register(ctx))
+}
+
+// expose lets pools find a member that has been launched. It completes what an
+// earlier call left half done.
+func (c *Cluster) expose(ctx context.Context, m *machine) error {
+	if n := m.node; n != nil {
+		if err := client.IgnoreAlreadyExists(n.Register(ctx)); err != nil {
+			return err
+		}
+		if err := client.IgnoreNotFound(n.DeletePod(ctx, n.Pod)); err != nil {
+			return err
+		}
+		if err := n.CreateEtcdPod(ctx); err != nil {
+			return err
+		}
+	}
+	if c.plane != nil {
+		c.plane.Enlist(m.member)
+	}
+	c.change(func() { m.started = true })
+	c.reroute()
+	return nil
+}
+
+func (c *Cluster) switchOff(m *machine) {
+	c.noteRemovals()
+	c.change(func() { m.dead = true })
+	if m.node != nil {
+		m.node.Kubelet.Stop()
+	}
+	if c.plane != nil {
+		c.plane.Dismiss(m.member)
+	}
+	m.member.Crash()
+}
+
+// reroute tells the pool that the machines have changed. With an API server, the
+// pods do.
+func (c *Cluster) reroute() {
+	if c.kube == nil {
+		c.Pool.Refresh(c.Key)
+	}
+}
+
+func (c *Cluster) change(do func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	do()
+}
+
+// find returns nil if there is no machine with that node.
+func (c *Cluster) find(node string) *machine {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, m := range c.machines {
+		if m.member.Node == node {
+			return m
+		}
+	}
+	return nil
+}
+
+func (c *Cluster) mustFind(node string) *machine {
+	c.t.Helper()
+	m := c.find(node)
+	if m == nil {
+		c.t.Fatalf("pooltest: there is no node %q; the nodes are %v", node, c.Nodes())
+	}
+	return m
+}

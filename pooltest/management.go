@@ -1,0 +1,119 @@
+package pooltest
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"testing"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+	"k8s.io/apimachinery/pkg/util/yaml"
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+)
+
+// NewManagement starts a kube-apiserver on which to run your own manager, and
+// returns an administrator's way to it. Call [Cluster.Publish] for each cluster
+// that the manager is to reach. The server is found as for Options.APIServer, and
+// no switch affects it.
+//
+// manifests are YAML or JSON files, or patterns such as "config/crd/*.yaml". Their
+// objects are created in order, in the namespace "default" unless they name one.
+// When NewManagement returns, the kinds of the CRDs among them are served.
+func NewManagement(t testing.TB, manifests ...string) *rest.Config {
+	t.Helper()
+	objects, err := readManifests(manifests)
+	if err != nil {
+		t.Fatalf("pooltest: %v", err)
+	}
+	config := testutil.NewTestAPIServer(t, testutil.APIServerOptions{}).AdminConfig()
+	admin := connect(t, config)
+	ctx, cancel := bounded(context.Background())
+	defer cancel()
+	for _, object := range objects {
+		if object.GetNamespace() == "" {
+			object.SetNamespace(metav1.NamespaceDefault) // The server clears it for a kind that has none.
+		}
+		if err := admin.Create(ctx, object, client.FieldValidation(metav1.FieldValidationStrict)); err != nil {
+			t.Fatalf("pooltest: create the %s %q: %v", object.GetKind(), object.GetName(), err)
+		}
+		if object.GetKind() == "CustomResourceDefinition" {
+			awaitKind(ctx, t, admin, object)
+		}
+	}
+	return config
+}
+
+func awaitKind(ctx context.Context, t testing.TB, admin client.Client, crd *unstructured.Unstructured) {
+	t.Helper()
+	// The server has accepted the CRD, so these fields are there.
+	group, _, _ := unstructured.NestedString(crd.Object, "spec", "group")
+	kind, _, _ := unstructured.NestedString(crd.Object, "spec", "names", "kind")
+	testutil.Eventually(t, "the kind "+kind+" is served", func() error {
+		mapping, err := admin.RESTMapper().RESTMapping(schema.GroupKind{Group: group, Kind: kind})
+		if err != nil {
+			return err
+		}
+		list := &metav1.PartialObjectMetadataList{}
+		list.SetGroupVersionKind(mapping.GroupVersionKind)
+		return admin.List(ctx, list)
+	})
+}
+
+func readManifests(patterns []string) (objects []*unstructured.Unstructured, err error) {
+	for _, pattern := range patterns {
+		paths, err := filepath.Glob(pattern)
+		if err != nil {
+			return nil, fmt.Errorf("the manifest %q: %w", pattern, err)
+		}
+		if len(paths) == 0 {
+			return nil, fmt.Errorf("no file matches the manifest %q", pattern)
+		}
+		for _, path := range paths {
+			more, err := readManifest(path)
+			if err != nil {
+				return nil, fmt.Errorf("read %s: %w", path, err)
+			}
+			objects = append(objects, more...)
+		}
+	}
+	return objects, nil
+}
+
+func readManifest(path string) (objects []*unstructured.Unstructured, err error) {
+	text, err := os.ReadFile(filepath.Clean(path))
+	if err != nil {
+		return nil, err
+	}
+	for decoder := yaml.NewYAMLToJSONDecoder(bytes.NewReader(text)); ; {
+		var object *unstructured.Unstructured
+		switch err := decoder.Decode(&object); {
+		case errors.Is(err, io.EOF):
+			return objects, nil
+		case err != nil:
+			return nil, err
+		case object != nil: // A document may hold only comments.
+			objects = append(objects, object)
+		}
+	}
+}
+
+// connect returns a client whose sockets close with the test.
+func connect(t testing.TB, config *rest.Config) client.Client {
+	t.Helper()
+	httpClient, err := rest.HTTPClientFor(config)
+	testutil.NoError(t, err)
+	t.Cleanup(func() { utilnet.CloseIdleConnectionsFor(httpClient.Transport) })
+	c, err := client.New(config, client.Options{HTTPClient: httpClient})
+	testutil.NoError(t, err)
+	return c
+}

@@ -1,0 +1,54 @@
+package pooltest_test
+
+import (
+	"bytes"
+	"maps"
+	"testing"
+
+	"github.com/go-logr/logr"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/metrics/server"
+
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+	"github.com/goetcdpool/go-etcdpool/pooltest"
+)
+
+func TestAManagersOwnPoolFollowsThePublishedSecrets(t *testing.T) {
+	t.Parallel()
+	ctrl.SetLogger(logr.Discard())
+	owner := &metav1.PartialObjectMetadata{TypeMeta: metav1.TypeMeta{APIVersion: "example.com/v1", Kind: "Plane"}}
+
+	management := pooltest.NewManagement(t, "testdata/*.yaml")
+	c := pooltest.New(t, pooltest.Options{Members: 1, APIServer: true})
+	c.Publish(management)
+
+	mgr := testutil.Must(ctrl.NewManager(management, ctrl.Options{Metrics: server.Options{BindAddress: "0"}}))
+	pool := testutil.Must(kcpadapter.NewPool(mgr, kcpadapter.Options{Owner: owner}))
+	stopped := make(chan error)
+	go func() { stopped <- mgr.Start(t.Context()) }()
+	t.Cleanup(func() { testutil.NoError(t, <-stopped) })
+
+	for _, flip := range []func(){func() {}, c.RotateCA, func() { c.Cut(); c.MoveEndpoint() }} {
+		flip()
+		testutil.Eventually(t, "the manager's pool works", func() error {
+			etcd, err := pool.Etcd(t.Context(), c.Key)
+			if err != nil {
+				return err
+			}
+			_, err = etcd.Put(t.Context(), "key", "value")
+			return err
+		})
+	}
+
+	for _, want := range c.Secrets() {
+		var secret corev1.Secret
+		testutil.NoError(t, mgr.GetAPIReader().Get(t.Context(), client.ObjectKeyFromObject(&want), &secret))
+		if !maps.EqualFunc(secret.Data, want.Data, bytes.Equal) {
+			t.Errorf("%s is out of date", want.Name)
+		}
+	}
+}
