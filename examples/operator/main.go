@@ -1,11 +1,12 @@
 // Command operator reports the health of remote clusters' etcd on ControlPlane
-// objects, and removes members on request. See README.md.
+// objects, and scales, replaces and repairs their machines. See README.md.
 package main
 
 import (
 	"context"
 	"flag"
 	"log"
+	"os/exec"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -21,40 +22,53 @@ import (
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
 )
 
-// namespace is the only one in which config/rbac.yaml allows anything.
-const namespace = "etcdpool-example"
+// defaultNamespace is the only one in which config/rbac.yaml allows anything.
+const defaultNamespace = "etcdpool-example"
+
+type settings struct {
+	namespace   string
+	grace       time.Duration
+	providerFor func(cluster types.NamespacedName) provider // nil if machines are left alone
+}
 
 func main() {
-	grace := flag.Duration("grace", 5*time.Minute, "how long the last known conditions stand in an outage")
+	var s settings
+	flag.StringVar(&s.namespace, "namespace", defaultNamespace, "where the ControlPlanes, their Secrets and the operator's lease are")
+	flag.DurationVar(&s.grace, "grace", 5*time.Minute, "how long the last known conditions stand in an outage")
+	flag.Func("machines", "the `program` that lists, creates, starts and deletes machines", func(name string) error {
+		path, err := exec.LookPath(name)
+		s.providerFor = func(cluster types.NamespacedName) provider { return program{path, cluster} }
+		return err
+	})
 	flag.Parse()
 	ctrl.SetLogger(klog.Background())
-	if err := run(ctrl.SetupSignalHandler(), ctrl.GetConfigOrDie(), ctrl.Options{}, *grace); err != nil {
+	if err := run(ctrl.SetupSignalHandler(), ctrl.GetConfigOrDie(), ctrl.Options{}, s); err != nil {
 		log.Fatal(err)
 	}
 }
 
 // run blocks until ctx has ended and the manager has stopped.
-func run(ctx context.Context, config *rest.Config, options ctrl.Options, grace time.Duration) (err error) {
+func run(ctx context.Context, config *rest.Config, options ctrl.Options, s settings) (err error) {
 	if options.Scheme, err = newScheme(); err != nil {
 		return err
 	}
-	options.Cache.DefaultNamespaces = map[string]cache.Config{namespace: {}}
+	options.Cache.DefaultNamespaces = map[string]cache.Config{s.namespace: {}}
 	options.Metrics.BindAddress = "0"
 	// An Admin serialises changes within a process, and the lease among processes.
 	options.LeaderElection, options.LeaderElectionReleaseOnCancel = true, true
-	options.LeaderElectionNamespace, options.LeaderElectionID = namespace, "operator"
+	options.LeaderElectionNamespace, options.LeaderElectionID = s.namespace, "operator"
 	mgr, err := ctrl.NewManager(config, options)
 	if err != nil {
 		return err
 	}
-	pool, err := kcpadapter.NewPool(mgr, kcpadapter.Options{Owner: &ControlPlane{}, Namespaces: []string{namespace}})
+	pool, err := kcpadapter.NewPool(mgr, kcpadapter.Options{Owner: &ControlPlane{}, Namespaces: []string{s.namespace}})
 	if err != nil {
 		return err
 	}
 	defer pool.Close() // In case the manager never starts.
 
 	nodes := kcpadapter.NewWatcher(pool, "nodes", &corev1.Node{}, enqueueCluster, predicate.TypedLabelChangedPredicate[*corev1.Node]{})
-	r := &reconciler{client: mgr.GetClient(), pool: pool, admin: etcdadmin.New(pool), nodes: nodes, grace: grace}
+	r := &reconciler{client: mgr.GetClient(), pool: pool, admin: etcdadmin.New(pool), nodes: nodes, settings: s}
 	err = ctrl.NewControllerManagedBy(mgr).For(&ControlPlane{}).
 		WatchesRawSource(nodes).
 		WatchesRawSource(kcpadapter.Events(pool)).

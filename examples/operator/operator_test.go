@@ -18,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/yaml"
+	"k8s.io/klog/v2"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/config"
@@ -25,10 +26,11 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 
-const operatorUser = "system:serviceaccount:" + namespace + ":operator"
+const operatorUser = "system:serviceaccount:" + defaultNamespace + ":operator"
 
 func TestMain(m *testing.M) {
 	ctrl.SetLogger(logr.Discard())
+	klog.SetLogger(logr.Discard())
 	testutil.Main(m)
 }
 
@@ -44,7 +46,7 @@ type rig struct {
 func newRig(t *testing.T) *rig {
 	r := &rig{t: t, Cluster: testutil.NewTestCluster(t, testutil.ClusterOptions{
 		APIServer: testutil.NewTestAPIServer(t, testutil.APIServerOptions{}),
-		Key:       types.NamespacedName{Namespace: namespace, Name: "c1"},
+		Key:       types.NamespacedName{Namespace: defaultNamespace, Name: "c1"},
 		Etcd:      testutil.EtcdOptions{Members: 3, SkipReconfigCheck: true},
 	})}
 	r.admin = testutil.Must(client.New(r.API.AdminConfig(), client.Options{Scheme: testutil.Must(newScheme())}))
@@ -56,7 +58,7 @@ func newRig(t *testing.T) *rig {
 	testutil.NoError(t, r.admin.Create(t.Context(), testutil.KubeconfigSecret(r.Key, remote)))
 	testutil.NoError(t, r.admin.Create(t.Context(), r.EtcdSecret()))
 	testutil.Eventually(t, "the CRD is served", func() error {
-		return r.admin.Create(t.Context(), &ControlPlane{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: r.Key.Name}})
+		return r.admin.Create(t.Context(), &ControlPlane{ObjectMeta: metav1.ObjectMeta{Namespace: defaultNamespace, Name: r.Key.Name}})
 	})
 	t.Cleanup(func() {
 		if t.Failed() {
@@ -86,7 +88,9 @@ func (r *rig) start(grace time.Duration) (stop func()) {
 	options := ctrl.Options{Logger: r.logs.Logger(0), Controller: config.Controller{SkipNameValidation: new(true)}}
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error, 1)
-	go func() { done <- run(ctx, management.RESTConfig(), options, grace) }()
+	go func() {
+		done <- run(ctx, management.RESTConfig(), options, settings{namespace: defaultNamespace, grace: grace})
+	}()
 	stop = sync.OnceFunc(func() {
 		cancel()
 		if err := <-done; err != nil {
@@ -131,6 +135,7 @@ func (r *rig) members() int {
 }
 
 func TestOperatorWorksWithOnlyItsDeclaredPermissions(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	testutil.NoError(t, r.Etcd.MoveLeader(t.Context(), r.Node(0).Member))
 	stop := r.start(time.Hour)
@@ -144,7 +149,7 @@ func TestOperatorWorksWithOnlyItsDeclaredPermissions(t *testing.T) {
 	stopped.Member.Stop()
 	r.await("the stopped member shows", "NotHealthy: Healthy NotHealthy Healthy")
 	request := client.RawPatch(types.MergePatchType, fmt.Appendf(nil, `{"spec": {"removeMembers": [%q]}}`, id))
-	testutil.NoError(t, r.admin.Patch(t.Context(), &ControlPlane{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: r.Key.Name}}, request))
+	testutil.NoError(t, r.admin.Patch(t.Context(), &ControlPlane{ObjectMeta: metav1.ObjectMeta{Namespace: defaultNamespace, Name: r.Key.Name}}, request))
 	r.await("the removal is refused", "NotHealthy: Healthy NotHealthy Deleting, unsafe")
 	if n := r.members(); n != 3 {
 		t.Fatalf("%d members, want 3", n)

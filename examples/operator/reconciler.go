@@ -29,7 +29,7 @@ type reconciler struct {
 	pool   *etcdpool.Pool
 	admin  *etcdadmin.Admin
 	nodes  *kcpadapter.Watcher[*corev1.Node, ctrl.Request]
-	grace  time.Duration
+	settings
 }
 
 func (r *reconciler) Reconcile(ctx context.Context, req ctrl.Request) (ctrl.Result, error) {
@@ -43,6 +43,10 @@ func (r *reconciler) Reconcile(ctx context.Context, req ctrl.Request) (ctrl.Resu
 	if err == nil {
 		err = r.removeOne(ctx, cp, report)
 	}
+	rolling := false
+	if err == nil {
+		rolling, err = r.roll(ctx, cp, report)
+	}
 
 	cp.Status.Unreachable = ""
 	var down *remoteerr.RemoteClusterConnectionError
@@ -53,6 +57,9 @@ func (r *reconciler) Reconcile(ctx context.Context, req ctrl.Request) (ctrl.Resu
 		// The lock keeps a stale read from moving DownSince.
 		patch := client.MergeFromWithOptions(before, client.MergeFromWithOptimisticLock{})
 		err = errors.Join(err, r.client.Status().Patch(ctx, cp, patch))
+	}
+	if rolling {
+		return ctrl.Result{RequeueAfter: pace}, err
 	}
 	if err != nil && graceLeft == 0 {
 		return ctrl.Result{}, err // Wrap chooses the wait.

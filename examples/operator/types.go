@@ -21,6 +21,10 @@ type ControlPlane struct {
 
 // Spec is what the user asks for.
 type Spec struct {
+	// Replicas is how many machines there should be. With 0 they are left alone.
+	Replicas int `json:"replicas,omitempty"`
+	// Version begins the name of each machine, as in "v2-x7f3q". Others are replaced.
+	Version string `json:"version,omitempty"`
 	// RemoveMembers holds member IDs in hexadecimal. Unlike a name, an ID that
 	// is left here cannot come to mean a member's replacement.
 	RemoveMembers []string `json:"removeMembers,omitempty"`
@@ -36,6 +40,9 @@ type Status struct {
 	Unreachable string `json:"unreachable,omitempty"`
 	// Removal says why a member that was asked to go is still there.
 	Removal string `json:"removal,omitempty"`
+	// Rollout is the latest step, as "promote v2-x7f3q", or why none can be taken.
+	// It is empty when the machines are as the spec asks.
+	Rollout string `json:"rollout,omitempty"`
 }
 
 // Member is a control-plane Node, and the etcd member last seen on it.

@@ -14,13 +14,25 @@ spec:
       additionalPrinterColumns:
         - {name: Etcd, type: string, jsonPath: '.status.conditions[?(@.type=="EtcdClusterHealthy")].reason'}
         - {name: Unreachable, type: string, jsonPath: .status.unreachable}
+        - {name: Rollout, type: string, jsonPath: .status.rollout}
       schema:
         openAPIV3Schema:
           type: object
           properties:
             spec:
               type: object
+              x-kubernetes-validations:
+                - {rule: has(self.replicas) == has(self.version), message: replicas and version go together}
               properties:
+                replicas:
+                  description: How many machines there should be. Without it they are left alone.
+                  type: integer
+                  enum: [1, 3, 5]
+                version:
+                  description: What the name of each machine begins with. Others are replaced.
+                  type: string
+                  maxLength: 57
+                  pattern: '^[a-z0-9]+([-.][a-z0-9]+)*$'
                 removeMembers:
                   description: The IDs of etcd members to remove, as the status gives them.
                   type: array
@@ -31,6 +43,7 @@ spec:
                 downSince: {type: string, format: date-time}
                 unreachable: {type: string}
                 removal: {type: string}
+                rollout: {type: string}
                 conditions:
                   type: array
                   items: &condition

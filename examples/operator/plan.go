@@ -1,0 +1,116 @@
+package main
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+)
+
+// An action is one kind of step in a rollout.
+type action string
+
+const (
+	createMachine action = "create"
+	addLearner    action = "add"
+	startMachine  action = "start"
+	promote       action = "promote"
+	removeNode    action = "remove"
+	deleteMachine action = "delete"
+	// removeMember is for a member that no node's name leads to.
+	removeMember action = "drop"
+)
+
+// A step is an action, and what it acts on. The zero value is no step.
+type step struct {
+	action  action
+	machine machine
+	member  uint64
+}
+
+// plan returns the next step towards spec. It goes by the machines and etcd's
+// member list alone, so the operator has nothing to remember and may be killed
+// at any moment. The report must be linearizable.
+//
+// A machine is replaced by adding before removing, unless it is dead: etcd
+// takes no new member while one is down.
+func plan(spec Spec, machines []machine, report etcdadmin.Report) step {
+	// What has been begun comes first, in this order. A learner with no name keeps
+	// RemoveNode from telling whose it is, and a dead member keeps others from joining.
+	steps := append(strays(machines, report), unfinished(machines, report)...)
+	for _, urgent := range []action{startMachine, removeMember, removeNode, deleteMachine, promote, addLearner} {
+		if i := slices.IndexFunc(steps, func(s step) bool { return s.action == urgent }); i >= 0 {
+			return steps[i]
+		}
+	}
+
+	// Each machine now has a voter.
+	outdated := slices.IndexFunc(machines, func(m machine) bool { return versionOf(m.Node) != spec.Version })
+	sick := slices.IndexFunc(machines, func(m machine) bool {
+		member, _ := report.MemberOn(m.Node)
+		return member.Health != etcdadmin.Healthy
+	})
+	switch surplus := len(machines) - spec.Replicas; {
+	case surplus > 0 && outdated >= 0:
+		return step{action: removeNode, machine: machines[outdated]}
+	case surplus > 0:
+		return step{action: removeNode, machine: machines[max(sick, 0)]}
+	case surplus < 0, outdated >= 0:
+		return step{action: createMachine}
+	}
+	return step{}
+}
+
+// strays removes the members of machines that somebody else has deleted. One that
+// works is left alone, since the list of machines is then more likely wrong.
+func strays(machines []machine, report etcdadmin.Report) (steps []step) {
+	var nodes []string
+	for _, m := range machines {
+		nodes = append(nodes, m.Node)
+	}
+	for _, member := range report.Unaccounted(nodes...) {
+		if member.Health != etcdadmin.Healthy {
+			steps = append(steps, step{action: removeMember, member: member.ID})
+		}
+	}
+	return steps
+}
+
+// unfinished has a step for each machine that is on its way in or out.
+func unfinished(machines []machine, report etcdadmin.Report) (steps []step) {
+	for _, m := range machines {
+		member, listed := memberOf(m, report)
+		var next action
+		switch {
+		case !listed && (m.Started || m.Dead):
+			next = deleteMachine
+		case !listed:
+			next = addLearner
+		case m.Dead && member.Name == "":
+			next = removeMember
+		case m.Dead:
+			next = removeNode
+		case !m.Started:
+			next = startMachine
+		case member.Learner:
+			next = promote
+		default:
+			continue
+		}
+		steps = append(steps, step{next, m, member.ID})
+	}
+	return steps
+}
+
+// memberOf goes by the peer URL first, since a member has no name until it starts.
+func memberOf(m machine, report etcdadmin.Report) (etcdadmin.Member, bool) {
+	for _, member := range report.Members {
+		if slices.Contains(member.PeerURLs, m.PeerURL) {
+			return member, true
+		}
+	}
+	return report.MemberOn(m.Node)
+}
+
+// versionOf returns the part of a node's name before its last dash.
+func versionOf(node string) string { return node[:max(0, strings.LastIndex(node, "-"))] }
