@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -15,11 +16,13 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/clientcmd"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
 // cluster is the control plane that hack/e2e has started. The tests look at it
 // through this type, and not through the pool that they are testing.
 type cluster struct {
+	// nodes lacks those whose members have been removed.
 	nodes []*node
 }
 
@@ -65,6 +68,10 @@ func (c *cluster) other(names ...string) *node {
 	return c.nodes[slices.IndexFunc(c.nodes, func(n *node) bool { return !slices.Contains(names, n.name) })]
 }
 
+func (c *cluster) drop(gone *node) {
+	c.nodes = slices.DeleteFunc(c.nodes, func(n *node) bool { return n == gone })
+}
+
 // checkWhole succeeds if every node is ready and the balancer uses them all.
 func (c *cluster) checkWhole(ctx context.Context) error {
 	servers, err := balancedServers()
@@ -100,7 +107,13 @@ func (n *node) checkReady(ctx context.Context) error {
 			return fmt.Errorf("the pod %s is not ready", pod.Name)
 		}
 	}
-	return nil
+	// An API server has a connection to etcd for each kind, and after an outage each
+	// waits out a backoff of its own. So ask for every kind that the cases use.
+	core := n.api.CoreV1()
+	_, namespaces := core.Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
+	_, nodes := core.Nodes().Get(ctx, n.name, metav1.GetOptions{})
+	_, accounts := core.ServiceAccounts(metav1.NamespaceDefault).Get(ctx, "none", metav1.GetOptions{})
+	return errors.Join(namespaces, nodes, client.IgnoreNotFound(accounts))
 }
 
 // createAccount makes a ServiceAccount with a new name. The tests use that kind

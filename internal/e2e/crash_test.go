@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -29,13 +30,36 @@ func crashEtcd(t *testing.T, nodes ...*node) time.Time {
 	return time.Now()
 }
 
-// etcdPID finds the etcd process in the node's network namespace.
+// switchOff kills all that runs on the node, for good.
+func (n *node) switchOff(t *testing.T) {
+	t.Helper()
+	// The kubelet or containerd may start a process before they die.
+	for running := n.processes(t); len(running) > 0; running = n.processes(t) {
+		for pid := range running {
+			_ = syscall.Kill(pid, syscall.SIGKILL) // It may have ended.
+		}
+	}
+}
+
 func (n *node) etcdPID(t *testing.T) int {
+	t.Helper()
+	for pid, command := range n.processes(t) {
+		if command == "etcd" {
+			return pid
+		}
+	}
+	t.Fatalf("no etcd runs on %s", n.name)
+	return 0
+}
+
+// processes returns the commands that run in the node's network namespace, by process ID.
+func (n *node) processes(t *testing.T) map[int]string {
 	t.Helper()
 	network, err := os.Stat("/run/netns/" + n.name)
 	must(t, "find the node's network", err)
 	entries, err := os.ReadDir("/proc")
 	must(t, "list the processes", err)
+	found := map[int]string{}
 	for _, entry := range entries {
 		pid, err := strconv.Atoi(entry.Name())
 		if err != nil {
@@ -44,10 +68,9 @@ func (n *node) etcdPID(t *testing.T) int {
 		// Both reads fail if the process has just ended, and then nothing matches.
 		command, _ := os.ReadFile(filepath.Join("/proc", entry.Name(), "comm"))
 		its, _ := os.Stat(filepath.Join("/proc", entry.Name(), "ns/net"))
-		if string(command) == "etcd\n" && os.SameFile(its, network) {
-			return pid
+		if os.SameFile(its, network) {
+			found[pid] = strings.TrimSpace(string(command))
 		}
 	}
-	t.Fatalf("no etcd runs on %s", n.name)
-	return 0
+	return found
 }

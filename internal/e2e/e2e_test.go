@@ -25,7 +25,8 @@ func TestCluster(t *testing.T) {
 		{"ServerLosesItsEtcd", leavesAServerThatLostItsEtcd},
 		{"MemberCrashes", keepsACrashedMemberUnhealthy},
 		{"QuorumIsLost", explainsALostQuorum},
-		// This one comes last, since the member does not come back.
+		// These come last, since the members do not come back.
+		{"MachineDies", removesADeadMachinesMember},
 		{"MemberIsRemoved", removesTheLeader},
 	} {
 		t.Run(tc.name, func(t *testing.T) {

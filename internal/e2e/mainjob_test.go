@@ -20,7 +20,7 @@ func doesTheMainJob(t *testing.T, c *cluster) {
 	t.Run("Inspect", func(t *testing.T) { inspects(t, o) })
 	t.Run("Reads", func(t *testing.T) { reads(t, c, o) })
 	t.Run("MoveLeader", func(t *testing.T) {
-		moveLeader(t, o, c.other(leaderName(o.awaitHealthy(t, 3))))
+		moveLeader(t, c, o, c.other(leaderName(o.awaitHealthy(t, 3))))
 	})
 	t.Run("Defragment", func(t *testing.T) { defragments(t, o) })
 	t.Run("Snapshot", func(t *testing.T) {
@@ -66,13 +66,13 @@ func reads(t *testing.T, c *cluster, o *operator) {
 	}
 }
 
-func moveLeader(t *testing.T, o *operator, to *node) {
+func moveLeader(t *testing.T, c *cluster, o *operator, to *node) {
 	t.Helper()
-	id := memberNamed(o.awaitHealthy(t, 3), to.name).ID
+	id := memberNamed(o.awaitHealthy(t, len(c.nodes)), to.name).ID
 	began := time.Now()
 	must(t, "move the leader", o.admin.MoveLeader(bounded(t), key, id))
 	t.Logf("moving the leader to %s took %v", to.name, since(began))
-	leader := leaderName(o.awaitHealthy(t, 3))
+	leader := leaderName(o.awaitHealthy(t, len(c.nodes)))
 	if leader != to.name {
 		t.Fatalf("%s leads, want %s", leader, to.name)
 	}
@@ -125,23 +125,4 @@ func wasteSpace(t *testing.T, o *operator) etcdadmin.Report {
 		return nil
 	})
 	return report
-}
-
-func removesTheLeader(t *testing.T, c *cluster) {
-	o := newOperator(t, c, etcdpool.Kubeadm())
-	leaving := c.other(o.writeAndRead(t))
-	moveLeader(t, o, leaving)
-	id := memberNamed(o.awaitHealthy(t, 3), leaving.name).ID
-
-	// etcd refuses until the members have been connected for some seconds.
-	took := eventually(t, patience, "the member is removed", func(ctx context.Context) error {
-		return o.admin.Remove(ctx, key, id)
-	})
-	t.Logf("removing the leader %s took %v", leaving.name, took)
-
-	report := o.awaitHealthy(t, 2)
-	if memberNamed(report, leaving.name).ID != 0 {
-		t.Errorf("%s is still a member: %+v", leaving.name, report)
-	}
-	o.writeAndRead(t)
 }
