@@ -152,7 +152,8 @@ func (j *journal) note(line string) bool {
 	defer j.mu.Unlock()
 	j.lines = append(j.lines, time.Now().Format(time.StampMilli)+" "+line)
 	if _, rest, found := strings.Cut(line, `"action"="`); found {
-		j.steps = append(j.steps, rest[:strings.Index(rest, `"`)])
+		action, _, _ := strings.Cut(rest, `"`)
+		j.steps = append(j.steps, action)
 	}
 	return strings.Contains(line, `"done"=true`)
 }
