@@ -159,13 +159,14 @@ func (o *Options) settings() *cluster.Settings {
 		Timings: state.Timings{
 			DialTimeout: o.DialTimeout, ProbeTimeout: o.ProbeTimeout, ProbeInterval: o.ProbeInterval,
 			RefreshInterval: o.RefreshInterval, IdleTimeout: o.IdleTimeout,
-			Backoff: o.Breaker.Backoff, Jitter: task.Jitter,
+			Jitter: task.Jitter,
 		},
 		APITimeout: o.APITimeout, EtcdTimeout: o.EtcdTimeout, Breaker: o.Breaker,
 		UserAgent: o.UserAgent, QPS: o.QPS, Burst: o.Burst, WrapTransport: o.WrapTransport, EtcdDialOptions: o.EtcdDialOptions,
 		Slots: admission.NewSlots(o.ConcurrentDials), Rereads: admission.NewRate(o.RefreshQPS, max(1, int(2*o.RefreshQPS))),
 		Hub: events.NewHub(), Logger: o.Logger,
 	}
+	s.Backoff = func(n int) time.Duration { return s.Limited(s.Breaker.Backoff(n)) }
 	s.QueueLimit, s.QueueLimitWithDeadline = cmp.Or(o.MaxQueueWait, 30*time.Second), cmp.Or(o.MaxQueueWait, task.Never)
 	if o.MaxQueueWait < 0 {
 		s.QueueLimit, s.QueueLimitWithDeadline = task.Never, task.Never

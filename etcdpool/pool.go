@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"time"
 	"weak"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -61,6 +62,11 @@ func New(options Options) (*Pool, error) {
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
 	return p, nil
 }
+
+// LimitBackoff cuts to at most limit each wait before a retry that begins from
+// now on. It is for a pool that other code has built: otherwise set
+// [Options.Breaker]. It lengthens no wait, and a limit that is not positive lifts it.
+func (p *Pool) LimitBackoff(limit time.Duration) { p.settings.BackoffLimit.Store(int64(limit)) }
 
 // lookup returns a cluster's handle if the pool holds it, and otherwise nil.
 func (p *Pool) lookup(key types.NamespacedName) *handle {

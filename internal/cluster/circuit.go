@@ -1,6 +1,8 @@
 package cluster
 
 import (
+	"time"
+
 	"github.com/goetcdpool/go-etcdpool/breaker"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
@@ -10,6 +12,7 @@ import (
 // machine. It lasts as long as the link.
 type circuit struct {
 	*breaker.Breaker
+	settings   *Settings
 	lastAnswer task.Stamp
 	// latest is the connection that serves, or served last. It is under the
 	// cluster's mutex.
@@ -19,7 +22,7 @@ type circuit struct {
 // circuit returns a link's circuit, making it if need be. c.mu must be held.
 func (c *Cluster) circuit(link state.ID) *circuit {
 	if c.circuits[link] == nil {
-		c.circuits[link] = &circuit{Breaker: breaker.New(c.Breaker, nil)}
+		c.circuits[link] = &circuit{Breaker: breaker.New(c.Breaker, nil), settings: c.Settings}
 	}
 	return c.circuits[link]
 }
@@ -28,7 +31,8 @@ func (c *Cluster) circuit(link state.ID) *circuit {
 // must be held until the machine has had it, so that no reset comes between.
 func (c *circuit) tripped(link state.ID) state.Event {
 	if cause := c.Err(); cause != nil {
-		return state.Tripped{Link: link, Cause: cause, RetryAt: c.RetryAt()}
+		now := time.Now()
+		return state.Tripped{Link: link, Cause: cause, RetryAt: now.Add(c.settings.Limited(c.RetryAt().Sub(now)))}
 	}
 	return nil
 }

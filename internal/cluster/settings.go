@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -39,8 +40,20 @@ type Settings struct {
 	Metrics *metrics.Collector // nil if there are none
 	Logger  logr.Logger
 
+	// BackoffLimit is the longest wait before a retry, if it is positive. It alone
+	// may change while clusters run.
+	BackoffLimit atomic.Int64
+
 	// dials is how long those take that work, over all clusters.
 	dials latency
+}
+
+// Limited returns a wait before a retry, cut to BackoffLimit.
+func (s *Settings) Limited(wait time.Duration) time.Duration {
+	if limit := time.Duration(s.BackoffLimit.Load()); limit > 0 && wait > limit {
+		return breaker.Options{MinBackoff: limit, MaxBackoff: limit}.Backoff(1) // for its jitter
+	}
+	return wait
 }
 
 // Owner does the two jobs that need the packages above this one. Each runs on a

@@ -74,7 +74,7 @@ func (s *Snapshot) BreakerErr(link state.ID) *state.Error {
 		return l.circuit.Err()
 	}
 	refusal := *l.refusal
-	refusal.RetryAfter = max(time.Until(l.retryAt), l.cluster.Backoff(1))
+	refusal.RetryAfter = max(l.cluster.Limited(time.Until(l.retryAt)), l.cluster.Backoff(1))
 	return &refusal
 }
 
