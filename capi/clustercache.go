@@ -1,28 +1,27 @@
 package capi
 
 import (
+	"cmp"
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
 	"k8s.io/client-go/rest"
-	clusterv1 "sigs.k8s.io/cluster-api/api/core/v1beta2"
 	"sigs.k8s.io/cluster-api/controllers/clustercache"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/reconcile"
-	"sigs.k8s.io/controller-runtime/pkg/source"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
-	"github.com/goetcdpool/go-etcdpool/kcpadapter"
 )
 
 const (
 	// firstDialWait is long enough for a healthy cluster's first dial, and short
 	// enough that silent clusters do not tie up a controller's workers.
 	firstDialWait = time.Second
-	// attemptInterval is how often Cluster API tries to connect.
-	attemptInterval = 30 * time.Second
+	// defaultAttemptInterval is how often Cluster API tries to connect.
+	defaultAttemptInterval = 30 * time.Second
 )
 
 // ClusterCache is a [clustercache.ClusterCache] on a pool. It is safe for
@@ -33,10 +32,12 @@ const (
 // once while the cluster is down.
 type ClusterCache struct {
 	pool     *etcdpool.Pool
-	clusters client.Reader
+	clusters cache.Cache              // the manager's
 	filter   func(client.Object) bool // may be nil
 	timeout  time.Duration
 	log      logr.Logger
+
+	attemptInterval atomic.Int64 // 0 for the default
 
 	mu      sync.Mutex
 	watches map[etcdpool.Watch]*registration
@@ -94,10 +95,10 @@ func (c *ClusterCache) GetHealthCheckingState(ctx context.Context, cluster clien
 		_, _ = c.pool.Cache(ctx, cluster) // The status has the outcome.
 		status = c.pool.Status(cluster)
 	}
-	return healthState(status.ConnectionStatus, time.Now())
+	return healthState(status.ConnectionStatus, time.Now(), cmp.Or(time.Duration(c.attemptInterval.Load()), defaultAttemptInterval))
 }
 
-func healthState(status etcdpool.ConnectionStatus, now time.Time) clustercache.HealthCheckingState {
+func healthState(status etcdpool.ConnectionStatus, now time.Time, attemptInterval time.Duration) clustercache.HealthCheckingState {
 	state := clustercache.HealthCheckingState{
 		LastProbeTime: status.LastProbe, LastProbeSuccessTime: status.LastSuccess, ConsecutiveFailures: status.Failures,
 	}
@@ -105,40 +106,4 @@ func healthState(status etcdpool.ConnectionStatus, now time.Time) clustercache.H
 		state.ConsecutiveFailures = 1 + int(now.Sub(status.Since)/attemptInterval)
 	}
 	return state
-}
-
-// GetClusterSource returns a source that enqueues what mapFunc makes of a Cluster
-// when its connection or its credentials change, and when it has been down for
-// each [clustercache.WatchForProbeFailure]. It begins with the present state of
-// each cluster, and a slow mapFunc delays no other source.
-func (c *ClusterCache) GetClusterSource(controllerName string, mapFunc func(context.Context, client.Object) []reconcile.Request, options ...clustercache.GetClusterSourceOption) source.Source {
-	var downFor []time.Duration
-	for _, option := range options {
-		switch d := option.(type) {
-		case clustercache.WatchForProbeFailure:
-			downFor = append(downFor, time.Duration(d))
-		case *clustercache.WatchForProbeFailure:
-			downFor = append(downFor, time.Duration(*d))
-		default:
-			c.log.Info("Ignoring an unknown option of GetClusterSource", "controller", controllerName, "option", option)
-		}
-	}
-	return kcpadapter.MapEvents(c.pool, func(ctx context.Context, e etcdpool.Event) []reconcile.Request {
-		if e.Node != "" {
-			return nil
-		}
-		cluster := &clusterv1.Cluster{}
-		if err := c.clusters.Get(ctx, e.Cluster, cluster); err != nil {
-			if client.IgnoreNotFound(err) != nil && ctx.Err() == nil {
-				c.log.Error(err, "Cannot read a Cluster, so a change in its connection is not reported", "controller", controllerName, "cluster", e.Cluster)
-			}
-			return nil
-		}
-		// A raw source bypasses the controller's predicates, and a Cluster that
-		// leaves the filter has a last event.
-		if c.filter != nil && !c.filter(cluster) {
-			return nil
-		}
-		return mapFunc(ctx, cluster)
-	}, downFor...)
 }

@@ -23,7 +23,7 @@ func TestFailuresCountAtClusterAPIsPaceUntilTheFirstSuccess(t *testing.T) {
 		"two minutes":          {state: etcdpool.StateDown, age: 2 * time.Minute, failures: 1, want: 5},
 		"down after answering": {state: etcdpool.StateDown, lastSuccess: now, failures: 9, want: 9},
 	} {
-		got := healthState(etcdpool.ConnectionStatus{State: tt.state, Since: now.Add(-tt.age), LastSuccess: tt.lastSuccess, Failures: tt.failures}, now)
+		got := healthState(etcdpool.ConnectionStatus{State: tt.state, Since: now.Add(-tt.age), LastSuccess: tt.lastSuccess, Failures: tt.failures}, now, defaultAttemptInterval)
 		if got.ConsecutiveFailures != tt.want || !got.LastProbeSuccessTime.Equal(tt.lastSuccess) {
 			t.Errorf("%s: got %+v, want %d failures", name, got, tt.want)
 		}

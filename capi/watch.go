@@ -8,6 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/cluster-api/controllers/clustercache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
@@ -24,8 +26,19 @@ import (
 // informers get a new registration at once, and its Done channel says when the
 // registration is over.
 type registration struct {
-	start func() error // runs once
-	ended atomic.Bool
+	start  func() error // runs once
+	marker *etcdpool.Watch
+	failed atomic.Bool
+}
+
+// ended is true before the cluster can have other informers.
+func (r *registration) ended() bool {
+	select {
+	case <-r.marker.Done():
+		return true
+	default:
+		return r.failed.Load()
+	}
 }
 
 // Watch starts watcher, unless the cluster has one of that name. Call it on every
@@ -71,15 +84,16 @@ func (c *ClusterCache) register(marker etcdpool.Watch, informers cache.Cache, wa
 	if r := c.watches[marker]; r != nil {
 		return r
 	}
-	r := &registration{}
+	r := &registration{marker: &marker}
 	r.start = sync.OnceValue(func() error {
 		if err := watcher.Watch(watcherCache{informers, r}); err != nil {
-			c.end(marker, r)
+			r.failed.Store(true)
+			c.drop(r)
 			return err
 		}
 		go func() {
 			<-marker.Done() // Closing the pool closes it too.
-			c.end(marker, r)
+			c.drop(r)
 		}()
 		return nil
 	})
@@ -87,18 +101,17 @@ func (c *ClusterCache) register(marker etcdpool.Watch, informers cache.Cache, wa
 	return r
 }
 
-func (c *ClusterCache) end(marker etcdpool.Watch, r *registration) {
-	r.ended.Store(true)
+func (c *ClusterCache) drop(r *registration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.watches[marker] == r {
-		delete(c.watches, marker)
+	if c.watches[*r.marker] == r {
+		delete(c.watches, *r.marker)
 	}
 }
 
 // watcherCache is the cache that a Watcher gets. A source.Kind keeps asking for its
 // informer after any error, and gives up only if the informer refuses its
-// handler. So once the registration has ended, GetInformer returns an informer
+// handler. So once the registration has ended, it is given an informer
 // that refuses. Otherwise the old source would add a second handler beside that
 // of the next registration.
 type watcherCache struct {
@@ -107,11 +120,24 @@ type watcherCache struct {
 }
 
 func (c watcherCache) GetInformer(ctx context.Context, object client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {
-	if c.registration.ended.Load() {
-		return endedInformer{toolscache.NewSharedIndexInformer(&toolscache.ListWatch{}, object, 0, toolscache.Indexers{})}, nil
+	return c.registration.informer(func() (cache.Informer, error) { return c.Cache.GetInformer(ctx, object, options...) })
+}
+
+func (c watcherCache) GetInformerForKind(ctx context.Context, kind schema.GroupVersionKind, options ...cache.InformerGetOption) (cache.Informer, error) {
+	return c.registration.informer(func() (cache.Informer, error) { return c.Cache.GetInformerForKind(ctx, kind, options...) })
+}
+
+// informer calls get, which starts an evicted cluster again. So it looks at the
+// marker before, to leave such a cluster alone, and again afterwards: only if the
+// marker has lasted until then is the informer one of those that it is on.
+func (r *registration) informer(get func() (cache.Informer, error)) (cache.Informer, error) {
+	if !r.ended() {
+		informer, err := get()
+		if !r.ended() {
+			return informer, mark(err)
+		}
 	}
-	informer, err := c.Cache.GetInformer(ctx, object, options...)
-	return informer, mark(err)
+	return endedInformer{toolscache.NewSharedIndexInformer(&toolscache.ListWatch{}, &metav1.PartialObjectMetadata{}, 0, toolscache.Indexers{})}, nil
 }
 
 var errWatchEnded = fmt.Errorf("%w: the cluster was forgotten or evicted, so call Watch again", clustercache.ErrClusterNotConnected)

@@ -3,15 +3,15 @@ package capi_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	toolscache "k8s.io/client-go/tools/cache"
-	clusterv1 "sigs.k8s.io/cluster-api/api/core/v1beta2"
 	"sigs.k8s.io/cluster-api/controllers/clustercache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -161,58 +161,69 @@ func TestWatchRegistersOncePerLife(t *testing.T) {
 	expect("after Forget", 4)
 }
 
-func TestClusterSource(t *testing.T) {
-	const grace = 500 * time.Millisecond
-	r := newRig(t, apiOnly)
-	r.label(map[string]string{clusterv1.WatchLabel: "mine"})
-	c := r.manage(clustercache.Options{WatchFilterValue: "mine"}, quickRetries)
-	var seen tally
-	ctrl := testutil.Must(controller.New("source", r.mgr, controller.Options{
-		Reconciler: reconcile.Func(func(context.Context, reconcile.Request) (reconcile.Result, error) { return reconcile.Result{}, nil }),
-	}))
-	testutil.NoError(t, ctrl.Watch(c.GetClusterSource("source", func(ctx context.Context, object client.Object) []reconcile.Request {
-		switch state := c.GetHealthCheckingState(ctx, client.ObjectKeyFromObject(object)); {
-		case object.GetName() == "later":
-			seen.add("later")
-		case object.(*clusterv1.Cluster).Labels[clusterv1.WatchLabel] != "mine":
-			seen.add("another's")
-		case state.ConsecutiveFailures == 0:
-			seen.add("up")
-		default:
-			seen.add("down")
-			if time.Since(state.LastProbeSuccessTime) > grace {
-				seen.add("grace is over")
+// hookedWatcher gives the cache to a function.
+type hookedWatcher struct {
+	countingWatcher
+	watch func(cache.Cache)
+}
+
+func (w *hookedWatcher) Watch(c cache.Cache) error {
+	w.watch(c)
+	return nil
+}
+
+// hookedObject calls a function when it is asked for its kind, as GetInformer
+// does before it looks for the cluster's informers.
+type hookedObject struct {
+	*unstructured.Unstructured
+	asked func()
+}
+
+func (o hookedObject) GetObjectKind() schema.ObjectKind {
+	o.asked()
+	return o.Unstructured
+}
+
+func TestAWatcherGetsNoInformerOfTheLifeAfterAnEviction(t *testing.T) {
+	r, ctx := newRig(t, apiOnly), t.Context()
+	c := r.manage(clustercache.Options{}, quickRetries, func(o *kcpadapter.Options) { o.Pool.IdleTimeout = 400 * time.Millisecond })
+	r.start()
+	evict := func() {
+		testutil.NoError(t, r.admin.Delete(ctx, r.KubeconfigSecret()))
+		r.awaitState(c, etcdpool.StateIdle)
+		r.create(r.KubeconfigSecret())
+		r.awaitHost(c, r.Relay().URL())
+	}
+	kind, object := corev1.SchemeGroupVersion.WithKind("ConfigMap"), &unstructured.Unstructured{}
+	object.SetGroupVersionKind(kind)
+
+	for name, get := range map[string]func(cache.Cache) (cache.Informer, error){
+		"before GetInformer": func(informers cache.Cache) (cache.Informer, error) {
+			evict()
+			return informers.GetInformer(ctx, object)
+		},
+		"during GetInformer": func(informers cache.Cache) (cache.Informer, error) {
+			return informers.GetInformer(ctx, hookedObject{object, sync.OnceFunc(evict)})
+		},
+		"before GetInformerForKind": func(informers cache.Cache) (cache.Informer, error) {
+			evict()
+			return informers.GetInformerForKind(ctx, kind)
+		},
+	} {
+		handlers := 0
+		add := func(informer cache.Informer, err error) {
+			testutil.NoError(t, err)
+			if _, err := informer.AddEventHandler(toolscache.ResourceEventHandlerFuncs{}); err == nil {
+				handlers++
 			}
 		}
-		return nil
-	}, clustercache.WatchForProbeFailure(grace))))
-	r.start()
-	await := func(what string, n int) {
-		t.Helper()
-		testutil.Eventually(t, what, func() error {
-			if got := seen.of(what); got < n {
-				return fmt.Errorf("seen %d times, want %d", got, n)
-			}
-			return nil
-		})
-	}
-
-	await("up", 1)
-	r.outage()
-	await("down", 2)
-	await("grace is over", 1)
-	ups := seen.of("up")
-	r.Relay().Heal()
-	await("up", ups+1)
-
-	r.label(nil)
-	testutil.EventuallyEqual(t, "the cluster is up", func() bool { return c.Pool().Status(r.Key).State.Up() }, false)
-	// Events keep their order, so the first cluster's last one precedes this one's.
-	r.Key.Name = "later"
-	r.createCluster()
-	r.label(map[string]string{clusterv1.WatchLabel: "mine"})
-	await("later", 1)
-	if seen.of("another's") > 0 {
-		t.Error("a Cluster outside the filter was reported")
+		w := &hookedWatcher{countingWatcher: countingWatcher{name: name}}
+		w.watch = func(informers cache.Cache) { add(get(informers)) }
+		testutil.NoError(t, c.Watch(ctx, r.Key, w))
+		w.watch = func(informers cache.Cache) { add(informers.GetInformer(ctx, object)) }
+		testutil.NoError(t, c.Watch(ctx, r.Key, w))
+		if handlers != 1 {
+			t.Errorf("an eviction %s left %d handlers, want 1", name, handlers)
+		}
 	}
 }
