@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/go-logr/logr"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.uber.org/goleak"
 	corev1 "k8s.io/api/core/v1"
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
@@ -51,7 +52,7 @@ func TestMain(m *testing.M) {
 		// KubeadmControlPlane's reconciler has no way to stop this one.
 		goleak.IgnoreAnyFunction("sigs.k8s.io/cluster-api/internal/util/ssa.NewCache.func2"),
 		// Its tunnels never read their error stream, so one that gets a message there
-		// cannot close. The pool opens no tunnel in these tests.
+		// cannot close. The pool's tunnels use no SPDY in these tests.
 		goleak.IgnoreAnyFunction("github.com/moby/spdystream.(*Connection).handleDataFrame"),
 		goleak.IgnoreAnyFunction("github.com/moby/spdystream.(*Connection).Serve"),
 		goleak.IgnoreAnyFunction("github.com/moby/spdystream.(*Connection).shutdown"),
@@ -64,7 +65,7 @@ func TestMain(m *testing.M) {
 // so the tests do not run in parallel.
 type rig struct {
 	*testutil.Cluster
-	t      *testing.T
+	t      testing.TB
 	admin  client.Client
 	object *clusterv1.Cluster
 	mgr    manager.Manager
@@ -76,7 +77,7 @@ var (
 	rigs        int
 )
 
-func newRig(t *testing.T, options testutil.ClusterOptions) *rig {
+func newRig(t testing.TB, options testutil.ClusterOptions) *rig {
 	rigs++
 	options.Key = types.NamespacedName{Namespace: fmt.Sprint("test-", rigs), Name: "workload"}
 	r := &rig{t: t, Cluster: testutil.NewTestCluster(t, options)}
@@ -209,6 +210,39 @@ func (r *rig) awaitHost(c clustercache.ClusterCache, host string) {
 		return err
 	})
 }
+
+// addLearner tells etcd of a learner, which is not started and has no node.
+func (r *rig) addLearner() *testutil.Member {
+	r.t.Helper()
+	m := testutil.Must(r.Etcd.Prepare())
+	testutil.Must(r.Etcd.Member(0).Admin().MemberAddAsLearner(r.t.Context(), []string{m.PeerURL()}))
+	return m
+}
+
+func (r *rig) startLearner() *testutil.Node {
+	r.t.Helper()
+	m := r.addLearner()
+	testutil.NoError(r.t, m.Start(r.t.Context()))
+	return testutil.Must(r.AddNode(r.t.Context(), m))
+}
+
+func (r *rig) raiseNoSpace(m *testutil.Member) {
+	request := &pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: m.ID(), Alarm: pb.AlarmType_NOSPACE}
+	testutil.Must(pb.NewMaintenanceClient(m.Admin().ActiveConnection()).Alarm(r.t.Context(), request))
+}
+
+func (r *rig) leader() *testutil.Member { return testutil.Must(r.Etcd.Leader(r.t.Context())) }
+
+// awaitMembers has the pool connect to the member on each node.
+func (r *rig) awaitMembers(c *capi.ClusterCache) {
+	r.t.Helper()
+	for _, n := range r.Nodes() {
+		testutil.Eventually(r.t, "a connection to "+n.Name, func() error { return errorOf(c.Pool().EtcdMember(r.t.Context(), r.Key, n.Name)) })
+	}
+}
+
+// connections counts those ever made to the cluster's endpoint. Each tunnel is one.
+func (r *rig) connections() int { return r.Relay().Accepted() }
 
 func (r *rig) outage() {
 	r.Relay().Refuse()

@@ -1,9 +1,11 @@
-// Package unlisted lets an inspection ask the pool not to send a status request
-// to a member that etcd's newest member list lacks. etcd 3.5 to 3.7 panic on
-// one between a member's removal and its exit.
+// Package unlisted lets an inspection, or package capi, ask the pool not to send a
+// status request to a member that etcd's newest member list lacks. etcd 3.5 to 3.7
+// panic on one between a member's removal and its exit.
 //
 // The request travels in a context, because etcdadmin has only the pool's public
 // API, and only the pool sees the lists and removals of all its callers.
+//
+// capi is another module, and may be older than this one, so keep Skip and Err.
 package unlisted
 
 import (

@@ -1,0 +1,136 @@
+package capi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"sigs.k8s.io/cluster-api/controlplane/kubeadm/pkg/etcd"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// callTimeout stays out of the way of the pool's own limits. KubeadmControlPlane's
+// client has no value for "none": with zero, each call would expire at once.
+const callTimeout = time.Hour
+
+// EtcdClient returns KubeadmControlPlane's own etcd client, on the pool's
+// connection to the member on one of nodes. All its calls go to that member.
+//
+// It asks the members for their status in the order given, and takes the first
+// that answers. A learner, or a member with no leader, cannot list the members, so
+// it is taken only if no other answers. LeaderID is from that status, and is 0 if
+// there is no leader: get a new client for each pass. A member that the pool knows
+// to have been removed is not asked, because etcd 3.5 to 3.7 would panic.
+//
+// The pool's DialTimeout and EtcdTimeout bound each call. Lower the client's
+// CallTimeout for a shorter bound. Close is optional, and closes no connection.
+//
+// Failures to reach a member, here and from the client, are typed as the package's
+// others are, and etcd's own answers pass through. Unlike etcdadmin's, the client's
+// RemoveMember does not check that the quorum survives.
+func EtcdClient(ctx context.Context, pool *etcdpool.Pool, cluster client.ObjectKey, nodes []string) (*etcd.Client, error) {
+	if len(nodes) == 0 {
+		return nil, fmt.Errorf("capi: cluster %s: EtcdClient needs the name of at least one node", cluster)
+	}
+	var fallback *etcd.Client
+	failures := map[string]error{}
+	for _, node := range nodes {
+		c, status, err := askMember(ctx, pool, cluster, node)
+		switch {
+		case errors.Is(ctx.Err(), context.Canceled):
+			return nil, ctx.Err()
+		case err != nil:
+			failures[node] = err
+		case status.Leader != 0 && !status.IsLearner:
+			return c, nil
+		case fallback == nil:
+			fallback = c
+		}
+		if ctx.Err() != nil {
+			break // The rest would be blamed for a time that they never had.
+		}
+	}
+	if fallback != nil {
+		return fallback, nil
+	}
+	return nil, mark(joinByNode(failures))
+}
+
+func askMember(ctx context.Context, pool *etcdpool.Pool, cluster client.ObjectKey, node string) (*etcd.Client, *clientv3.StatusResponse, error) {
+	pooled, err := pool.EtcdMember(ctx, cluster, node)
+	if err != nil {
+		return nil, nil, err
+	}
+	m := member{pooled: pooled, cluster: cluster, node: node}
+	status, err := m.status(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	return &etcd.Client{EtcdClient: m, Endpoint: m.endpoint(), LeaderID: status.Leader, CallTimeout: callTimeout}, status, nil
+}
+
+// joinByNode makes one line, in an order that does not depend on the caller's.
+// KubeadmControlPlane shuffles the nodes and copies the message into conditions,
+// so any other order would have it update its Machines on every pass.
+func joinByNode(failures map[string]error) (joined error) {
+	for _, node := range slices.Sorted(maps.Keys(failures)) {
+		if joined == nil {
+			joined = failures[node]
+		} else {
+			joined = fmt.Errorf("%w; %w", joined, failures[node])
+		}
+	}
+	return joined
+}
+
+// member is what an [etcd.Client] needs of clientv3, on one of the pool's members.
+type member struct {
+	pooled  *etcdpool.EtcdClient
+	cluster client.ObjectKey
+	node    string
+}
+
+// endpoint is the name of kubeadm's pod, as in KubeadmControlPlane's own clients.
+func (m member) endpoint() string { return "etcd-" + m.node }
+
+func (m member) status(ctx context.Context) (*clientv3.StatusResponse, error) {
+	status, err := m.pooled.Status(unlisted.Skip(ctx), m.node)
+	if errors.Is(err, unlisted.Err) {
+		failure := remoteerr.New(remoteerr.Etcd, remoteerr.Unreachable, err)
+		failure.Name, failure.Node = m.cluster.String(), m.node
+		return nil, failure
+	}
+	return status, err
+}
+
+func (m member) Endpoints() []string { return []string{m.endpoint()} }
+
+func (member) Close() error { return nil }
+
+func (m member) Status(ctx context.Context, _ string) (*clientv3.StatusResponse, error) {
+	return marked(m.status(ctx))
+}
+
+func (m member) AlarmList(ctx context.Context) (*clientv3.AlarmResponse, error) {
+	return marked(m.pooled.AlarmList(ctx))
+}
+
+func (m member) MemberList(ctx context.Context, options ...clientv3.OpOption) (*clientv3.MemberListResponse, error) {
+	return marked(m.pooled.MemberList(ctx, options...))
+}
+
+func (m member) MemberRemove(ctx context.Context, id uint64) (*clientv3.MemberRemoveResponse, error) {
+	return marked(m.pooled.MemberRemove(ctx, id))
+}
+
+func (m member) MoveLeader(ctx context.Context, id uint64) (*clientv3.MoveLeaderResponse, error) {
+	return marked(m.pooled.MoveLeader(ctx, id))
+}
