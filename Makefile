@@ -13,10 +13,10 @@ TEST = -race -parallel 4 -timeout $(TIMEOUT) $(TESTFLAGS)
 
 WITH_APISERVER = apiserver=$$(hack/kube-apiserver.sh) && KUBEBUILDER_ASSETS=$$(dirname "$$apiserver")
 
-.PHONY: help demo test test-old-etcd test-alerts test-latest test-install lint apidiff e2e soak bench bench-fleet
+.PHONY: help demo test test-old-etcd test-alerts test-latest test-install test-cluster-api lint apidiff e2e soak bench bench-fleet
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 # No race detector here: it would distort the times that the demo prints.
 demo: ## Take a real cluster through outages, on loopback
@@ -37,12 +37,15 @@ test-latest: ## Test on controller-runtime v0.25, k8s.io v0.37 and etcd v3.7
 test-install: ## Follow the README in empty folders, from a module zip and from git
 	@hack/test-install.sh
 
+test-cluster-api: ## Run Cluster API's own suites on capi, and test the patch; PARTS=suites, patch or measure
+	@TIMEOUT='$(TIMEOUT)' hack/test-cluster-api.sh $(PARTS)
+
 apidiff: ## List incompatible API changes since the commit BASE
 	@hack/apidiff.sh $(BASE)
 
 # -race lets both tools reuse the packages that the tests compiled.
 lint: ## Run go vet and golangci-lint in every module
-	@hack/each-module.sh go vet -race -tags oldetcd,e2e ./...
+	@hack/each-module.sh go vet -race -tags oldetcd,e2e,kcppatch ./...
 	@linter=$$(hack/golangci-lint.sh) && GOFLAGS="$$(go env GOFLAGS) -race" \
 		hack/each-module.sh "$$linter" run --config "$(CURDIR)/.golangci.yml" ./...
 
