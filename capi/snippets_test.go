@@ -5,6 +5,8 @@ import (
 
 	clusterv1 "sigs.k8s.io/cluster-api/api/core/v1beta2"
 	"sigs.k8s.io/cluster-api/controllers/clustercache"
+	"sigs.k8s.io/cluster-api/controlplane/kubeadm/pkg/etcd"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller"
 
 	"github.com/goetcdpool/go-etcdpool/capi"
@@ -17,6 +19,16 @@ import (
 var _ = func(ctx context.Context, options clustercache.Options, controllerOptions controller.Options) (clustercache.ClusterCache, error) {
 	clusterCache, err := capi.SetupWithManager(ctx, mgr, options, controllerOptions)
 	return clusterCache, err
+}
+
+var _ = func(clusterCache *capi.ClusterCache) {
+	_ = struct {
+		EtcdClientFunc func(context.Context, client.ObjectKey, []string) (*etcd.Client, error)
+	}{
+		EtcdClientFunc: func(ctx context.Context, cluster client.ObjectKey, nodes []string) (*etcd.Client, error) {
+			return capi.EtcdClient(ctx, clusterCache.Pool(), cluster, nodes)
+		},
+	}
 }
 
 var _ = func() (*etcdpool.Pool, error) {
