@@ -40,7 +40,7 @@ func findings(plane *pkg.ControlPlane) string {
 		Matching   bool
 		Conditions map[string][]string
 	}{plane.EtcdMembers, plane.EtcdLeader, plane.EtcdMembersAlarms, plane.EtcdMembersAndMachinesAreMatching, map[string][]string{}}
-	add := func(name string, current []metav1.Condition, deprecated clusterv1.Conditions) {
+	add := func(name string, current []metav1.Condition, deprecated clusterv1.Conditions) { //nolint:staticcheck // KubeadmControlPlane still sets them.
 		note := func(parts ...string) {
 			found.Conditions[name] = append(found.Conditions[name], cause.ReplaceAllString(strings.Join(parts, " | "), "$1"))
 		}
