@@ -49,6 +49,11 @@ func TestMain(m *testing.M) {
 		// A metadata informer of the manager's own cache leaves this goroutine behind
 		// if it stops with an event on its way.
 		goleak.IgnoreTopFunction("k8s.io/apimachinery/pkg/watch.(*filteredWatch).loop"),
+		// In controller-runtime v0.24.1, a cache that is limited to namespaces, as the
+		// manager's is here, leaves these if it stops before an informer or a handler
+		// has synced. The pool's caches start neither.
+		goleak.IgnoreTopFunction("sigs.k8s.io/controller-runtime/pkg/cache.newMultiNamespaceInformer.func1"),
+		goleak.IgnoreTopFunction("sigs.k8s.io/controller-runtime/pkg/cache.newMultiNamespaceInformerHandlerRegistration.func1"),
 		// KubeadmControlPlane's reconciler has no way to stop this one.
 		goleak.IgnoreAnyFunction("sigs.k8s.io/cluster-api/internal/util/ssa.NewCache.func2"),
 		// Its tunnels never read their error stream, so one that gets a message there
