@@ -2,7 +2,6 @@ package capi
 
 import (
 	"context"
-	"fmt"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -16,10 +15,20 @@ import (
 // mark makes a connection error match Cluster API's sentinel too.
 func mark(err error) error {
 	if _, ok := remoteerr.Find(err); ok {
-		return fmt.Errorf("%w: %w", clustercache.ErrClusterNotConnected, err)
+		return notConnected{err}
 	}
 	return err
 }
+
+// notConnected matches the sentinel without wrapping it, which kcpadapter.Result
+// would take for a second error and one that it must not hide.
+type notConnected struct{ error }
+
+func (e notConnected) Error() string {
+	return clustercache.ErrClusterNotConnected.Error() + ": " + e.error.Error()
+}
+func (e notConnected) Unwrap() error      { return e.error }
+func (notConnected) Is(target error) bool { return target == clustercache.ErrClusterNotConnected }
 
 func marked[T any](value T, err error) (T, error) { return value, mark(err) }
 

@@ -28,6 +28,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/yaml"
 
 	"github.com/goetcdpool/go-etcdpool/capi"
@@ -259,8 +260,12 @@ func (r *rig) awaitState(c *capi.ClusterCache, want etcdpool.State) {
 	testutil.EventuallyEqual(r.t, "the state", func() etcdpool.State { return c.Pool().Status(r.Key).State }, want)
 }
 
-// reason returns that of an error which matches both the sentinel and the type.
+// reason returns that of an error which matches both the sentinel and the type,
+// and which is requeued.
 func reason(err error) remoteerr.Reason {
+	if _, left := kcpadapter.Result(reconcile.Result{}, err); left != nil {
+		return ""
+	}
 	if typed, ok := errors.AsType[*remoteerr.RemoteClusterConnectionError](err); ok && errors.Is(err, clustercache.ErrClusterNotConnected) {
 		return typed.Reason
 	}
