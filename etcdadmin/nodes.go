@@ -59,6 +59,7 @@ func (r Report) Unaccounted(nodes ...string) []Member {
 // none left that could be the node's, which may be so from the start. It fails
 // with an [UnsafeError] if two could be, or if it cannot tell, as with a member
 // that has no name yet. If the route's nodes are addresses, it needs [WithNaming].
+// Any error may come from the check that follows the removal: repeat the call.
 //
 // Where a new machine can take an old one's node name, a late call would remove
 // the new member. There, store the member's ID and call [Admin.Remove].

@@ -38,8 +38,11 @@ type Verification struct {
 //
 // If a voter lags, or they have not compacted up to the same revision, the error
 // is a [NotYetError]. But voters that have applied the same log and have
-// different revisions differ. On a cluster that is compacted up to its latest
-// revision, etcd may give hashes that do not compare until the next write.
+// different revisions differ. Only those that are at the same entry have a say in
+// which is odd, so on a busy cluster it may take another call to name one.
+//
+// On a cluster that is compacted up to its latest revision, etcd may give hashes
+// that do not compare until the next write.
 func (a *Admin) Verify(ctx context.Context, key types.NamespacedName) (Verification, error) {
 	var result Verification
 	c := &attempt{admin: a, key: key, what: "verify etcd's data", onDatabase: true}

@@ -42,17 +42,13 @@ func (c *Cluster) LoseQuorum() {
 func (c *Cluster) Cut(nodes ...string) {
 	c.t.Helper()
 	defer c.beginSwitch()()
-	machines := c.named(nodes)
-	c.change(func() {
-		for _, m := range machines {
-			m.cut = true
+	c.breakLinks(nodes, func(link *testutil.Relay, to *machine) {
+		if to != nil {
+			c.change(func() { to.cut = true })
 		}
-	})
-	for _, link := range c.links(nodes) {
-		c.broken[link] = true
 		link.Refuse()
 		link.Cut()
-	}
+	})
 }
 
 // Freeze makes the pool's connections to these nodes silent, new ones too. With
@@ -61,9 +57,30 @@ func (c *Cluster) Cut(nodes ...string) {
 func (c *Cluster) Freeze(nodes ...string) {
 	c.t.Helper()
 	defer c.beginSwitch()()
-	for _, link := range c.links(nodes) {
-		c.broken[link] = true
-		link.Freeze()
+	c.breakLinks(nodes, func(link *testutil.Relay, _ *machine) { link.Freeze() })
+}
+
+// breakLinks applies a fault to the relays on the way to nodes or, with none, to
+// the whole cluster. to is nil for the API server's.
+func (c *Cluster) breakLinks(nodes []string, fault func(link *testutil.Relay, to *machine)) {
+	c.t.Helper()
+	strike := func(m *machine) {
+		c.broken[m.link()] = true
+		fault(m.link(), m)
+	}
+	switch {
+	case len(nodes) > 0:
+		for _, node := range nodes {
+			strike(c.mustFind(node))
+		}
+	case c.kube != nil:
+		c.broken[c.kube.Relay()] = true
+		fault(c.kube.Relay(), nil)
+	default:
+		c.everywhere = append(c.everywhere, strike)
+		for _, m := range c.machines {
+			strike(m)
+		}
 	}
 }
 
@@ -176,39 +193,15 @@ func (c *Cluster) dialledSinceMove() bool {
 }
 
 func (c *Cluster) mendLinks() {
-	for _, link := range append(c.links(nil), c.links(c.Nodes())...) {
-		link.Heal()
+	if c.kube != nil {
+		c.kube.Relay().Heal()
+	}
+	for _, m := range c.machines {
+		m.link().Heal()
+		c.change(func() { m.cut = false })
 	}
 	clear(c.broken)
-	c.change(func() {
-		for _, m := range c.machines {
-			m.cut = false
-		}
-	})
-}
-
-// named returns the machines of these nodes or, with none, all.
-func (c *Cluster) named(nodes []string) (machines []*machine) {
-	c.t.Helper()
-	if len(nodes) == 0 {
-		return c.machines
-	}
-	for _, node := range nodes {
-		machines = append(machines, c.mustFind(node))
-	}
-	return machines
-}
-
-// links returns the relays on the way to nodes or, with none, to the whole cluster.
-func (c *Cluster) links(nodes []string) (links []*testutil.Relay) {
-	c.t.Helper()
-	if len(nodes) == 0 && c.kube != nil {
-		return []*testutil.Relay{c.kube.Relay()}
-	}
-	for _, m := range c.named(nodes) {
-		links = append(links, m.link())
-	}
-	return links
+	c.everywhere = nil
 }
 
 // link returns the relay on the way to this machine alone.

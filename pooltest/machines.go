@@ -71,7 +71,11 @@ func (c *Cluster) StartMachine(ctx context.Context, node, initialCluster string)
 			return errors.New("it is dead")
 		case m.started:
 			return nil
-		case m.member.ID() == 0:
+		}
+		if err := c.checkStorage(); err != nil {
+			return err
+		}
+		if m.member.ID() == 0 {
 			if err := m.member.Launch(ctx, initialCluster); err != nil {
 				return err
 			}
@@ -90,6 +94,9 @@ func (c *Cluster) DeleteMachine(ctx context.Context, node string) error {
 			return nil
 		}
 		c.switchOff(m)
+		if err := c.checkStorage(); err != nil {
+			return err
+		}
 		if m.node == nil {
 			c.etcd.Discard(m.member)
 		} else if err := c.kube.RemoveNode(ctx, m.node); err != nil {
@@ -157,9 +164,21 @@ func (c *Cluster) provide(ctx context.Context, verb, node string, do func(contex
 	return nil
 }
 
+// checkStorage keeps a call from waiting, in its turn, for API servers that only
+// a switch can mend. With no machine left alive, there are no objects to write.
+func (c *Cluster) checkStorage() error {
+	if c.plane != nil && !c.etcd.Quorate() && slices.ContainsFunc(c.machines, func(m *machine) bool { return m.started && !m.dead }) {
+		return errors.New("the API servers' etcd has no quorum")
+	}
+	return nil
+}
+
 func (c *Cluster) create(ctx context.Context, node string) (m *machine, err error) {
 	if problems := validation.IsDNS1123Subdomain(node); len(problems) > 0 {
 		return nil, fmt.Errorf("%q cannot be a node's name: %s", node, problems[0])
+	}
+	if err := c.checkStorage(); err != nil {
+		return nil, err
 	}
 	if m = c.find(node); m == nil {
 		m = &machine{}
@@ -171,6 +190,9 @@ func (c *Cluster) create(ctx context.Context, node string) (m *machine, err erro
 				c.etcd.Discard(m.member)
 				return nil, err
 			}
+		}
+		for _, strike := range c.everywhere {
+			strike(m)
 		}
 		c.change(func() { c.machines = append(c.machines, m) })
 	}

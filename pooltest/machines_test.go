@@ -136,6 +136,9 @@ func TestAStackedClusterLivesInItsOwnEtcd(t *testing.T) {
 
 	c.LoseQuorum()
 	testutil.EventuallyEqual(t, "the API servers fail too", func() etcdpool.State { return c.Pool.Status(c.Key).State }, etcdpool.StateDown)
+	if err := c.CreateMachine(t.Context(), "cp-3"); err == nil || !strings.Contains(err.Error(), "no quorum") {
+		t.Errorf("creating a machine: %v", err)
+	}
 	c.Heal()
 
 	// What is left then has nothing of the first machine.
@@ -159,6 +162,7 @@ func TestClustersShareOnlyTheirPool(t *testing.T) {
 		t.Errorf("the keys are %s, want %s in one pool", got, want)
 	}
 	a.Cut()
+	a.AddNode("late")
 	c.RotateCA()
 	got := []string{inspect(t, a), inspect(t, b), inspect(t, c)}
 	if want := []string{"unreachable", "[Healthy Healthy] quorum true", "[Healthy] quorum true"}; !slices.Equal(got, want) {

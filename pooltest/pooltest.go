@@ -58,6 +58,9 @@ type Cluster struct {
 	removed    map[*machine]bool
 	broken     map[*testutil.Relay]bool // cut or frozen
 	management []client.Client
+	// everywhere has the faults of a whole cluster with no API server, which
+	// befall each new machine too.
+	everywhere []func(*machine)
 
 	mu       sync.Mutex
 	machines []*machine // oldest first

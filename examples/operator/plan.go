@@ -19,6 +19,9 @@ const (
 	deleteMachine action = "delete"
 	// removeMember is for a member that no node's name leads to.
 	removeMember action = "drop"
+	// refuse does nothing, because a member that works is on none of the machines.
+	// The list is then likely wrong, and acting on it could delete a voter's machine.
+	refuse action = "refuse"
 )
 
 // A step is an action, and what it acts on. The zero value is no step.
@@ -32,13 +35,13 @@ type step struct {
 // member list alone, so the operator has nothing to remember and may be killed
 // at any moment. The report must be linearizable.
 //
-// A machine is replaced by adding before removing, unless it is dead: etcd
-// takes no new member while one is down.
+// A machine is replaced by adding before removing, unless it is dead: a dead
+// voter counts against the quorum that a new one needs.
 func plan(spec Spec, machines []machine, report etcdadmin.Report) step {
 	// What has been begun comes first, in this order. A learner with no name keeps
-	// RemoveNode from telling whose it is, and a dead member keeps others from joining.
+	// RemoveNode from telling whose it is, and a dead member can keep others from joining.
 	steps := append(strays(machines, report), unfinished(machines, report)...)
-	for _, urgent := range []action{startMachine, removeMember, removeNode, deleteMachine, promote, addLearner} {
+	for _, urgent := range []action{refuse, startMachine, removeMember, removeNode, deleteMachine, promote, addLearner} {
 		if i := slices.IndexFunc(steps, func(s step) bool { return s.action == urgent }); i >= 0 {
 			return steps[i]
 		}
@@ -61,17 +64,18 @@ func plan(spec Spec, machines []machine, report etcdadmin.Report) step {
 	return step{}
 }
 
-// strays removes the members of machines that somebody else has deleted. One that
-// works is left alone, since the list of machines is then more likely wrong.
+// strays has a step for each member whose machine somebody else has deleted.
 func strays(machines []machine, report etcdadmin.Report) (steps []step) {
 	var nodes []string
 	for _, m := range machines {
 		nodes = append(nodes, m.Node)
 	}
 	for _, member := range report.Unaccounted(nodes...) {
-		if member.Health != etcdadmin.Healthy {
-			steps = append(steps, step{action: removeMember, member: member.ID})
+		s := step{action: removeMember, member: member.ID}
+		if member.Health == etcdadmin.Healthy {
+			s.action = refuse
 		}
+		steps = append(steps, s)
 	}
 	return steps
 }

@@ -52,7 +52,9 @@ func TestPlan(t *testing.T) {
 		"a machine died before it started":        {"v2-a v2-b:new,learner,dead", "drop member 2"},
 		"a machine died before it was added":      {"v2-a v2-b:new,unlisted,dead", "delete v2-b"},
 		"a deleted machine left its voter":        {"v2-a v2-b v2-c:gone,sick", "drop member 3"},
-		"a member that works is never dropped":    {"v2-a v2-b v2-c v2-d:gone", ""},
+		"a member that works is never dropped":    {"v2-a v2-b v2-c v2-d:gone", "refuse"},
+		"a wrong list deletes no machine":         {"v2-a:unlisted other-a:gone", "refuse"},
+		"an empty list drops no member":           {"v2-a:gone,sick v2-b:gone v2-c:gone", "refuse"},
 	} {
 		machines, report := scene(tc.scene)
 		if got := strings.TrimSpace(plan(Spec{Replicas: 3, Version: "v2"}, machines, report).String()); got != tc.want {

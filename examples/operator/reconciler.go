@@ -40,12 +40,9 @@ func (r *reconciler) Reconcile(ctx context.Context, req ctrl.Request) (ctrl.Resu
 	before := cp.DeepCopy()
 	report, err := r.observe(ctx, cp)
 	graceLeft := r.setConditions(cp, before.Status, report, err)
-	if err == nil {
-		err = r.removeOne(ctx, cp, report)
-	}
 	rolling := false
 	if err == nil {
-		rolling, err = r.roll(ctx, cp, report)
+		rolling, err = r.change(ctx, cp, report)
 	}
 
 	cp.Status.Unreachable = ""
@@ -124,14 +121,23 @@ func (r *reconciler) setConditions(cp *ControlPlane, last Status, report etcdadm
 	return graceLeft
 }
 
-// removeOne removes the first requested member that can safely go. The pool's
-// event for the loss of that member brings the next pass.
-func (r *reconciler) removeOne(ctx context.Context, cp *ControlPlane, report etcdadmin.Report) (err error) {
+// change makes at most one change, since the report is then out of date. Members
+// that the user has asked to remove go before any that a rollout would choose.
+func (r *reconciler) change(ctx context.Context, cp *ControlPlane, report etcdadmin.Report) (rolling bool, err error) {
 	cp.Status.Removal = ""
-	for _, m := range report.Members {
-		if !slices.Contains(cp.Spec.RemoveMembers, strconv.FormatUint(m.ID, 16)) {
-			continue
-		}
+	leaving := slices.DeleteFunc(slices.Clone(report.Members), func(m etcdadmin.Member) bool {
+		return !slices.Contains(cp.Spec.RemoveMembers, strconv.FormatUint(m.ID, 16))
+	})
+	if len(leaving) > 0 {
+		return false, r.removeOne(ctx, cp, leaving)
+	}
+	return r.roll(ctx, cp, report)
+}
+
+// removeOne removes the first member that can safely go. The pool's
+// event for the loss of that member brings the next pass.
+func (r *reconciler) removeOne(ctx context.Context, cp *ControlPlane, leaving []etcdadmin.Member) (err error) {
+	for _, m := range leaving {
 		var unsafe *etcdadmin.UnsafeError
 		err = r.admin.Remove(ctx, client.ObjectKeyFromObject(cp), m.ID)
 		if !errors.As(err, &unsafe) {

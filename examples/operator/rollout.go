@@ -35,11 +35,14 @@ func (r *reconciler) roll(ctx context.Context, cp *ControlPlane, report etcdadmi
 		return false, err
 	}
 	next := plan(cp.Spec, machines, report)
-	if next == (step{}) {
+	switch next.action {
+	case "":
 		cp.Status.Rollout = ""
 		return false, nil
-	}
-	if next.action == createMachine {
+	case refuse:
+		cp.Status.Rollout = fmt.Sprintf("Member %x works, and is on none of the listed machines", next.member)
+		return false, nil
+	case createMachine:
 		// A name is never used twice, so a late RemoveNode cannot hit a successor.
 		next.machine.Node = cp.Spec.Version + "-" + rand.String(5)
 	}

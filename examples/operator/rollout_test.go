@@ -129,6 +129,8 @@ func (w *world) reach(spec Spec, killing bool) string {
 	})
 	stop()
 	operators.Wait()
+	j.mu.Lock() // A stopped manager may still log.
+	defer j.mu.Unlock()
 	if err != nil {
 		w.t.Fatalf("towards %+v: %v; the log:\n%s", spec, err, strings.Join(j.lines, "\n"))
 	}
