@@ -64,18 +64,21 @@ func plan(spec Spec, machines []machine, report etcdadmin.Report) step {
 	return step{}
 }
 
-// strays has a step for each member whose machine somebody else has deleted.
+// strays has a step for each member that is on none of the machines.
 func strays(machines []machine, report etcdadmin.Report) (steps []step) {
 	var nodes []string
+	owned := map[uint64]bool{}
 	for _, m := range machines {
-		nodes = append(nodes, m.Node)
+		member, _ := memberOf(m, report)
+		nodes, owned[member.ID] = append(nodes, m.Node), true
+	}
+	for _, member := range report.Members {
+		if member.Health == etcdadmin.Healthy && !owned[member.ID] {
+			steps = append(steps, step{action: refuse, member: member.ID})
+		}
 	}
 	for _, member := range report.Unaccounted(nodes...) {
-		s := step{action: removeMember, member: member.ID}
-		if member.Health == etcdadmin.Healthy {
-			s.action = refuse
-		}
-		steps = append(steps, s)
+		steps = append(steps, step{action: removeMember, member: member.ID})
 	}
 	return steps
 }
