@@ -46,6 +46,8 @@ linters:
           files: ["${config-path}/kcpadapter/*.go", "!$test"]
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/apicache
+            - github.com/goetcdpool/go-etcdpool/internal/stable
             - github.com/goetcdpool/go-etcdpool/etcdadmin
             - github.com/goetcdpool/go-etcdpool/etcdpool
             - github.com/goetcdpool/go-etcdpool/kubeconfig
@@ -67,6 +69,8 @@ linters:
           files: ["${config-path}/etcdpool/*.go", "!$test"]
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/podexec
+            - github.com/goetcdpool/go-etcdpool/internal/stable
             - github.com/goetcdpool/go-etcdpool/internal/apicache
             - github.com/goetcdpool/go-etcdpool/internal/discovery
             - github.com/goetcdpool/go-etcdpool/internal/apiclient
@@ -82,6 +86,13 @@ linters:
             - github.com/goetcdpool/go-etcdpool/kubeconfig
             - github.com/goetcdpool/go-etcdpool/breaker
             - github.com/goetcdpool/go-etcdpool/remoteerr
+        stable:
+          list-mode: lax
+          files: ["${config-path}/internal/stable/*.go", "!$test"]
+          deny: *module
+          allow:
+            - github.com/goetcdpool/go-etcdpool/internal/apicache
+            - github.com/goetcdpool/go-etcdpool/internal/apiclient
         followers:
           list-mode: lax
           files: ["${config-path}/internal/apicache/*.go", "${config-path}/internal/discovery/*.go", "!$test"]
@@ -98,6 +109,7 @@ linters:
           files: ["${config-path}/internal/apiclient/*.go", "${config-path}/internal/etcdclient/*.go", "!$test"]
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/podexec
             - github.com/goetcdpool/go-etcdpool/internal/cluster
             - github.com/goetcdpool/go-etcdpool/internal/apiconn
             - github.com/goetcdpool/go-etcdpool/internal/etcdconn
@@ -114,6 +126,7 @@ linters:
           files: ["${config-path}/internal/cluster/*.go", "!$test"]
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/podexec
             - github.com/goetcdpool/go-etcdpool/internal/apiconn
             - github.com/goetcdpool/go-etcdpool/internal/etcdconn
             - github.com/goetcdpool/go-etcdpool/internal/execplugin
@@ -131,6 +144,7 @@ linters:
           files: ["${config-path}/internal/apiconn/*.go", "${config-path}/internal/etcdconn/*.go", "!$test"]
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/podexec
             - github.com/goetcdpool/go-etcdpool/internal/execplugin
             - github.com/goetcdpool/go-etcdpool/internal/printable
             - github.com/goetcdpool/go-etcdpool/internal/state
@@ -177,9 +191,13 @@ linters:
             - "${config-path}/kubeconfig/*.go"
             - "${config-path}/breaker/*.go"
             - "${config-path}/internal/execplugin/*.go"
+            - "${config-path}/internal/podexec/*.go"
+            - "${config-path}/internal/upgrade/*.go"
             - "!$test"
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/task
+            - github.com/goetcdpool/go-etcdpool/internal/upgrade
             - github.com/goetcdpool/go-etcdpool/remoteerr
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/printable

@@ -7,11 +7,12 @@ import (
 	"os"
 	"sync"
 	"time"
+
+	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
 )
 
 const (
-	// chunkSize is the most that one frame carries to the pod.
-	chunkSize = 32 << 10
+	chunkSize = upgrade.ChunkSize
 	// causeWait is how long the far end gets to say why the tunnel is ending.
 	causeWait = time.Second
 )
@@ -65,10 +66,10 @@ func newConn(socket net.Conn, s stream, to podAddr) *conn {
 	go func() {
 		c.cause = s.receive((*inbox)(c))
 		if c.cause != io.EOF { //nolint:errorlint // Only the bare value is an orderly end.
-			c.cause = connectionError(to, c.cause)
+			c.cause = to.target().Failure(c.cause)
 		}
 		_ = c.closeSocket()
-		s.wait()
+		s.Wait()
 		close(c.ended)
 	}()
 	return c

@@ -2,32 +2,23 @@ package portforward
 
 import (
 	"context"
-	"crypto/tls"
-	"errors"
 	"fmt"
+	"io"
 	"math"
 	"net"
-	"net/http"
-	"net/url"
 	"strconv"
-	"strings"
 	"sync/atomic"
-	"time"
 
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
 
-	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
+	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
 )
 
 // Dialer opens tunnels to the pods of one cluster. It is safe for concurrent
 // use, and holds nothing that needs closing.
 type Dialer struct {
-	server *url.URL
-	// transport is the config's wrappers around a connector.
-	transport  http.RoundTripper
-	execPlugin bool
+	upgrader   *upgrade.Dialer
 	preferSPDY atomic.Bool
 }
 
@@ -38,43 +29,11 @@ type Dialer struct {
 // New does not change config and makes no connection. It reads only the
 // certificate and token files that config names.
 func New(config *rest.Config) (*Dialer, error) {
-	switch {
-	case config == nil:
-		return nil, errors.New("portforward: the rest.Config is nil")
-	case config.Host == "":
-		return nil, errors.New("portforward: the rest.Config has no Host: set it to the API server's URL")
-	case config.Transport != nil:
-		return nil, errors.New("portforward: a tunnel cannot use the rest.Config's Transport: set Dial or WrapTransport instead")
-	}
-	server, _, err := rest.DefaultServerUrlFor(config)
-	if err != nil || server.User != nil || server.Scheme != "https" && server.Scheme != "http" {
-		// Neither Host nor the parser's error is shown: they may hold a password.
-		return nil, errors.New("portforward: the rest.Config's Host must be host:port, or an http or https URL with no user name")
-	}
-	roundTripper, err := newTransport(config)
+	upgrader, err := upgrade.New(config)
 	if err != nil {
-		return nil, fmt.Errorf("portforward: unusable rest.Config: %w", err)
+		return nil, fmt.Errorf("portforward: %w", err)
 	}
-	return &Dialer{server: server, transport: roundTripper, execPlugin: config.ExecProvider != nil}, nil
-}
-
-func newTransport(config *rest.Config) (http.RoundTripper, error) {
-	if config.UserAgent == "" {
-		named := *config
-		named.UserAgent = rest.DefaultKubernetesUserAgent()
-		config = &named
-	}
-	settings, err := kubehttp.NewSettings(config, &net.Dialer{KeepAlive: 30 * time.Second})
-	if err != nil {
-		return nil, err
-	}
-	c := &connector{dial: settings.Dial, proxy: settings.Proxy, tls: settings.TLS}
-	if c.tls == nil {
-		c.tls = &tls.Config{MinVersion: tls.VersionTLS12}
-	}
-	c.tls.NextProtos = []string{"http/1.1"} // HTTP/2 has no Upgrade.
-	c.tls.DynamicRecordSizingDisabled = true
-	return settings.Wrap(c)
+	return &Dialer{upgrader: upgrader}, nil
 }
 
 // Dial opens a tunnel to a TCP port of a pod. The caller must close it.
@@ -91,25 +50,38 @@ func (d *Dialer) Dial(ctx context.Context, pod types.NamespacedName, port int) (
 		return nil, err
 	}
 
-	var first, second protocol = webSocketProtocol{}, spdyProtocol{}
+	var first, second upgrade.Protocol[stream] = webSocketProtocol{port}, spdyProtocol{port}
 	spdyFirst := d.preferSPDY.Load()
 	if spdyFirst {
 		first, second = second, first
 	}
-	conn, err := d.try(ctx, first, to)
-	if declined(err) {
+	socket, s, err := upgrade.Try(ctx, d.upgrader, first, to.target())
+	if upgrade.Declined(err) {
 		firstErr := err
-		conn, err = d.try(ctx, second, to)
+		socket, s, err = upgrade.Try(ctx, d.upgrader, second, to.target())
 		if err == nil {
 			d.preferSPDY.Store(!spdyFirst)
-		} else if declined(err) {
-			err = bothDeclined(firstErr, err)
+		} else if upgrade.Declined(err) {
+			err = upgrade.BothDeclined(firstErr, err)
 		}
 	}
 	if err != nil {
-		return nil, dialError(ctx, to, d.blameKubelet(ctx, to, err))
+		return nil, d.upgrader.Explain(ctx, to.target(), err)
 	}
-	return conn, nil
+	return newConn(socket, s, to), nil
+}
+
+// stream carries a tunnel's bytes. All its methods block until they are done or
+// the socket is closed.
+type stream interface {
+	upgrade.Stream
+	// receive copies the pod's bytes to w, and returns why they ended: io.EOF,
+	// a farEndError, or a failure of the socket or of w.
+	receive(w io.Writer) error
+	// send sends at most chunkSize bytes. Calls must not overlap.
+	send(p []byte) error
+	// Wait returns when no answer to a ping is being sent. Call it after receive.
+	Wait()
 }
 
 // podAddr is the far end of a tunnel.
@@ -123,15 +95,13 @@ const network = "portforward"
 func (podAddr) Network() string  { return network }
 func (a podAddr) String() string { return a.pod.String() + ":" + strconv.Itoa(a.port) }
 
+func (a podAddr) target() upgrade.Target {
+	return upgrade.Target{Pod: a.pod, Subresource: "portforward", What: "port-forward to " + a.String()}
+}
+
 func (a podAddr) validate() error {
-	if a.pod.Namespace == "" || a.pod.Name == "" {
-		return fmt.Errorf("portforward: pod %q needs both a namespace and a name", a.pod)
-	}
-	if problems := validation.IsDNS1123Label(a.pod.Namespace); len(problems) > 0 {
-		return fmt.Errorf("portforward: invalid namespace %q: %s", a.pod.Namespace, strings.Join(problems, "; "))
-	}
-	if problems := validation.IsDNS1123Subdomain(a.pod.Name); len(problems) > 0 {
-		return fmt.Errorf("portforward: invalid pod name %q: %s", a.pod.Name, strings.Join(problems, "; "))
+	if err := upgrade.CheckPod(a.pod); err != nil {
+		return fmt.Errorf("portforward: %w", err)
 	}
 	if a.port < 1 || a.port > math.MaxUint16 {
 		return fmt.Errorf("portforward: invalid port %d: it must be from 1 to 65535", a.port)

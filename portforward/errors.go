@@ -1,36 +1,23 @@
 package portforward
 
 import (
-	"bytes"
-	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
-	"io"
-	"net/http"
 	"strings"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-
-	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
-	"github.com/goetcdpool/go-etcdpool/internal/printable"
-	"github.com/goetcdpool/go-etcdpool/remoteerr"
+	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
 )
 
 // ErrRefused matches, in [errors.Is], an error from a tunnel that works and
 // whose far end reports that nothing listens on the pod's port.
 var ErrRefused = errors.New("nothing listens on the pod's port")
 
-// maxText bounds the text that is taken from a peer into an error. It is also
-// as much as gorilla/websocket keeps of a refusal.
-const maxText = 1024
-
 // farEndError is what the container runtime sent on the error channel.
 type farEndError string
 
-func newFarEndError(text []byte) farEndError { return farEndError(excerpt(text)) }
+func newFarEndError(text []byte) farEndError { return farEndError(upgrade.Excerpt(text)) }
+
+// FromTheFarEnd implements [upgrade.FarEndError].
+func (farEndError) FromTheFarEnd() {}
 
 func (e farEndError) Error() string { return string(e) }
 
@@ -38,155 +25,4 @@ func (e farEndError) Is(target error) bool {
 	text := strings.ToLower(string(e))
 	return target == ErrRefused &&
 		(strings.Contains(text, "connection refused") || strings.Contains(text, "actively refused")) // The second is Windows.
-}
-
-// excerpt makes a peer's text into one line of bounded length.
-func excerpt(text []byte) string {
-	return printable.Compact(string(text[:min(len(text), maxText)]))
-}
-
-// refusal is an HTTP answer other than the upgrade that was asked for.
-type refusal struct {
-	code   int
-	status *apierrors.StatusError
-	// isStatus reports that the body was a Kubernetes Status. The API server
-	// writes one; gateways, kubelets and container runtimes write plain text.
-	isStatus bool
-	// text is the body, unless that was a Status.
-	text string
-}
-
-func newRefusal(resp *http.Response) *refusal {
-	body, _ := io.ReadAll(io.LimitReader(resp.Body, maxText)) // Part of a body is better than none.
-	r := &refusal{code: resp.StatusCode}
-	var status metav1.Status
-	if json.Unmarshal(body, &status) == nil && status.Kind == "Status" {
-		r.status, r.isStatus = &apierrors.StatusError{ErrStatus: status}, true
-		return r
-	}
-
-	message := fmt.Sprintf("the server answered %d %s", r.code, http.StatusText(r.code))
-	r.text = excerpt(body)
-	switch {
-	case r.code == http.StatusSwitchingProtocols:
-		message = "the server switched to a protocol that was not asked for"
-	case r.redirect():
-		message += ": tunnels follow no redirects, so give the API server's final address"
-	case r.text != "":
-		message += ": " + r.text
-	}
-	r.status = apierrors.NewGenericServerResponse(r.code, "", schema.GroupResource{}, "", "", 0, false)
-	r.status.ErrStatus.Message = message
-	return r
-}
-
-func (r *refusal) Error() string { return r.status.Error() }
-func (r *refusal) Unwrap() error { return r.status }
-
-func (r *refusal) redirect() bool { return r.code/100 == 3 }
-
-// noUpstream reports whether a gateway says that it cannot reach the API server.
-func (r *refusal) noUpstream() bool {
-	return !r.isStatus && r.code >= http.StatusBadGateway && r.code <= http.StatusGatewayTimeout
-}
-
-// aboutThePod reports whether the text is a kubelet's, which cannot find the pod
-// or passes on an error of the container runtime.
-func (r *refusal) aboutThePod() bool {
-	return strings.HasPrefix(r.text, "pod does not exist") || strings.HasPrefix(r.text, "pod not found") || strings.HasPrefix(r.text, "rpc error:")
-}
-
-func (r *refusal) reason() remoteerr.Reason {
-	switch {
-	case r.code == http.StatusUnauthorized:
-		return remoteerr.Unauthorized
-	case r.noUpstream(), r.redirect():
-		return remoteerr.Unreachable
-	default:
-		return remoteerr.TunnelFailed
-	}
-}
-
-// declined reports whether the other protocol could succeed where err failed.
-func declined(err error) bool {
-	r, ok := errors.AsType[*refusal](err)
-	switch {
-	case !ok, r.redirect(), r.aboutThePod(), r.code == http.StatusUnauthorized, r.code == http.StatusTooManyRequests:
-		return false
-	case !r.isStatus:
-		// A runtime wants the other upgrade, or a gateway cannot carry this one.
-		// Gateways say that with any code.
-		return true
-	}
-	switch r.code {
-	case http.StatusForbidden: // RBAC has a verb for each protocol.
-		return true
-	case http.StatusBadRequest:
-		// The API server says "Upgrade request required" if a gateway dropped
-		// the header. Its other complaints are about the pod.
-		return strings.Contains(strings.ToLower(r.Error()), "upgrade")
-	case http.StatusInternalServerError:
-		// The API server's words for a kubelet that ignored the upgrade.
-		return strings.Contains(r.Error(), "invalid upgrade response")
-	case http.StatusSwitchingProtocols, http.StatusOK, http.StatusMethodNotAllowed,
-		http.StatusUpgradeRequired, http.StatusNotImplemented, http.StatusBadGateway:
-		return true
-	default:
-		return false
-	}
-}
-
-// bothDeclined reports both answers. The one to act on goes first, where
-// errors.As finds it and where it decides the reason.
-func bothDeclined(first, second error) error {
-	if weight(second) > weight(first) {
-		first, second = second, first
-	}
-	return fmt.Errorf("%w; %w", first, second)
-}
-
-// weight says how much a refusal tells beyond "not with this protocol".
-func weight(declined error) int {
-	switch r, _ := errors.AsType[*refusal](declined); {
-	case r.code == http.StatusForbidden && r.isStatus: // RBAC
-		return 3
-	case r.code == http.StatusForbidden, r.isStatus: // The way to the API server is open.
-		return 2
-	case r.noUpstream():
-		return 1
-	default:
-		return 0
-	}
-}
-
-// dialError gives a failed dial its reason.
-func dialError(ctx context.Context, to podAddr, err error) error {
-	if errors.Is(ctx.Err(), context.Canceled) {
-		return ctx.Err()
-	}
-	if classified, ok := remoteerr.Find(err); ok {
-		return classified // The config's Dial or wrapper, or blameKubelet, has chosen the reason.
-	}
-	return connectionError(to, err)
-}
-
-func connectionError(to podAddr, cause error) error {
-	reason := remoteerr.Classify(cause)
-	if r, ok := errors.AsType[*refusal](cause); ok {
-		reason = r.reason()
-	} else if _, ok := errors.AsType[farEndError](cause); ok {
-		reason = remoteerr.TunnelFailed
-	}
-	return remoteerr.New(remoteerr.APIServer, reason, fmt.Errorf("port-forward to %s: %w", to, cause))
-}
-
-// redact takes the request's credential out of the body of its response.
-func redact(resp *http.Response) {
-	body, _ := io.ReadAll(resp.Body) // It is in memory.
-	if len(body) == maxText {
-		body = kubehttp.RedactTruncated(resp.Request, body)
-	} else {
-		body = kubehttp.Redact(resp.Request, body)
-	}
-	resp.Body = io.NopCloser(bytes.NewReader(body))
 }

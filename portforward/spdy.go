@@ -1,109 +1,68 @@
 package portforward
 
 import (
-	"bufio"
-	"bytes"
 	"errors"
 	"io"
 	"net"
 	"net/http"
 	"strconv"
-	"strings"
-	"sync"
 	"time"
 
 	"github.com/moby/spdystream/spdy"
+
+	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
 )
 
 const (
-	spdyUpgrade = "SPDY/3.1"
-
 	errorStreamID spdy.StreamId = 1
 	dataStreamID  spdy.StreamId = 3
 )
 
-type spdyProtocol struct{}
+type spdyProtocol struct{ port int }
 
 func (spdyProtocol) String() string { return "SPDY" }
 
-func (spdyProtocol) prepare(req *http.Request, _ int) {
-	req.Method = http.MethodPost
-	req.Header.Set("Connection", "Upgrade")
-	req.Header.Set("Upgrade", spdyUpgrade)
-	req.Header.Set("X-Stream-Protocol-Version", "portforward.k8s.io")
-}
+func (spdyProtocol) Prepare(req *http.Request) { upgrade.AskForSPDY(req, "portforward.k8s.io") }
 
-func (spdyProtocol) upgrade(conn net.Conn, req *http.Request, port int) (*http.Response, stream, error) {
-	resp, reader, err := exchange(conn, req)
+func (p spdyProtocol) Upgrade(conn net.Conn, req *http.Request) (*http.Response, stream, error) {
+	resp, reader, err := upgrade.SPDY(conn, req)
+	if reader == nil {
+		return resp, nil, err
+	}
+	framer, err := upgrade.NewFramer(conn, reader)
 	if err != nil {
 		return nil, nil, err
 	}
-	if resp.StatusCode != http.StatusSwitchingProtocols || !strings.EqualFold(resp.Header.Get("Upgrade"), spdyUpgrade) {
-		return resp, nil, nil
-	}
-	s := &spdyStream{conn: conn, port: port}
-	s.framer, err = spdy.NewFramer(&s.pending, reader)
-	if err != nil {
-		return nil, nil, err
-	}
-	return resp, s, nil
+	return resp, &spdyStream{conn: conn, port: p.port, framer: framer}, nil
 }
 
-// exchange sends a request and reads its response. The reader has what follows.
-func exchange(conn net.Conn, req *http.Request) (*http.Response, *bufio.Reader, error) {
-	if err := req.Write(conn); err != nil {
-		return nil, nil, err
-	}
-	reader := bufio.NewReaderSize(conn, readBufferSize)
-	resp, err := http.ReadResponse(reader, req)
-	if err != nil {
-		return nil, nil, err
-	}
-	// The real body is not closed, since that would read it to its end.
-	body, _ := io.ReadAll(io.LimitReader(resp.Body, maxText))
-	resp.Body = io.NopCloser(bytes.NewReader(body))
-	return resp, reader, nil
-}
-
-// spdyStream is a SPDY session with one data stream and its error stream. It
-// uses spdystream's framer without its Connection, which costs a dozen
-// goroutines and lets the end of the data overtake the error that explains it.
+// spdyStream is a SPDY session with one data stream and its error stream.
 type spdyStream struct {
-	answerer
+	upgrade.Answerer
 	conn   net.Conn
 	port   int
-	framer *spdy.Framer
+	framer *upgrade.Framer
 
-	// writeMu is held across a write: sends and answers to pings take turns.
-	writeMu sync.Mutex
-	pending frameBuffer
-
-	// These belong to open, and after it to receive.
+	// These belong to Open, and after it to receive.
 	accepted              bool
 	dataEnded, errorEnded bool
 	cut                   bool // The data ended without the pod having finished.
 	reported              error
 }
 
-// open asks for both streams at once, and waits until the data stream is
+// Open asks for both streams at once, and waits until the data stream is
 // accepted: the server drops data that it gets before that.
-func (s *spdyStream) open() error {
+func (s *spdyStream) Open() error {
 	// These are the only frames with headers. A framer of their own lets the
 	// header compressor, about 1 MiB, be collected.
-	var request bytes.Buffer
-	framer, err := spdy.NewFramer(&request, nil)
+	framer, err := upgrade.NewFramer(s.conn, nil)
 	if err != nil {
 		return err
 	}
-	for _, frame := range []*spdy.SynStreamFrame{
-		{StreamId: errorStreamID, Headers: s.headers("error"), CFHeader: spdy.ControlFrameHeader{Flags: spdy.ControlFlagFin}},
-		{StreamId: dataStreamID, Headers: s.headers("data")},
-	} {
-		if err := framer.WriteFrame(frame); err != nil {
-			return err
-		}
-	}
-	if _, err := request.WriteTo(s.conn); err != nil {
+	if err := framer.Write(
+		&spdy.SynStreamFrame{StreamId: errorStreamID, Headers: s.headers("error"), CFHeader: spdy.ControlFrameHeader{Flags: spdy.ControlFlagFin}},
+		&spdy.SynStreamFrame{StreamId: dataStreamID, Headers: s.headers("data")},
+	); err != nil {
 		return err
 	}
 
@@ -123,16 +82,7 @@ func (s *spdyStream) headers(streamType string) http.Header {
 }
 
 func (s *spdyStream) send(p []byte) error {
-	return s.write(&spdy.DataFrame{StreamId: dataStreamID, Data: p})
-}
-
-func (s *spdyStream) write(frame spdy.Frame) error {
-	s.writeMu.Lock()
-	defer s.writeMu.Unlock()
-	if err := s.framer.WriteFrame(frame); err != nil {
-		return err
-	}
-	return s.pending.flush(s.conn)
+	return s.framer.Write(&spdy.DataFrame{StreamId: dataStreamID, Data: p})
 }
 
 func (s *spdyStream) receive(w io.Writer) error {
@@ -160,7 +110,7 @@ func (s *spdyStream) receive(w io.Writer) error {
 
 // next handles one frame.
 func (s *spdyStream) next(w io.Writer) error {
-	frame, err := s.framer.ReadFrame()
+	frame, err := s.framer.Read()
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		return errCut
 	} else if err != nil {
@@ -185,7 +135,7 @@ func (s *spdyStream) next(w io.Writer) error {
 		s.cut = s.cut || frame.StreamId == dataStreamID && !s.dataEnded
 		s.end(frame.StreamId)
 	case *spdy.PingFrame:
-		s.answer(func() { _ = s.write(frame) }) // A broken socket shows in the next read.
+		s.Answer(func() { _ = s.framer.Write(frame) }) // A broken socket shows in the next read.
 	case *spdy.GoAwayFrame:
 		s.cut = s.cut || !s.dataEnded
 		s.dataEnded, s.errorEnded = true, true
@@ -196,19 +146,4 @@ func (s *spdyStream) next(w io.Writer) error {
 func (s *spdyStream) end(id spdy.StreamId) {
 	s.dataEnded = s.dataEnded || id == dataStreamID
 	s.errorEnded = s.errorEnded || id == errorStreamID
-}
-
-// frameBuffer gathers the framer's small writes into one, and holds no memory
-// between frames.
-type frameBuffer []byte
-
-func (b *frameBuffer) Write(p []byte) (int, error) {
-	*b = append(*b, p...)
-	return len(p), nil
-}
-
-func (b *frameBuffer) flush(w io.Writer) error {
-	_, err := w.Write(*b)
-	*b = nil
-	return err
 }

@@ -7,10 +7,10 @@ import (
 	"net"
 	"net/http"
 	"strconv"
-	"sync"
-	"time"
 
 	"github.com/gorilla/websocket"
+
+	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
 )
 
 // In the channel protocol each binary message starts with its channel's number.
@@ -22,83 +22,37 @@ const (
 	portPrefixSize  = 2
 )
 
-// readBufferSize only has to fit frame headers: larger reads bypass the buffer.
-const readBufferSize = 256
-
-var frameBuffers sync.Pool
-
-type webSocketProtocol struct{}
+type webSocketProtocol struct{ port int }
 
 func (webSocketProtocol) String() string { return "WebSocket" }
 
-func (webSocketProtocol) prepare(req *http.Request, port int) {
-	req.URL.RawQuery = "ports=" + strconv.Itoa(port)
-	req.Header.Set("Connection", "Upgrade")
-	req.Header.Set("Upgrade", "websocket")
-	req.Header.Set("Sec-WebSocket-Protocol", channelProtocol)
+func (p webSocketProtocol) Prepare(req *http.Request) {
+	req.URL.RawQuery = "ports=" + strconv.Itoa(p.port)
+	upgrade.AskForWebSocket(req, channelProtocol)
 }
 
-func (webSocketProtocol) upgrade(conn net.Conn, req *http.Request, _ int) (*http.Response, stream, error) {
-	dialer := websocket.Dialer{
-		NetDial:        dialed{conn}.Dial,
-		ReadBufferSize: readBufferSize,
-		// A message must fit in one frame: the runtimes' WebSocket server takes
-		// each fragment for a message of its own.
-		WriteBufferSize: 1 + chunkSize,
-		WriteBufferPool: &frameBuffers,
+func (webSocketProtocol) Upgrade(conn net.Conn, req *http.Request) (*http.Response, stream, error) {
+	s := &webSocketStream{}
+	resp, ws, err := upgrade.WebSocket(conn, req, channelProtocol, &s.Answerer)
+	if ws == nil {
+		return resp, nil, err
 	}
-	target := *req.URL
-	target.Scheme = "ws" // TLS is already in place.
-	header := req.Header.Clone()
-	header.Del("Connection") // The library insists on setting these two itself.
-	header.Del("Upgrade")
-	if req.Host != "" {
-		header.Set("Host", req.Host)
-	}
-
-	ws, resp, err := dialer.Dial(target.String(), header)
-	switch {
-	case errors.Is(err, websocket.ErrBadHandshake):
-		return resp, nil, nil
-	case err != nil:
-		return nil, nil, err
-	case ws.Subprotocol() != channelProtocol:
-		return resp, nil, nil
-	}
-	ws.SetCloseHandler(func(int, string) error { return nil }) // An answer could block.
-	s := &webSocketStream{ws: ws}
-	ws.SetPingHandler(func(data string) error {
-		// No deadline: one that passed in the middle of a frame would ruin the stream.
-		s.answer(func() { _ = ws.WriteControl(websocket.PongMessage, []byte(data), time.Time{}) })
-		return nil
-	})
+	s.ws = ws
 	return resp, s, nil
 }
 
 type webSocketStream struct {
-	answerer
+	upgrade.Answerer
 	ws *websocket.Conn
 	// skipped is how much of each channel's port prefix has arrived.
 	skipped [2]int
 	scratch [portPrefixSize]byte
 }
 
-// open does not wait for the port prefixes, which confirm nothing.
-func (*webSocketStream) open() error { return nil }
+// Open does not wait for the port prefixes, which confirm nothing.
+func (*webSocketStream) Open() error { return nil }
 
-func (s *webSocketStream) send(p []byte) error {
-	message, err := s.ws.NextWriter(websocket.BinaryMessage)
-	if err != nil {
-		return err
-	}
-	if _, err := message.Write([]byte{dataChannel}); err != nil {
-		return err
-	}
-	if _, err := message.Write(p); err != nil {
-		return err
-	}
-	return message.Close()
-}
+func (s *webSocketStream) send(p []byte) error { return upgrade.SendOnChannel(s.ws, dataChannel, p) }
 
 func (s *webSocketStream) receive(w io.Writer) error {
 	for {
@@ -140,7 +94,7 @@ func (s *webSocketStream) dispatch(message io.Reader, w io.Writer) error {
 	}
 
 	if channel == errorChannel {
-		text, err := io.ReadAll(io.LimitReader(message, maxText))
+		text, err := io.ReadAll(io.LimitReader(message, upgrade.MaxText))
 		if len(text) > 0 {
 			return newFarEndError(text)
 		}

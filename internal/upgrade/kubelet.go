@@ -1,4 +1,4 @@
-package portforward
+package upgrade
 
 import (
 	"context"
@@ -15,16 +15,16 @@ import (
 // and a gateway's own can look the same. So it repeats the request without the
 // upgrade, which never reaches a kubelet: if our credentials are at fault, that
 // gets a 401 too.
-func (d *Dialer) blameKubelet(ctx context.Context, to podAddr, err error) error {
+func (d *Dialer) blameKubelet(ctx context.Context, to Target, err error) error {
 	if r, ok := errors.AsType[*refusal](err); !ok || r.code != http.StatusUnauthorized || r.text != kubeletUnauthorized {
 		return err
 	}
-	_, second := d.try(ctx, noUpgrade{}, to)
+	_, _, second := Try(ctx, d, noUpgrade{}, to)
 	if r, ok := errors.AsType[*refusal](second); !ok || r.code == http.StatusUnauthorized || r.code/100 != 4 {
 		return err
 	}
-	return remoteerr.New(remoteerr.APIServer, remoteerr.TunnelFailed, fmt.Errorf("port-forward to %s: the kubelet rejects the API server: "+
-		"check the API server's kubelet client certificate and the kubelet's client CA: %w", to, err))
+	return remoteerr.New(remoteerr.APIServer, remoteerr.TunnelFailed, fmt.Errorf("%s: the kubelet rejects the API server: "+
+		"check the API server's kubelet client certificate and the kubelet's client CA: %w", to.What, err))
 }
 
 // kubeletUnauthorized is the whole body of a kubelet's 401.
@@ -35,9 +35,9 @@ type noUpgrade struct{}
 
 func (noUpgrade) String() string { return "HTTP" }
 
-func (noUpgrade) prepare(*http.Request, int) {}
+func (noUpgrade) Prepare(*http.Request) {}
 
-func (noUpgrade) upgrade(conn net.Conn, req *http.Request, _ int) (*http.Response, stream, error) {
+func (noUpgrade) Upgrade(conn net.Conn, req *http.Request) (*http.Response, Stream, error) {
 	resp, _, err := exchange(conn, req)
 	return resp, nil, err
 }

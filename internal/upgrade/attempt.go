@@ -1,10 +1,9 @@
-package portforward
+package upgrade
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"sync"
@@ -12,40 +11,33 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// protocol is one way to ask for a tunnel.
-type protocol interface {
+// Protocol is one way to ask for a stream. S must be an interface type.
+type Protocol[S Stream] interface {
 	fmt.Stringer
-	// prepare makes a plain request for the subresource into an upgrade request.
-	prepare(req *http.Request, port int)
-	// upgrade sends the request. The stream is nil unless the server agreed.
+	// Prepare makes a plain request for the subresource into an upgrade request.
+	Prepare(req *http.Request)
+	// Upgrade sends the request. The stream is nil unless the server agreed.
 	// The response's body is in memory.
-	upgrade(conn net.Conn, req *http.Request, port int) (*http.Response, stream, error)
+	Upgrade(conn net.Conn, req *http.Request) (*http.Response, S, error)
 }
 
-// stream carries a tunnel's bytes. All its methods block until they are done or
-// the socket is closed.
-type stream interface {
-	// open does what is left to do between the upgrade and the first byte.
-	open() error
-	// receive copies the pod's bytes to w, and returns why they ended: io.EOF,
-	// a farEndError, or a failure of the socket or of w.
-	receive(w io.Writer) error
-	// send sends at most chunkSize bytes. Calls must not overlap.
-	send(p []byte) error
-	// wait returns when no answer to a ping is being sent. Call it after receive.
-	wait()
+// Stream is what a server has agreed to.
+type Stream interface {
+	// Open does what is left to do after the upgrade. It blocks until it is done
+	// or the socket is closed.
+	Open() error
 }
 
 // attempt is one try with one protocol. It travels in the request's context,
 // through the config's wrappers, to the connector.
 type attempt struct {
-	protocol protocol
-	port     int
+	protocol string
+	upgrade  func(net.Conn, *http.Request) (*http.Response, Stream, error)
 
 	mu      sync.Mutex
 	stage   string
 	socket  net.Conn
-	stream  stream
+	stream  Stream
 	aborted bool
 }
 
@@ -53,44 +45,45 @@ type attemptKey struct{}
 
 const stagePreparing = "getting credentials for the request"
 
-// try opens a tunnel with one protocol. An error names the stage that failed.
-func (d *Dialer) try(ctx context.Context, p protocol, to podAddr) (net.Conn, error) {
+// Try opens a stream with one protocol, and returns it with the socket to close.
+// An error names the stage that failed: pass it to [Declined] or [Dialer.Explain].
+func Try[S Stream](ctx context.Context, d *Dialer, p Protocol[S], to Target) (socket net.Conn, stream S, err error) {
 	if err := ctx.Err(); err != nil {
-		return nil, fmt.Errorf("before the %s upgrade: %w", p, err)
+		return nil, stream, fmt.Errorf("before the %s upgrade: %w", p, err)
 	}
-	a := &attempt{protocol: p, port: to.port, stage: stagePreparing}
+	a := &attempt{protocol: p.String(), stage: stagePreparing}
+	a.upgrade = func(conn net.Conn, req *http.Request) (*http.Response, Stream, error) { return p.Upgrade(conn, req) }
 
 	// A credential plugin takes no context, so the work needs a goroutine that
 	// can be left behind. Every other stage ends when the socket is closed.
 	result := make(chan error, 1)
-	go func() { result <- d.run(ctx, a, to) }()
-	var err error
+	go func() { result <- d.run(ctx, a, to, p.Prepare) }()
 	select {
 	case err = <-result:
 		if err == nil {
-			return newConn(a.socket, a.stream, to), nil
+			return a.socket, a.stream.(S), nil
 		}
 	case <-ctx.Done():
 	}
 
 	stage := a.abort()
 	if ctx.Err() != nil {
-		return nil, fmt.Errorf("%s: %w", stage, ctx.Err())
+		return nil, stream, fmt.Errorf("%s: %w", stage, ctx.Err())
 	}
 	if _, classified := remoteerr.Find(err); !classified && d.execPlugin && stage == stagePreparing {
-		return nil, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, err)
+		return nil, stream, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, err)
 	}
-	return nil, fmt.Errorf("%s: %w", stage, err)
+	return nil, stream, fmt.Errorf("%s: %w", stage, err)
 }
 
-func (d *Dialer) run(ctx context.Context, a *attempt, to podAddr) error {
-	target := d.server.JoinPath("api/v1/namespaces", to.pod.Namespace, "pods", to.pod.Name, "portforward")
+func (d *Dialer) run(ctx context.Context, a *attempt, to Target, prepare func(*http.Request)) error {
+	target := d.server.JoinPath("api/v1/namespaces", to.Pod.Namespace, "pods", to.Pod.Name, to.Subresource)
 	req, err := http.NewRequestWithContext(context.WithValue(ctx, attemptKey{}, a), http.MethodGet, target.String(), nil)
 	if err != nil {
 		return err
 	}
 	req.Header.Set("Accept", "application/json, */*")
-	a.protocol.prepare(req, to.port)
+	prepare(req)
 
 	resp, err := d.transport.RoundTrip(req)
 	if err != nil {
@@ -104,8 +97,8 @@ func (d *Dialer) run(ctx context.Context, a *attempt, to podAddr) error {
 	if s == nil || resp.StatusCode != http.StatusSwitchingProtocols {
 		return newRefusal(resp)
 	}
-	a.enter(a.protocol.String() + " stream creation")
-	return s.open()
+	a.enter(a.protocol + " stream creation")
+	return s.Open()
 }
 
 func (a *attempt) enter(stage string) {
@@ -132,13 +125,13 @@ func (a *attempt) own(socket net.Conn) error {
 	return nil
 }
 
-func (a *attempt) setUpgraded(s stream) {
+func (a *attempt) setUpgraded(s Stream) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.stream = s
 }
 
-func (a *attempt) upgraded() stream {
+func (a *attempt) upgraded() Stream {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.stream

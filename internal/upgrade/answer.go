@@ -1,13 +1,13 @@
-package portforward
+package upgrade
 
 import "sync"
 
-// answerer replies to pings on a goroutine of its own. If the receiver waited
+// Answerer replies to pings on a goroutine of its own. If the receiver waited
 // for room to write, it could deadlock with a peer that is doing the same.
 //
 // The goroutine runs only while there is a reply to send, so an idle tunnel does
 // not pay for it. Only the latest reply waits, so a flood of pings uses no memory.
-type answerer struct {
+type Answerer struct {
 	done sync.WaitGroup
 
 	mu      sync.Mutex
@@ -15,8 +15,8 @@ type answerer struct {
 	running bool   // whether the goroutine will call take again
 }
 
-// answer arranges for write to be called, unless a later ping comes first.
-func (a *answerer) answer(write func()) {
+// Answer arranges for write to be called, unless a later ping comes first.
+func (a *Answerer) Answer(write func()) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.next = write
@@ -31,7 +31,7 @@ func (a *answerer) answer(write func()) {
 }
 
 // take returns the reply that is waiting. If it returns nil, the goroutine must end.
-func (a *answerer) take() func() {
+func (a *Answerer) take() func() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	write := a.next
@@ -39,4 +39,5 @@ func (a *answerer) take() func() {
 	return write
 }
 
-func (a *answerer) wait() { a.done.Wait() }
+// Wait returns when no reply is being sent.
+func (a *Answerer) Wait() { a.done.Wait() }

@@ -1,4 +1,4 @@
-package portforward
+package upgrade
 
 import (
 	"bufio"
@@ -73,9 +73,9 @@ func (c *connector) negotiate(a *attempt, conn net.Conn, proxyURL *url.URL, req 
 		}
 	}
 
-	a.enter(a.protocol.String() + " upgrade")
+	a.enter(a.protocol + " upgrade")
 	exchange := &upgradeConn{Conn: conn, allowance: maxResponse}
-	resp, s, err := a.protocol.upgrade(exchange, req, a.port)
+	resp, s, err := a.upgrade(exchange, req)
 	if err != nil {
 		return nil, err
 	}

@@ -1,0 +1,190 @@
+package upgrade
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// MaxText bounds the text that is taken from a peer into an error. It is also
+// as much as gorilla/websocket keeps of a refusal.
+const MaxText = 1024
+
+// FarEndError is what a container runtime has said on a stream's error channel.
+type FarEndError interface {
+	error
+	FromTheFarEnd()
+}
+
+// Excerpt makes a peer's text into one line of bounded length.
+func Excerpt(text []byte) string {
+	return printable.Compact(string(text[:min(len(text), MaxText)]))
+}
+
+// refusal is an HTTP answer other than the upgrade that was asked for.
+type refusal struct {
+	code   int
+	status *apierrors.StatusError
+	// isStatus reports that the body was a Kubernetes Status. The API server
+	// writes one; gateways, kubelets and container runtimes write plain text.
+	isStatus bool
+	// text is the body, unless that was a Status.
+	text string
+}
+
+func newRefusal(resp *http.Response) *refusal {
+	body, _ := io.ReadAll(io.LimitReader(resp.Body, MaxText)) // Part of a body is better than none.
+	r := &refusal{code: resp.StatusCode}
+	var status metav1.Status
+	if json.Unmarshal(body, &status) == nil && status.Kind == "Status" {
+		r.status, r.isStatus = &apierrors.StatusError{ErrStatus: status}, true
+		return r
+	}
+
+	message := fmt.Sprintf("the server answered %d %s", r.code, http.StatusText(r.code))
+	r.text = Excerpt(body)
+	switch {
+	case r.code == http.StatusSwitchingProtocols:
+		message = "the server switched to a protocol that was not asked for"
+	case r.redirect():
+		message += ": tunnels follow no redirects, so give the API server's final address"
+	case r.text != "":
+		message += ": " + r.text
+	}
+	r.status = apierrors.NewGenericServerResponse(r.code, "", schema.GroupResource{}, "", "", 0, false)
+	r.status.ErrStatus.Message = message
+	return r
+}
+
+func (r *refusal) Error() string { return r.status.Error() }
+func (r *refusal) Unwrap() error { return r.status }
+
+func (r *refusal) redirect() bool { return r.code/100 == 3 }
+
+// noUpstream reports whether a gateway says that it cannot reach the API server.
+func (r *refusal) noUpstream() bool {
+	return !r.isStatus && r.code >= http.StatusBadGateway && r.code <= http.StatusGatewayTimeout
+}
+
+// aboutThePod reports whether the text is a kubelet's, which cannot find the pod
+// or passes on an error of the container runtime.
+func (r *refusal) aboutThePod() bool {
+	return strings.HasPrefix(r.text, "pod does not exist") || strings.HasPrefix(r.text, "pod not found") || strings.HasPrefix(r.text, "rpc error:")
+}
+
+func (r *refusal) reason() remoteerr.Reason {
+	switch {
+	case r.code == http.StatusUnauthorized:
+		return remoteerr.Unauthorized
+	case r.noUpstream(), r.redirect():
+		return remoteerr.Unreachable
+	default:
+		return remoteerr.TunnelFailed
+	}
+}
+
+// Declined reports whether the other protocol could succeed where err failed.
+func Declined(err error) bool {
+	r, ok := errors.AsType[*refusal](err)
+	switch {
+	case !ok, r.redirect(), r.aboutThePod(), r.code == http.StatusUnauthorized, r.code == http.StatusTooManyRequests:
+		return false
+	case !r.isStatus:
+		// A runtime wants the other upgrade, or a gateway cannot carry this one.
+		// Gateways say that with any code.
+		return true
+	}
+	switch r.code {
+	case http.StatusForbidden: // RBAC has a verb for each protocol.
+		return true
+	case http.StatusBadRequest:
+		// The API server says "Upgrade request required" if a gateway dropped
+		// the header. Its other complaints are about the pod.
+		return strings.Contains(strings.ToLower(r.Error()), "upgrade")
+	case http.StatusInternalServerError:
+		// The API server's words for a kubelet that ignored the upgrade.
+		return strings.Contains(r.Error(), "invalid upgrade response")
+	case http.StatusSwitchingProtocols, http.StatusOK, http.StatusMethodNotAllowed,
+		http.StatusUpgradeRequired, http.StatusNotImplemented, http.StatusBadGateway:
+		return true
+	default:
+		return false
+	}
+}
+
+// BothDeclined reports both answers. The one to act on goes first, where
+// errors.As finds it and where it decides the reason.
+func BothDeclined(first, second error) error {
+	if weight(second) > weight(first) {
+		first, second = second, first
+	}
+	return fmt.Errorf("%w; %w", first, second)
+}
+
+// weight says how much a refusal tells beyond "not with this protocol".
+func weight(declined error) int {
+	switch r, _ := errors.AsType[*refusal](declined); {
+	case r.code == http.StatusForbidden && r.isStatus: // RBAC
+		return 3
+	case r.code == http.StatusForbidden, r.isStatus: // The way to the API server is open.
+		return 2
+	case r.noUpstream():
+		return 1
+	default:
+		return 0
+	}
+}
+
+// Rejected reports whether err is an answer which shows that no runtime has acted
+// on the request. A 5xx does not: a gateway may have lost the real answer.
+func Rejected(err error) bool {
+	r, ok := errors.AsType[*refusal](err)
+	return ok && (r.redirect() || r.code/100 == 4)
+}
+
+// Explain gives a failed dial its reason, which may take one more request.
+func (d *Dialer) Explain(ctx context.Context, to Target, err error) error {
+	err = d.blameKubelet(ctx, to, err)
+	if errors.Is(ctx.Err(), context.Canceled) {
+		return ctx.Err()
+	}
+	if classified, ok := remoteerr.Find(err); ok {
+		return classified // The config's Dial or wrapper, or blameKubelet, has chosen the reason.
+	}
+	return to.Failure(err)
+}
+
+// Failure returns the connection error for a stream that failed or could not be opened.
+func (to Target) Failure(cause error) *remoteerr.RemoteClusterConnectionError {
+	reason := remoteerr.Classify(cause)
+	if r, ok := errors.AsType[*refusal](cause); ok {
+		reason = r.reason()
+	} else if _, ok := errors.AsType[FarEndError](cause); ok {
+		reason = remoteerr.TunnelFailed
+	}
+	return remoteerr.New(remoteerr.APIServer, reason, fmt.Errorf("%s: %w", to.What, cause))
+}
+
+// redact takes the request's credential out of the body of its response.
+func redact(resp *http.Response) {
+	body, _ := io.ReadAll(resp.Body) // It is in memory.
+	if len(body) == MaxText {
+		body = kubehttp.RedactTruncated(resp.Request, body)
+	} else {
+		body = kubehttp.Redact(resp.Request, body)
+	}
+	resp.Body = io.NopCloser(bytes.NewReader(body))
+}
