@@ -120,6 +120,9 @@ func poolCalls() []methodCall {
 			}
 			return conn.Close()
 		}},
+		{"Pool.Exec", podDials, func(ctx context.Context, r *hangRig) error {
+			return r.pool.Exec(ctx, r.Key, types.NamespacedName{Namespace: metav1.NamespaceSystem, Name: r.node.Pod}, etcdpool.ExecOptions{Command: []string{"true"}})
+		}},
 		{"Pool.Subscribe", poolWaits, func(ctx context.Context, r *hangRig) error {
 			events := r.pool.Subscribe(ctx)
 			for open := true; open; {

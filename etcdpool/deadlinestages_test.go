@@ -94,8 +94,8 @@ var hangStages = []hangStage{
 	},
 
 	{name: "list of pods", start: afterEviction, blocks: nodeLists | etcdUsers, hang: hangRequests(pathIs(probePath+"/pods"), hangs)},
-	{name: "upgrade", start: afterEviction, blocks: podDials | etcdUsers, hang: hangRequests(pathHas("/portforward"), hangs)},
-	{name: "upgrade", start: afterEtcdCut, blocks: podDials | etcdUsers, hang: hangRequests(pathHas("/portforward"), hangs)},
+	{name: "upgrade", start: afterEviction, blocks: podDials | etcdUsers, hang: hangRequests(pathHas("/portforward", "/exec"), hangs)},
+	{name: "upgrade", start: afterEtcdCut, blocks: podDials | etcdUsers, hang: hangRequests(pathHas("/portforward", "/exec"), hangs)},
 
 	{name: "direct TCP to etcd", start: afterEviction, blocks: etcdUsers, hang: hangEtcdTCP, direct: true},
 	{name: "direct TCP to etcd", start: afterEtcdCut, blocks: etcdUsers, hang: hangEtcdTCP, direct: true},

@@ -18,6 +18,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/execplugin"
 	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
+	"github.com/goetcdpool/go-etcdpool/internal/podexec"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/portforward"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -38,6 +39,7 @@ type login struct {
 	authenticated http.RoundTripper
 	base          *baseTransport
 	tunnels       *portforward.Dialer
+	config        *rest.Config
 }
 
 type baseTransport struct{ *sockets }
@@ -113,7 +115,7 @@ func (c *Conn) configure(config *rest.Config, timings state.Timings) (path strin
 		// Probes keep one socket busy. Pings look after any others.
 		HTTP2: &http.HTTP2Config{SendPingTimeout: 2 * timings.ProbeInterval, PingTimeout: timings.ProbeTimeout},
 	})
-	l := &login{base: &baseTransport{c.sockets}}
+	l := &login{base: &baseTransport{c.sockets}, config: config}
 	if l.tunnels, err = portforward.New(config); err != nil {
 		return "", err
 	}
@@ -159,16 +161,31 @@ func (c *Conn) Send(req *http.Request) (*http.Response, error) {
 
 // Tunnel opens a port-forward. It has a socket of its own, and outlives c.
 func (c *Conn) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
-	if c.session != nil {
-		// The dialer would wait too, but could not say that it was for the plugin.
-		answered, err := c.session.WithAnswer(ctx)
-		if _, classified := remoteerr.Find(err); classified || errors.Is(err, context.Canceled) {
-			return nil, err
-		}
-		if err != nil {
-			return nil, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, err)
-		}
-		ctx = answered
+	ctx, err := c.withPluginsAnswer(ctx)
+	if err != nil {
+		return nil, err
 	}
 	return c.login.Load().tunnels.Dial(ctx, pod, port)
+}
+
+// PrepareExec is Tunnel for a command, and does not start it.
+func (c *Conn) PrepareExec(ctx context.Context, command podexec.Command) (*podexec.Session, error) {
+	ctx, err := c.withPluginsAnswer(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return podexec.Prepare(ctx, c.login.Load().config, command)
+}
+
+// withPluginsAnswer waits for the exec plugin, if there is one. A dialer would
+// wait too, but could not say that it was for the plugin.
+func (c *Conn) withPluginsAnswer(ctx context.Context) (context.Context, error) {
+	if c.session == nil {
+		return ctx, nil
+	}
+	answered, err := c.session.WithAnswer(ctx)
+	if _, classified := remoteerr.Find(err); err != nil && !classified && !errors.Is(err, context.Canceled) {
+		err = remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, err)
+	}
+	return answered, err
 }

@@ -3,11 +3,14 @@ package cluster
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
+	"github.com/goetcdpool/go-etcdpool/internal/podexec"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -21,24 +24,40 @@ func (c *Cluster) Tunnel(ctx context.Context, pod types.NamespacedName, port int
 
 // tunnel calls progress when it has an API server that answers, and again when it is open.
 func (c *Cluster) tunnel(ctx context.Context, pod types.NamespacedName, port int, progress func()) (net.Conn, error) {
+	return open(ctx, c, "a port-forward to "+pod.String(), progress, func(ctx context.Context, api *apiconn.Conn) (net.Conn, error) {
+		return api.Tunnel(ctx, pod, port)
+	})
+}
+
+// PrepareExec is Tunnel for a command, which has not started when it returns.
+func (c *Cluster) PrepareExec(ctx context.Context, command podexec.Command) (*podexec.Session, error) {
+	return open(ctx, c, "an exec in "+command.Pod.String(), func() {}, func(ctx context.Context, api *apiconn.Conn) (*podexec.Session, error) {
+		return api.PrepareExec(ctx, command)
+	})
+}
+
+// A dialer opens a stream to a pod. It may be called several times, also at once.
+type dialer[T io.Closer] func(context.Context, *apiconn.Conn) (T, error)
+
+func open[T io.Closer](ctx context.Context, c *Cluster, what string, progress func(), dial dialer[T]) (none T, _ error) {
 	for n := 1; ; n++ {
 		l, err := c.API(ctx)
 		if err != nil {
-			return nil, err
+			return none, err
 		}
 		progress()
-		tunnel, err := l.tunnel(ctx, pod, port)
+		opened, err := dial.search(ctx, l)
 		failure, failed := remoteerr.Find(err)
 		switch {
 		case err == nil:
 			progress()
-			return tunnel, nil
+			return opened, nil
 		case !c.Alive():
-			return nil, Ended(c.life.ctx, l.Scope)
+			return none, Ended(c.life.ctx, l.Scope)
 		case errors.Is(err, context.Canceled) && ctx.Err() == nil:
-			failure = l.Scope.Errorf(remoteerr.Unreachable, "the connection was replaced again and again during a port-forward to %s", pod)
+			failure = l.Scope.Errorf(remoteerr.Unreachable, "the connection was replaced again and again during %s", what)
 		case !failed:
-			return nil, err
+			return none, err
 		}
 
 		attempt := state.TunnelAttempt{Attempt: state.Attempt{Number: n, Superseded: l.Conn.Superseded()}, Reason: failure.Reason}
@@ -48,20 +67,20 @@ func (c *Cluster) tunnel(ctx context.Context, pod types.NamespacedName, port int
 			repeat = l.Trial(ctx) == state.Superseded
 		}
 		if !repeat || ctx.Err() != nil {
-			return nil, l.Scope.Wrap(failure)
+			return none, l.Scope.Wrap(failure)
 		}
 	}
 }
 
-// tunnel searches once, and gives up if the connection ceases to serve meanwhile.
-func (l *Link) tunnel(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
+// search gives up if the connection ceases to serve meanwhile.
+func (dial dialer[T]) search(ctx context.Context, l *Link) (T, error) {
 	ctx, cancel := task.Until(ctx, l.Conn.Serving())
 	defer cancel()
 	slow := time.AfterFunc(l.cluster.SlowTunnel(), func() { l.Send(state.TrialRequested{Use: l.Use}) })
 	defer slow.Stop()
-	return searcher[net.Conn]{
+	return searcher[T]{
 		slots:   l.cluster.Slots,
-		try:     func(ctx context.Context, _ int) (net.Conn, error) { return l.Conn.API.Tunnel(ctx, pod, port) },
-		discard: func(tunnel net.Conn) { _ = tunnel.Close() },
+		try:     func(ctx context.Context, _ int) (T, error) { return dial(ctx, l.Conn.API) },
+		discard: func(opened T) { _ = opened.Close() },
 	}.run(ctx, l.cluster.TunnelSearch())
 }

@@ -19,6 +19,7 @@ func doesTheMainJob(t *testing.T, c *cluster) {
 	o := newOperator(t, c, etcdpool.Kubeadm())
 	t.Run("Inspect", func(t *testing.T) { inspects(t, o) })
 	t.Run("Reads", func(t *testing.T) { reads(t, c, o) })
+	t.Run("Exec", func(t *testing.T) { runsCommands(t, c, o) })
 	t.Run("MoveLeader", func(t *testing.T) {
 		moveLeader(t, c, o, c.other(leaderName(o.awaitHealthy(t, 3))))
 	})

@@ -16,7 +16,7 @@ import (
 	"k8s.io/streaming/pkg/httpstream/wsstream"
 )
 
-// A Kubelet serves port-forwards to the API server with the code that container
+// A Kubelet serves port-forwards and commands to the API server with the code that container
 // runtimes use. That code logs failed forwards through klog, in this process.
 type Kubelet struct {
 	// Relay is in front of the kubelet; a Node must name its port.
@@ -29,7 +29,15 @@ type Kubelet struct {
 	mu      sync.Mutex
 	routes  map[podPort]string
 	tunnels Tunnels
+	shell   Shell
 }
+
+const (
+	streamIdle = 4 * time.Hour // the kubelet's default
+	// streamCreation is half of the kubelet's, because a runtime waits it out for a
+	// client that has gone, and [Main] would find its goroutine.
+	streamCreation = 15 * time.Second
+)
 
 type podPort struct {
 	pod  string
@@ -54,6 +62,7 @@ func NewKubelet() (*Kubelet, error) {
 	k := &Kubelet{routes: map[podPort]string{}}
 	mux := http.NewServeMux()
 	mux.HandleFunc("/portForward/{namespace}/{pod}", k.serve)
+	mux.HandleFunc("/exec/{namespace}/{pod}/{container}", k.exec)
 	if k.server, err = serveHTTP(mux, &tls.Config{Certificates: []tls.Certificate{pair.TLS()}}); err != nil {
 		return nil, err
 	}
@@ -129,8 +138,7 @@ func (k *Kubelet) serve(w http.ResponseWriter, r *http.Request) {
 
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()
-	const idle, streamCreation = 4 * time.Hour, 30 * time.Second // the kubelet's defaults
-	portforward.ServePortForward(w, r, forwarder{k, ctx}, r.PathValue("pod"), "", opts, idle, streamCreation, portforward.SupportedProtocols)
+	portforward.ServePortForward(w, r, forwarder{k, ctx}, r.PathValue("pod"), "", opts, streamIdle, streamCreation, portforward.SupportedProtocols)
 }
 
 // forwarder carries its request's context, which the library does not pass on.

@@ -1,0 +1,53 @@
+package etcdpool
+
+import (
+	"context"
+	"fmt"
+	"io"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/podexec"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// ExecOptions say what [Pool.Exec] runs. The command has no terminal.
+type ExecOptions struct {
+	// Command is the program and its arguments, which no shell reads. They travel
+	// in the URL, so audit logs show them, and may take up 512 KiB of it.
+	Command []string
+	// Container may be empty if the pod has only one.
+	Container string
+	// Stdin is the command's input. Default: none. Exec does not wait for a Read
+	// that is under way when the command ends.
+	Stdin io.Reader
+	// Stdout and Stderr get its output, from the goroutine that called Exec, so they
+	// may be the same. Nothing interrupts a Write. Default: the output is dropped.
+	Stdout, Stderr io.Writer
+}
+
+// Exec runs a command in a pod, at most once, and blocks until it has ended.
+//
+// It returns nil only if the far end has reported the exit code 0. Another code is
+// a CodeExitError of k8s.io/client-go/util/exec, and a command that the runtime
+// could not run is a StatusError. A failure to get through is a connection error as
+// from [Pool.DialPod], and so is a stream that breaks. That has MaybeSent if the
+// command may have started. docs/tools.md has the one case in which an API server
+// hides such a break.
+//
+// Only ctx limits how long the command runs. When it ends, Exec returns and closes
+// the stream, but most runtimes leave the command running.
+func (p *Pool) Exec(ctx context.Context, key, pod types.NamespacedName, options ExecOptions) error {
+	command := podexec.Command{
+		Pod: pod, Container: options.Container, Args: options.Command,
+		Stdin: options.Stdin, Stdout: options.Stdout, Stderr: options.Stderr,
+	}
+	if err := command.Check(); err != nil {
+		return fmt.Errorf("etcdpool: Exec: %w", err)
+	}
+	a, err := p.use(key, remoteerr.APIServer)
+	if err != nil {
+		return err
+	}
+	return a.api.Exec(ctx, command)
+}

@@ -1,0 +1,254 @@
+package etcdpool_test
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/iotest"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/util/exec"
+	utilexec "k8s.io/utils/exec"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// execRig is a cluster behind a gateway, whose one pod runs a few commands.
+type execRig struct {
+	*fixture
+	runs atomic.Int32
+}
+
+func asksFor(protocol string) func(*http.Request) bool {
+	return func(r *http.Request) bool {
+		return strings.HasSuffix(r.URL.Path, "/exec") && strings.HasPrefix(r.Header.Get("Upgrade"), protocol)
+	}
+}
+
+var refusesSPDY = only(asksFor("SPDY"), answers(http.StatusBadRequest, "text/plain", "only WebSockets"))
+
+// onBothProtocols gives a test a new rig for each protocol.
+func onBothProtocols(t *testing.T, test func(*testing.T, *execRig), options ...option) {
+	for protocol, gateway := range map[string]testutil.Hook{"SPDY": nil, "WebSocket": refusesSPDY} {
+		t.Run(protocol, func(t *testing.T) {
+			t.Parallel()
+			r := newExecRig(t, options...)
+			r.Front.Intercept(gateway)
+			test(t, r)
+		})
+	}
+}
+
+func newExecRig(t *testing.T, options ...option) *execRig {
+	r := &execRig{fixture: newFixture(t, behindGateway(1), options...)}
+	r.Node(0).Kubelet.SetShell(func(ctx context.Context, p testutil.Process) error {
+		r.runs.Add(1)
+		switch p.Args[0] {
+		case "echo":
+			fmt.Fprintf(p.Stdout, "%s %q", p.Container, p.Args[1:])
+			fmt.Fprint(p.Stderr, "a warning")
+		case "cat":
+			_, err := io.Copy(p.Stdout, p.Stdin)
+			return err
+		case "false":
+			fmt.Fprint(p.Stderr, "no")
+			return utilexec.CodeExitError{Err: errors.New("exit"), Code: 3}
+		case "hang":
+			fmt.Fprint(p.Stdout, "started")
+			<-ctx.Done()
+		case "pause":
+			time.Sleep(testutil.Must(time.ParseDuration(p.Args[1])))
+		default:
+			return errors.New("not found\n\x1b[2J")
+		}
+		return nil
+	})
+	return r
+}
+
+func (r *execRig) exec(ctx context.Context, options etcdpool.ExecOptions) error {
+	return r.pool.Exec(ctx, r.Key, r.pod(0), options)
+}
+
+// onOutput is a Stdout that calls a function.
+type onOutput func()
+
+func (f onOutput) Write(p []byte) (int, error) {
+	f()
+	return len(p), nil
+}
+
+type failingWriter struct{ err error }
+
+func (w failingWriter) Write([]byte) (int, error) { return 0, w.err }
+
+func TestExecReportsWhatTheCommandDid(t *testing.T) {
+	t.Parallel()
+	onBothProtocols(t, func(t *testing.T, r *execRig) {
+		large, errOwn := strings.Repeat("0123456789abcde\n", 1<<14), errors.New("the caller's own")
+		succeeds := func(err error) bool { return err == nil }
+		for name, tc := range map[string]struct {
+			options        etcdpool.ExecOptions
+			stdout, stderr string
+			outcome        func(error) bool
+		}{
+			"arguments stay text": {etcdpool.ExecOptions{Command: []string{"echo", "a b&stdin=true#", "", "%2F"}, Container: "etcd"},
+				`etcd ["a b&stdin=true#" "" "%2F"]`, "a warning", succeeds},
+			"input and its end": {etcdpool.ExecOptions{Command: []string{"cat"}, Stdin: strings.NewReader(large)}, large, "", succeeds},
+			"empty input":       {etcdpool.ExecOptions{Command: []string{"cat"}, Stdin: strings.NewReader("")}, "", "", succeeds},
+			"an exit code": {etcdpool.ExecOptions{Command: []string{"false"}}, "", "no", func(err error) bool {
+				exit, ok := errors.AsType[exec.CodeExitError](err)
+				return ok && exit.Code == 3
+			}},
+			"no such program": {etcdpool.ExecOptions{Command: []string{"nonesuch"}}, "", "", func(err error) bool {
+				return apierrors.IsInternalError(err) && strings.Contains(err.Error(), "not found") && !strings.ContainsAny(err.Error(), "\n\x1b")
+			}},
+			"input that fails": {etcdpool.ExecOptions{Command: []string{"cat"}, Stdin: iotest.ErrReader(errOwn)}, "", "",
+				func(err error) bool { return errors.Is(err, errOwn) }},
+			"output that fails": {etcdpool.ExecOptions{Command: []string{"hang"}, Stdout: failingWriter{errOwn}}, "", "",
+				func(err error) bool { return errors.Is(err, errOwn) }},
+		} {
+			var stdout, stderr bytes.Buffer
+			if tc.options.Stderr = &stderr; tc.options.Stdout == nil {
+				tc.options.Stdout = &stdout
+			}
+			err := r.exec(t.Context(), tc.options)
+			if !tc.outcome(err) || errors.Is(err, remoteerr.ErrConnection) || stdout.String() != tc.stdout || stderr.String() != tc.stderr {
+				t.Errorf("%s: got %v, %.80q and %q", name, err, &stdout, &stderr)
+			}
+		}
+
+		// It needs no writer, and follows a move to new credentials.
+		from := r.Relay()
+		to := testutil.Must(r.MoveEndpoint())
+		from.Refuse()
+		r.secrets.Set(r.kubeconfig(r.TokenKubeconfig()))
+		testutil.NoError(t, r.exec(t.Context(), etcdpool.ExecOptions{Command: []string{"echo"}}))
+		if to.Accepted() == 0 {
+			t.Error("the new address was not dialled")
+		}
+	})
+}
+
+func TestExecThatIsInterruptedIsNoSuccessAndIsNotRepeated(t *testing.T) {
+	t.Parallel()
+	onBothProtocols(t, func(t *testing.T, r *execRig) {
+		for _, tc := range []struct {
+			name      string
+			interrupt func()
+			reason    remoteerr.Reason
+		}{
+			{"a cut before the API server", func() { r.Relay().Cut() }, remoteerr.Unreachable},
+			{"a cut behind it", r.Node(0).Kubelet.Relay.Cut, remoteerr.Unreachable},
+			{"silence", r.Node(0).Kubelet.Relay.FreezeExisting, remoteerr.Timeout},
+			{"the cluster's end", func() { r.pool.Forget(r.Key) }, remoteerr.Closed},
+		} {
+			r.runs.Store(0)
+			testutil.Eventually(t, "the pool works", func() error { return errOf(r.pool.LiveClient(t.Context(), r.Key)) })
+			err := r.exec(t.Context(), etcdpool.ExecOptions{Command: []string{"hang"}, Stdout: onOutput(tc.interrupt)})
+			if failure, _ := remoteerr.Find(err); hasReason(err, tc.reason) != nil || !failure.MaybeSent || r.runs.Load() != 1 {
+				t.Errorf("%s: got %v after %d runs", tc.name, err, r.runs.Load())
+			}
+		}
+
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		if err := r.exec(ctx, etcdpool.ExecOptions{Command: []string{"hang"}, Stdout: onOutput(cancel)}); !errors.Is(err, context.Canceled) || errors.Is(err, remoteerr.ErrConnection) {
+			t.Errorf("a cancellation gave %v", err)
+		}
+	}, watchful)
+}
+
+// Pings are all that such a command's stream carries, for longer than the limit on silence.
+func TestExecWaitsForAQuietCommand(t *testing.T) {
+	t.Parallel()
+	onBothProtocols(t, func(t *testing.T, r *execRig) {
+		testutil.NoError(t, r.exec(t.Context(), etcdpool.ExecOptions{Command: []string{"pause", "6s"}}))
+	}, watchful)
+}
+
+func TestExecSaysWhetherTheCommandMayHaveStarted(t *testing.T) {
+	t.Parallel()
+	r := newExecRig(t)
+	// losesTheAnswer passes an upgrade on, cannot carry it, and says 502.
+	losesTheAnswer := func(w http.ResponseWriter, req *http.Request, next http.Handler) {
+		next.ServeHTTP(httptest.NewRecorder(), req)
+		w.WriteHeader(http.StatusBadGateway)
+	}
+	var webSockets atomic.Int32
+	for name, tc := range map[string]struct {
+		spdy, webSocket testutil.Hook
+		pod, container  string
+		reason          remoteerr.Reason // none for success
+		maybeSent       bool
+		says            string
+		webSockets      int32
+	}{
+		"no such pod":                 {pod: "nonesuch", reason: remoteerr.TunnelFailed, says: "not found"},
+		"no such container":           {container: "nonesuch", reason: remoteerr.TunnelFailed, says: "not valid for pod"},
+		"forbidden":                   {spdy: answersStatus(403, "no create"), webSocket: answersStatus(403, "no get"), reason: remoteerr.TunnelFailed, says: "no get", webSockets: 1},
+		"the answer to SPDY is lost":  {spdy: losesTheAnswer, webSockets: 1},
+		"so is that to the WebSocket": {spdy: losesTheAnswer, webSocket: losesTheAnswer, reason: remoteerr.Unreachable, maybeSent: true, says: "502", webSockets: 1},
+	} {
+		r.runs.Store(0)
+		webSockets.Store(0)
+		r.Front.Intercept(func(w http.ResponseWriter, req *http.Request, next http.Handler) {
+			var hook testutil.Hook
+			if asksFor("SPDY")(req) {
+				hook = tc.spdy
+			} else if asksFor("websocket")(req) {
+				hook = tc.webSocket
+				webSockets.Add(1)
+			}
+			if hook == nil {
+				next.ServeHTTP(w, req)
+			} else {
+				hook(w, req, next)
+			}
+		})
+		pod := types.NamespacedName{Namespace: "kube-system", Name: cmp.Or(tc.pod, r.Node(0).Pod)}
+		err := r.pool.Exec(t.Context(), r.Key, pod, etcdpool.ExecOptions{Command: []string{"echo", "s3cret"}, Container: tc.container})
+		failure, _ := remoteerr.Find(err)
+		switch {
+		case webSockets.Load() != tc.webSockets, r.runs.Load() > 1:
+			t.Errorf("%s: %d WebSockets were asked for, and the command ran %d times", name, webSockets.Load(), r.runs.Load())
+		case tc.reason == "":
+			testutil.NoError(t, err)
+		case hasReason(err, tc.reason, tc.says) != nil, failure.MaybeSent != tc.maybeSent, strings.Contains(err.Error(), "s3cret"), !tc.maybeSent && r.runs.Load() > 0:
+			t.Errorf("%s: got %v after %d runs", name, err, r.runs.Load())
+		}
+	}
+}
+
+func TestExecRefusesBadInputBeforeItConnects(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, members(0))
+	pod, command := types.NamespacedName{Namespace: "default", Name: "web"}, []string{"true"}
+	for says, tc := range map[string]struct {
+		pod     types.NamespacedName
+		command []string
+	}{
+		"there is no command": {pod, nil},
+		"longer than 512 KiB": {pod, []string{"echo", strings.Repeat("&", 200<<10)}},
+		"invalid pod name":    {types.NamespacedName{Namespace: "default", Name: "../web"}, command},
+		"both a namespace":    {types.NamespacedName{Name: "web"}, command},
+	} {
+		err := f.pool.Exec(t.Context(), f.Key, tc.pod, etcdpool.ExecOptions{Command: tc.command})
+		if err == nil || !strings.Contains(err.Error(), says) || errors.Is(err, remoteerr.ErrConnection) {
+			t.Errorf("want %q, got %v", says, err)
+		}
+	}
+	wantEqual(t, "reads of Secrets", f.secrets.Reads(), 0)
+}
