@@ -25,6 +25,9 @@ import (
 // Aggregate, at any depth. If err holds any other error as well, result and err
 // are returned as they are.
 //
+// A cluster that is gone or filtered out is requeued like any other. To let go of
+// it, test for [remoteerr.IsNotOurs] first.
+//
 // Result logs nothing: see [Wrap].
 func Result(result reconcile.Result, err error) (reconcile.Result, error) {
 	wait, ok := retryAfter(err)

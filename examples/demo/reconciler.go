@@ -11,6 +11,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // interval is far shorter than an operator's would be, to keep the demo brisk.
@@ -52,6 +53,9 @@ func (r *reconciler) Reconcile(ctx context.Context, req ctrl.Request) (ctrl.Resu
 
 	p := pass{began: time.Now()}
 	report, err := r.admin.Inspect(ctx, req.NamespacedName)
+	if remoteerr.IsNotOurs(err) {
+		return ctrl.Result{}, nil
+	}
 	p.took, p.err = time.Since(p.began), err
 	if err == nil {
 		p.members = report.Members

@@ -39,6 +39,9 @@ func (r *reconciler) Reconcile(ctx context.Context, req ctrl.Request) (ctrl.Resu
 	}
 	before := cp.DeepCopy()
 	report, err := r.observe(ctx, cp)
+	if remoteerr.IsNotOurs(err) {
+		return ctrl.Result{}, nil // If the cluster comes back, so does an event.
+	}
 	graceLeft := r.setConditions(cp, before.Status, report, err)
 	rolling := false
 	if err == nil {

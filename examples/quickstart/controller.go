@@ -11,6 +11,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // Setup checks the etcd of each object of a kind, such as Cluster API's Cluster.
@@ -28,9 +29,12 @@ type reconciler[T client.Object] struct{ admin *etcdadmin.Admin }
 
 func (r reconciler[T]) Reconcile(ctx context.Context, cluster T) (ctrl.Result, error) {
 	report, err := r.admin.Inspect(ctx, client.ObjectKeyFromObject(cluster))
+	if remoteerr.IsNotOurs(err) { // It is gone, or another replica's.
+		return ctrl.Result{}, nil
+	}
 	for _, m := range report.Members {
 		ctrl.LoggerFrom(ctx).Info("etcd member", "node", m.Node, "health", m.Health)
 	}
-	// A connection error becomes a requeue.
+	// Any other connection error becomes a requeue.
 	return kcpadapter.Result(ctrl.Result{RequeueAfter: time.Minute}, err)
 }
