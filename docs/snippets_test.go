@@ -2,14 +2,17 @@ package docs
 
 import (
 	"context"
+	"os"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/dynamic"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/metrics/server"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
+	"sigs.k8s.io/controller-runtime/pkg/source"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
@@ -77,4 +80,21 @@ var _ = func(t *testing.T) (ctrl.Manager, error) {
 
 	mgr, err := ctrl.NewManager(management, ctrl.Options{Metrics: server.Options{BindAddress: "0"}})
 	return mgr, err
+}
+
+var _ = func(pool *etcdpool.Pool, key types.NamespacedName) (dynamic.Interface, error) {
+	untyped, err := dynamic.NewForConfig(pool.StableConfig(key))
+	return untyped, err
+}
+
+var _ = func(mgr ctrl.Manager, builder *ctrl.Builder, pool *etcdpool.Pool, key types.NamespacedName, onNodes handler.TypedEventHandler[*corev1.Node, ctrl.Request]) error {
+	remote := kcpadapter.Cluster(pool, key)
+	builder.WatchesRawSource(source.Kind(remote.GetCache(), &corev1.Node{}, onNodes))
+	err := mgr.Add(remote)
+	return err
+}
+
+var _ = func(ctx context.Context, pool *etcdpool.Pool, key, pod types.NamespacedName) error {
+	err := pool.Exec(ctx, key, pod, etcdpool.ExecOptions{Command: []string{"etcdctl", "version"}, Stdout: os.Stdout})
+	return err
 }

@@ -50,8 +50,8 @@ func (p *Pool) LiveClient(ctx context.Context, key types.NamespacedName) (client
 // when its connection is replaced; resume it as you would after a timeout.
 //
 // Their requests carry the made-up host remote-cluster.invalid, which the pool
-// replaces. A tool that dials by itself, such as remotecommand, must get its URL
-// from clients built on [Pool.RESTConfig].
+// replaces. So give none of their URLs to a tool that dials by itself: use
+// [Pool.Exec] or [Pool.DialPod].
 func (p *Pool) Clientset(ctx context.Context, key types.NamespacedName) (kubernetes.Interface, error) {
 	h, err := p.connected(ctx, key)
 	if err != nil {
@@ -66,7 +66,7 @@ func (p *Pool) Clientset(ctx context.Context, key types.NamespacedName) (kuberne
 
 // RESTConfig returns a copy of the credentials that work now, for tools that
 // make their own connections. Those do not follow a rotation, and their errors
-// are not typed.
+// are not typed. For client-go's clients, use [Pool.StableConfig].
 func (p *Pool) RESTConfig(ctx context.Context, key types.NamespacedName) (*rest.Config, error) {
 	a, err := p.use(key, remoteerr.APIServer)
 	if err != nil {

@@ -3,6 +3,7 @@ package etcdpool
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -117,6 +118,9 @@ func (h *handle) etcd() (*etcdclient.Client, error) {
 // start makes sure that there is an active cluster, unless the handle has ended.
 func (h *handle) start(target remoteerr.Target) error {
 	p := h.pool
+	if h.key.Name == "" {
+		return fmt.Errorf("etcdpool: the cluster key %q has no name", h.key)
+	}
 	h.dropIfEnded()
 	if cause := cmp.Or(h.ended, context.Cause(p.ctx)); cause != nil {
 		return state.Scope{Cluster: h.key.String(), Target: target}.Retarget(cause)

@@ -32,7 +32,7 @@ type Pool struct {
 
 	mu      sync.RWMutex
 	handles map[types.NamespacedName]*handle
-	dormant map[types.NamespacedName]weak.Pointer[handle] // evicted
+	dormant map[types.NamespacedName]weak.Pointer[handle] // evicted, or not used yet
 	// running has each active cluster until it has stopped. A key may have one that
 	// lives, and several that are stopping.
 	running map[types.NamespacedName][]*activeCluster
@@ -77,19 +77,33 @@ func (p *Pool) lookup(key types.NamespacedName) *handle {
 
 // handle returns a cluster's handle, adding it if need be.
 func (p *Pool) handle(key types.NamespacedName) (*handle, error) {
-	if key.Name == "" {
-		return nil, fmt.Errorf("etcdpool: the cluster key %q has no name", key)
-	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if h := p.handles[key]; h != nil {
-		h.dropIfEnded() // Its callers may hear of its end before the pool does.
-	}
-	h := p.anyHandle(key)
+	h := p.currentHandle(key)
 	if h == nil {
 		h = newHandle(p, key)
 	}
 	return h, h.start(remoteerr.APIServer)
+}
+
+// reserveHandle returns a cluster's handle, and leaves a new one dormant.
+func (p *Pool) reserveHandle(key types.NamespacedName) *handle {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	h := p.currentHandle(key)
+	if h == nil {
+		h = newHandle(p, key)
+		h.makeDormant()
+	}
+	return h
+}
+
+// currentHandle is anyHandle for one that has not ended.
+func (p *Pool) currentHandle(key types.NamespacedName) *handle {
+	if h := p.handles[key]; h != nil {
+		h.dropIfEnded() // Its callers may hear of its end before the pool does.
+	}
+	return p.anyHandle(key)
 }
 
 // anyHandle finds a handle, dormant or not, or returns nil. p.mu must be held.

@@ -9,6 +9,7 @@
 // With [Options.Owner], each cluster is connected and forgotten as the object
 // that stands for it comes and goes. [Events] wakes a controller when a
 // connection changes, and a [Watcher] when an object in a remote cluster does.
+// [Cluster] serves code that is written for controller-runtime's cluster.Cluster.
 //
 // [EtcdConditions] turns an inspection of etcd into the conditions that a
 // KubeadmControlPlane and its Machines carry. Result also requeues the changes

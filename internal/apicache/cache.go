@@ -22,7 +22,7 @@ type Cache struct {
 	resolve func() (*Store, error)
 
 	mu      sync.Mutex
-	indexes []Index // added by IndexField
+	indexes []Index // added by addIndex
 }
 
 var _ cache.Cache = (*Cache)(nil)
@@ -86,13 +86,9 @@ func (c *Cache) GetInformer(ctx context.Context, object client.Object, options .
 	if err != nil {
 		return nil, err
 	}
-	var chosen cache.InformerGetOptions
-	for _, option := range options {
-		option(&chosen)
-	}
-	get := s.synced
-	if chosen.BlockUntilSynced != nil && !*chosen.BlockUntilSynced {
-		get = s.entry
+	get := s.entry
+	if blocks(options) {
+		get = s.synced
 	}
 	e, err := get(s.api.WithBudget(ctx), kind)
 	if err != nil {
@@ -100,6 +96,14 @@ func (c *Cache) GetInformer(ctx context.Context, object client.Object, options .
 	}
 	e.lend()
 	return e.informer, nil
+}
+
+func blocks(options []cache.InformerGetOption) bool {
+	var chosen cache.InformerGetOptions
+	for _, option := range options {
+		option(&chosen)
+	}
+	return chosen.BlockUntilSynced == nil || *chosen.BlockUntilSynced
 }
 
 // GetInformerForKind implements cache.Informers.
@@ -125,25 +129,36 @@ func (c *Cache) RemoveInformer(_ context.Context, object client.Object) error {
 
 // IndexField implements client.FieldIndexer. It starts no informer.
 func (c *Cache) IndexField(ctx context.Context, object client.Object, field string, extract client.IndexerFunc) error {
-	s, kind, err := c.find(object)
+	kind, err := c.options.KindOf(object)
+	if err != nil {
+		return err
+	}
+	return c.addIndex(ctx, Index{Kind: kind, Field: field, Extract: extract})
+}
+
+// addIndex gives an index to the kind's informer, and to all that it will have.
+func (c *Cache) addIndex(ctx context.Context, index Index) error {
+	s, err := c.resolve()
 	if err != nil {
 		return err
 	}
 	// Under the store's lock, an informer either has its indexes or will see this one.
 	s.mu.RLock()
 	c.mu.Lock()
-	same := func(index Index) bool { return index.Kind == kind && index.Field == field }
+	same := func(other Index) bool {
+		return other.Kind == index.Kind && other.Field == index.Field && (other.Raw == nil) == (index.Raw == nil)
+	}
 	taken := slices.ContainsFunc(c.options.Indexes, same) || slices.ContainsFunc(c.indexes, same)
 	if !taken {
-		c.indexes = append(c.indexes, Index{Kind: kind, Field: field, Extract: extract})
+		c.indexes = append(c.indexes, index)
 	}
-	e := s.entries[kind]
+	e := s.entries[index.Kind]
 	missed := e != nil && e.hasIndexes
 	c.mu.Unlock()
 	s.mu.RUnlock()
 
 	if taken {
-		return fmt.Errorf("%s has an index %q already", kind.Kind, field)
+		return fmt.Errorf("%s has an index %q already", index.Kind.Kind, index.Field)
 	}
 	if !missed {
 		return nil
@@ -152,7 +167,7 @@ func (c *Cache) IndexField(ctx context.Context, object client.Object, field stri
 	if e.err != nil {
 		return nil //nolint:nilerr // The next informer gets the index.
 	}
-	return e.cache.IndexField(ctx, object, field, extract)
+	return e.addIndex(ctx, index)
 }
 
 // Start only waits for ctx or the cluster to end: the pool runs the informers.

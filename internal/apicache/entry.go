@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -101,11 +102,22 @@ func (e *entry) build() error {
 		if index.Kind != e.kind {
 			continue
 		}
-		if err := e.cache.IndexField(e.ctx, object, index.Field, index.Extract); err != nil {
+		if err := e.addIndex(e.ctx, index); err != nil {
 			return fmt.Errorf("index %q on %s: %w", index.Field, e.kind.Kind, err)
 		}
 	}
 	return nil
+}
+
+func (e *entry) addIndex(ctx context.Context, index Index) error {
+	if index.Raw != nil {
+		return e.informer.AddIndexers(toolscache.Indexers{index.Field: index.Raw})
+	}
+	object, err := e.store.options.empty(e.kind)
+	if err != nil {
+		return err
+	}
+	return e.cache.IndexField(ctx, object, index.Field, index.Extract)
 }
 
 // readable reports whether the informer is whole and follows the server. If

@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
@@ -37,6 +38,8 @@ type Index struct {
 	Kind    Kind
 	Field   string
 	Extract client.IndexerFunc
+	// Raw, if set, makes it one of client-go's indexes, whose name is Field.
+	Raw toolscache.IndexFunc
 }
 
 // Kind is what one informer holds: objects of one kind, in one Go form.

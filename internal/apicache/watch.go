@@ -22,6 +22,7 @@ type Watch struct {
 	name    string
 	kind    Kind
 	handler toolscache.ResourceEventHandler
+	options toolscache.HandlerOptions
 	ctx     context.Context
 	stop    context.CancelCauseFunc
 	retry   chan struct{} // cuts short the backoff of attach
@@ -40,7 +41,15 @@ var ErrWatchStopped = errors.New("the watch was stopped")
 
 // Watch adds a watch, or returns the one that has the name. It does not block.
 func (c *Cache) Watch(name string, object client.Object, handler toolscache.ResourceEventHandler) (*Watch, error) {
-	s, kind, err := c.find(object)
+	kind, err := c.options.KindOf(object)
+	if err != nil {
+		return nil, err
+	}
+	return c.watch(name, kind, handler, toolscache.HandlerOptions{})
+}
+
+func (c *Cache) watch(name string, kind Kind, handler toolscache.ResourceEventHandler, options toolscache.HandlerOptions) (*Watch, error) {
+	s, err := c.resolve()
 	if err != nil {
 		return nil, err
 	}
@@ -55,7 +64,7 @@ func (c *Cache) Watch(name string, object client.Object, handler toolscache.Reso
 		}
 		return w, nil
 	}
-	w := &Watch{store: s, name: name, kind: kind, handler: handler, retry: make(chan struct{}, 1)}
+	w := &Watch{store: s, name: name, kind: kind, handler: handler, options: options, retry: make(chan struct{}, 1)}
 	w.ctx, w.stop = context.WithCancelCause(s.ctx)
 	context.AfterFunc(w.ctx, s.api.Hold())
 	s.watches[name] = w
@@ -99,7 +108,7 @@ func (w *Watch) tryAttach() error {
 	if err != nil {
 		return err
 	}
-	registration, err := e.informer.AddEventHandler(w.handler)
+	registration, err := e.informer.AddEventHandlerWithOptions(w.handler, w.options)
 	if err != nil {
 		return err
 	}

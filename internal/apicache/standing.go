@@ -1,0 +1,116 @@
+package apicache
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// Standing is a [Cache] for code that sets up its informers once, and gives up if
+// that fails. What it is asked for stands, through outages and evictions, until
+// its Start returns or the cluster is forgotten.
+type Standing struct {
+	*Cache
+	ctx     context.Context
+	stop    context.CancelFunc
+	started atomic.Bool
+
+	mu        sync.Mutex
+	informers map[Kind]*standingInformer
+}
+
+// NewStanding returns a Standing on c's informers.
+func NewStanding(c *Cache) *Standing {
+	s := &Standing{Cache: c, informers: map[Kind]*standingInformer{}}
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	return s
+}
+
+// Start blocks until ctx ends, and then removes the handlers.
+func (s *Standing) Start(ctx context.Context) error {
+	s.started.Store(true)
+	<-ctx.Done()
+	s.stop()
+	return nil
+}
+
+// WaitForCacheSync waits for nothing, because a manager starts no controller until
+// it has returned. Each read waits for its own informer.
+func (*Standing) WaitForCacheSync(ctx context.Context) bool { return ctx.Err() == nil }
+
+// GetInformer implements cache.Informers. Once s has started it waits for the first
+// list, but not for a cluster that is down.
+func (s *Standing) GetInformer(ctx context.Context, object client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {
+	kind, err := s.options.KindOf(object)
+	if err != nil {
+		return nil, err
+	}
+	if s.started.Load() && blocks(options) {
+		if err := s.awaitList(ctx, kind); err != nil {
+			return nil, err
+		}
+	}
+	return s.informerOf(kind)
+}
+
+func (s *Standing) awaitList(ctx context.Context, kind Kind) error {
+	for {
+		store, err := s.resolve()
+		if err != nil {
+			return err
+		}
+		_, err = store.synced(ctx, kind)
+		failure, unreachable := remoteerr.Find(err)
+		switch {
+		case !unreachable, ctx.Err() != nil:
+			return err
+		case failure.Reason != remoteerr.CacheNotSynced:
+			return nil
+		}
+	}
+}
+
+func (s *Standing) informerOf(kind Kind) (cache.Informer, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if i := s.informers[kind]; i != nil && !i.IsStopped() {
+		return i, nil
+	}
+	i, err := newStandingInformer(s.ctx, s.Cache, kind)
+	if err != nil {
+		return nil, err
+	}
+	s.informers[kind] = i
+	return i, nil
+}
+
+// GetInformerForKind implements cache.Informers.
+func (s *Standing) GetInformerForKind(ctx context.Context, gvk schema.GroupVersionKind, options ...cache.InformerGetOption) (cache.Informer, error) {
+	object, err := s.options.empty(Kind{GroupVersionKind: gvk})
+	if err != nil {
+		return nil, err
+	}
+	return s.GetInformer(ctx, object, options...)
+}
+
+// RemoveInformer implements cache.Informers. The handlers that were added through s end.
+func (s *Standing) RemoveInformer(ctx context.Context, object client.Object) error {
+	kind, err := s.options.KindOf(object)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	i := s.informers[kind]
+	delete(s.informers, kind)
+	s.mu.Unlock()
+	if i != nil {
+		i.end()
+	}
+	return s.Cache.RemoveInformer(ctx, object)
+}

@@ -1,0 +1,163 @@
+package apicache
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	toolscache "k8s.io/client-go/tools/cache"
+
+	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// standingInformer stands for whichever informer a kind has, now or later.
+type standingInformer struct {
+	// order has a handler that does nothing. It keeps the informer running, and says
+	// when that has synced.
+	*order
+	cache *Cache
+	kind  Kind
+
+	mu       sync.Mutex
+	handlers map[*order]bool
+}
+
+func newStandingInformer(ctx context.Context, c *Cache, kind Kind) (*standingInformer, error) {
+	i := &standingInformer{cache: c, kind: kind, handlers: map[*order]bool{}}
+	var err error
+	i.order, err = i.place(ctx, toolscache.ResourceEventHandlerFuncs{}, toolscache.HandlerOptions{}, false)
+	return i, err
+}
+
+func (i *standingInformer) IsStopped() bool { return i.ctx.Err() != nil }
+
+// end returns when no watch is left that could start the informer again.
+func (i *standingInformer) end() {
+	i.order.end()
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	for o := range i.handlers {
+		o.end()
+	}
+}
+
+func (i *standingInformer) AddEventHandler(handler toolscache.ResourceEventHandler) (toolscache.ResourceEventHandlerRegistration, error) {
+	return i.AddEventHandlerWithOptions(handler, toolscache.HandlerOptions{})
+}
+
+func (i *standingInformer) AddEventHandlerWithResyncPeriod(handler toolscache.ResourceEventHandler, period time.Duration) (toolscache.ResourceEventHandlerRegistration, error) {
+	return i.AddEventHandlerWithOptions(handler, toolscache.HandlerOptions{ResyncPeriod: &period})
+}
+
+// AddEventHandlerWithOptions returns a registration that also counts as synced once
+// the cluster is found to be down. A controller would otherwise wait for it, and
+// then end its manager with an error.
+func (i *standingInformer) AddEventHandlerWithOptions(handler toolscache.ResourceEventHandler, options toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
+	o, err := i.place(i.ctx, handler, options, true)
+	if err != nil {
+		return nil, err
+	}
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	i.handlers[o] = true
+	return o, nil
+}
+
+func (i *standingInformer) RemoveEventHandler(registration toolscache.ResourceEventHandlerRegistration) error {
+	o, ok := registration.(*order)
+	if !ok {
+		return fmt.Errorf("a %T is not a registration of this informer", registration)
+	}
+	o.end()
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	delete(i.handlers, o)
+	return nil
+}
+
+func (i *standingInformer) AddIndexers(indexers toolscache.Indexers) (err error) {
+	for name, function := range indexers {
+		err = errors.Join(err, i.cache.addIndex(i.ctx, Index{Kind: i.kind, Field: name, Raw: function}))
+	}
+	return err
+}
+
+// An order is a handler that gets a new [Watch] whenever an eviction ends its last.
+type order struct {
+	ctx    context.Context
+	cancel context.CancelFunc
+	ended  chan struct{} // closed when it has no watch any more
+	synced *allDone
+}
+
+// orders numbers the orders, for the names of their watches.
+var orders atomic.Uint64
+
+func (i *standingInformer) place(ctx context.Context, handler toolscache.ResourceEventHandler, options toolscache.HandlerOptions, syncedIfDown bool) (*order, error) {
+	if ctx.Err() != nil {
+		return nil, fmt.Errorf("the informer of %s has stopped", i.kind.Kind)
+	}
+	name := fmt.Sprintf("handler#%d", orders.Add(1))
+	watch := func() (*Watch, error) { return i.cache.watch(name, i.kind, handler, options) }
+	w, err := watch()
+	if err != nil {
+		return nil, err
+	}
+	o := &order{ended: make(chan struct{}), synced: &allDone{name: i.kind.Kind + " " + name, done: make(chan struct{})}}
+	o.ctx, o.cancel = context.WithCancel(ctx)
+	go func() {
+		defer close(o.ended)
+		defer o.cancel()
+		o.keep(w, watch, syncedIfDown)
+	}()
+	return o, nil
+}
+
+func (o *order) keep(w *Watch, again func() (*Watch, error), syncedIfDown bool) {
+	for {
+		if !o.HasSynced() && awaitSync(o.ctx, w, syncedIfDown) {
+			close(o.synced.done)
+		}
+		task.Pause(o.ctx, task.Never, w.Done())
+		w.Stop()
+		if o.ctx.Err() != nil {
+			return
+		}
+		var err error
+		if w, err = again(); err != nil {
+			return // The cluster has been forgotten.
+		}
+	}
+}
+
+// awaitSync reports false if ctx or the watch has ended first.
+func awaitSync(ctx context.Context, w *Watch, orDown bool) bool {
+	ctx, cancel := task.Until(ctx, w.ctx)
+	defer cancel()
+	api := w.store.api
+	for failures := 1; ; failures++ {
+		err := w.WaitForSync(ctx)
+		failure, unreachable := remoteerr.Find(err)
+		switch {
+		case ctx.Err() != nil:
+			return false
+		case unreachable && failure.Reason == remoteerr.CacheNotSynced:
+		case err == nil, unreachable && orDown:
+			return true
+		default:
+			task.Pause(ctx, api.Backoff(failures), api.Snapshot().Outdated())
+		}
+	}
+}
+
+func (o *order) end() {
+	o.cancel()
+	<-o.ended
+}
+
+func (o *order) HasSynced() bool                          { return toolscache.IsDone(o.synced) }
+func (o *order) HasSyncedChecker() toolscache.DoneChecker { return o.synced }

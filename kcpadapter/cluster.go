@@ -1,0 +1,58 @@
+package kcpadapter
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/cluster"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/apicache"
+	"github.com/goetcdpool/go-etcdpool/internal/stable"
+)
+
+// Cluster returns one of a pool's clusters as controller-runtime's own type, for
+// code that is written for that. It does no I/O. Its client and cache are those of
+// [etcdpool.Pool.Client], its API reader that of [etcdpool.Pool.LiveClient], and its
+// configuration that of [etcdpool.Pool.StableConfig]. Like them it works until the
+// cluster is forgotten.
+//
+// Add it to a manager, or call its Start, so that its handlers and event recorders
+// end with that. Everything works before Start too.
+//
+// A cluster that is down holds up no manager, and ends none. Indexes, informers and
+// handlers can be added meanwhile, and take effect when it is back. For that, the
+// cache's WaitForCacheSync returns at once, and a handler's registration counts as
+// synced once the cluster is found to be down. An informer's own HasSynced is true
+// only after a whole list, and a read waits for one or fails.
+func Cluster(pool *etcdpool.Pool, key types.NamespacedName) cluster.Cluster {
+	config := pool.StableConfig(key)
+	parts := stable.PartsOf(config)
+	inner, innerErr := cluster.New(config, func(o *cluster.Options) {
+		o.Scheme = parts.Scheme
+		o.MapperProvider = func(*rest.Config, *http.Client) (meta.RESTMapper, error) { return parts.Mapper, nil }
+		o.NewCache = func(*rest.Config, cache.Options) (cache.Cache, error) { return apicache.NewStanding(parts.Cache), nil }
+		o.NewClient = func(*rest.Config, client.Options) (client.Client, error) { return parts.Client() }
+	})
+	reader, readerErr := parts.LiveClient()
+	if err := errors.Join(innerErr, readerErr); err != nil {
+		// They fail only for a malformed configuration, and this one is the pool's own.
+		panic(fmt.Errorf("kcpadapter: building the cluster %s: %w", key, err))
+	}
+	return &pooledCluster{Cluster: inner, reader: reader}
+}
+
+// pooledCluster embeds controller-runtime's for its event recorders, whose methods
+// differ between v0.24 and v0.25.
+type pooledCluster struct {
+	cluster.Cluster
+	reader client.Reader
+}
+
+func (c *pooledCluster) GetAPIReader() client.Reader { return c.reader }

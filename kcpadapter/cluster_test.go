@@ -1,0 +1,205 @@
+package kcpadapter_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/discovery"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/dynamic/dynamicinformer"
+	toolscache "k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+	"sigs.k8s.io/controller-runtime/pkg/source"
+
+	"github.com/goetcdpool/go-etcdpool/breaker"
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+var brisk = etcdpool.Options{Breaker: breaker.Options{MinBackoff: 100 * time.Millisecond, MaxBackoff: 400 * time.Millisecond}}
+
+// names is a set that any goroutine may add to.
+type names struct{ set sync.Map }
+
+func (n *names) add(name string) { n.set.Store(name, true) }
+
+func (n *names) has(name string) bool {
+	_, found := n.set.Load(name)
+	return found
+}
+
+func (n *names) handler() toolscache.ResourceEventHandler {
+	return toolscache.ResourceEventHandlerFuncs{AddFunc: func(object any) { n.add(object.(client.Object).GetName()) }}
+}
+
+func (n *names) await(t *testing.T, who, name string) {
+	t.Helper()
+	testutil.EventuallyEqual(t, who+" has seen "+name, func() bool { return n.has(name) }, true)
+}
+
+// createAccount makes an object of a kind that nothing else in the tests writes.
+func (r *rig) createAccount(stage string) (name string) {
+	account := &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Name: r.ID + "-" + stage}}
+	return testutil.Must(r.API.Client.CoreV1().ServiceAccounts("default").Create(r.t.Context(), account, metav1.CreateOptions{})).Name
+}
+
+func (r *rig) cutOff() {
+	r.Relay().Refuse()
+	r.Relay().Cut()
+	testutil.EventuallyEqual(r.t, "the cluster is down", r.reason, remoteerr.Refused)
+}
+
+func byName(object client.Object) []string { return []string{object.GetName()} }
+
+func TestToolsWorkThroughARotationAMoveAndAnOutage(t *testing.T) {
+	t.Parallel()
+	r, ctx := newRig(t, testutil.ClusterOptions{NoEtcd: true}), t.Context()
+	r.manage(r.API.AdminConfig(), manager.Options{}, kcpadapter.Options{Pool: brisk})
+	r.cutOff()
+
+	// All of this is set up, and the manager started, while the cluster is down.
+	remote := kcpadapter.Cluster(r.pool, r.Key)
+	testutil.NoError(t, r.mgr.Add(remote))
+	testutil.NoError(t, remote.GetFieldIndexer().IndexField(ctx, &corev1.ServiceAccount{}, "name", byName))
+	var reconciled, informed names
+	c := testutil.Must(controller.New(r.ID, r.mgr, controller.Options{
+		Reconciler: reconcile.Func(func(_ context.Context, req reconcile.Request) (reconcile.Result, error) {
+			reconciled.add(req.Name)
+			return reconcile.Result{}, nil
+		}),
+	}))
+	testutil.NoError(t, c.Watch(source.Kind(remote.GetCache(), &corev1.ServiceAccount{}, &handler.TypedEnqueueRequestForObject[*corev1.ServiceAccount]{})))
+	testutil.NoError(t, c.Watch(kcpadapter.Events(r.pool)))
+	r.start()
+	reconciled.await(t, "the controller, whose workers wait for its sources,", r.Key.Name)
+
+	informer := testutil.Must(remote.GetCache().GetInformer(ctx, &corev1.ServiceAccount{}))
+	if err := remote.GetClient().List(ctx, &corev1.ServiceAccountList{}); informer.HasSynced() || !errors.Is(err, remoteerr.ErrConnection) {
+		t.Errorf("with no list, HasSynced is %t and a read gives %v", informer.HasSynced(), err)
+	}
+	var indexed names
+	testutil.NoError(t, informer.AddIndexers(toolscache.Indexers{"name": func(object any) ([]string, error) {
+		indexed.add(object.(client.Object).GetName())
+		return nil, nil
+	}}))
+
+	config := r.pool.StableConfig(r.Key)
+	config.UserAgent = "a-tool"
+	served := discovery.NewDiscoveryClientForConfigOrDie(config)
+	factory := dynamicinformer.NewDynamicSharedInformerFactory(dynamic.NewForConfigOrDie(config), 0)
+	testutil.Must(factory.ForResource(corev1.SchemeGroupVersion.WithResource("serviceaccounts")).Informer().AddEventHandler(informed.handler()))
+	t.Cleanup(factory.Shutdown)
+
+	for _, stage := range []struct {
+		name   string
+		change func()
+	}{
+		{"start", func() { r.Relay().Heal(); factory.Start(ctx.Done()) }},
+		{"rotation", func() {
+			next := r.Kubeconfig()
+			next.Client = testutil.Must(r.API.SecondCA.Client(r.User, testutil.MastersGroup))
+			testutil.Must(r.API.Client.CoreV1().Secrets(r.Key.Namespace).Update(ctx, testutil.KubeconfigSecret(r.Key, next), metav1.UpdateOptions{}))
+			testutil.Eventually(t, "the new certificate is in use", func() error {
+				inUse, err := r.pool.RESTConfig(ctx, r.Key)
+				if err == nil && string(inUse.CertData) != string(next.Client.CertPEM) {
+					err = errors.New("not yet")
+				}
+				return err
+			})
+		}},
+		{"move", func() {
+			from, to := r.move()
+			r.awaitEndpoint(to)
+			from.Cut()
+		}},
+		{"outage", func() {
+			r.cutOff()
+			missed := r.createAccount("meanwhile")
+			if _, err := served.ServerGroups(); !errors.Is(err, remoteerr.ErrConnection) {
+				t.Errorf("discovery gave %v", err)
+			}
+			r.Relay().Heal()
+			reconciled.await(t, "the controller", missed)
+			informed.await(t, "the dynamic informer", missed)
+		}},
+	} {
+		stage.change()
+		name := r.createAccount(stage.name)
+		reconciled.await(t, "the controller", name)
+		informed.await(t, "the dynamic informer", name)
+		indexed.await(t, "client-go's index", name)
+		testutil.Eventually(t, "the index has "+name, func() error {
+			var found corev1.ServiceAccountList
+			err := remote.GetClient().List(ctx, &found, client.MatchingFields{"name": name})
+			if err == nil && len(found.Items) != 1 {
+				err = fmt.Errorf("it has %d", len(found.Items))
+			}
+			return err
+		})
+		testutil.Must(served.ServerGroups())
+		testutil.NoError(t, remote.GetAPIReader().Get(ctx, client.ObjectKey{Namespace: "default", Name: name}, &corev1.ServiceAccount{}))
+	}
+	testutil.EventuallyEqual(t, "the informer has synced", informer.HasSynced, true)
+
+	lists := func(agent string) int {
+		return r.API.Count(testutil.Request{User: r.User, UserAgent: agent, Verb: "list", Resource: "serviceaccounts"})
+	}
+	if n := lists("") - lists("a-tool"); n != 1 {
+		t.Errorf("the cluster.Cluster listed %d times, want once", n)
+	}
+}
+
+func TestAClustersHandlersLastUntilItStops(t *testing.T) {
+	t.Parallel()
+	r, ctx := newRig(t, testutil.ClusterOptions{NoEtcd: true}), t.Context()
+	options := brisk
+	options.IdleTimeout = 200 * time.Millisecond
+	r.manage(r.API.AdminConfig(), manager.Options{}, kcpadapter.Options{Pool: options})
+	r.start()
+	remote := kcpadapter.Cluster(r.pool, r.Key)
+	running, stop := context.WithCancel(ctx)
+	stopped := make(chan error, 1)
+	go func() { stopped <- remote.Start(running) }()
+
+	var kept, removed names
+	informer := testutil.Must(remote.GetCache().GetInformer(ctx, &corev1.ServiceAccount{}))
+	testutil.Must(informer.AddEventHandler(kept.handler()))
+	testutil.NoError(t, informer.RemoveEventHandler(testutil.Must(informer.AddEventHandler(removed.handler()))))
+
+	// With its Secrets gone a cluster is evicted, and the pool's own watches end.
+	witness := testutil.Must(r.pool.Watch(r.Key, "witness", &corev1.ServiceAccount{}, toolscache.ResourceEventHandlerFuncs{}))
+	r.deleteKubeconfig()
+	await(t, "the eviction", witness.Done())
+	r.create(r.KubeconfigSecret())
+	name := r.createAccount("after-eviction")
+	kept.await(t, "the handler", name)
+	if removed.has(name) {
+		t.Error("a removed handler got an event")
+	}
+
+	var account corev1.ServiceAccount
+	testutil.NoError(t, remote.GetAPIReader().Get(ctx, client.ObjectKey{Namespace: "default", Name: name}, &account))
+	remote.GetEventRecorder("test").Eventf(&account, nil, corev1.EventTypeNormal, "Seen", "Test", "by the test")
+	testutil.EventuallyEqual(t, "the Event is recorded", func() int {
+		return r.API.Count(testutil.Request{User: r.User, Verb: "create", Resource: "events"})
+	}, 1)
+
+	stop()
+	testutil.NoError(t, await(t, "Start returns", stopped))
+	if !informer.IsStopped() {
+		t.Error("the informer has not stopped")
+	}
+	testutil.EventuallyEqual(t, "nothing holds the cluster", func() etcdpool.State { return r.pool.Status(r.Key).State }, etcdpool.StateIdle)
+}
