@@ -152,7 +152,7 @@ func isCurrent(cert *x509.Certificate) bool {
 // no change to the Secret, and the server's clock is the one that counts.
 func checkExpiry(cert *x509.Certificate) error {
 	if hasExpired(cert) {
-		return fmt.Errorf("the certificate %q expired at %s; renew it", cert.Subject, cert.NotAfter.UTC().Format(time.RFC3339))
+		return fmt.Errorf("the certificate %q %w at %s; renew it", cert.Subject, ErrExpired, cert.NotAfter.UTC().Format(time.RFC3339))
 	}
 	return nil
 }

@@ -10,6 +10,10 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
+// ErrExpired matches the error of a load that failed because a certificate has
+// expired. Its reason is CredentialsInvalid.
+var ErrExpired = errors.New("expired")
+
 var (
 	errNoKey = errors.New("the Secret has no such key")
 	errEmpty = errors.New("the value is empty")

@@ -1,6 +1,7 @@
 package kubeconfig
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -18,6 +19,9 @@ type Item struct {
 	Key string
 	// Data, if not empty, is the credential itself, and no Secret is read.
 	Data []byte
+	// Origin names Data in messages, as the path of its file would. Default:
+	// "inline data".
+	Origin string
 }
 
 // inline holds for an empty file's content too, which is a fault and not "none".
@@ -31,7 +35,7 @@ func (i Item) zero() bool {
 func (i Item) String() string {
 	switch {
 	case i.inline():
-		return "inline data"
+		return cmp.Or(i.Origin, "inline data")
 	case i.zero():
 		return "none"
 	default:

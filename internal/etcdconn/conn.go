@@ -20,6 +20,9 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
+// ErrHandshake marks a failure that came after the socket or tunnel had opened.
+var ErrHandshake = errors.New("TLS handshake with etcd")
+
 // Conn is one gRPC connection on one socket. gRPC does not get to dial or to
 // shake hands: it would flatten the errors to text, and redial by itself. It is
 // safe for concurrent use.
@@ -42,7 +45,7 @@ func Open(
 	socket, err := handshake(ctx, raw, credentials)
 	if err != nil {
 		_ = raw.Close()
-		return nil, nil, AttributeToMember(fmt.Errorf("TLS handshake with etcd: %w", err), credentials.Endpoint)
+		return nil, nil, AttributeToMember(fmt.Errorf("%w: %w", ErrHandshake, err), credentials.Endpoint)
 	}
 	secured()
 	c := &Conn{socket: socket, endpoint: credentials.Endpoint}

@@ -25,6 +25,12 @@ import (
 // outage the pool dials with two kubeconfigs by turns, and the newer may change.
 const remembered = 3
 
+// Error is the failure of a plugin, and not of the server that it was run for.
+type Error struct{ error }
+
+// Unwrap returns the cause.
+func (e Error) Unwrap() error { return e.error }
+
 // Cache keeps plugins, and so their answers, from one dial to the next. K names
 // a kubeconfig. The zero value is ready, and it is safe for concurrent use.
 type Cache[K comparable] struct {
@@ -159,6 +165,9 @@ func (p *Plugin) start() *run {
 		defer cancel()
 		stderr := &boundedBuffer{limit: maxStderr}
 		a, err := p.command.run(ctx, stderr)
+		if err != nil {
+			err = Error{err}
+		}
 		p.finish(r, a, err)
 		if err != nil {
 			p.command.relay(os.Stderr, stderr.kept.String())
@@ -186,5 +195,5 @@ func (p *Plugin) refused(a *answer) {
 }
 
 func (p *Plugin) late(when string) error {
-	return remoteerr.New(remoteerr.APIServer, remoteerr.Timeout, fmt.Errorf("%s did not answer %s: %w", p.command, when, context.DeadlineExceeded))
+	return remoteerr.New(remoteerr.APIServer, remoteerr.Timeout, Error{fmt.Errorf("%s did not answer %s: %w", p.command, when, context.DeadlineExceeded)})
 }
