@@ -1,9 +1,10 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"fmt"
-	"io"
+	"slices"
 
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/types"
@@ -11,47 +12,132 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/printable"
 )
 
-// finding is a broken step.
+// result is how a step went.
+type result string
+
+const (
+	resultOK      result = "ok"
+	resultBroken  result = "broken"
+	resultSkipped result = "skipped"
+)
+
+// finding is one line of the doctor's report.
 type finding struct {
-	cause  error
-	remedy string
-	code   exitCode
+	Step   string `json:"step"`
+	Result result `json:"result"`
+	Detail string `json:"detail"`
+	Remedy string `json:"remedy,omitempty"`
+
+	code exitCode
+	// final is set if the steps that build on this one cannot be taken.
+	final bool
 }
 
-func broken(cause error, remedy string) *finding { return &finding{cause, remedy, exitUnreachable} }
+func fine(detail string) []finding    { return []finding{{Result: resultOK, Detail: detail}} }
+func skipped(detail string) []finding { return []finding{{Result: resultSkipped, Detail: detail}} }
 
-// step returns what it saw, or what is broken.
+// blocked is a fault past which there is no way.
+func blocked(cause error, remedy string) []finding {
+	return []finding{{Result: resultBroken, Detail: causeText(cause), Remedy: remedy, code: exitUnreachable, final: true}}
+}
+
+// unhealthy is a fault that the next steps can go past.
+func unhealthy(detail, remedy string) []finding {
+	return []finding{{Result: resultBroken, Detail: detail, Remedy: remedy, code: exitUnhealthy}}
+}
+
+// step gives its name to those of its findings that have none.
 type step struct {
 	name  string
-	check func(context.Context) (string, *finding)
+	check func(context.Context) []finding
+}
+
+// walk takes steps until one has a final finding.
+func walk(ctx context.Context, steps []step) (all []finding) {
+	for _, s := range steps {
+		found := s.check(ctx)
+		for _, f := range found {
+			if f.Step == "" {
+				f.Step = s.name
+			}
+			f.Step, f.Detail = printable.Line(f.Step), printable.Line(f.Detail)
+			all = append(all, f)
+		}
+		if ctx.Err() != nil || slices.ContainsFunc(found, func(f finding) bool { return f.final }) {
+			break
+		}
+	}
+	return all
+}
+
+// doctorReport is an interface that scripts rely on. All its text is printable.
+type doctorReport struct {
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+	Route     string `json:"route,omitempty"`
+	// Diagnosis is set if etcd has no quorum, which explains most other faults.
+	Diagnosis   string          `json:"diagnosis,omitempty"`
+	FirstBroken string          `json:"firstBroken,omitempty"`
+	ExitCode    exitCode        `json:"exitCode"`
+	Steps       []finding       `json:"steps"`
+	Members     []memberSummary `json:"members"`
 }
 
 func newDoctor(t *target) *cobra.Command {
-	return &cobra.Command{
-		Use:   "doctor CLUSTER",
-		Short: "Walk the way to a cluster's etcd, and name the first broken step",
-		Args:  cobra.ExactArgs(1),
+	var output format
+	var compare bool
+	command := &cobra.Command{
+		Use:               "doctor CLUSTER",
+		Short:             "Walk the way to a cluster's etcd, and name what is broken",
+		Args:              t.args(0),
+		ValidArgsFunction: t.completeCluster(cobra.ShellCompDirectiveNoFileComp),
 		RunE: func(command *cobra.Command, args []string) error {
-			return t.with(command.Context(), args[0], func(f *fleet, key types.NamespacedName) error {
-				return walk(command.Context(), command.OutOrStdout(), (&examination{fleet: f, key: key}).steps())
+			if err := output.check(); err != nil {
+				return err
+			}
+			return t.with(command, args, func(f *fleet, key types.NamespacedName) error {
+				report := f.examine(command.Context(), key, compare)
+				if err := command.Context().Err(); err != nil {
+					return err
+				}
+				var out bytes.Buffer
+				if output == "" {
+					report.print(&out)
+				} else if err := encode(&out, output, report); err != nil {
+					return err
+				}
+				if _, err := out.WriteTo(command.OutOrStdout()); report.ExitCode == exitHealthy {
+					return err
+				}
+				return report.ExitCode // It says more than a failed write would.
 			})
 		},
 	}
+	command.Flags().BoolVar(&compare, "compare-data", false, "Compare the members' data; each in turn applies no write while it hashes its own")
+	output.addFlag(command)
+	return command
 }
 
-func walk(ctx context.Context, w io.Writer, steps []step) error {
-	for _, s := range steps {
-		saw, found := s.check(ctx)
-		if ctx.Err() != nil {
-			return ctx.Err()
-		}
-		if found != nil {
-			_, _ = fmt.Fprintf(w, "BROKEN  %-15s %s\n\nRemedy: %s\n", s.name, errorText(found.cause), printable.Line(found.remedy))
-			return found.code // It says more than a failed write would.
-		}
-		if _, err := fmt.Fprintf(w, "ok      %-15s %s\n", s.name, printable.Line(saw)); err != nil {
-			return err
+func (r doctorReport) print(out *bytes.Buffer) {
+	if r.Diagnosis != "" {
+		out.WriteString(r.Diagnosis + "\n\n")
+	}
+	labels := map[result]string{resultOK: "ok", resultBroken: "BROKEN", resultSkipped: "skipped"}
+	width := 15
+	var remedies []string
+	for _, f := range r.Steps {
+		width = max(width, len(f.Step)+1)
+		if f.Remedy != "" && !slices.Contains(remedies, f.Remedy) {
+			remedies = append(remedies, f.Remedy)
 		}
 	}
-	return nil
+	for _, f := range r.Steps {
+		fmt.Fprintf(out, "%-7s %-*s %s\n", labels[f.Result], width, f.Step, f.Detail)
+	}
+	if len(remedies) > 0 {
+		out.WriteString("\n")
+	}
+	for _, remedy := range remedies {
+		out.WriteString("Remedy: " + remedy + "\n")
+	}
 }

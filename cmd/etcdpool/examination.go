@@ -5,20 +5,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
-	"net/http"
-	"net/url"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
-	authorizationv1 "k8s.io/api/authorization/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -28,23 +23,66 @@ import (
 // the step that it belongs to.
 type examination struct {
 	*fleet
-	key types.NamespacedName
+	key     types.NamespacedName
+	compare bool
 
 	api       *kubeconfig.API
-	etcd      *kubeconfig.Etcd
-	loadErr   error
 	clientset kubernetes.Interface
 	apiErr    error
 	nodes     []string
 	memberErr []error // by node
+	// reported holds the nodes whose fault has had its line.
+	reported []string
+	// report is nil until etcd has listed its members.
+	report *etcdadmin.Report
 }
 
-func (e *examination) steps() []step {
-	return []step{
-		{"Secret", e.secrets}, {"parsing", e.parsing}, {"expiry", e.expiry},
-		{"TCP", e.tcp}, {"TLS", e.tls}, {"authentication", e.authentication}, {"RBAC", e.rbac},
-		{"pods", e.pods}, {"tunnel", e.tunnels}, {"etcd TLS", e.etcdTLS}, {"quorum", e.quorum},
+func (f *fleet) examine(ctx context.Context, key types.NamespacedName, compare bool) doctorReport {
+	e := &examination{fleet: f, key: key, compare: compare}
+	s := newSummary(key)
+	r := doctorReport{Namespace: s.Namespace, Name: s.Name, Route: printable.Line(f.plan(key).route), Steps: e.findings(ctx), Members: s.Members}
+	if e.report != nil {
+		r.Diagnosis, r.Members = diagnose(*e.report), summarise(key, *e.report, nil).Members
 	}
+	if i := slices.IndexFunc(r.Steps, func(f finding) bool { return f.Result == resultBroken }); i >= 0 {
+		r.FirstBroken, r.ExitCode = r.Steps[i].Step, r.Steps[i].code
+	}
+	return r
+}
+
+// findings follow the way to etcd, so the API server comes first only if it is on that way.
+func (e *examination) findings(ctx context.Context) []finding {
+	p, loader := e.plan(e.key), e.loader(e.key)
+	api, etcd := e.loadAPI(ctx, loader), loadEtcd(ctx, loader)
+	withoutEtcd := func(evidence string) []finding {
+		return walk(ctx, slices.Concat(e.credentialSteps("", api), e.apiSteps(), []step{
+			{"etcd", func(context.Context) []finding { return skipped("the cluster has no etcd of yours: " + evidence) }},
+		}))
+	}
+	switch {
+	case p.profile.NoEtcd:
+		return withoutEtcd(noEtcdDeclared)
+	case etcd.err != nil && e.showsNoEtcd(ctx, e.key):
+		return withoutEtcd(noEtcdObserved)
+	case !p.direct():
+		return walk(ctx, slices.Concat(e.credentialSteps("", api, etcd), e.apiSteps(), []step{
+			{"RBAC", e.rbac}, {"pods", e.pods}, {"tunnel", e.tunnels}, {"etcd TLS", e.etcdTLS},
+		}, e.etcdSteps()))
+	}
+
+	found := walk(ctx, slices.Concat(e.credentialSteps("", etcd), []step{{"connection", e.connections}}, e.etcdSteps()))
+	if failedWith(api.err, remoteerr.NotManaged) {
+		return found
+	}
+	if _, err := e.profile(ctx, e.key); err != nil {
+		return found // The pool would blame the API server for it.
+	}
+	for _, f := range walk(ctx, slices.Concat(e.credentialSteps("API ", api), e.apiSteps())) {
+		// etcd has had its say, and a fault here does not put it out of reach.
+		f.code, f.Remedy = min(f.code, exitUnhealthy), strings.TrimSuffix(f.Remedy, " "+onANode)
+		found = append(found, f)
+	}
+	return found
 }
 
 // failedWith reports whether err is a connection error with one of reasons.
@@ -53,176 +91,72 @@ func failedWith(err error, reasons ...remoteerr.Reason) bool {
 	return ok && slices.Contains(reasons, failure.Reason)
 }
 
-func (e *examination) secrets(ctx context.Context) (string, *finding) {
-	profile := e.options.Profile
-	loader := kubeconfig.Loader{Source: e.options.Credentials, Cluster: e.key, Layout: kubeconfig.ClusterAPILayout(e.key), Policy: profile.Policy}
-	if profile.Layout != nil {
-		loader.Layout = profile.Layout(e.key)
-	}
-	var apiErr, etcdErr error
-	e.api, apiErr = loader.API(ctx, nil)
-	e.etcd, etcdErr = loader.Etcd(ctx, nil)
-	for _, err := range []error{apiErr, etcdErr} {
-		if failedWith(err, remoteerr.CredentialsMissing) {
-			return "", broken(err, "Check the cluster's name, --namespace and --distribution, and that you may get Secrets there.")
-		}
-	}
-	e.loadErr = cmp.Or(apiErr, etcdErr)
-	return loader.Layout.Kubeconfig.Secret.String() + " and " + loader.Layout.EtcdCA.Secret.String(), nil
+// loaded is the outcome of reading the kubeconfig, or etcd's credentials.
+type loaded struct {
+	from     kubeconfig.Item
+	expiries []kubeconfig.Expiry
+	err      error
 }
 
-func (e *examination) parsing(context.Context) (string, *finding) {
-	if e.loadErr != nil && !strings.Contains(e.loadErr.Error(), " expired at ") {
-		return "", broken(e.loadErr, "Correct the Secret as the message says. To let a kubeconfig run a program, pass --allow-exec.")
+func (e *examination) loadAPI(ctx context.Context, loader kubeconfig.Loader) loaded {
+	l := loaded{from: loader.Layout.Kubeconfig}
+	if e.api, l.err = loader.API(ctx, nil); l.err == nil {
+		l.expiries = e.api.Expiries()
 	}
-	return "well-formed", nil
+	return l
 }
 
-func (e *examination) expiry(context.Context) (string, *finding) {
-	const remedy = "Renew it and update the Secret. Check this machine's clock too."
-	if e.loadErr != nil {
-		return "", broken(e.loadErr, remedy)
-	}
-	expiries := append(e.api.Expiries(), e.etcd.Expiries()...)
-	if !e.etcd.RenewAt().IsZero() { // minted just now
-		expiries = slices.DeleteFunc(expiries, func(x kubeconfig.Expiry) bool { return x.Credential == "etcd-client-certificate" })
-	}
-	first := slices.MinFunc(expiries, func(a, b kubeconfig.Expiry) int { return a.NotAfter.Compare(b.NotAfter) })
-	when := first.NotAfter.UTC().Format(time.RFC3339)
-	if first.NotAfter.Before(time.Now()) {
-		return "", broken(fmt.Errorf("the %s expired at %s", first.Credential, when), remedy)
-	}
-	return "the first to expire is the " + first.Credential + ", at " + when, nil
-}
-
-func (e *examination) tcp(ctx context.Context) (string, *finding) {
-	const remedy = "Check the kubeconfig's server and proxy-url, DNS, firewalls and the load balancer, and that the API server runs."
-	config := e.api.RESTConfig()
-	hop, err := url.Parse(config.Host)
+func loadEtcd(ctx context.Context, loader kubeconfig.Loader) loaded {
+	etcd, err := loader.Etcd(ctx, nil)
 	if err != nil {
-		return "", broken(err, remedy)
+		return loaded{from: loader.Layout.EtcdCA, err: err}
 	}
-	proxy, what := config.Proxy, ""
-	if proxy == nil {
-		proxy = http.ProxyFromEnvironment
-	}
-	if via, _ := proxy(&http.Request{URL: hop}); via != nil { // The next step reports a bad proxy setting.
-		hop, what = via, "the proxy "
-	}
-	address := net.JoinHostPort(hop.Hostname(), cmp.Or(hop.Port(), map[string]string{"http": "80", "https": "443"}[hop.Scheme], "1080"))
-	conn, err := (&net.Dialer{Timeout: e.options.DialTimeout}).DialContext(ctx, "tcp", address)
-	if err != nil {
-		return "", broken(err, remedy)
-	}
-	_ = conn.Close()
-	return what + address + " accepts connections", nil
+	return loaded{from: loader.Layout.EtcdCA, expiries: etcd.Expiries()}
 }
 
-func (e *examination) tls(ctx context.Context) (string, *finding) {
-	e.clientset, e.apiErr = e.Clientset(ctx, e.key)
-	switch {
-	case e.apiErr != nil && strings.Contains(e.apiErr.Error(), "the exec plugin "):
-		return "", broken(e.apiErr, "No handshake was tried. Run the kubeconfig's exec command by hand. If it is only slow, raise --dial-timeout.")
-	case failedWith(e.apiErr, remoteerr.Untrusted):
-		return "", broken(e.apiErr, "Put the API server's current CA in the kubeconfig, or set tls-server-name to a name in its certificate.")
-	case e.apiErr != nil && !failedWith(e.apiErr, remoteerr.Unauthorized, remoteerr.StorageUnavailable):
-		return "", broken(e.apiErr, "Something listens, and no API server answers: check the load balancer's backends and the kubeconfig's server.")
-	}
-	return "the API server's certificate is trusted", nil
-}
-
-func (e *examination) authentication(context.Context) (string, *finding) {
-	if failedWith(e.apiErr, remoteerr.StorageUnavailable) {
-		return "", broken(e.apiErr, "The API server needs its etcd for everything else, tunnels too. Check the etcd members on their nodes.")
-	}
-	if e.apiErr != nil {
-		return "", broken(e.apiErr, "Give the kubeconfig a token or a client certificate that this cluster has issued.")
-	}
-	return "the credentials are accepted", nil
-}
-
-func (e *examination) rbac(ctx context.Context) (string, *finding) {
-	const remedy = "Let the kubeconfig's user list and watch pods, and get and create pods/portforward, in kube-system."
-	allowed := map[string]bool{}
-	for verb, subresource := range map[string]string{"list": "", "watch": "", "get": "portforward", "create": "portforward"} {
-		// A review is a question, and is not stored.
-		review, err := e.clientset.AuthorizationV1().SelfSubjectAccessReviews().Create(ctx, &authorizationv1.SelfSubjectAccessReview{
-			Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &authorizationv1.ResourceAttributes{
-				Namespace: metav1.NamespaceSystem, Verb: verb, Resource: "pods", Subresource: subresource,
-			}},
-		}, metav1.CreateOptions{})
-		if err != nil {
-			return "the server would not say; the next steps will show", nil
-		}
-		allowed[verb] = review.Status.Allowed
-	}
-	switch {
-	case !allowed["list"] || !allowed["watch"]:
-		return "", broken(errors.New("the user may not list and watch the pods in kube-system"), remedy)
-	case !allowed["get"] && !allowed["create"]:
-		return "", broken(errors.New("the user may not use pods/portforward in kube-system"), remedy)
-	}
-	return "the user may find pods and forward their ports", nil
-}
-
-func (e *examination) pods(ctx context.Context) (string, *finding) {
-	var err error
-	e.nodes, err = e.EtcdNodes(ctx, e.key)
-	if err == nil && len(e.nodes) == 0 {
-		err = errors.New("no pod in kube-system matches the selector")
-	}
-	if err != nil {
-		return "", broken(err, "Check --distribution and --etcd-selector. An external or hosted etcd has no pods there.")
-	}
-	return "on " + strings.Join(e.nodes, ", "), nil
-}
-
-func (e *examination) tunnels(ctx context.Context) (string, *finding) {
-	e.memberErr = make([]error, len(e.nodes))
-	var wg sync.WaitGroup
-	for i, node := range e.nodes {
-		wg.Go(func() { _, e.memberErr[i] = e.EtcdMember(ctx, e.key, node) })
-	}
-	wg.Wait()
-	for _, err := range e.memberErr {
+func (e *examination) credentialSteps(prefix string, loads ...loaded) []step {
+	var names []string
+	var expiries []kubeconfig.Expiry
+	var missing, malformed, expired error
+	for _, l := range loads {
+		names, expiries = append(names, l.from.Secret.String()), append(expiries, l.expiries...)
 		switch {
-		case err == nil, failedWith(err, remoteerr.Untrusted, remoteerr.Unauthorized), strings.Contains(err.Error(), "TLS handshake with etcd") && failedWith(err, remoteerr.Timeout):
-		case failedWith(err, remoteerr.Refused):
-			return "", e.brokenMember(err, "The tunnel reaches the pod, and etcd is not running there: read the pod's logs.")
+		case failedWith(l.err, remoteerr.CredentialsMissing):
+			missing = cmp.Or(missing, l.err)
+		case errors.Is(l.err, kubeconfig.ErrExpired):
+			expired = cmp.Or(expired, l.err)
 		default:
-			return "", e.brokenMember(err, "Check that node's kubelet and container runtime, and the API server's way to its port 10250.")
+			malformed = cmp.Or(malformed, l.err)
 		}
 	}
-	return "to every member", nil
-}
-
-func (e *examination) etcdTLS(context.Context) (string, *finding) {
-	switch err := cmp.Or(e.memberErr...); {
-	case err == nil:
-		return "every member is trusted, and accepts the client certificate", nil
-	case failedWith(err, remoteerr.Untrusted):
-		return "", e.brokenMember(err, "Put the CA that signed etcd's serving certificates in the Secret.")
-	case failedWith(err, remoteerr.Unauthorized):
-		return "", e.brokenMember(err, "The client certificate must come from a CA in etcd's --trusted-ca-file. Compare the clocks too.")
-	default:
-		return "", e.brokenMember(err, "etcd listens and does not answer, as it does while it waits for a quorum: read its pod's logs.")
+	expiry := step{prefix + "expiry", func(context.Context) []finding { return checkExpiry(expired, nextExpiry(expiries), time.Now()) }}
+	if e.management == nil {
+		return []step{expiry} // Files that are missing or malformed have ended the command already.
+	}
+	unless := func(err error, remedy, detail string) func(context.Context) []finding {
+		return func(context.Context) []finding {
+			if err != nil {
+				return blocked(err, remedy)
+			}
+			return fine(detail)
+		}
+	}
+	return []step{
+		{prefix + "Secret", unless(missing, "Check the cluster's name, --namespace and --distribution, and that you may get Secrets there.", strings.Join(names, " and "))},
+		{prefix + "parsing", unless(malformed, "Correct the Secret as the message says. To let a kubeconfig run a program, pass --allow-exec.", "well-formed")},
+		expiry,
 	}
 }
 
-// brokenMember makes the cluster unhealthy, or unreachable if no member works.
-func (e *examination) brokenMember(err error, remedy string) *finding {
-	if slices.Contains(e.memberErr, nil) {
-		return &finding{err, remedy, exitUnhealthy}
+func checkExpiry(expired error, first *expirySummary, now time.Time) []finding {
+	const remedy = "Renew it, and update the Secret or the file. Check this machine's clock too."
+	switch {
+	case expired != nil:
+		return blocked(expired, remedy)
+	case first == nil:
+		return fine("nothing expires")
+	case first.NotAfter.Before(now):
+		return blocked(fmt.Errorf("the %s expired at %s", first.Credential, first.NotAfter.Format(time.RFC3339)), remedy)
 	}
-	return broken(err, remedy)
-}
-
-func (e *examination) quorum(ctx context.Context) (string, *finding) {
-	report, err := etcdadmin.New(e).Inspect(ctx, e.key)
-	s := summarise(e.key, report, err)
-	if s.code != exitHealthy {
-		return "", &finding{errors.New(strings.Join(s.Problems, "; ")),
-			"The status command shows each member. Bring back or remove those that are missing, and cure and disarm any alarm.", s.code}
-	}
-	return fmt.Sprintf("all members are healthy; voters that can fail: %d", s.FaultTolerance), nil
+	return fine("the first to expire is the " + first.Credential + ", at " + first.NotAfter.Format(time.RFC3339))
 }

@@ -1,6 +1,6 @@
-// Command etcdpool shows how the clusters of a management cluster, and their
-// etcd, look to an operator. It changes nothing in any cluster. Installed as
-// kubectl-etcdpool it is a kubectl plugin.
+// Command etcdpool shows how Kubernetes clusters and their etcd look to an
+// operator, through a management cluster or with none. It changes nothing in any
+// cluster. Installed as kubectl-etcdpool it is a kubectl plugin.
 package main
 
 import (
@@ -16,12 +16,10 @@ import (
 
 	"github.com/go-logr/logr"
 	"github.com/spf13/cobra"
-	"k8s.io/cli-runtime/pkg/genericclioptions"
 	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
-	"github.com/goetcdpool/go-etcdpool/internal/printable"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -55,14 +53,19 @@ func main() {
 		signals = append(signals, syscall.SIGHUP)
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), signals...)
-	code := run(ctx, os.Args, os.Stdout, os.Stderr)
+	code := run(ctx, thisMachine(), os.Args, os.Stdout, os.Stderr)
 	stop()
 	os.Exit(int(code))
 }
 
-func run(ctx context.Context, args []string, stdout, stderr io.Writer) exitCode {
-	root := newRoot(strings.HasPrefix(filepath.Base(args[0]), "kubectl-"))
-	root.SetArgs(args[1:])
+func run(ctx context.Context, m machine, args []string, stdout, stderr io.Writer) exitCode {
+	program, args := filepath.Base(args[0]), args[1:]
+	// kubectl asks a program of this name to complete a plugin's arguments.
+	if strings.HasPrefix(program, "kubectl_complete-") {
+		args = append([]string{cobra.ShellCompRequestCmd}, args...)
+	}
+	root := newRoot(m, strings.HasPrefix(program, "kubectl-"))
+	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
 	err := root.ExecuteContext(ctx)
@@ -72,7 +75,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) exitCode 
 	if ctx.Err() != nil {
 		err = errors.New("interrupted")
 	}
-	_, _ = fmt.Fprintln(stderr, "error:", printable.Line(err.Error()))
+	say(stderr, "error: "+err.Error())
 	if _, unsafe := errors.AsType[*etcdadmin.UnsafeError](err); unsafe {
 		return exitUnhealthy
 	}
@@ -82,21 +85,29 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) exitCode 
 	return exitError
 }
 
-func newRoot(asPlugin bool) *cobra.Command {
+func newRoot(m machine, asPlugin bool) *cobra.Command {
 	root := &cobra.Command{
 		Use:   "etcdpool",
-		Short: "Inspect the etcd of the clusters in a management cluster",
+		Short: "Inspect the etcd of Kubernetes clusters",
 		Long: `Inspect the etcd of the clusters in a management cluster, with the credentials in
 their Secrets. It changes nothing in any cluster.
 
+With no management cluster, leave out CLUSTER and pass --standalone, --pki-dir,
+--cluster-kubeconfig, or etcdctl's --endpoints, --cacert, --cert and --key. Only
+then are those four also read from ETCDCTL_*.
+
 Exit codes: 0 healthy, 1 the command could not run, 2 unhealthy, 3 unreachable.`,
+		Example: `  etcdpool status -A
+  etcdpool doctor prod
+  sudo etcdpool doctor --standalone
+  sudo etcdpool snapshot --pki-dir /etc/kubernetes/pki etcd.db`,
 		SilenceUsage: true, SilenceErrors: true,
 	}
 	if asPlugin {
 		root.Annotations = map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl etcdpool"}
 	}
-	t := &target{kube: genericclioptions.NewConfigFlags(true)}
-	t.addFlags(root.PersistentFlags())
-	root.AddCommand(newStatus(t), newDoctor(t), newSnapshot(t))
+	t := newTarget(m, root.PersistentFlags())
+	completeFlag(root, "distribution", "kubeadm", "rke2", "k3s")
+	root.AddCommand(newStatus(t), newDoctor(t), newSnapshot(t), newVersion())
 	return root
 }

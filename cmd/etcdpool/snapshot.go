@@ -26,31 +26,68 @@ func newSnapshot(t *target) *cobra.Command {
 		Short: "Save a verified snapshot of a cluster's etcd",
 		Long: `Save a snapshot of a cluster's etcd, for "etcdutl snapshot restore". It holds every
 Secret of the cluster, so only you can read the file. It appears only when it is
-complete and its checksum has been verified.`,
-		Args: cobra.ExactArgs(2),
+complete and its checksum has been verified.
+
+With - for FILE the snapshot goes to standard output. Discard it unless the exit
+code is 0: the checksum comes last.`,
+		Args:              t.args(1),
+		ValidArgsFunction: t.completeCluster(cobra.ShellCompDirectiveDefault),
 		RunE: func(command *cobra.Command, args []string) error {
-			if info, err := os.Lstat(args[1]); err == nil && !info.Mode().IsRegular() {
-				return fmt.Errorf("%s is not a regular file", args[1])
-			} else if err == nil && !force {
-				return fmt.Errorf("%s exists: choose another name, or pass --force", args[1])
-			}
-			return t.with(command.Context(), args[0], func(f *fleet, key types.NamespacedName) error {
-				bar := newProgressBar(command.ErrOrStderr())
-				result, err := f.save(command.Context(), key, args[1], force, bar.show)
-				bar.clear()
-				if err != nil {
-					return err
-				}
-				if !result.Linearizable {
-					command.PrintErrln("warning: no quorum confirmed this snapshot, so it may lack the latest writes")
-				}
-				_, err = fmt.Fprintf(command.OutOrStdout(), "Saved %s from member %s to %s\n", size(result.Size), printable.Line(result.Member.Name), args[1])
+			path := args[len(args)-1]
+			if err := checkDestination(path, force, command.OutOrStdout()); err != nil {
 				return err
+			}
+			return t.with(command, args, func(f *fleet, key types.NamespacedName) error {
+				return f.snapshot(command.Context(), key, path, force, command.OutOrStdout(), command.ErrOrStderr())
 			})
 		},
 	}
 	command.Flags().BoolVar(&force, "force", false, "Replace FILE if it exists")
 	return command
+}
+
+// toStdout is the FILE that stands for standard output.
+const toStdout = "-"
+
+func checkDestination(path string, replace bool, stdout io.Writer) error {
+	if path == toStdout {
+		if isTerminal(stdout) {
+			return errors.New("standard output is a terminal, and a snapshot is binary: redirect it, or name a file")
+		}
+		return nil
+	}
+	info, err := os.Lstat(path)
+	switch {
+	case path == "":
+		return errors.New("the name of the snapshot's file is empty")
+	case err != nil:
+		return checkFolder(filepath.Dir(path))
+	case !info.Mode().IsRegular():
+		return fmt.Errorf("%s is not a regular file; to write to standard output, give -", path)
+	case !replace:
+		return fmt.Errorf("%s exists: choose another name, or pass --force", path)
+	}
+	return nil
+}
+
+func (f *fleet) snapshot(ctx context.Context, key types.NamespacedName, path string, replace bool, stdout, stderr io.Writer) (err error) {
+	var result etcdadmin.SnapshotResult
+	bar, messages := newProgressBar(stderr), stdout
+	if path == toStdout {
+		messages, path = stderr, "standard output"
+		result, err = f.admin.Snapshot(ctx, key, stdout, etcdadmin.WithProgress(bar.show))
+	} else {
+		result, err = f.save(ctx, key, path, replace, bar.show)
+	}
+	bar.clear()
+	if err != nil {
+		return err
+	}
+	if !result.Linearizable {
+		say(stderr, "warning: no quorum confirmed this snapshot, so it may lack the latest writes")
+	}
+	_, err = fmt.Fprintf(messages, "Saved %s from member %s to %s\n", size(result.Size), printable.Line(result.Member.Name), path)
+	return err
 }
 
 func (f *fleet) save(ctx context.Context, key types.NamespacedName, path string, replace bool, progress func(written, total int64)) (etcdadmin.SnapshotResult, error) {
@@ -59,7 +96,7 @@ func (f *fleet) save(ctx context.Context, key types.NamespacedName, path string,
 		return etcdadmin.SnapshotResult{}, err
 	}
 	defer func() { _ = os.Remove(partial.Name()) }()
-	result, err := etcdadmin.New(f).Snapshot(ctx, key, partial, etcdadmin.WithProgress(progress))
+	result, err := f.admin.Snapshot(ctx, key, partial, etcdadmin.WithProgress(progress))
 	if err == nil {
 		err = partial.Sync()
 	}
@@ -82,8 +119,13 @@ type progressBar struct {
 	drawn    time.Time
 }
 
+func isTerminal(w io.Writer) bool {
+	file, ok := w.(*os.File)
+	return ok && term.IsTerminal(int(file.Fd()))
+}
+
 func newProgressBar(w io.Writer) *progressBar {
-	if file, ok := w.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
+	if isTerminal(w) {
 		return &progressBar{terminal: w}
 	}
 	return &progressBar{terminal: io.Discard}

@@ -2,174 +2,174 @@ package main
 
 import (
 	"bytes"
-	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"strings"
-	"text/tabwriter"
+	"time"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 	"k8s.io/apimachinery/pkg/types"
-	"sigs.k8s.io/yaml"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // parallelClusters bounds the sockets that a status of a large fleet holds.
 const parallelClusters = 64
 
+// statusRequest is what the user has asked of status.
+type statusRequest struct {
+	args       []string
+	single     bool
+	all, watch bool
+	interval   time.Duration
+	output     format
+}
+
 func newStatus(t *target) *cobra.Command {
-	var all bool
-	var output string
+	var r statusRequest
 	command := &cobra.Command{
 		Use:   "status [CLUSTER]",
 		Short: "Show a cluster's etcd members, or every cluster in the namespace",
-		Args:  cobra.MaximumNArgs(1),
+		Args: func(command *cobra.Command, args []string) error {
+			if len(args) == 0 {
+				return nil
+			}
+			return t.args(0)(command, args)
+		},
+		ValidArgsFunction: t.completeCluster(cobra.ShellCompDirectiveNoFileComp),
 		RunE: func(command *cobra.Command, args []string) error {
+			r.args, r.single = args, len(args) > 0 || t.isStandalone()
 			switch {
-			case output != "" && output != "json" && output != "yaml":
-				return fmt.Errorf("unknown --output %q: it is json or yaml", output)
-			case all && len(args) > 0:
-				return errors.New("give either a cluster or --all-namespaces")
+			case r.all && r.single:
+				return errors.New("give either a cluster or --all-namespaces, which needs a management cluster")
+			case len(t.etcdEndpoints) > 0 && !r.single:
+				return errors.New("--etcd-endpoints is for one cluster: name it, or describe the fleet with --profiles")
+			case command.Flags().Changed("interval") && !r.watch:
+				return errors.New("--interval needs --watch")
+			case r.interval <= 0:
+				return fmt.Errorf("--interval is %v: it must be positive", r.interval)
 			}
-			f, err := t.open()
-			if err != nil {
+			if err := r.output.check(); err != nil {
 				return err
 			}
-			defer f.Close()
-			keys, err := f.chosen(command.Context(), args, all)
-			if err != nil {
-				return err
-			}
-			summaries := f.inspect(command.Context(), keys)
-			if err := command.Context().Err(); err != nil {
-				return err
-			}
-			if err := printStatus(command.OutOrStdout(), summaries, output, len(args) > 0); err != nil {
-				return err
-			}
-			worst := exitHealthy
-			for _, s := range summaries {
-				worst = max(worst, s.code)
-			}
-			return worst.orNil()
+			return r.run(command, t)
 		},
 	}
-	command.Flags().BoolVarP(&all, "all-namespaces", "A", false, "Show the clusters of all namespaces")
-	command.Flags().StringVarP(&output, "output", "o", "", "Print json or yaml in place of a table")
+	command.Flags().BoolVarP(&r.all, "all-namespaces", "A", false, "Show the clusters of all namespaces")
+	command.Flags().BoolVarP(&r.watch, "watch", "w", false, "Go on until interrupted, and print again after each change")
+	command.Flags().DurationVar(&r.interval, "interval", 2*time.Second, "The pause between the inspections of --watch")
+	r.output.addFlag(command)
 	return command
 }
 
-func (f *fleet) chosen(ctx context.Context, args []string, allNamespaces bool) ([]types.NamespacedName, error) {
-	if len(args) > 0 {
-		key, err := f.key(ctx, args[0])
+func (r *statusRequest) run(command *cobra.Command, t *target) error {
+	ctx := command.Context()
+	f, err := t.open(ctx, command.ErrOrStderr())
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	keys, err := r.chosen(ctx, f)
+	if err != nil {
+		return err
+	}
+	if r.watch {
+		return r.follow(command, f, keys)
+	}
+	summary := f.inspect(ctx, keys, f.Forget)
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	var out bytes.Buffer
+	if err := r.print(&out, summary, time.Now()); err != nil {
+		return err
+	}
+	if _, err := out.WriteTo(command.OutOrStdout()); err != nil {
+		return err
+	}
+	return summary.code().orNil()
+}
+
+func (r *statusRequest) chosen(ctx context.Context, f *fleet) ([]types.NamespacedName, error) {
+	if r.single {
+		key, err := f.clusterKey(ctx, r.args)
 		return []types.NamespacedName{key}, err
 	}
-	namespace, where := f.namespace, "the namespace "+f.namespace
-	if allNamespaces {
+	namespace, where := f.management.namespace, "the namespace "+f.management.namespace
+	if r.all {
 		namespace, where = "", "any namespace"
 	}
-	keys, err := f.clusters(ctx, namespace)
+	keys, err := f.management.clusters(ctx, namespace)
 	if err == nil && len(keys) == 0 {
-		err = fmt.Errorf("found no Secret named <cluster>-kubeconfig in %s", where)
+		err = fmt.Errorf("found no Secret named <cluster>-kubeconfig in %s; if this is no management cluster, pass --standalone", where)
 	}
 	return keys, err
 }
 
-func (f *fleet) inspect(ctx context.Context, keys []types.NamespacedName) []clusterSummary {
-	admin, summaries := etcdadmin.New(f), make([]clusterSummary, len(keys))
+func (r *statusRequest) print(out *bytes.Buffer, summary fleetSummary, now time.Time) error {
+	switch {
+	case r.output != "":
+		return encode(out, r.output, summary)
+	case r.single:
+		printMembers(out, summary.Clusters[0], now)
+	default:
+		printFleet(out, summary.Clusters, now)
+	}
+	return nil
+}
+
+// inspect calls done as soon as it has finished with a cluster.
+func (f *fleet) inspect(ctx context.Context, keys []types.NamespacedName, done func(types.NamespacedName)) fleetSummary {
+	summaries := make([]clusterSummary, len(keys))
 	var group errgroup.Group
 	group.SetLimit(parallelClusters)
 	for i, key := range keys {
 		group.Go(func() error {
-			defer f.Forget(key)
-			report, err := admin.Inspect(ctx, key)
-			summaries[i] = summarise(key, report, err)
+			defer done(key)
+			summaries[i] = f.inspectCluster(ctx, key)
 			return nil
 		})
 	}
 	_ = group.Wait() // Errors are findings.
-	return summaries
+	return fleetSummary{summaries}
 }
 
-func printStatus(w io.Writer, summaries []clusterSummary, output string, single bool) error {
-	var out bytes.Buffer
-	switch {
-	case output != "":
-		data, err := json.MarshalIndent(map[string][]clusterSummary{"clusters": summaries}, "", "  ")
-		data = append(data, '\n')
-		if err == nil && output == "yaml" {
-			data, err = yaml.JSONToYAML(data)
+func (f *fleet) inspectCluster(ctx context.Context, key types.NamespacedName) clusterSummary {
+	p := f.plan(key)
+	if p.profile.NoEtcd {
+		if _, err := f.loader(key).API(ctx, nil); failedWith(err, remoteerr.CredentialsMissing) {
+			return summarise(key, etcdadmin.Report{}, err)
 		}
-		if err != nil {
-			return err
-		}
-		out.Write(data)
-	case single:
-		printMembers(&out, summaries[0])
-	default:
-		printFleet(&out, summaries)
+		return summariseNoEtcd(key, noEtcdDeclared)
 	}
-	_, err := out.WriteTo(w)
-	return err
+	report, err := f.admin.Inspect(ctx, key)
+	s := summarise(key, report, err)
+	if err != nil && f.showsNoEtcd(ctx, key) {
+		s = summariseNoEtcd(key, noEtcdObserved)
+	} else {
+		s.Route = printable.Line(p.route)
+	}
+	expiries := f.Status(key).Expiries
+	if p.direct() { // The pool has had no use for the kubeconfig.
+		if api, err := f.loader(key).API(ctx, nil); err == nil {
+			expiries = append(api.Expiries(), expiries...)
+		}
+	}
+	s.NextExpiry = nextExpiry(expiries)
+	return s
 }
 
-func printTable(out *bytes.Buffer, rows [][]string) {
-	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
-	for _, row := range rows {
-		for i := range row {
-			row[i] = cmp.Or(row[i], "-")
+// nextExpiry returns nil if nothing expires. It leaves out a certificate that the
+// command has just minted: one that was supplied is listed under another name too.
+func nextExpiry(expiries []kubeconfig.Expiry) (first *expirySummary) {
+	for _, e := range expiries {
+		if e.Credential != "etcd-client-certificate" && (first == nil || e.NotAfter.Before(first.NotAfter)) {
+			first = &expirySummary{Credential: e.Credential, NotAfter: e.NotAfter.UTC()}
 		}
-		_, _ = fmt.Fprintln(table, strings.Join(row, "\t")) // A buffer does not fail.
 	}
-	_ = table.Flush()
-}
-
-func printMembers(out *bytes.Buffer, s clusterSummary) {
-	rows := [][]string{{"NAME", "NODE", "ID", "ROLE", "HEALTH", "VERSION", "DB SIZE", "IN USE", "LATENCY", "ALARMS"}}
-	for _, m := range s.Members {
-		var file, used, latency string
-		if m.Version != "" {
-			file, used, latency = size(m.DBSize), size(m.DBSizeInUse), fmt.Sprintf("%.0f ms", 1000*m.LatencySeconds)
-		}
-		rows = append(rows, []string{m.Name, m.Node, m.ID, m.Role, m.Health, m.Version, file, used, latency, strings.Join(m.Alarms, ",")})
-	}
-	if len(s.Members) > 0 {
-		printTable(out, rows)
-		out.WriteString("\n")
-	}
-	fmt.Fprintf(out, "%s/%s is %s.", s.Namespace, s.Name, s.Health)
-	if s.Quorum {
-		fmt.Fprintf(out, " Voters that can fail without losing the quorum: %d.", s.FaultTolerance)
-	}
-	out.WriteString("\n")
-	for _, problem := range s.Problems {
-		out.WriteString("  " + problem + "\n")
-	}
-}
-
-func printFleet(out *bytes.Buffer, summaries []clusterSummary) {
-	rows := [][]string{{"NAMESPACE", "NAME", "HEALTH", "MEMBERS", "LEADER", "PROBLEM"}}
-	for _, s := range summaries {
-		var members, leader string
-		healthy, problem := 0, s.Reason
-		for _, m := range s.Members {
-			if m.Health == etcdadmin.Healthy.String() {
-				healthy++
-			}
-			members = fmt.Sprintf("%d/%d", healthy, len(s.Members))
-			if m.Role == "leader" {
-				leader = m.label()
-			}
-		}
-		if problem == "" && len(s.Problems) > 0 {
-			problem, _, _ = strings.Cut(s.Problems[0], ": ")
-		}
-		rows = append(rows, []string{s.Namespace, s.Name, s.Health, members, leader, problem})
-	}
-	printTable(out, rows)
+	return first
 }

@@ -2,7 +2,9 @@ package main
 
 import (
 	"errors"
+	"slices"
 	"strconv"
+	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -10,6 +12,18 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/printable"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
+
+// fleetSummary is all that status prints.
+type fleetSummary struct {
+	Clusters []clusterSummary `json:"clusters"`
+}
+
+func (s fleetSummary) code() (worst exitCode) {
+	for _, c := range s.Clusters {
+		worst = max(worst, c.code)
+	}
+	return worst
+}
 
 // clusterSummary is a report as it is printed. Its JSON is an interface that
 // scripts rely on. All its text is printable.
@@ -23,6 +37,10 @@ type clusterSummary struct {
 	FaultTolerance int             `json:"faultTolerance"`
 	Members        []memberSummary `json:"members"`
 	Problems       []string        `json:"problems"`
+	Route          string          `json:"route,omitempty"`
+	NextExpiry     *expirySummary  `json:"nextExpiry,omitempty"`
+	// Evidence is why the health is NoEtcd.
+	Evidence string `json:"evidence,omitempty"`
 
 	code exitCode
 }
@@ -39,13 +57,33 @@ type memberSummary struct {
 	DBSizeInUse    int64    `json:"dbSizeInUse,omitempty"`
 	RaftIndex      uint64   `json:"raftIndex,omitempty"`
 	LatencySeconds float64  `json:"latencySeconds,omitempty"`
-	Alarms         []string `json:"alarms,omitempty"`
+	Alarms         []string `json:"alarms"`
+	DBSizeQuota    int64    `json:"dbSizeQuota,omitempty"`
+	// Fragmentation is the share of DBSize that a defragmentation would free.
+	Fragmentation *float64 `json:"fragmentation,omitempty"`
+	// Lag counts the committed entries that the member has yet to apply.
+	Lag *uint64 `json:"lag,omitempty"`
+}
+
+type expirySummary struct {
+	Credential string    `json:"credential"`
+	NotAfter   time.Time `json:"notAfter"`
 }
 
 func hex(id uint64) string { return strconv.FormatUint(id, 16) }
 
+func newSummary(key types.NamespacedName) clusterSummary {
+	return clusterSummary{Namespace: printable.Line(key.Namespace), Name: printable.Line(key.Name), Members: []memberSummary{}, Problems: []string{}}
+}
+
+func summariseNoEtcd(key types.NamespacedName, evidence string) clusterSummary {
+	s := newSummary(key)
+	s.Health, s.Evidence = "NoEtcd", evidence
+	return s
+}
+
 func summarise(key types.NamespacedName, report etcdadmin.Report, err error) clusterSummary {
-	s := clusterSummary{Namespace: printable.Line(key.Namespace), Name: printable.Line(key.Name), Members: []memberSummary{}, Problems: []string{}}
+	s := newSummary(key)
 	problem := func(text string) { s.Problems = append(s.Problems, printable.Line(text)) }
 	if err != nil {
 		s.Health, s.code = "Unhealthy", exitUnhealthy
@@ -61,7 +99,7 @@ func summarise(key types.NamespacedName, report etcdadmin.Report, err error) clu
 		problem("no quorum")
 	}
 	for _, m := range report.Members {
-		member := summariseMember(m, report.Leader)
+		member := summariseMember(m, report)
 		s.Members = append(s.Members, member)
 		if m.Health != etcdadmin.Healthy {
 			problem("member " + member.label() + " is " + member.Health + ": " + member.Cause)
@@ -80,21 +118,52 @@ func summarise(key types.NamespacedName, report etcdadmin.Report, err error) clu
 	return s
 }
 
-func summariseMember(m etcdadmin.Member, leader uint64) memberSummary {
+func summariseMember(m etcdadmin.Member, report etcdadmin.Report) memberSummary {
 	s := memberSummary{
 		ID: hex(m.ID), Name: printable.Line(m.Name), Node: printable.Line(m.Node), Role: "voter",
-		Health: m.Health.String(), Cause: errorText(m.Cause), Version: printable.Line(m.Version),
+		Health: m.Health.String(), Cause: causeText(m.Cause), Version: printable.Line(m.Version),
 		DBSize: m.DBSize, DBSizeInUse: m.DBSizeInUse, RaftIndex: m.RaftIndex, LatencySeconds: m.Latency.Seconds(),
+		DBSizeQuota: m.DBSizeQuota, Alarms: []string{}, Lag: lag(m, report),
+	}
+	if m.DBSize > 0 {
+		s.Fragmentation = new(float64(max(0, m.DBSize-m.DBSizeInUse)) / float64(m.DBSize))
 	}
 	if m.Learner {
 		s.Role = "learner"
-	} else if m.ID == leader {
+	} else if m.ID == report.Leader {
 		s.Role = "leader"
 	}
 	for _, alarm := range m.Alarms {
 		s.Alarms = append(s.Alarms, printable.Line(string(alarm)))
 	}
 	return s
+}
+
+// lag returns nil for a member that is silent or has another cluster's log.
+func lag(m etcdadmin.Member, report etcdadmin.Report) *uint64 {
+	counts := func(m etcdadmin.Member) bool {
+		return m.Answered && !slices.ContainsFunc(report.Disagreements, func(d etcdadmin.Disagreement) bool {
+			return d.Kind == etcdadmin.ClusterIDMismatch && d.Node == m.Node
+		})
+	}
+	if !counts(m) {
+		return nil
+	}
+	committed := m.RaftAppliedIndex
+	for _, other := range report.Members {
+		if counts(other) {
+			committed = max(committed, other.RaftIndex)
+		}
+	}
+	return new(committed - m.RaftAppliedIndex)
+}
+
+// percentOfQuota rounds down, and is -1 with no known quota.
+func (m *memberSummary) percentOfQuota() int64 {
+	if m.DBSizeQuota <= 0 {
+		return -1
+	}
+	return 100 * m.DBSize / m.DBSizeQuota
 }
 
 func (m *memberSummary) label() string {

@@ -1,142 +1,174 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"slices"
-	"strings"
 	"time"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
-	"k8s.io/client-go/rest"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
+const defaultDialTimeout = 10 * time.Second
+
 // target is the flags that say where the clusters are and how they are reached.
 type target struct {
-	kube         *genericclioptions.ConfigFlags
+	machine machine
+	// flags has all of them. The other two sets have those of one mode.
+	flags, managementOnly, standaloneOnly *pflag.FlagSet
+
 	distribution string
 	selector     string
 	allowExec    []string
 	dialTimeout  time.Duration
+
+	kube          *genericclioptions.ConfigFlags
+	etcdEndpoints []string
+	noEtcd        []string
+	profiles      string
+
+	standalone standaloneFlags
 }
 
-func (t *target) addFlags(flags *pflag.FlagSet) {
-	t.kube.AddFlags(flags)
+func newTarget(m machine, flags *pflag.FlagSet) *target {
+	t := &target{
+		machine: m, flags: flags, kube: genericclioptions.NewConfigFlags(true),
+		managementOnly: pflag.NewFlagSet("", pflag.ContinueOnError), standaloneOnly: pflag.NewFlagSet("", pflag.ContinueOnError),
+	}
 	flags.StringVar(&t.distribution, "distribution", "kubeadm", "The kind of the clusters: kubeadm, rke2 or k3s")
 	flags.StringVar(&t.selector, "etcd-selector", "", "The label selector of the etcd pods in kube-system, if it is not the distribution's")
 	flags.StringSliceVar(&t.allowExec, "allow-exec", nil, "The exec plugins that a cluster's kubeconfig may run on this machine")
-	flags.DurationVar(&t.dialTimeout, "dial-timeout", 10*time.Second, "How long to wait for each connection to a cluster")
+	flags.DurationVar(&t.dialTimeout, "dial-timeout", defaultDialTimeout, "How long to wait for each connection to a cluster")
+
+	t.kube.AddFlags(t.managementOnly)
+	t.managementOnly.StringSliceVar(&t.etcdEndpoints, "etcd-endpoints", nil, "The addresses of CLUSTER's external etcd, which is reached with its Secrets")
+	t.managementOnly.StringSliceVar(&t.noEtcd, "no-etcd", nil, "The clusters that have no etcd of yours, as names or patterns such as 'eks-*'")
+	t.managementOnly.StringVar(&t.profiles, "profiles", "", "A YAML file that says how each cluster of a mixed fleet is reached")
+	t.standalone.add(t.standaloneOnly)
+	flags.AddFlagSet(t.managementOnly)
+	flags.AddFlagSet(t.standaloneOnly)
+	return t
 }
 
-// fleet is an open pool on the management cluster's Secrets.
-type fleet struct {
-	*etcdpool.Pool
-	options    etcdpool.Options
-	management client.Client
-	namespace  string
+// firstGiven returns the name of a flag in a set that is on the command line, or "".
+func firstGiven(flags *pflag.FlagSet) (name string) {
+	flags.VisitAll(func(flag *pflag.Flag) {
+		if flag.Changed && (flag.Name != "standalone" || flag.Value.String() == "true") {
+			name = cmp.Or(name, "--"+flag.Name)
+		}
+	})
+	return name
 }
 
-func (t *target) open() (*fleet, error) {
-	preset, ok := map[string]func() etcdpool.Profile{"kubeadm": etcdpool.Kubeadm, "rke2": etcdpool.RKE2, "k3s": etcdpool.K3s}[t.distribution]
-	if !ok {
-		return nil, fmt.Errorf("unknown --distribution %q: it is kubeadm, rke2 or k3s", t.distribution)
-	}
-	profile := preset()
-	profile.Policy.AllowExec = t.allowExec
-	if route, _ := profile.Route.(etcdpool.PortForward); t.selector != "" {
-		route.Selector = t.selector
-		profile.Route = route
-	}
+func (t *target) isStandalone() bool { return firstGiven(t.standaloneOnly) != "" }
 
-	config, err := t.kube.ToRESTConfig()
-	if err != nil {
-		return nil, fmt.Errorf("the management cluster's kubeconfig: %w", err)
+func (t *target) policy() kubeconfig.Policy { return kubeconfig.Policy{AllowExec: t.allowExec} }
+
+// args checks that there is a CLUSTER, unless in standalone mode, and then as many others.
+func (t *target) args(others int) cobra.PositionalArgs {
+	return func(command *cobra.Command, args []string) error {
+		switch {
+		case !t.isStandalone():
+			if err := cobra.ExactArgs(1+others)(command, args); err != nil {
+				return fmt.Errorf("%w: the usage is %q", err, command.Use)
+			}
+			return nil
+		case len(args) > others:
+			return fmt.Errorf("%s works without a management cluster, so give no CLUSTER; for a managed cluster's external etcd, pass --etcd-endpoints",
+				firstGiven(t.standaloneOnly))
+		default:
+			return cobra.ExactArgs(others)(command, args)
+		}
 	}
-	config.QPS, config.WarningHandler = -1, rest.NoWarnings{}
-	if config.Timeout == 0 {
-		config.Timeout = time.Minute
+}
+
+func (t *target) checkFlags() error {
+	var empty error
+	t.standaloneOnly.VisitAll(func(flag *pflag.Flag) {
+		// An unset variable in a script must not lead to this node's etcd.
+		if value := flag.Value.String(); flag.Changed && (value == "" || value == "[]") {
+			empty = fmt.Errorf("--%s is empty", flag.Name)
+		}
+	})
+	switch standalone, managed := firstGiven(t.standaloneOnly), firstGiven(t.managementOnly); {
+	case empty != nil:
+		return empty
+	case standalone != "" && managed == "--kubeconfig":
+		return fmt.Errorf("--kubeconfig is the management cluster's, and %s works without one: pass the cluster's own as --cluster-kubeconfig", standalone)
+	case standalone != "" && managed != "":
+		return fmt.Errorf("%s needs a management cluster, and %s works without one: leave one of them out", managed, standalone)
+	case distributions[t.distribution] == nil:
+		return fmt.Errorf("unknown --distribution %q: it is kubeadm, rke2 or k3s", t.distribution)
+	case t.dialTimeout < 0:
+		return fmt.Errorf("--dial-timeout is %v: it must be positive", t.dialTimeout)
 	}
-	f := &fleet{}
-	f.namespace, _, err = t.kube.ToRawKubeConfigLoader().Namespace()
+	if err := (rule{Selector: t.selector}).validate(); err != nil {
+		return fmt.Errorf("--etcd-selector: %w", err)
+	}
+	if err := (rule{Endpoints: t.etcdEndpoints}).validate(); err != nil {
+		return fmt.Errorf("--etcd-endpoints: %w", err)
+	}
+	for _, pattern := range t.noEtcd {
+		if err := checkPattern(pattern); err != nil {
+			return fmt.Errorf("--no-etcd: %w", err)
+		}
+	}
+	return nil
+}
+
+func (t *target) open(ctx context.Context, stderr io.Writer) (*fleet, error) {
+	if err := t.checkFlags(); err != nil {
+		return nil, err
+	}
+	if t.isStandalone() {
+		return t.openStandalone(ctx, stderr)
+	}
+	var rs rules
+	if t.profiles != "" {
+		data, err := readFile(t.profiles)
+		if err != nil {
+			return nil, fmt.Errorf("--profiles: %w", err)
+		}
+		if rs, err = parseRules(data); err != nil {
+			return nil, fmt.Errorf("--profiles %s: %w", t.profiles, err)
+		}
+	}
+	m, err := openManagement(t.kube, rs)
 	if err != nil {
 		return nil, err
 	}
-	// Discovery takes no context, so an interrupt could not end it.
-	mapper := meta.NewDefaultRESTMapper(nil)
-	mapper.Add(corev1.SchemeGroupVersion.WithKind("Secret"), meta.RESTScopeNamespace)
-	httpClient, err := rest.HTTPClientFor(config)
-	if err != nil {
-		return nil, err
+	return newFleet(m, t.dialTimeout, func(key types.NamespacedName) plan { return t.complete(rs.find(key), key).plan(key, t.policy()) })
+}
+
+// complete applies the flags to a cluster's rule.
+func (t *target) complete(r rule, key types.NamespacedName) rule {
+	if r.Distribution == "" {
+		r.Distribution, r.Selector = t.distribution, cmp.Or(r.Selector, t.selector)
 	}
-	if config.ExecProvider != nil {
-		httpClient.Transport = abandoning{httpClient.Transport}
+	if len(t.etcdEndpoints) > 0 {
+		r.Endpoints, r.Hosted, r.NoEtcd = t.etcdEndpoints, nil, false
 	}
-	f.management, err = client.New(config, client.Options{Mapper: mapper, HTTPClient: httpClient})
-	if err != nil {
-		return nil, err
-	}
-	f.options = etcdpool.Options{Credentials: kubeconfig.Secrets{Reader: f.management}, Profile: profile, DialTimeout: t.dialTimeout}
-	f.Pool, err = etcdpool.New(f.options)
-	return f, err
+	r.NoEtcd = r.NoEtcd || slices.ContainsFunc(t.noEtcd, func(pattern string) bool { return matches(pattern, key) })
+	return r
 }
 
 // with runs a command on one cluster.
-func (t *target) with(ctx context.Context, cluster string, run func(*fleet, types.NamespacedName) error) error {
-	f, err := t.open()
+func (t *target) with(command *cobra.Command, args []string, run func(*fleet, types.NamespacedName) error) error {
+	f, err := t.open(command.Context(), command.ErrOrStderr())
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	key, err := f.key(ctx, cluster)
+	key, err := f.clusterKey(command.Context(), args)
 	if err != nil {
 		return err
 	}
 	return run(f, key)
-}
-
-// key reads NAME or NAMESPACE/NAME. It fails if the management cluster does not
-// answer, which the pool would report as a fault of the cluster.
-func (f *fleet) key(ctx context.Context, argument string) (types.NamespacedName, error) {
-	key := types.NamespacedName{Namespace: f.namespace, Name: argument}
-	if namespace, name, ok := strings.Cut(argument, "/"); ok {
-		key = types.NamespacedName{Namespace: namespace, Name: name}
-	}
-	if key.Namespace == "" || key.Name == "" || strings.Contains(key.Name, "/") {
-		return key, fmt.Errorf("%q is not a cluster: give NAME or NAMESPACE/NAME", argument)
-	}
-	secret := &metav1.PartialObjectMetadata{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Secret"}}
-	err := f.management.Get(ctx, kubeconfig.ClusterAPILayout(key).Kubeconfig.Secret, secret)
-	if err != nil && !apierrors.IsNotFound(err) && !apierrors.IsForbidden(err) {
-		return key, fmt.Errorf("reading from the management cluster: %w; check --kubeconfig and --context", err)
-	}
-	return key, nil
-}
-
-// clusters finds the clusters in a namespace, or in all, by their kubeconfig
-// Secrets. It does not fetch the Secrets' data.
-func (f *fleet) clusters(ctx context.Context, namespace string) ([]types.NamespacedName, error) {
-	secrets := &metav1.PartialObjectMetadataList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "SecretList"}}
-	if err := f.management.List(ctx, secrets, client.InNamespace(namespace)); err != nil {
-		return nil, fmt.Errorf("listing the management cluster's Secrets: %w", err)
-	}
-	var keys []types.NamespacedName
-	for _, secret := range secrets.Items {
-		name, ok := strings.CutSuffix(secret.Name, "-kubeconfig")
-		// Providers keep further ones, such as <cluster>-user-kubeconfig.
-		if owner, labelled := secret.Labels["cluster.x-k8s.io/cluster-name"]; ok && (!labelled || owner == name) {
-			keys = append(keys, types.NamespacedName{Namespace: secret.Namespace, Name: name})
-		}
-	}
-	slices.SortFunc(keys, func(a, b types.NamespacedName) int { return strings.Compare(a.String(), b.String()) })
-	return keys, nil
 }

@@ -1,0 +1,145 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// This file turns errors and reports into the doctor's findings, with no I/O.
+
+func memberName(m etcdadmin.Member) string { return cmp.Or(m.Name, hex(m.ID)) }
+
+// reachedEtcd reports whether a member's error came after its socket or tunnel had opened.
+func reachedEtcd(err error) bool {
+	return failedWith(err, remoteerr.Untrusted, remoteerr.Unauthorized) || failedWith(err, remoteerr.Timeout) && errors.Is(err, etcdconn.ErrHandshake)
+}
+
+func memberRemedy(cause error, p plan) string {
+	byAddress := p.direct() && p.hosted == nil
+	switch {
+	case !errors.Is(cause, remoteerr.ErrConnection):
+		return "Read the member's logs. Start or remove one that has never joined, and replace one that is corrupt."
+	case failedWith(cause, remoteerr.Untrusted):
+		return "Give the CA that signed etcd's serving certificates, and check that those have not expired and name the address."
+	case failedWith(cause, remoteerr.Unauthorized):
+		return "The client certificate must come from a CA in etcd's --trusted-ca-file. Compare the clocks too."
+	case reachedEtcd(cause):
+		return "etcd listens and does not answer, as it does while it waits for a quorum: read its logs."
+	case failedWith(cause, remoteerr.Refused) && byAddress:
+		return "Where the connection is refused, etcd is not running: read its logs on that machine."
+	case failedWith(cause, remoteerr.Refused):
+		return "The tunnel reaches the pod, and etcd is not running there: read the pod's logs."
+	case byAddress:
+		return "Check that the member's machine is up, and the DNS, routes and firewalls on the way to it."
+	default:
+		return "Check that node's kubelet and container runtime, and the API server's way to its port 10250."
+	}
+}
+
+// voters sorts a report's voters by what is known of them.
+type voters struct {
+	answering, down, silent []string
+	// led is set if one that answers has a leader whom the silent ones may follow too.
+	led bool
+}
+
+func countVoters(report etcdadmin.Report) (v voters) {
+	for _, m := range report.Members {
+		switch {
+		case m.Learner:
+		case m.Answered:
+			v.answering, v.led = append(v.answering, memberName(m)), v.led || m.Health == etcdadmin.Unknown
+		case m.Health == etcdadmin.Unhealthy:
+			v.down = append(v.down, memberName(m))
+		default:
+			v.silent = append(v.silent, memberName(m))
+		}
+	}
+	return v
+}
+
+func (v voters) total() int  { return len(v.answering) + len(v.down) + len(v.silent) }
+func (v voters) needed() int { return v.total()/2 + 1 }
+
+// lost tells a quorum that is gone from one that cannot be seen from here.
+func (v voters) lost() bool {
+	return len(v.answering) > 0 && !v.led || v.total()-len(v.down) < v.needed()
+}
+
+// diagnose is empty if there is a quorum.
+func diagnose(report etcdadmin.Report) string {
+	if report.Quorum {
+		return ""
+	}
+	v, text := countVoters(report), "etcd's quorum cannot be confirmed."
+	if v.lost() {
+		text = "etcd has lost its quorum."
+	}
+	for _, group := range []struct {
+		label string
+		names []string
+	}{{"Down", v.down}, {"Out of reach", v.silent}, {"Answering", v.answering}} {
+		if len(group.names) > 0 {
+			text += " " + group.label + ": " + strings.Join(group.names, ", ") + "."
+		}
+	}
+	return printable.Line(text)
+}
+
+func judgeQuorum(report etcdadmin.Report) finding {
+	v := countVoters(report)
+	count := fmt.Sprintf("%d of %d voters answering, %d needed", len(v.answering), v.total(), v.needed())
+	switch {
+	case report.Quorum:
+		return fine(fmt.Sprintf("%s; voters that can fail: %d", count, report.FaultTolerance))[0]
+	case !v.lost():
+		return unhealthy("not confirmed: "+count, "The quorum may hold. Mend the way to the members that are out of reach, or ask on their machines.")[0]
+	case len(v.answering) >= v.needed():
+		return unhealthy("lost: "+count+", and they agree on no leader", "Check the network and the certificates between the members, on their peer port.")[0]
+	default:
+		return unhealthy("lost: "+count, "Save a snapshot now. Then bring members back; if too few can return, restore from the snapshot.")[0]
+	}
+}
+
+// judgeMembers has a finding for each member, those that do not answer first, and
+// for each alarm and disagreement. reported are the nodes whose cause has been given.
+func judgeMembers(report etcdadmin.Report, p plan, reported []string) (found []finding) {
+	add := func(step string, f []finding) {
+		f[0].Step = step
+		found = append(found, f...)
+	}
+	for _, answered := range []bool{false, true} {
+		for _, m := range report.Members {
+			switch step := "member " + memberName(m); {
+			case m.Answered != answered:
+			case m.Health == etcdadmin.Healthy:
+				add(step, fine(summariseMember(m, report).Role+", etcd "+m.Version+", "+size(m.DBSize)))
+			case m.Answered && !report.Quorum:
+				add(step, unhealthy(causeText(m.Cause), "")) // The quorum's remedy is its own.
+			case !m.Answered && slices.Contains(reported, m.Node):
+				add(step, unhealthy("it does not answer: see "+m.Node+" above", ""))
+			default:
+				add(step, unhealthy(causeText(m.Cause), memberRemedy(m.Cause, p)))
+			}
+		}
+	}
+	for _, alarm := range report.Alarms {
+		remedy := "Replace the corrupt member, and then disarm the alarm."
+		if alarm.Type == etcdadmin.AlarmNoSpace {
+			remedy = "Compact and defragment the members, or raise their quota, and then disarm the alarm."
+		}
+		add("alarms", unhealthy(string(alarm.Type)+" on member "+hex(alarm.MemberID), remedy))
+	}
+	for _, d := range report.Disagreements {
+		add("membership", unhealthy(d.Message, "Unless a rollout is under way, make the member list and the machines agree."))
+	}
+	return found
+}

@@ -1,0 +1,141 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"net/http"
+	"net/url"
+	"regexp"
+	"strings"
+
+	authorizationv1 "k8s.io/api/authorization/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/goetcdpool/go-etcdpool/internal/execplugin"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+const onANode = "On a control-plane node, --standalone reaches etcd with no API server."
+
+func (e *examination) apiSteps() []step {
+	return []step{{"TCP", e.tcp}, {"TLS", e.tls}, {"authentication", e.authentication}, {"storage", e.storage}, {"readiness", e.readiness}}
+}
+
+func (e *examination) tcp(ctx context.Context) []finding {
+	const remedy = "Check the kubeconfig's server and proxy-url, DNS, firewalls and the load balancer, and that the API server runs. " + onANode
+	config := e.api.RESTConfig()
+	hop, err := url.Parse(config.Host)
+	if err != nil {
+		return blocked(err, remedy)
+	}
+	proxy, what := config.Proxy, ""
+	if proxy == nil {
+		proxy = http.ProxyFromEnvironment
+	}
+	if via, _ := proxy(&http.Request{URL: hop}); via != nil { // The next step reports a bad proxy setting.
+		hop, what = via, "the proxy "
+	}
+	address := net.JoinHostPort(hop.Hostname(), cmp.Or(hop.Port(), map[string]string{"http": "80", "https": "443"}[hop.Scheme], "1080"))
+	conn, err := (&net.Dialer{Timeout: e.dialTimeout}).DialContext(ctx, "tcp", address)
+	if err != nil {
+		return blocked(err, remedy)
+	}
+	_ = conn.Close()
+	return fine(what + address + " accepts connections")
+}
+
+func (e *examination) tls(ctx context.Context) []finding {
+	e.clientset, e.apiErr = e.Clientset(ctx, e.key)
+	switch {
+	case errors.As(e.apiErr, new(execplugin.Error)):
+		return blocked(e.apiErr, "No handshake was tried. Run the kubeconfig's exec command by hand. If it is only slow, raise --dial-timeout.")
+	case failedWith(e.apiErr, remoteerr.Untrusted):
+		return blocked(e.apiErr, "Put the API server's current CA in the kubeconfig, or set tls-server-name to a name in its certificate.")
+	case e.apiErr != nil && !failedWith(e.apiErr, remoteerr.Unauthorized, remoteerr.StorageUnavailable):
+		return blocked(e.apiErr, "Something listens, and no API server answers: check the load balancer's backends and the kubeconfig's server. "+onANode)
+	}
+	return fine("the API server's certificate is trusted")
+}
+
+func (e *examination) authentication(context.Context) []finding {
+	switch {
+	case failedWith(e.apiErr, remoteerr.StorageUnavailable):
+		return skipped("the server cannot tell without its storage")
+	case e.apiErr != nil:
+		return blocked(e.apiErr, "Give the kubeconfig a token or a client certificate that this cluster has issued.")
+	}
+	return fine("the credentials are accepted")
+}
+
+func (e *examination) storage(ctx context.Context) []finding {
+	err := e.apiErr
+	if err == nil {
+		_, err = e.clientset.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
+	}
+	switch {
+	case declined(err):
+		return skipped("the server would not show the namespace kube-system")
+	case err != nil:
+		return blocked(err, "The API server needs its etcd for everything else, tunnels too. Check the etcd members and their quorum. "+onANode)
+	}
+	return fine("the API server reads from its etcd")
+}
+
+// declined reports whether an error is an answer that says nothing of the server's health.
+func declined(err error) bool {
+	return !errors.Is(err, remoteerr.ErrConnection) && (apierrors.IsForbidden(err) || apierrors.IsNotFound(err) || apierrors.IsTooManyRequests(err))
+}
+
+// failedCheck matches a line of /readyz such as "[-]shutdown failed: reason withheld".
+var failedCheck = regexp.MustCompile(`(?m)^\[-\](\S{1,100}) failed`)
+
+// askReadiness names the checks that fail, if the server does.
+func askReadiness(ctx context.Context, clientset kubernetes.Interface) (failed []string, _ error) {
+	body, err := clientset.Discovery().RESTClient().Get().AbsPath("/readyz").DoRaw(ctx)
+	for _, match := range failedCheck.FindAllSubmatch(body, 20) {
+		failed = append(failed, string(match[1]))
+	}
+	return failed, err
+}
+
+func (e *examination) readiness(ctx context.Context) []finding {
+	const remedy = "Read the API server's logs. One that is starting or stopping is not ready for a moment."
+	switch failed, err := askReadiness(ctx, e.clientset); {
+	case err == nil:
+		return fine("the API server is ready")
+	case declined(err):
+		return skipped("the server would not show /readyz")
+	case len(failed) > 0:
+		return unhealthy("the API server fails these checks: "+strings.Join(failed, ", "), remedy)
+	default:
+		return unhealthy(causeText(err), remedy)
+	}
+}
+
+func (e *examination) rbac(ctx context.Context) []finding {
+	const remedy = "Let the kubeconfig's user list and watch pods, and get and create pods/portforward, in kube-system."
+	allowed := map[string]bool{}
+	for verb, subresource := range map[string]string{"list": "", "watch": "", "get": "portforward", "create": "portforward"} {
+		// A review is a question, and is not stored.
+		review, err := e.clientset.AuthorizationV1().SelfSubjectAccessReviews().Create(ctx, &authorizationv1.SelfSubjectAccessReview{
+			Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &authorizationv1.ResourceAttributes{
+				Namespace: metav1.NamespaceSystem, Verb: verb, Resource: "pods", Subresource: subresource,
+			}},
+		}, metav1.CreateOptions{})
+		if err != nil {
+			return skipped("the server would not say; the next steps will show")
+		}
+		allowed[verb] = review.Status.Allowed
+	}
+	switch {
+	case !allowed["list"] || !allowed["watch"]:
+		return blocked(errors.New("the user may not list and watch the pods in kube-system"), remedy)
+	case !allowed["get"] && !allowed["create"]:
+		return blocked(errors.New("the user may not use pods/portforward in kube-system"), remedy)
+	}
+	return fine("the user may find pods and forward their ports")
+}

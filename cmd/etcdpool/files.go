@@ -1,0 +1,93 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+)
+
+// maxFile is the limit that package kubeconfig puts on a credential.
+const maxFile = 1 << 20
+
+// readFile reads no further than the limit, so the file may be a pipe or a device.
+func readFile(path string) ([]byte, error) {
+	file, err := os.Open(path) //nolint:gosec // The user has named it.
+	if err != nil {
+		return nil, withRootHint(err)
+	}
+	defer func() { _ = file.Close() }()
+	data, err := io.ReadAll(io.LimitReader(file, maxFile+1))
+	if len(data) > maxFile {
+		return nil, fmt.Errorf("%s is over the limit of 1 MiB: check that it is the right file", path)
+	}
+	return data, err
+}
+
+func withRootHint(err error) error {
+	if errors.Is(err, fs.ErrPermission) {
+		return fmt.Errorf("%w; a node's keys need root", err)
+	}
+	return err
+}
+
+// exists also holds if the path may not be looked at, so that reading it says so.
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil || errors.Is(err, fs.ErrPermission)
+}
+
+func readItem(path string) (kubeconfig.Item, error) {
+	data, err := readFile(path)
+	return kubeconfig.Item{Data: data, Origin: path}, err
+}
+
+// readKubeconfig embeds the files that the context in use refers to. The pool
+// refuses those in a Secret, but this kubeconfig is the user's own.
+func readKubeconfig(path string) (kubeconfig.Item, error) {
+	item, err := readItem(path)
+	if err != nil {
+		return item, err
+	}
+	config, err := clientcmd.Load(item.Data)
+	if err != nil {
+		return item, nil //nolint:nilerr // The loader says what is wrong, and quotes no credential.
+	}
+	embedded := false
+	embed := func(reference *string, into *[]byte) {
+		if *reference == "" || err != nil {
+			return
+		}
+		if !filepath.IsAbs(*reference) {
+			*reference = filepath.Join(filepath.Dir(path), *reference)
+		}
+		*into, err = readFile(*reference)
+		*reference, embedded = "", true
+	}
+	for name, context := range config.Contexts {
+		if name != config.CurrentContext && len(config.Contexts) > 1 {
+			continue
+		}
+		if cluster := config.Clusters[context.Cluster]; cluster != nil {
+			embed(&cluster.CertificateAuthority, &cluster.CertificateAuthorityData)
+		}
+		if user := config.AuthInfos[context.AuthInfo]; user != nil {
+			embed(&user.ClientCertificate, &user.ClientCertificateData)
+			embed(&user.ClientKey, &user.ClientKeyData)
+			token := []byte(user.Token)
+			embed(&user.TokenFile, &token)
+			user.Token = strings.TrimPrefix(string(token), "\ufeff")
+		}
+	}
+	if err == nil && embedded {
+		item.Data, err = clientcmd.Write(*config)
+	}
+	return item, err
+}

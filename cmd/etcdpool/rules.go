@@ -1,0 +1,189 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/yaml"
+
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+)
+
+var distributions = map[string]func() etcdpool.Profile{"kubeadm": etcdpool.Kubeadm, "rke2": etcdpool.RKE2, "k3s": etcdpool.K3s}
+
+// rule says how some clusters are reached. It is an entry in the file of --profiles.
+type rule struct {
+	// Match is a pattern for NAME or NAMESPACE/NAME.
+	Match        string      `json:"match"`
+	Distribution string      `json:"distribution"`
+	Selector     string      `json:"selector"`
+	Endpoints    []string    `json:"endpoints"`
+	Hosted       *hostedPods `json:"hosted"`
+	ServerName   string      `json:"serverName"`
+	NoEtcd       bool        `json:"noEtcd"`
+	NoAPIServer  bool        `json:"noAPIServer"`
+
+	Kubeconfig secretKey `json:"kubeconfig"`
+	CA         secretKey `json:"ca"`
+	CAKey      secretKey `json:"caKey"`
+	Cert       secretKey `json:"cert"`
+	Key        secretKey `json:"key"`
+}
+
+// secretKey replaces those parts of an item in the layout that it sets.
+type secretKey struct {
+	// Secret is NAME or NAMESPACE/NAME.
+	Secret string `json:"secret"`
+	Key    string `json:"key"`
+}
+
+// rules are in order: the first that matches a cluster is its rule.
+type rules []rule
+
+func parseRules(data []byte) (rules, error) {
+	var file struct {
+		Clusters rules `json:"clusters"`
+	}
+	if err := yaml.UnmarshalStrict(data, &file); err != nil {
+		return nil, err
+	}
+	if len(file.Clusters) == 0 {
+		return nil, errors.New(`it has no list "clusters"`)
+	}
+	for i, r := range file.Clusters {
+		if err := cmp.Or(checkPattern(r.Match), r.validate()); err != nil {
+			return nil, fmt.Errorf("entry %d: %w", i+1, err)
+		}
+	}
+	return file.Clusters, nil
+}
+
+func checkPattern(pattern string) error {
+	if _, err := path.Match(pattern, ""); err != nil || pattern == "" || strings.Count(pattern, "/") > 1 {
+		return fmt.Errorf("%q can match no cluster: give NAME or NAMESPACE/NAME, with * for any text", pattern)
+	}
+	return nil
+}
+
+func matches(pattern string, key types.NamespacedName) bool {
+	name := key.Name
+	if strings.Contains(pattern, "/") {
+		name = key.String()
+	}
+	matched, _ := path.Match(pattern, name) // It has been checked.
+	return matched
+}
+
+// find returns the zero rule if none matches.
+func (rs rules) find(key types.NamespacedName) rule {
+	for _, r := range rs {
+		if matches(r.Match, key) {
+			return r
+		}
+	}
+	return rule{}
+}
+
+func (r rule) validate() error {
+	external, hosted := len(r.Endpoints) > 0, r.Hosted != nil
+	switch {
+	case r.Distribution != "" && distributions[r.Distribution] == nil:
+		return fmt.Errorf("unknown distribution %q: it is kubeadm, rke2 or k3s", r.Distribution)
+	case external && hosted, r.NoEtcd && (external || hosted):
+		return errors.New("give only one of endpoints, hosted and noEtcd")
+	case r.NoAPIServer && !external && !hosted:
+		return errors.New("noAPIServer needs endpoints or hosted")
+	case hosted && r.Hosted.Selector == "":
+		return errors.New("hosted needs a selector")
+	}
+	p := r.plan(types.NamespacedName{Namespace: "namespace", Name: "name"}, kubeconfig.Policy{})
+	if hosted {
+		return checkRoute(etcdpool.PortForward{Namespace: p.hosted.Namespace, Selector: p.hosted.Selector, Port: p.hosted.Port})
+	}
+	return checkRoute(p.profile.Route)
+}
+
+// expand puts a cluster's name and namespace into a rule's text.
+func expand(text string, key types.NamespacedName) string {
+	return strings.NewReplacer("{name}", key.Name, "{namespace}", key.Namespace).Replace(text)
+}
+
+func (r rule) plan(key types.NamespacedName, policy kubeconfig.Policy) plan {
+	p := plan{profile: distributions[cmp.Or(r.Distribution, "kubeadm")]()}
+	layout := r.layout(key, p.profile)
+	p.profile.Layout = func(types.NamespacedName) kubeconfig.Layout { return layout }
+	p.profile.Policy = policy
+	serverName := expand(r.ServerName, key)
+	switch {
+	case r.NoEtcd:
+		p.profile.NoEtcd = true
+	case r.Hosted != nil:
+		p.hosted = &hostedPods{
+			Namespace: cmp.Or(expand(r.Hosted.Namespace, key), key.Namespace), Selector: expand(r.Hosted.Selector, key), Port: cmp.Or(r.Hosted.Port, 2379),
+		}
+		p.profile.Route = etcdpool.Direct{ServerName: serverName}
+		p.route = "in the management cluster's pods " + p.hosted.Selector + " in " + p.hosted.Namespace
+	case len(r.Endpoints) > 0:
+		route := etcdpool.Direct{ServerName: serverName, Discover: true}
+		var addresses []string
+		for _, endpoint := range r.Endpoints {
+			address := strings.TrimSuffix(strings.TrimPrefix(strings.TrimSpace(expand(endpoint, key)), "https://"), "/")
+			if !slices.Contains(addresses, address) {
+				addresses, route.Endpoints = append(addresses, address), append(route.Endpoints, etcdpool.Endpoint{Address: address})
+			}
+		}
+		p.profile.Route, p.route = route, "at "+strings.Join(addresses, ", ")
+	default:
+		route, _ := p.profile.Route.(etcdpool.PortForward)
+		route.Selector, route.ServerName = cmp.Or(expand(r.Selector, key), route.Selector, "component=etcd"), cmp.Or(serverName, route.ServerName)
+		p.profile.Route, p.route = route, "in the pods "+route.Selector+", through the API server"
+	}
+	return p
+}
+
+func (r rule) layout(key types.NamespacedName, preset etcdpool.Profile) kubeconfig.Layout {
+	usual := kubeconfig.ClusterAPILayout(key)
+	layout := usual
+	if preset.Layout != nil {
+		layout = preset.Layout(key)
+	}
+	layout.Kubeconfig = r.Kubeconfig.over(usual.Kubeconfig, key)
+	if r.NoAPIServer {
+		layout.Kubeconfig = kubeconfig.Item{}
+	}
+	layout.EtcdCA = r.CA.over(usual.EtcdCA, key)
+	// A key is in its certificate's Secret unless the rule says otherwise.
+	usual.EtcdCAKey.Secret = layout.EtcdCA.Secret
+	layout.EtcdCAKey = r.CAKey.over(usual.EtcdCAKey, key)
+	if r.Cert != (secretKey{}) || r.Key != (secretKey{}) {
+		layout.EtcdClientCert = r.Cert.over(usual.EtcdClientCert, key)
+		usual.EtcdClientKey.Secret = layout.EtcdClientCert.Secret
+		layout.EtcdClientKey = r.Key.over(usual.EtcdClientKey, key)
+		if r.CAKey == (secretKey{}) {
+			layout.EtcdCAKey = kubeconfig.Item{}
+		}
+	}
+	return layout
+}
+
+func (s secretKey) over(item kubeconfig.Item, key types.NamespacedName) kubeconfig.Item {
+	if s.Secret != "" {
+		item.Secret = splitName(expand(s.Secret, key), key.Namespace)
+	}
+	item.Key = cmp.Or(s.Key, item.Key)
+	return item
+}
+
+// splitName reads NAME or NAMESPACE/NAME.
+func splitName(text, namespace string) types.NamespacedName {
+	if own, name, ok := strings.Cut(text, "/"); ok {
+		return types.NamespacedName{Namespace: own, Name: name}
+	}
+	return types.NamespacedName{Namespace: namespace, Name: text}
+}

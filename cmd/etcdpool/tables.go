@@ -1,0 +1,103 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+)
+
+func printTable(out *bytes.Buffer, rows [][]string) {
+	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
+	for _, row := range rows {
+		for i := range row {
+			row[i] = cmp.Or(row[i], "-")
+		}
+		_, _ = fmt.Fprintln(table, strings.Join(row, "\t")) // A buffer does not fail.
+	}
+	_ = table.Flush()
+}
+
+// quotaText says how much of its quota a database takes.
+func quotaText(m memberSummary) string {
+	switch {
+	case m.Version == "":
+		return ""
+	case m.DBSizeQuota == 0:
+		return "unknown"
+	case m.DBSizeQuota < 0:
+		return "none"
+	default:
+		return fmt.Sprintf("%d%% of %s", m.percentOfQuota(), size(m.DBSizeQuota))
+	}
+}
+
+func printMembers(out *bytes.Buffer, s clusterSummary, now time.Time) {
+	rows := [][]string{{"NAME", "NODE", "ID", "ROLE", "HEALTH", "VERSION", "DB SIZE", "QUOTA", "IN USE", "FRAGMENTED", "LAG", "LATENCY", "ALARMS"}}
+	for _, m := range s.Members {
+		var file, used, fragmented, lag, latency string
+		if m.Version != "" {
+			file, used, latency = size(m.DBSize), size(m.DBSizeInUse), fmt.Sprintf("%.0f ms", 1000*m.LatencySeconds)
+		}
+		if m.Fragmentation != nil {
+			fragmented = fmt.Sprintf("%.0f%%", 100**m.Fragmentation)
+		}
+		if m.Lag != nil {
+			lag = strconv.FormatUint(*m.Lag, 10)
+		}
+		rows = append(rows, []string{m.Name, m.Node, m.ID, m.Role, m.Health, m.Version, file, quotaText(m), used, fragmented, lag, latency, strings.Join(m.Alarms, ",")})
+	}
+	if len(s.Members) > 0 {
+		printTable(out, rows)
+		out.WriteString("\n")
+	}
+	if s.Evidence != "" {
+		fmt.Fprintf(out, "%s/%s has no etcd of yours: %s.", s.Namespace, s.Name, s.Evidence)
+	} else {
+		fmt.Fprintf(out, "%s/%s is %s.", s.Namespace, s.Name, s.Health)
+	}
+	if s.Quorum {
+		fmt.Fprintf(out, " Voters that can fail without losing the quorum: %d.", s.FaultTolerance)
+	}
+	out.WriteString("\n")
+	for _, problem := range s.Problems {
+		out.WriteString("  " + problem + "\n")
+	}
+	if e := s.NextExpiry; e != nil {
+		fmt.Fprintf(out, "Nearest expiry: the %s, at %s (%s).\n", e.Credential, e.NotAfter.Format(time.RFC3339), timeLeft(e.NotAfter.Sub(now)))
+	}
+}
+
+func printFleet(out *bytes.Buffer, summaries []clusterSummary, now time.Time) {
+	rows := [][]string{{"NAMESPACE", "NAME", "HEALTH", "MEMBERS", "LEADER", "QUOTA", "EXPIRY", "PROBLEM"}}
+	for _, s := range summaries {
+		var members, leader, expiry string
+		var fullest memberSummary
+		healthy, problem := 0, s.Reason
+		for _, m := range s.Members {
+			if m.Health == etcdadmin.Healthy.String() {
+				healthy++
+			}
+			members = fmt.Sprintf("%d/%d", healthy, len(s.Members))
+			if m.Role == "leader" {
+				leader = m.label()
+			}
+			if fullest.Version == "" || m.percentOfQuota() > fullest.percentOfQuota() {
+				fullest = m
+			}
+		}
+		if s.NextExpiry != nil {
+			expiry = timeLeft(s.NextExpiry.NotAfter.Sub(now))
+		}
+		if problem == "" && len(s.Problems) > 0 {
+			problem, _, _ = strings.Cut(s.Problems[0], ": ")
+		}
+		rows = append(rows, []string{s.Namespace, s.Name, s.Health, members, leader, quotaText(fullest), expiry, problem})
+	}
+	printTable(out, rows)
+}

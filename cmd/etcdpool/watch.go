@@ -1,0 +1,99 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// follow prints the status again whenever it has changed. An interrupt is its
+// normal end, and gives the exit code of the last status.
+func (r *statusRequest) follow(command *cobra.Command, f *fleet, keys []types.NamespacedName) error {
+	ctx := command.Context()
+	f.LimitBackoff(r.interval) // A member that returns must show at once.
+	refreshHosted := func(key types.NamespacedName) {
+		if f.plan(key).hosted != nil {
+			f.Refresh(key) // Nothing else follows those pods.
+		}
+	}
+	var shown, warned string
+	var last fleetSummary
+	for {
+		summary := f.inspect(ctx, keys, refreshHosted)
+		if ctx.Err() != nil {
+			break
+		}
+		if last = summary; summary.gist() != shown {
+			frame, err := r.frame(summary, shown == "", time.Now())
+			if err == nil {
+				_, err = frame.WriteTo(command.OutOrStdout())
+			}
+			if err != nil {
+				return err
+			}
+			shown = summary.gist()
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(r.interval):
+		}
+		if r.single {
+			continue
+		}
+		current, err := r.chosen(ctx, f)
+		if err != nil {
+			if ctx.Err() == nil && warned != err.Error() {
+				warned = err.Error()
+				say(command.ErrOrStderr(), "warning: "+warned)
+			}
+			continue
+		}
+		for _, key := range keys {
+			if !slices.Contains(current, key) {
+				f.Forget(key)
+			}
+		}
+		keys, warned = current, ""
+	}
+	if shown == "" {
+		return ctx.Err()
+	}
+	return last.code().orNil()
+}
+
+func (r *statusRequest) frame(summary fleetSummary, first bool, now time.Time) (*bytes.Buffer, error) {
+	out := &bytes.Buffer{}
+	switch r.output {
+	case "yaml":
+		out.WriteString("---\n")
+	case "":
+		if !first {
+			out.WriteString("\n")
+		}
+		out.WriteString(now.Format(time.RFC3339) + "\n")
+	}
+	return out, r.print(out, summary, now)
+}
+
+// gist leaves out what differs between any two looks at a busy cluster. Of a lag
+// it keeps the number of digits beyond two, which shows a learner catching up.
+func (s fleetSummary) gist() string {
+	var b strings.Builder
+	for _, c := range s.Clusters {
+		fmt.Fprintln(&b, c.Namespace, c.Name, c.Health, c.Reason, c.ClusterID, c.Quorum, c.FaultTolerance, len(c.Problems), c.NextExpiry)
+		for _, m := range c.Members {
+			digits := 2
+			if m.Lag != nil {
+				digits = max(digits, len(strconv.FormatUint(*m.Lag, 10)))
+			}
+			fmt.Fprintln(&b, m.ID, m.Name, m.Node, m.Role, m.Health, m.Version, m.Alarms, m.percentOfQuota(), digits)
+		}
+	}
+	return b.String()
+}
