@@ -28,7 +28,8 @@ func (rs rules) clustersIn(namespace string, secrets []metav1.PartialObjectMetad
 			add(key)
 		}
 	}
-	for _, template := range append(templates, "{name}-kubeconfig") {
+	const usual = "{name}-kubeconfig"
+	for _, template := range append(templates, usual) {
 		prefix, suffix, variable := strings.Cut(template, "{name}")
 		if !variable {
 			continue
@@ -38,7 +39,8 @@ func (rs rules) clustersIn(namespace string, secrets []metav1.PartialObjectMetad
 			key, own := types.NamespacedName{Namespace: secret.Namespace, Name: name}, types.NamespacedName{Namespace: secret.Namespace, Name: secret.Name}
 			// Providers keep further ones, such as <cluster>-user-kubeconfig.
 			owner, labelled := secret.Labels["cluster.x-k8s.io/cluster-name"]
-			if name != secret.Name && !taken[own] && kubeconfigOf(key) == own && (!labelled || owner == name) {
+			further := template == usual && labelled && owner != name
+			if name != secret.Name && !further && !taken[own] && kubeconfigOf(key) == own {
 				add(key)
 			}
 		}

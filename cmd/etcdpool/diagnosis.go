@@ -124,6 +124,8 @@ func judgeMembers(report etcdadmin.Report, p plan, reported []string) (found []f
 				add(step, fine(summariseMember(m, report).Role+", etcd "+m.Version+", "+size(m.DBSize)))
 			case m.Answered && !report.Quorum:
 				add(step, unhealthy(causeText(m.Cause), "")) // The quorum's remedy is its own.
+			case m.Node == "" && m.Name != "":
+				add(step, unhealthy(causeText(m.Cause), "Find the machine of the member that is on no known node. If that is gone, remove the member."))
 			case !m.Answered && slices.Contains(reported, m.Node):
 				add(step, unhealthy("it does not answer: see "+m.Node+" above", ""))
 			default:

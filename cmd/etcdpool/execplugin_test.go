@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"os"
 	"testing"
 
@@ -29,6 +30,14 @@ func TestAHungPluginIsNamed(t *testing.T) {
 		secret.Data["value"] = withHungPlugin(t, secret.Data["value"])
 		s.store(secret)
 		s.run(exitUnreachable, "doctor prod --allow-exec /bin/sh", `the exec plugin "/bin/sh" did not answer`, "exec command by hand")
+	})
+	t.Run("or one that fails", func(t *testing.T) {
+		t.Parallel()
+		s := newSite(t, testutil.EtcdOptions{})
+		secret := s.KubeconfigSecret()
+		secret.Data["value"] = bytes.Replace(withHungPlugin(t, secret.Data["value"]), []byte("while "), []byte("exit 1; while "), 1)
+		s.store(secret)
+		s.run(exitUnreachable, "doctor prod --allow-exec /bin/sh", `the exec plugin "/bin/sh" failed`, "exec command by hand")
 	})
 	t.Run("of the management cluster", func(t *testing.T) {
 		t.Parallel()

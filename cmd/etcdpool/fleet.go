@@ -81,7 +81,10 @@ var noSecrets kubeconfig.SourceFunc = func(context.Context, kubeconfig.Request) 
 func checkRoute(route etcdpool.Route) error {
 	pool, err := etcdpool.New(etcdpool.Options{Credentials: noSecrets, Profile: etcdpool.Profile{Route: route}})
 	if err != nil {
-		return cmp.Or(errors.Unwrap(errors.Unwrap(err)), err)
+		for range 3 { // the package, the option and its field
+			err = cmp.Or(errors.Unwrap(err), err)
+		}
+		return err
 	}
 	pool.Close()
 	return nil

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"io"
 	"net/http"
@@ -68,25 +69,81 @@ func (s *site) editKubeconfig(edit func(*testutil.Kubeconfig)) {
 	s.store(testutil.KubeconfigSecret(s.Key, k))
 }
 
+// front returns the URL of a gateway to the API server.
+func (s *site) front(hook testutil.Hook) string {
+	front := testutil.Must(s.API.NewFront(s.API.CA))
+	s.t.Cleanup(front.Close)
+	front.Intercept(hook)
+	return front.URL()
+}
+
 // run checks the exit code, and that the output has all of parts and nothing
 // that a terminal would act on.
 func (s *site) run(want exitCode, args string, parts ...string) []byte {
 	s.t.Helper()
-	var out bytes.Buffer
-	common := []string{"etcdpool", "--kubeconfig", s.management, "-n", s.Key.Namespace, "--etcd-selector", s.Selector(), "--dial-timeout", "3s"}
-	got := run(s.t.Context(), append(common, strings.Fields(args)...), &out, &out)
+	stdout, stderr := s.shell().run(want, args, parts...)
+	return []byte(stdout + stderr)
+}
+
+func (s *site) shell() *shell {
+	sh := newShell(s.t)
+	sh.common = []string{"--kubeconfig", s.management, "-n", s.Key.Namespace, "--etcd-selector", s.Selector(), "--dial-timeout", "3s"}
+	return sh
+}
+
+// shell runs the command on a machine that has no variables, certificates or
+// etcd but those that a test gives it.
+type shell struct {
+	t       *testing.T
+	machine machine
+	env     map[string]string
+	common  []string
+}
+
+func newShell(t *testing.T) *shell {
+	sh := &shell{t: t, env: map[string]string{}}
+	sh.machine = machine{getenv: func(name string) string { return sh.env[name] }, pkiDirs: []string{t.TempDir()}, etcd: testutil.ClosedAddr(t)}
+	return sh
+}
+
+func (sh *shell) call(ctx context.Context, args string, stdout, stderr io.Writer) exitCode {
+	return run(ctx, sh.machine, slices.Concat([]string{"etcdpool"}, sh.common, strings.Fields(args)), stdout, stderr)
+}
+
+func (sh *shell) run(want exitCode, args string, parts ...string) (stdout, stderr string) {
+	sh.t.Helper()
+	var out, messages strings.Builder
+	got := sh.call(sh.t.Context(), args, &out, &messages)
+	all := out.String() + messages.String()
 	if got != want {
-		s.t.Errorf("%s: %v, want %v:\n%s", args, got, want, &out)
+		sh.t.Errorf("%s: %v, want %v:\n%s", args, got, want, all)
 	}
 	for _, part := range parts {
-		if !strings.Contains(strings.Join(strings.Fields(out.String()), " "), part) {
-			s.t.Errorf("%s: want %q in:\n%s", args, part, &out)
+		if !strings.Contains(strings.Join(strings.Fields(all), " "), part) {
+			sh.t.Errorf("%s: want %q in:\n%s", args, part, all)
 		}
 	}
-	if strings.ContainsFunc(out.String(), func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }) {
-		s.t.Errorf("%s: control characters in %q", args, &out)
+	if strings.ContainsFunc(all, func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }) {
+		sh.t.Errorf("%s: control characters in %q", args, all)
 	}
-	return out.Bytes()
+	return out.String(), messages.String()
+}
+
+// refuses checks that the command says one line, and on standard error.
+func (sh *shell) refuses(want exitCode, args string, parts ...string) {
+	sh.t.Helper()
+	if stdout, stderr := sh.run(want, args, parts...); stdout != "" || strings.Count(stderr, "\n") != 1 || !strings.HasPrefix(stderr, "error: ") {
+		sh.t.Errorf("%s: want one line of error, got %q and %q", args, stdout, stderr)
+	}
+}
+
+// writeFile returns the path.
+func writeFile(t *testing.T, dir, name string, data []byte) string {
+	t.Helper()
+	path := filepath.Join(dir, name)
+	testutil.NoError(t, os.MkdirAll(filepath.Dir(path), 0o700))
+	testutil.NoError(t, os.WriteFile(path, data, 0o600))
+	return path
 }
 
 func newCA() *testutil.CA { return testutil.Must(testutil.NewCA(testutil.CertOptions{})) }
@@ -96,7 +153,8 @@ func TestStatus(t *testing.T) {
 	s := newSite(t, testutil.EtcdOptions{Members: 3, NameSuffix: "\x1b[2J\u009b\u202e"})
 	revision := func() int64 { return testutil.Must(s.Etcd.Admin().Get(t.Context(), "key")).Header.Revision }
 	before := revision()
-	s.run(exitHealthy, "status prod", "leader Healthy", s.Node(2).Name, "quorum: 1")
+	s.run(exitHealthy, "status prod", "leader Healthy", s.Node(2).Name, "quorum: 1", "0% of 2.0 GiB", "Nearest expiry: the ", "(in 364 days)")
+	s.run(exitHealthy, "status prod -o json", `"alarms": []`, `"dbSizeQuota": 2147483648`, `"lag": `, `"fragmentation": `, `"nextExpiry": {`)
 	s.run(exitHealthy, "status", s.Key.Namespace+" prod Healthy 3/3")
 
 	var fromJSON, fromYAML struct{ Clusters []clusterSummary }
@@ -123,7 +181,7 @@ func TestStatus(t *testing.T) {
 	s.run(exitUnreachable, "status -A", "prod Unhealthy", "default "+s.ID+" Unreachable")
 
 	s.run(exitHealthy, "snapshot prod "+filepath.Join(t.TempDir(), "db"))
-	s.run(exitUnhealthy, "doctor prod")
+	s.run(exitUnhealthy, "doctor prod", "BROKEN tunnel", "ok quorum 2 of 3", "BROKEN member "+s.Node(1).Name, "ok member "+s.Node(0).Name, "ok member "+s.Node(2).Name)
 	for _, request := range s.API.Requests(testutil.Request{User: s.User}) {
 		if !slices.Contains([]string{"get", "list", "watch"}, request.Verb) && request.Resource != "pods/portforward" && request.Resource != "selfsubjectaccessreviews" {
 			t.Errorf("a change: %+v", request)
@@ -132,30 +190,50 @@ func TestStatus(t *testing.T) {
 	if revision() != before {
 		t.Error("etcd was written to")
 	}
+
+	s.Node(0).Member.Stop()
+	first, _, _ := strings.Cut(string(s.run(exitUnhealthy, "doctor prod")), "Answering: ")
+	if strings.Contains(first, "\n") || !strings.Contains(first, "quorum") || !strings.Contains(first, s.Node(0).Name) || !strings.Contains(first, s.Node(1).Name) {
+		t.Errorf("the quorum and the dead members do not come first:\n%s", first)
+	}
 }
 
 func TestMistakesAreNamed(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, testutil.EtcdOptions{})
 	for args, says := range map[string]string{
-		"status -o wide":                "json or yaml",
-		"status prod -A":                "either a cluster",
-		"status a/b/c":                  "NAME or NAMESPACE/NAME",
-		"status -n kube-public":         "found no Secret",
-		"status --distribution talos":   "kubeadm, rke2 or k3s",
-		"status --etcd-selector a=b=c":  "invalid selector",
-		"status --kubeconfig /no/such":  "/no/such",
-		"doctor":                        "accepts 1 arg",
-		"snapshot prod " + t.TempDir():  "not a regular file",
-		"snapshot prod /no/such/dir/db": "no such file",
+		"status -o wide":                    "json or yaml",
+		"status prod -A":                    "either a cluster",
+		"status a/b/c":                      "NAME or NAMESPACE/NAME",
+		"status -n kube-public":             "found no Secret",
+		"status --distribution talos":       "kubeadm, rke2 or k3s",
+		"status --etcd-selector a=b=c":      "invalid selector",
+		"status --kubeconfig /no/such":      "/no/such",
+		"status --etcd-endpoints a:1":       "for one cluster",
+		"status prod --etcd-endpoints a":    `--etcd-endpoints: endpoint 0: "a" is not host:port`,
+		"status --no-etcd [":                "--no-etcd: \"[\" can match no cluster",
+		"status --profiles /no/such":        "--profiles: open /no/such",
+		"status --profiles " + s.management: "unknown field",
+		"status --dial-timeout -1s":         "--dial-timeout is -1s",
+		"status --dial-timeout soon":        "--dial-timeout",
+		"status --interval 1s":              "needs --watch",
+		"status -w --interval 0":            "must be positive",
+		"status --wide":                     "unknown flag: --wide",
+		"statsu":                            "unknown command",
+		"version now":                       "unknown command",
+		"doctor prod -o wide":               "json or yaml",
+		"snapshot prod":                     "snapshot CLUSTER FILE",
+		"doctor":                            "accepts 1 arg",
+		"snapshot prod " + t.TempDir():      "not a regular file",
+		"snapshot prod /no/such/dir/db":     "no such file",
 	} {
-		s.run(exitError, args, says)
+		s.shell().refuses(exitError, args, says)
 	}
 	for _, command := range []string{"status", "status prod", "doctor prod", "snapshot prod " + filepath.Join(t.TempDir(), "db")} {
 		s.run(exitError, command+" --server https://"+testutil.ClosedAddr(t), "management cluster")
 	}
 	var help bytes.Buffer
-	if code := run(t.Context(), []string{"/bin/kubectl-etcdpool", "status", "--help"}, &help, io.Discard); code != exitHealthy || !strings.Contains(help.String(), "kubectl etcdpool status") {
+	if code := run(t.Context(), machine{}, []string{"/bin/kubectl-etcdpool", "status", "--help"}, &help, io.Discard); code != exitHealthy || !strings.Contains(help.String(), "kubectl etcdpool status") {
 		t.Errorf("as a plugin:\n%s", &help)
 	}
 }
@@ -172,13 +250,25 @@ func TestTheDoctorNamesTheFirstBrokenStep(t *testing.T) {
 	}{
 		"nothing": {func(*site) {}, "ok quorum", exitHealthy},
 		"an API server with no etcd": {kubeconfig(func(s *site, k *testutil.Kubeconfig) {
-			front := testutil.Must(s.API.NewFront(s.API.CA))
-			s.t.Cleanup(front.Close)
-			front.Intercept(func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+			k.Server = s.front(func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
 				http.Error(w, "[-]etcd failed: reason withheld", http.StatusInternalServerError)
 			})
-			k.Server = front.URL()
-		}), "Check the etcd members", exitUnreachable},
+		}), "BROKEN storage", exitUnreachable},
+		"an API server that is shutting down": {kubeconfig(func(s *site, k *testutil.Kubeconfig) {
+			k.Server = s.front(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+				if r.URL.Path != "/readyz" {
+					next.ServeHTTP(w, r)
+					return
+				}
+				http.Error(w, "[+]etcd ok\n[-]shutdown failed: reason withheld", http.StatusInternalServerError)
+			})
+		}), "BROKEN readiness the API server fails these checks: shutdown ok RBAC", exitUnhealthy},
+		"silent etcd": {func(s *site) { s.Node(0).Member.Relay.Freeze() }, "BROKEN etcd TLS", exitUnreachable},
+		"a Secret that only speaks of an expiry": {func(s *site) {
+			secret := s.KubeconfigSecret()
+			secret.Data["value"] = bytes.Replace(secret.Data["value"], []byte("current-context: "), []byte("current-context: it expired at "), 1)
+			s.store(secret)
+		}, "BROKEN parsing", exitUnreachable},
 		"no Secret": {func(s *site) {
 			testutil.NoError(s.t, s.API.Client.CoreV1().Secrets(s.Key.Namespace).Delete(s.t.Context(), "prod-etcd", metav1.DeleteOptions{}))
 		}, "BROKEN Secret", exitUnreachable},
@@ -215,7 +305,7 @@ func TestTheDoctorNamesTheFirstBrokenStep(t *testing.T) {
 		}, "BROKEN etcd TLS", exitUnreachable},
 		"a member that never started": {func(s *site) {
 			testutil.Must(s.Etcd.Admin().MemberAddAsLearner(s.t.Context(), []string{testutil.Must(s.Etcd.Prepare()).PeerURL()}))
-		}, "BROKEN quorum", exitUnhealthy},
+		}, "has never started: start it or remove it", exitUnhealthy},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

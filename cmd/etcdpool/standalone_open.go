@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -63,6 +64,9 @@ func (t *target) openStandalone(ctx context.Context, stderr io.Writer) (*fleet, 
 	if err == nil && access.given == "" && t.standalone.kubeconfig != "" && apiErr == nil {
 		if _, silent := f.EtcdMember(ctx, standaloneKey, t.machine.etcd); silent != nil {
 			f.Close()
+			if ctx.Err() != nil {
+				return nil, ctx.Err()
+			}
 			say(stderr, "This machine's own etcd is not used: "+causeText(silent))
 			tunnels := rule{Distribution: t.distribution, Selector: t.selector}
 			if !t.flags.Changed("distribution") {
@@ -126,7 +130,7 @@ func (u unusable) Unwrap() error { return u.cause }
 
 func (u unusable) Error() string {
 	if failure, ok := remoteerr.Find(u.cause); ok && failure.Err != nil {
-		return failure.Err.Error()
+		return strings.ReplaceAll(failure.Err.Error(), "Policy.AllowExec", "--allow-exec")
 	}
 	return u.cause.Error()
 }
