@@ -36,6 +36,7 @@ stage() {
 	cp -r "$debian" "$work/debian"
 	cp "$kubernetes"/{kubeadm,kubelet} "$kubectl" "$etcd/etcdutl" "$work/bin"
 	go test -c -race=false -tags e2e -o "$work/bin/e2e.test" ./internal/e2e
+	go build -race=false -o "$work/bin/etcdpool" ./cmd/etcdpool
 	build_image "$work/images" etcd:e2e "$etcd/etcd"
 	build_image "$work/images" "kube-apiserver:v$kubernetes_version" "$kubernetes/kube-apiserver"
 	build_image "$work/images" pause:e2e "$(command -v sleep)" infinity

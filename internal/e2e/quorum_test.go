@@ -46,6 +46,9 @@ func explainsALostQuorum(t *testing.T, c *cluster) {
 			run("FallbackSavesASnapshot", withFallback(c), func(t *testing.T, o *operator) {
 				rescuesTheData(t, o, survivor)
 			})
+			pools.Go(func() {
+				t.Run("CommandExplainsAndSaves", func(t *testing.T) { commandExplainsAndSaves(t, survivor) })
+			})
 			pools.Wait()
 		})
 	}
