@@ -9,6 +9,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -68,6 +69,12 @@ func newExecRig(t *testing.T, options ...option) *execRig {
 		case "hang":
 			fmt.Fprint(p.Stdout, "started")
 			<-ctx.Done()
+		case "yes":
+			for range testutil.Must(strconv.Atoi(p.Args[1])) {
+				if _, err := p.Stdout.Write(make([]byte, 1<<20)); err != nil {
+					return err
+				}
+			}
 		case "pause":
 			time.Sleep(testutil.Must(time.ParseDuration(p.Args[1])))
 		default:
@@ -87,6 +94,14 @@ type onOutput func()
 
 func (f onOutput) Write(p []byte) (int, error) {
 	f()
+	return len(p), nil
+}
+
+// slowWriter takes 2 MiB a second.
+type slowWriter struct{}
+
+func (slowWriter) Write(p []byte) (int, error) {
+	time.Sleep(time.Duration(len(p)) * time.Second / (2 << 20))
 	return len(p), nil
 }
 
@@ -163,10 +178,22 @@ func TestExecThatIsInterruptedIsNoSuccessAndIsNotRepeated(t *testing.T) {
 			}
 		}
 
-		ctx, cancel := context.WithCancel(t.Context())
-		defer cancel()
-		if err := r.exec(ctx, etcdpool.ExecOptions{Command: []string{"hang"}, Stdout: onOutput(cancel)}); !errors.Is(err, context.Canceled) || errors.Is(err, remoteerr.ErrConnection) {
-			t.Errorf("a cancellation gave %v", err)
+		// The second is stopped in the middle of a frame.
+		for _, command := range []string{"hang", "yes 1000"} {
+			ctx, cancel := context.WithCancel(t.Context())
+			err := r.exec(ctx, etcdpool.ExecOptions{Command: strings.Fields(command), Stdout: onOutput(cancel)})
+			if cancel(); !errors.Is(err, context.Canceled) || errors.Is(err, remoteerr.ErrConnection) {
+				t.Errorf("cancelling %s gave %v", command, err)
+			}
+		}
+
+		theirs := remoteerr.New(remoteerr.Etcd, remoteerr.Unreachable, errors.New("another of the pool's streams broke"))
+		for _, options := range []etcdpool.ExecOptions{
+			{Command: []string{"cat"}, Stdin: iotest.ErrReader(theirs)}, {Command: []string{"hang"}, Stdout: failingWriter{theirs}},
+		} {
+			if failure, ok := remoteerr.Find(r.exec(t.Context(), options)); !ok || !failure.MaybeSent {
+				t.Errorf("a connection error of the caller's gave %v", failure)
+			}
 		}
 	}, watchful)
 }
@@ -179,6 +206,14 @@ func TestExecWaitsForAQuietCommand(t *testing.T) {
 	}, watchful)
 }
 
+// The far end has finished and closed while most of the output is still on its way.
+func TestExecWaitsForASlowWriter(t *testing.T) {
+	t.Parallel()
+	onBothProtocols(t, func(t *testing.T, r *execRig) {
+		testutil.NoError(t, r.exec(t.Context(), etcdpool.ExecOptions{Command: []string{"yes", "8"}, Stdout: slowWriter{}}))
+	}, watchful)
+}
+
 func TestExecSaysWhetherTheCommandMayHaveStarted(t *testing.T) {
 	t.Parallel()
 	r := newExecRig(t)
@@ -187,20 +222,27 @@ func TestExecSaysWhetherTheCommandMayHaveStarted(t *testing.T) {
 		next.ServeHTTP(httptest.NewRecorder(), req)
 		w.WriteHeader(http.StatusBadGateway)
 	}
+	once := func(hook testutil.Hook) testutil.Hook {
+		var used atomic.Bool
+		return only(func(*http.Request) bool { return !used.Swap(true) }, hook)
+	}
 	var webSockets atomic.Int32
 	for name, tc := range map[string]struct {
 		spdy, webSocket testutil.Hook
 		pod, container  string
+		stdin           io.Reader
 		reason          remoteerr.Reason // none for success
 		maybeSent       bool
 		says            string
 		webSockets      int32
 	}{
-		"no such pod":                 {pod: "nonesuch", reason: remoteerr.TunnelFailed, says: "not found"},
-		"no such container":           {container: "nonesuch", reason: remoteerr.TunnelFailed, says: "not valid for pod"},
-		"forbidden":                   {spdy: answersStatus(403, "no create"), webSocket: answersStatus(403, "no get"), reason: remoteerr.TunnelFailed, says: "no get", webSockets: 1},
-		"the answer to SPDY is lost":  {spdy: losesTheAnswer, webSockets: 1},
-		"so is that to the WebSocket": {spdy: losesTheAnswer, webSocket: losesTheAnswer, reason: remoteerr.Unreachable, maybeSent: true, says: "502", webSockets: 1},
+		"no such pod":                {pod: "nonesuch", reason: remoteerr.TunnelFailed, says: "not found"},
+		"no such container":          {container: "nonesuch", reason: remoteerr.TunnelFailed, says: "not valid for pod"},
+		"forbidden":                  {spdy: answersStatus(403, "no create"), webSocket: answersStatus(403, "no get"), reason: remoteerr.TunnelFailed, says: "no get", webSockets: 1},
+		"the answer to SPDY is lost": {spdy: losesTheAnswer, webSockets: 1},
+		"it is lost once":            {spdy: once(answers(502, "text/plain", "no upstream"))},
+		"it is lost, with input":     {spdy: answers(502, "text/plain", "no upstream"), stdin: strings.NewReader(""), reason: remoteerr.Unreachable, says: "502"},
+		"both answers are lost":      {spdy: losesTheAnswer, webSocket: losesTheAnswer, reason: remoteerr.Unreachable, maybeSent: true, says: "502", webSockets: 1},
 	} {
 		r.runs.Store(0)
 		webSockets.Store(0)
@@ -219,7 +261,7 @@ func TestExecSaysWhetherTheCommandMayHaveStarted(t *testing.T) {
 			}
 		})
 		pod := types.NamespacedName{Namespace: "kube-system", Name: cmp.Or(tc.pod, r.Node(0).Pod)}
-		err := r.pool.Exec(t.Context(), r.Key, pod, etcdpool.ExecOptions{Command: []string{"echo", "s3cret"}, Container: tc.container})
+		err := r.pool.Exec(t.Context(), r.Key, pod, etcdpool.ExecOptions{Command: []string{"echo", "s3cret"}, Container: tc.container, Stdin: tc.stdin})
 		failure, _ := remoteerr.Find(err)
 		switch {
 		case webSockets.Load() != tc.webSockets, r.runs.Load() > 1:

@@ -26,11 +26,12 @@ import (
 // Add it to a manager, or call its Start, so that its handlers and event recorders
 // end with that. Everything works before Start too.
 //
-// A cluster that is down holds up no manager, and ends none. Indexes, informers and
-// handlers can be added meanwhile, and take effect when it is back. For that, the
-// cache's WaitForCacheSync returns at once, and a handler's registration counts as
-// synced once the cluster is found to be down. An informer's own HasSynced is true
-// only after a whole list, and a read waits for one or fails.
+// A cluster that is down or forgotten holds up no manager, and ends none. Indexes,
+// informers and handlers can be added in an outage, and take effect after it.
+//
+// For that, the cache's WaitForCacheSync returns at once, and a handler's registration
+// counts as synced once the cluster is found to be down. An informer's own HasSynced
+// is true only after a whole list, and a read waits for one or fails.
 func Cluster(pool *etcdpool.Pool, key types.NamespacedName) cluster.Cluster {
 	config := pool.StableConfig(key)
 	parts := stable.PartsOf(config)

@@ -182,11 +182,21 @@ func TestAClustersHandlersLastUntilItStops(t *testing.T) {
 	witness := testutil.Must(r.pool.Watch(r.Key, "witness", &corev1.ServiceAccount{}, toolscache.ResourceEventHandlerFuncs{}))
 	r.deleteKubeconfig()
 	await(t, "the eviction", witness.Done())
+	if err := witness.WaitForSync(ctx); !errors.Is(err, remoteerr.ErrConnection) || remoteerr.IsNotOurs(err) {
+		t.Errorf("an eviction is worth another try, and gave %v", err)
+	}
 	r.create(r.KubeconfigSecret())
 	name := r.createAccount("after-eviction")
 	kept.await(t, "the handler", name)
 	if removed.has(name) {
 		t.Error("a removed handler got an event")
+	}
+
+	if limits := testutil.Must(remote.GetCache().GetInformer(ctx, &corev1.LimitRange{})); !limits.HasSynced() {
+		t.Error("GetInformer did not wait for the list")
+	}
+	for range 2 {
+		testutil.NoError(t, kcpadapter.Cluster(r.pool, r.Key).GetFieldIndexer().IndexField(ctx, &corev1.ServiceAccount{}, "name", byName))
 	}
 
 	var account corev1.ServiceAccount
@@ -202,4 +212,31 @@ func TestAClustersHandlersLastUntilItStops(t *testing.T) {
 		t.Error("the informer has not stopped")
 	}
 	testutil.EventuallyEqual(t, "nothing holds the cluster", func() etcdpool.State { return r.pool.Status(r.Key).State }, etcdpool.StateIdle)
+}
+
+func TestAForgottenClusterLetsItsControllerStart(t *testing.T) {
+	t.Parallel()
+	for _, when := range []string{"before the start", "during the first dial"} {
+		r := newRig(t, testutil.ClusterOptions{NoEtcd: true})
+		r.manage(r.API.AdminConfig(), manager.Options{}, kcpadapter.Options{})
+		r.Relay().Freeze()
+		remote := kcpadapter.Cluster(r.pool, r.Key)
+		testutil.NoError(t, r.mgr.Add(remote))
+		kind := source.Kind(remote.GetCache(), &corev1.Node{}, &handler.TypedEnqueueRequestForObject[*corev1.Node]{})
+		if when == "before the start" {
+			r.pool.Forget(r.Key)
+		}
+		r.start()
+		testutil.NoError(t, kind.Start(t.Context(), nil))
+		if when == "during the first dial" {
+			testutil.EventuallyEqual(t, "the dial", func() bool { return r.Relay().Accepted() > 0 }, true)
+			r.pool.Forget(r.Key)
+		}
+		synced := make(chan error, 1)
+		go func() { synced <- kind.WaitForSync(t.Context()) }()
+		testutil.NoError(t, await(t, "the source of a cluster that is forgotten "+when+" lets its controller start", synced))
+		if err := remote.GetClient().List(t.Context(), &corev1.NodeList{}); !remoteerr.IsNotOurs(err) {
+			t.Errorf("a read gave %v", err)
+		}
+	}
 }

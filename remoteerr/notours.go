@@ -7,15 +7,16 @@ import (
 )
 
 // IsNotOurs reports whether err says only that a cluster, or the part of it that
-// was asked for, is not this pool's to reach: it is filtered out, forgotten, deleted
-// or replaced, or the pool is closed. Waiting does not mend that, so a reconciler
+// was asked for, is not this pool's to reach: it is filtered out, forgotten or
+// deleted, or the pool is closed. Waiting does not mend that, so a reconciler
 // should return with no error and no requeue. Every other connection error is worth
-// another try.
+// another try, also one whose reason is Closed because of an eviction or a restore.
 //
 // If err joins several errors, all of them must say so.
 func IsNotOurs(err error) bool {
 	if failure, ok := err.(*RemoteClusterConnectionError); ok { //nolint:errorlint // This is the walk over the tree.
-		return failure.Reason == NotManaged || failure.Reason == Closed
+		_, stillOurs := errors.AsType[freshStart](failure.Err)
+		return failure.Reason == NotManaged || failure.Reason == Closed && !stillOurs
 	}
 	causes, joined := errtree.Members(err)
 	if !joined {
@@ -32,4 +33,10 @@ func IsNotOurs(err error) bool {
 		found = true
 	}
 	return found
+}
+
+// freshStart is a cause after which the pool starts the cluster afresh.
+type freshStart interface {
+	error
+	StartsAfresh()
 }

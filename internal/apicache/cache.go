@@ -136,6 +136,12 @@ func (c *Cache) IndexField(ctx context.Context, object client.Object, field stri
 	return c.addIndex(ctx, Index{Kind: kind, Field: field, Extract: extract})
 }
 
+type indexTakenError struct{ Index }
+
+func (e indexTakenError) Error() string {
+	return fmt.Sprintf("%s has an index %q already", e.Kind.Kind, e.Field)
+}
+
 // addIndex gives an index to the kind's informer, and to all that it will have.
 func (c *Cache) addIndex(ctx context.Context, index Index) error {
 	s, err := c.resolve()
@@ -158,7 +164,7 @@ func (c *Cache) addIndex(ctx context.Context, index Index) error {
 	s.mu.RUnlock()
 
 	if taken {
-		return fmt.Errorf("%s has an index %q already", index.Kind.Kind, index.Field)
+		return indexTakenError{index}
 	}
 	if !missed {
 		return nil

@@ -2,8 +2,10 @@ package apicache
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
@@ -51,35 +53,62 @@ func (s *Standing) GetInformer(ctx context.Context, object client.Object, option
 	if err != nil {
 		return nil, err
 	}
+	listed := false
 	if s.started.Load() && blocks(options) {
-		if err := s.awaitList(ctx, kind); err != nil {
+		if listed, err = s.awaitList(ctx, kind); err != nil {
 			return nil, err
 		}
 	}
-	return s.informerOf(kind)
+	i, err := s.informerOf(kind)
+	if err != nil {
+		return nil, err
+	}
+	if listed {
+		select {
+		case <-i.synced.done:
+		case <-i.ended:
+		case <-ctx.Done():
+		case <-time.After(time.Second): // The cluster has gone down just now.
+		}
+	}
+	return i, nil
 }
 
-func (s *Standing) awaitList(ctx context.Context, kind Kind) error {
+// awaitList reports false, and no error, for a cluster that is down or forgotten.
+func (s *Standing) awaitList(ctx context.Context, kind Kind) (listed bool, _ error) {
 	for {
 		store, err := s.resolve()
-		if err != nil {
-			return err
+		if err == nil {
+			_, err = store.synced(ctx, kind)
 		}
-		_, err = store.synced(ctx, kind)
 		failure, unreachable := remoteerr.Find(err)
 		switch {
 		case !unreachable, ctx.Err() != nil:
-			return err
+			return err == nil, err
 		case failure.Reason != remoteerr.CacheNotSynced:
-			return nil
+			return false, nil
 		}
 	}
 }
 
-func (s *Standing) informerOf(kind Kind) (cache.Informer, error) {
+// IndexField implements client.FieldIndexer.
+func (s *Standing) IndexField(ctx context.Context, object client.Object, field string, extract client.IndexerFunc) error {
+	return ignoreTaken(s.Cache.IndexField(ctx, object, field, extract))
+}
+
+// ignoreTaken lets the same set-up run again: an index is the cluster's, and outlasts
+// the Standing and the informer that it was added to.
+func ignoreTaken(err error) error {
+	if _, taken := errors.AsType[indexTakenError](err); taken {
+		return nil
+	}
+	return err
+}
+
+func (s *Standing) informerOf(kind Kind) (*standingInformer, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if i := s.informers[kind]; i != nil && !i.IsStopped() {
+	if i := s.informers[kind]; i != nil {
 		return i, nil
 	}
 	i, err := newStandingInformer(s.ctx, s.Cache, kind)

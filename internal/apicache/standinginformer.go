@@ -33,7 +33,14 @@ func newStandingInformer(ctx context.Context, c *Cache, kind Kind) (*standingInf
 	return i, err
 }
 
-func (i *standingInformer) IsStopped() bool { return i.ctx.Err() != nil }
+func (i *standingInformer) IsStopped() bool {
+	select {
+	case <-i.ended:
+		return true
+	default:
+		return i.ctx.Err() != nil
+	}
+}
 
 // end returns when no watch is left that could start the informer again.
 func (i *standingInformer) end() {
@@ -54,7 +61,7 @@ func (i *standingInformer) AddEventHandlerWithResyncPeriod(handler toolscache.Re
 }
 
 // AddEventHandlerWithOptions returns a registration that also counts as synced once
-// the cluster is found to be down. A controller would otherwise wait for it, and
+// the cluster is found to be down or forgotten. A controller would otherwise wait for it, and
 // then end its manager with an error.
 func (i *standingInformer) AddEventHandlerWithOptions(handler toolscache.ResourceEventHandler, options toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
 	o, err := i.place(i.ctx, handler, options, true)
@@ -81,7 +88,7 @@ func (i *standingInformer) RemoveEventHandler(registration toolscache.ResourceEv
 
 func (i *standingInformer) AddIndexers(indexers toolscache.Indexers) (err error) {
 	for name, function := range indexers {
-		err = errors.Join(err, i.cache.addIndex(i.ctx, Index{Kind: i.kind, Field: name, Raw: function}))
+		err = errors.Join(err, ignoreTaken(i.cache.addIndex(i.ctx, Index{Kind: i.kind, Field: name, Raw: function})))
 	}
 	return err
 }
@@ -102,7 +109,18 @@ func (i *standingInformer) place(ctx context.Context, handler toolscache.Resourc
 		return nil, fmt.Errorf("the informer of %s has stopped", i.kind.Kind)
 	}
 	name := fmt.Sprintf("handler#%d", orders.Add(1))
-	watch := func() (*Watch, error) { return i.cache.watch(name, i.kind, handler, options) }
+	// It returns no watch, and no error, if the cluster has been forgotten.
+	watch := func() (*Watch, error) {
+		for {
+			w, err := i.cache.watch(name, i.kind, handler, options)
+			if remoteerr.IsNotOurs(err) {
+				return nil, nil
+			}
+			if evicted := errors.Is(err, remoteerr.ErrConnection); !evicted {
+				return w, err
+			}
+		}
+	}
 	w, err := watch()
 	if err != nil {
 		return nil, err
@@ -111,27 +129,22 @@ func (i *standingInformer) place(ctx context.Context, handler toolscache.Resourc
 	o.ctx, o.cancel = context.WithCancel(ctx)
 	go func() {
 		defer close(o.ended)
-		defer o.cancel()
-		o.keep(w, watch, syncedIfDown)
+		markSynced := sync.OnceFunc(func() { close(o.synced.done) })
+		for ; w != nil; w, _ = watch() { // Only the first can fail.
+			if !o.HasSynced() && awaitSync(o.ctx, w, syncedIfDown) {
+				markSynced()
+			}
+			task.Pause(o.ctx, task.Never, w.Done())
+			w.Stop()
+			if o.ctx.Err() != nil {
+				return
+			}
+		}
+		if syncedIfDown {
+			markSynced()
+		}
 	}()
 	return o, nil
-}
-
-func (o *order) keep(w *Watch, again func() (*Watch, error), syncedIfDown bool) {
-	for {
-		if !o.HasSynced() && awaitSync(o.ctx, w, syncedIfDown) {
-			close(o.synced.done)
-		}
-		task.Pause(o.ctx, task.Never, w.Done())
-		w.Stop()
-		if o.ctx.Err() != nil {
-			return
-		}
-		var err error
-		if w, err = again(); err != nil {
-			return // The cluster has been forgotten.
-		}
-	}
 }
 
 // awaitSync reports false if ctx or the watch has ended first.

@@ -40,6 +40,7 @@ type wire interface {
 	closeInput() error
 	ping() error
 	limitSilence(time.Duration)
+	quietFor() time.Duration
 	// Wait returns when no answer to the far end's ping is being sent.
 	Wait()
 }
@@ -54,6 +55,10 @@ type Session struct {
 	declined error
 }
 
+// spdyTries tells a gateway that has picked a dead server from one that cannot carry
+// SPDY. Both may answer 502.
+const spdyTries = 3
+
 // Prepare does all that can be done without starting the command. ctx bounds only that.
 func Prepare(ctx context.Context, config *rest.Config, command Command) (*Session, error) {
 	dialer, err := upgrade.New(config)
@@ -61,8 +66,14 @@ func Prepare(ctx context.Context, config *rest.Config, command Command) (*Sessio
 		return nil, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, err)
 	}
 	s := &Session{command: command, dialer: dialer}
-	s.socket, s.wire, err = upgrade.Try(ctx, dialer, spdyProtocol{command}, command.target())
-	if upgrade.Declined(err) {
+	for range spdyTries {
+		s.socket, s.wire, err = upgrade.Try(ctx, dialer, spdyProtocol{command}, command.target())
+		if !upgrade.Declined(err) || !upgrade.ServerFailed(err) {
+			break
+		}
+	}
+	// With input, a WebSocket can hide a break, so a mere fault is no reason for one.
+	if upgrade.Declined(err) && (command.Stdin == nil || !upgrade.ServerFailed(err)) {
 		s.declined = err
 	} else if err != nil {
 		return nil, dialer.Explain(ctx, command.target(), err)
@@ -96,11 +107,7 @@ func (s *Session) Run(ctx context.Context, limits Limits) error {
 	}
 	running, stop := context.WithCancelCause(ctx)
 	var helpers sync.WaitGroup
-	helpers.Go(func() {
-		for task.Pause(running, limits.Ping, nil); running.Err() == nil; task.Pause(running, limits.Ping, nil) {
-			_ = s.wire.ping() // A broken socket shows in the next read.
-		}
-	})
+	helpers.Go(func() { s.pingWhenQuiet(running, limits.Ping) })
 	helpers.Go(func() {
 		<-running.Done()
 		_ = s.socket.Close()
@@ -123,9 +130,17 @@ func (s *Session) Run(ctx context.Context, limits Limits) error {
 	case running.Err() != nil:
 		return context.Cause(running)
 	}
-	failure := s.command.target().Failure(err)
-	failure.MaybeSent = true
-	return failure
+	return afterTheStart(s.command.target().Failure(err))
+}
+
+// pingWhenQuiet pings only while nothing is left to read. A far end that has closed
+// answers a ping with a reset, which discards the output that is still on its way.
+func (s *Session) pingWhenQuiet(ctx context.Context, interval time.Duration) {
+	for task.Pause(ctx, interval, nil); ctx.Err() == nil; task.Pause(ctx, interval, nil) {
+		if s.wire.quietFor() >= interval/2 {
+			_ = s.wire.ping() // A broken socket shows in the next read.
+		}
+	}
 }
 
 func (s *Session) dialWebSocket(ctx context.Context, deadline time.Time) (err error) {
@@ -141,12 +156,22 @@ func (s *Session) dialWebSocket(ctx context.Context, deadline time.Time) (err er
 		err = upgrade.BothDeclined(s.declined, err)
 	}
 	err = s.dialer.Explain(ctx, to, err)
-	if failure, ok := remoteerr.Find(err); ok && maybeStarted {
-		sent := *failure
-		sent.MaybeSent = true
-		return &sent
+	if maybeStarted {
+		return afterTheStart(err)
 	}
 	return err
+}
+
+// afterTheStart keeps a connection error from saying that the command did not start.
+// That may be one from the caller's own streams, too.
+func afterTheStart(err error) error {
+	failure, ok := remoteerr.Find(err)
+	if !ok {
+		return err
+	}
+	sent := *failure
+	sent.MaybeSent = true
+	return &sent
 }
 
 // brokenError is a failure of the stream, and not of the command or the caller.
@@ -206,7 +231,7 @@ func deliver(name string, to io.Writer, data []byte) error {
 		return nil
 	}
 	if _, err := to.Write(data); err != nil {
-		return fmt.Errorf("writing to the command's %s: %w", name, err)
+		return fmt.Errorf("writing to the command's %s: %w", name, afterTheStart(err))
 	}
 	return nil
 }
@@ -224,7 +249,7 @@ func (s *Session) feed() error {
 			return nil
 		}
 		if err != nil {
-			return fmt.Errorf("reading the command's Stdin: %w", err)
+			return fmt.Errorf("reading the command's Stdin: %w", afterTheStart(err))
 		}
 	}
 }

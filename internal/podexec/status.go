@@ -3,6 +3,7 @@ package podexec
 import (
 	"encoding/json"
 	"fmt"
+	"regexp"
 	"strconv"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -19,6 +20,9 @@ const (
 	// maxStatusParts keeps a status that trickles in from being parsed without end.
 	maxStatusParts = 256
 )
+
+// arguments finds them in the URL that an API server quotes if it cannot reach the kubelet.
+var arguments = regexp.MustCompile(`\?command=[^\s"]*`)
 
 // statusReport gathers a command's status, which may come in parts.
 type statusReport struct {
@@ -39,7 +43,7 @@ func (r *statusReport) add(part []byte) (done bool, outcome error) {
 	if s.Status == metav1.StatusSuccess {
 		return true, nil
 	}
-	s.Message = upgrade.Excerpt([]byte(s.Message))
+	s.Message = upgrade.Excerpt(arguments.ReplaceAll([]byte(s.Message), nil))
 	failure := &apierrors.StatusError{ErrStatus: s}
 	cause, _ := apierrors.StatusCause(failure, remotecommand.ExitCodeCauseType)
 	if code, err := strconv.Atoi(cause.Message); err == nil && s.Reason == remotecommand.NonZeroExitCodeReason {

@@ -6,7 +6,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
-	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // This file decides whether a new connection leads to the cluster that the one
@@ -98,7 +97,7 @@ func (m *Machine) forgetTunnelledEtcd() {
 		return
 	}
 	for _, l := range m.etcd.members {
-		m.stop(l, l.scope.Errorf(remoteerr.Closed, "the key now names another cluster"))
+		m.stop(l, l.scope.startsAfresh("the key now names another cluster"))
 	}
 	m.etcd.members, m.etcd.listed, m.etcd.listErr, m.etcd.proven = nil, false, nil, nil
 	m.endEtcdHistory(0)

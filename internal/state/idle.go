@@ -31,9 +31,9 @@ func (m *Machine) checkIdle(used bool) {
 	mayBeBack := m.refresh.running != nil || m.etcd.secret.loading != nil
 	switch scope := m.scope(remoteerr.APIServer); {
 	case !goneSince.IsZero() && m.now.Sub(goneSince) >= timeout && !mayBeBack:
-		m.do(End{Kind: Orphaned, Cause: scope.Errorf(remoteerr.Closed, "the cluster was evicted, since its Secrets are gone")})
+		m.do(End{Kind: Orphaned, Cause: scope.startsAfresh("the cluster was evicted, since its Secrets are gone")})
 	case m.now.Sub(m.idleness.lastUse) >= timeout:
-		m.do(End{Kind: Idle, Cause: scope.Errorf(remoteerr.Closed, "the cluster was evicted as idle")})
+		m.do(End{Kind: Idle, Cause: scope.startsAfresh("the cluster was evicted as idle")})
 	}
 }
 

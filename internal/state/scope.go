@@ -47,6 +47,17 @@ func (s Scope) Errorf(reason remoteerr.Reason, format string, args ...any) *Erro
 	return s.Wrap(remoteerr.New(s.Target, reason, fmt.Errorf(format, args...)))
 }
 
+// startsAfresh returns the error for what ends while its cluster stays the pool's.
+func (s Scope) startsAfresh(why string) *Error {
+	return s.Wrap(remoteerr.New(s.Target, remoteerr.Closed, freshStart(why)))
+}
+
+// freshStart is the cause that remoteerr.IsNotOurs knows by its method.
+type freshStart string
+
+func (why freshStart) Error() string { return string(why) }
+func (freshStart) StartsAfresh()     {}
+
 // forbidsDialling reports whether a server is not to be dialled, through no fault.
 func forbidsDialling(err *Error) bool {
 	return err.Reason == remoteerr.NotReady || err.Reason == remoteerr.NotManaged

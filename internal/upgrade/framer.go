@@ -27,7 +27,13 @@ func NewFramer(conn io.Writer, reader io.Reader) (f *Framer, err error) {
 }
 
 // Read returns the next frame. Calls must not overlap.
-func (f *Framer) Read() (spdy.Frame, error) { return f.frames.ReadFrame() }
+func (f *Framer) Read() (spdy.Frame, error) {
+	frame, err := f.frames.ReadFrame()
+	if err != nil {
+		return nil, err // spdystream v0.5 returns a nil pointer in a Frame that is not nil.
+	}
+	return frame, nil
+}
 
 // Write sends frames in one piece. The first that has headers costs about 1 MiB,
 // for as long as the Framer lasts.

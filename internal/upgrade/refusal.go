@@ -155,6 +155,12 @@ func Rejected(err error) bool {
 	return ok && (r.redirect() || r.code/100 == 4)
 }
 
+// ServerFailed reports whether err is a 5xx, which may be over at the next try.
+func ServerFailed(err error) bool {
+	r, ok := errors.AsType[*refusal](err)
+	return ok && r.code/100 == 5
+}
+
 // Explain gives a failed dial its reason, which may take one more request.
 func (d *Dialer) Explain(ctx context.Context, to Target, err error) error {
 	err = d.blameKubelet(ctx, to, err)
