@@ -129,6 +129,10 @@ func TestNoEtcdNeedsEvidence(t *testing.T) {
 	s.run(exitHealthy, "status", "prod NoEtcd")
 	s.run(exitHealthy, "doctor prod", "no etcd of yours: its API server is healthy")
 	s.run(exitUnreachable, "status prod --etcd-endpoints "+s.Etcd.Endpoints()[0], "CredentialsMissing")
+	for _, field := range []string{"ca", "caKey", "cert", "key"} {
+		profiles := writeFile(t, t.TempDir(), "fleet.yaml", []byte("clusters: [{match: prod, "+field+": {secret: store}}]"))
+		s.run(exitUnreachable, "status --profiles "+profiles, "CredentialsMissing")
+	}
 	for _, tc := range [][2]string{{"pods", ""}, {"nodes", ""}, {"", "pods"}, {"", "nodes"}, {"", "readyz"}} {
 		set(tc[0], tc[1])
 		s.run(exitUnreachable, "status", "CredentialsMissing")

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -24,10 +25,13 @@ func (f *fleet) showsNoEtcd(ctx context.Context, key types.NamespacedName) bool 
 		return false
 	}
 	layout, usual := f.loader(key).Layout, kubeconfig.ClusterAPILayout(key)
-	if layout.EtcdCA.Secret != usual.EtcdCA.Secret {
-		return false // The user has said where its etcd's Secret is.
+	secrets := []types.NamespacedName{usual.EtcdCA.Secret, usual.EtcdClientCert.Secret}
+	for _, item := range []kubeconfig.Item{layout.EtcdCA, layout.EtcdCAKey, layout.EtcdClientCert, layout.EtcdClientKey} {
+		if item.Secret.Name != "" && !slices.Contains(secrets, item.Secret) {
+			return false // The user has said where its etcd's Secrets are.
+		}
 	}
-	for _, secret := range []types.NamespacedName{usual.EtcdCA.Secret, usual.EtcdClientCert.Secret} {
+	for _, secret := range secrets {
 		if _, err := f.credentials.Read(ctx, kubeconfig.Request{Cluster: key, Secret: secret, Live: true}); !errors.Is(err, kubeconfig.ErrNotFound) {
 			return false
 		}
