@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -17,8 +18,12 @@ import (
 // maxFile is the limit that package kubeconfig puts on a credential.
 const maxFile = 1 << 20
 
-// readFile reads no further than the limit, so the file may be a pipe or a device.
-func readFile(path string) ([]byte, error) {
+// readFile ends at the limit or at an interrupt, so the file may be a pipe or a device.
+func readFile(ctx context.Context, path string) ([]byte, error) {
+	return untilInterrupted(ctx, func() ([]byte, error) { return readLimited(path) })
+}
+
+func readLimited(path string) ([]byte, error) {
 	file, err := os.Open(path) //nolint:gosec // The user has named it.
 	if err != nil {
 		return nil, withRootHint(err)
@@ -44,15 +49,15 @@ func exists(path string) bool {
 	return err == nil || errors.Is(err, fs.ErrPermission)
 }
 
-func readItem(path string) (kubeconfig.Item, error) {
-	data, err := readFile(path)
+func readItem(ctx context.Context, path string) (kubeconfig.Item, error) {
+	data, err := readFile(ctx, path)
 	return kubeconfig.Item{Data: data, Origin: path}, err
 }
 
 // readKubeconfig embeds the files that the context in use refers to. The pool
 // refuses those in a Secret, but this kubeconfig is the user's own.
-func readKubeconfig(path string) (kubeconfig.Item, error) {
-	item, err := readItem(path)
+func readKubeconfig(ctx context.Context, path string) (kubeconfig.Item, error) {
+	item, err := readItem(ctx, path)
 	if err != nil {
 		return item, err
 	}
@@ -68,17 +73,17 @@ func readKubeconfig(path string) (kubeconfig.Item, error) {
 		if !filepath.IsAbs(*reference) {
 			*reference = filepath.Join(filepath.Dir(path), *reference)
 		}
-		*into, err = readFile(*reference)
+		*into, err = readFile(ctx, *reference)
 		*reference, embedded = "", true
 	}
-	for name, context := range config.Contexts {
+	for name, entry := range config.Contexts {
 		if name != config.CurrentContext && len(config.Contexts) > 1 {
 			continue
 		}
-		if cluster := config.Clusters[context.Cluster]; cluster != nil {
+		if cluster := config.Clusters[entry.Cluster]; cluster != nil {
 			embed(&cluster.CertificateAuthority, &cluster.CertificateAuthorityData)
 		}
-		if user := config.AuthInfos[context.AuthInfo]; user != nil {
+		if user := config.AuthInfos[entry.AuthInfo]; user != nil {
 			embed(&user.ClientCertificate, &user.ClientCertificateData)
 			embed(&user.ClientKey, &user.ClientKeyData)
 			token := []byte(user.Token)

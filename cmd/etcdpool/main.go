@@ -65,6 +65,7 @@ func run(ctx context.Context, m machine, args []string, stdout, stderr io.Writer
 		args = append([]string{cobra.ShellCompRequestCmd}, args...)
 	}
 	root := newRoot(m, strings.HasPrefix(program, "kubectl-"))
+	stdout, stderr = interruptible{ctx, stdout}, interruptible{ctx, stderr}
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)

@@ -120,6 +120,9 @@ type progressBar struct {
 }
 
 func isTerminal(w io.Writer) bool {
+	if wrapper, ok := w.(interruptible); ok {
+		w = wrapper.next
+	}
 	file, ok := w.(*os.File)
 	return ok && term.IsTerminal(int(file.Fd()))
 }

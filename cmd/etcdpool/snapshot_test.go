@@ -46,8 +46,9 @@ func TestASnapshotToStandardOutput(t *testing.T) {
 
 	terminal := testutil.Must(os.OpenFile("/dev/ptmx", os.O_RDWR, 0))
 	defer terminal.Close()
-	if err := checkDestination("-", false, terminal); err == nil || !strings.Contains(err.Error(), "is a terminal") {
-		t.Errorf("to a terminal: %v", err)
+	stderr.Reset()
+	if code := sh.call(t.Context(), "snapshot --pki-dir /no/such -", terminal, &stderr); code != exitError || !strings.Contains(stderr.String(), "is a terminal") {
+		t.Errorf("to a terminal: %v and %q", code, &stderr)
 	}
 
 	access := testutil.Must(standaloneFlags{}.resolve(sh.machine, exists))

@@ -39,7 +39,7 @@ func (t *target) openStandalone(ctx context.Context, stderr io.Writer) (*fleet, 
 	}
 	var apiErr error
 	if t.standalone.kubeconfig != "" {
-		if layout.Kubeconfig, err = readKubeconfig(t.standalone.kubeconfig); err != nil {
+		if layout.Kubeconfig, err = readKubeconfig(ctx, t.standalone.kubeconfig); err != nil {
 			return nil, fmt.Errorf("--cluster-kubeconfig: %w", err)
 		}
 		_, apiErr = kubeconfig.Loader{Layout: layout, Policy: t.policy()}.API(ctx, nil)
@@ -84,7 +84,7 @@ func (t *target) openStandalone(ctx context.Context, stderr io.Writer) (*fleet, 
 // load returns the layout of the first client certificate that can be used, its
 // name, and what is wrong with those before it.
 func (p pki) load(ctx context.Context) (_ kubeconfig.Layout, client string, passedOver []error, _ error) {
-	ca, err := readItem(p.ca)
+	ca, err := readItem(ctx, p.ca)
 	if err != nil {
 		return kubeconfig.Layout{}, "", nil, fmt.Errorf("etcd's CA: %w", err)
 	}
@@ -106,12 +106,12 @@ func (p pki) load(ctx context.Context) (_ kubeconfig.Layout, client string, pass
 func (p pair) load(ctx context.Context, ca kubeconfig.Item) (layout kubeconfig.Layout, err error) {
 	layout.EtcdCA = ca
 	if p.cert == "" {
-		layout.EtcdCAKey, err = readItem(p.key)
+		layout.EtcdCAKey, err = readItem(ctx, p.key)
 	} else {
-		layout.EtcdClientCert, err = readItem(p.cert)
+		layout.EtcdClientCert, err = readItem(ctx, p.cert)
 		layout.EtcdClientKey = layout.EtcdClientCert
 		if err == nil && p.key != p.cert {
-			layout.EtcdClientKey, err = readItem(p.key)
+			layout.EtcdClientKey, err = readItem(ctx, p.key)
 		}
 	}
 	if err != nil {

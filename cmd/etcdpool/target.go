@@ -132,7 +132,7 @@ func (t *target) open(ctx context.Context, stderr io.Writer) (*fleet, error) {
 	}
 	var rs rules
 	if t.profiles != "" {
-		data, err := readFile(t.profiles)
+		data, err := readFile(ctx, t.profiles)
 		if err != nil {
 			return nil, fmt.Errorf("--profiles: %w", err)
 		}

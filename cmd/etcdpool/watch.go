@@ -34,7 +34,7 @@ func (r *statusRequest) follow(command *cobra.Command, f *fleet, keys []types.Na
 			if err == nil {
 				_, err = frame.WriteTo(command.OutOrStdout())
 			}
-			if err != nil {
+			if err != nil && ctx.Err() == nil {
 				return err
 			}
 			shown = summary.gist()
