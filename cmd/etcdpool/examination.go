@@ -53,7 +53,8 @@ func (f *fleet) examine(ctx context.Context, key types.NamespacedName, compare b
 // findings follow the way to etcd, so the API server comes first only if it is on that way.
 func (e *examination) findings(ctx context.Context) []finding {
 	p, loader := e.plan(e.key), e.loader(e.key)
-	api, etcd := e.loadAPI(ctx, loader), loadEtcd(ctx, loader)
+	api, etcd := loadKubeconfig(ctx, loader), loadEtcd(ctx, loader)
+	e.api = api.api
 	withoutEtcd := func(evidence string) []finding {
 		return walk(ctx, slices.Concat(e.credentialSteps("", api), e.apiSteps(), []step{
 			{"etcd", func(context.Context) []finding { return skipped("the cluster has no etcd of yours: " + evidence) }},
@@ -96,12 +97,14 @@ type loaded struct {
 	from     kubeconfig.Item
 	expiries []kubeconfig.Expiry
 	err      error
+	// api is set for a kubeconfig that has loaded.
+	api *kubeconfig.API
 }
 
-func (e *examination) loadAPI(ctx context.Context, loader kubeconfig.Loader) loaded {
+func loadKubeconfig(ctx context.Context, loader kubeconfig.Loader) loaded {
 	l := loaded{from: loader.Layout.Kubeconfig}
-	if e.api, l.err = loader.API(ctx, nil); l.err == nil {
-		l.expiries = e.api.Expiries()
+	if l.api, l.err = loader.API(ctx, nil); l.err == nil {
+		l.expiries = l.api.Expiries()
 	}
 	return l
 }

@@ -54,6 +54,15 @@ func TestAMixedFleet(t *testing.T) {
 	s.run(exitUnreachable, "status eks-2 --no-etcd eks-*", "eks-2-kubeconfig")
 	s.run(exitHealthy, "status external -o json --etcd-endpoints "+endpoint, `"route": "at 127.0.0.1:`)
 
+	s.run(exitHealthy, "status eks-1 --no-etcd eks-1", "Nearest expiry")
+	stale := s.Kubeconfig()
+	stale.Client = testutil.Must(s.API.CA.Issue(testutil.CertOptions{Lifetime: -time.Hour}))
+	s.store(testutil.KubeconfigSecret(key("external"), stale), testutil.KubeconfigSecret(key("eks-1"), stale))
+	s.run(exitHealthy, "status"+profiles, "eks-1 NoEtcd - - - expired", "GiB expired")
+	if out := s.run(exitHealthy, "status external"+profiles, "Expired: Secret "+key("external-kubeconfig").String()); bytes.Contains(out, []byte("Nearest expiry")) {
+		t.Errorf("a later expiry is called the nearest:\n%s", out)
+	}
+
 	for typed, want := range map[string]string{
 		"status e": "eks-1\nexternal\n:4\n", "doctor " + s.Key.Namespace + "/p": s.Key.String() + "\n:4\n", "snapshot prod f": ":0\n",
 	} {

@@ -141,10 +141,11 @@ func (f *fleet) inspect(ctx context.Context, keys []types.NamespacedName, done f
 func (f *fleet) inspectCluster(ctx context.Context, key types.NamespacedName) clusterSummary {
 	p := f.plan(key)
 	if p.profile.NoEtcd {
-		if _, err := f.loader(key).API(ctx, nil); failedWith(err, remoteerr.CredentialsMissing) {
-			return summarise(key, etcdadmin.Report{}, err)
+		api := loadKubeconfig(ctx, f.loader(key))
+		if failedWith(api.err, remoteerr.CredentialsMissing) {
+			return summarise(key, etcdadmin.Report{}, api.err)
 		}
-		return summariseNoEtcd(key, noEtcdDeclared)
+		return summariseNoEtcd(key, noEtcdDeclared).withExpiry(api)
 	}
 	report, err := f.admin.Inspect(ctx, key)
 	s := summarise(key, report, err)
@@ -153,11 +154,23 @@ func (f *fleet) inspectCluster(ctx context.Context, key types.NamespacedName) cl
 	} else {
 		s.Route = printable.Line(p.route)
 	}
-	expiries := f.Status(key).Expiries
+	pooled := loaded{expiries: f.Status(key).Expiries, err: err}
 	if p.direct() { // The pool has had no use for the kubeconfig.
-		if api, err := f.loader(key).API(ctx, nil); err == nil {
-			expiries = append(api.Expiries(), expiries...)
+		return s.withExpiry(loadKubeconfig(ctx, f.loader(key)), pooled)
+	}
+	return s.withExpiry(pooled)
+}
+
+// withExpiry adds a certificate that has expired, and so did not load, or else
+// the next credential to expire.
+func (s clusterSummary) withExpiry(loads ...loaded) clusterSummary {
+	var expiries []kubeconfig.Expiry
+	for _, l := range loads {
+		if errors.Is(l.err, kubeconfig.ErrExpired) {
+			s.Expired = printable.Line(unusable{l.err}.Error())
+			return s
 		}
+		expiries = append(expiries, l.expiries...)
 	}
 	s.NextExpiry = nextExpiry(expiries)
 	return s

@@ -39,6 +39,8 @@ type clusterSummary struct {
 	Problems       []string        `json:"problems"`
 	Route          string          `json:"route,omitempty"`
 	NextExpiry     *expirySummary  `json:"nextExpiry,omitempty"`
+	// Expired names a certificate that has expired. It replaces NextExpiry.
+	Expired string `json:"expired,omitempty"`
 	// Evidence is why the health is NoEtcd.
 	Evidence string `json:"evidence,omitempty"`
 

@@ -68,7 +68,9 @@ func printMembers(out *bytes.Buffer, s clusterSummary, now time.Time) {
 	for _, problem := range s.Problems {
 		out.WriteString("  " + problem + "\n")
 	}
-	if e := s.NextExpiry; e != nil {
+	if s.Expired != "" {
+		out.WriteString("Expired: " + s.Expired + "\n")
+	} else if e := s.NextExpiry; e != nil {
 		fmt.Fprintf(out, "Nearest expiry: the %s, at %s (%s).\n", e.Credential, e.NotAfter.Format(time.RFC3339), timeLeft(e.NotAfter.Sub(now)))
 	}
 }
@@ -91,7 +93,9 @@ func printFleet(out *bytes.Buffer, summaries []clusterSummary, now time.Time) {
 				fullest = m
 			}
 		}
-		if s.NextExpiry != nil {
+		if s.Expired != "" {
+			expiry = "expired"
+		} else if s.NextExpiry != nil {
 			expiry = timeLeft(s.NextExpiry.NotAfter.Sub(now))
 		}
 		if problem == "" && len(s.Problems) > 0 {

@@ -86,7 +86,7 @@ func (r *statusRequest) frame(summary fleetSummary, first bool, now time.Time) (
 func (s fleetSummary) gist() string {
 	var b strings.Builder
 	for _, c := range s.Clusters {
-		fmt.Fprintln(&b, c.Namespace, c.Name, c.Health, c.Reason, c.ClusterID, c.Quorum, c.FaultTolerance, len(c.Problems), c.NextExpiry)
+		fmt.Fprintln(&b, c.Namespace, c.Name, c.Health, c.Reason, c.ClusterID, c.Quorum, c.FaultTolerance, len(c.Problems), c.NextExpiry, c.Expired)
 		for _, m := range c.Members {
 			digits := 2
 			if m.Lag != nil {
