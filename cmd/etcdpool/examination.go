@@ -66,7 +66,11 @@ func (e *examination) findings(ctx context.Context) []finding {
 	case etcd.err != nil && e.showsNoEtcd(ctx, e.key):
 		return withoutEtcd(noEtcdObserved)
 	case !p.direct():
-		return walk(ctx, slices.Concat(e.credentialSteps("", api, etcd), e.apiSteps(), []step{
+		var local []step
+		if e.localErr != nil {
+			local = []step{{"local etcd", func(context.Context) []finding { return skipped(causeText(e.localErr)) }}}
+		}
+		return walk(ctx, slices.Concat(local, e.credentialSteps("", api, etcd), e.apiSteps(), []step{
 			{"RBAC", e.rbac}, {"pods", e.pods}, {"tunnel", e.tunnels}, {"etcd TLS", e.etcdTLS},
 		}, e.etcdSteps()))
 	}
@@ -80,7 +84,7 @@ func (e *examination) findings(ctx context.Context) []finding {
 	}
 	for _, f := range walk(ctx, slices.Concat(e.credentialSteps("API ", api), e.apiSteps())) {
 		// etcd has had its say, and a fault here does not put it out of reach.
-		f.code, f.Remedy = min(f.code, exitUnhealthy), strings.TrimSuffix(f.Remedy, " "+onANode)
+		f.code = min(f.code, exitUnhealthy)
 		found = append(found, f)
 	}
 	return found

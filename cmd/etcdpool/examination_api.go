@@ -19,14 +19,24 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-const onANode = "On a control-plane node, --standalone reaches etcd with no API server."
+// orBypass adds to a remedy how to reach etcd without the API server, if that is in the way.
+func (e *examination) orBypass(remedy string) string {
+	switch p := e.plan(e.key); {
+	case p.direct() || p.profile.NoEtcd:
+		return remedy
+	case e.management == nil:
+		return remedy + " With any member's address, --endpoints reaches etcd with no API server."
+	default:
+		return remedy + " On a control-plane node, --standalone reaches etcd with no API server."
+	}
+}
 
 func (e *examination) apiSteps() []step {
 	return []step{{"TCP", e.tcp}, {"TLS", e.tls}, {"authentication", e.authentication}, {"storage", e.storage}, {"readiness", e.readiness}}
 }
 
 func (e *examination) tcp(ctx context.Context) []finding {
-	const remedy = "Check the kubeconfig's server and proxy-url, DNS, firewalls and the load balancer, and that the API server runs. " + onANode
+	remedy := e.orBypass("Check the kubeconfig's server and proxy-url, DNS, firewalls and the load balancer, and that the API server runs.")
 	config := e.api.RESTConfig()
 	hop, err := url.Parse(config.Host)
 	if err != nil {
@@ -56,7 +66,7 @@ func (e *examination) tls(ctx context.Context) []finding {
 	case failedWith(e.apiErr, remoteerr.Untrusted):
 		return blocked(e.apiErr, "Put the API server's current CA in the kubeconfig, or set tls-server-name to a name in its certificate.")
 	case e.apiErr != nil && !failedWith(e.apiErr, remoteerr.Unauthorized, remoteerr.StorageUnavailable):
-		return blocked(e.apiErr, "Something listens, and no API server answers: check the load balancer's backends and the kubeconfig's server. "+onANode)
+		return blocked(e.apiErr, e.orBypass("Something listens, and no API server answers: check the load balancer's backends and the kubeconfig's server."))
 	}
 	return fine("the API server's certificate is trusted")
 }
@@ -80,7 +90,7 @@ func (e *examination) storage(ctx context.Context) []finding {
 	case declined(err):
 		return skipped("the server would not show the namespace kube-system")
 	case err != nil:
-		return blocked(err, "The API server needs its etcd for everything else, tunnels too. Check the etcd members and their quorum. "+onANode)
+		return blocked(err, e.orBypass("The API server needs its etcd for everything else, tunnels too. Check the etcd members and their quorum."))
 	}
 	return fine("the API server reads from its etcd")
 }

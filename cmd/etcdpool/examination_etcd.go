@@ -92,7 +92,11 @@ func (e *examination) connections(ctx context.Context) []finding {
 		}
 	}
 	if answering == nil {
-		return e.faults(func(error) bool { return true })
+		found := e.faults(func(error) bool { return true })
+		if e.management == nil && len(found) == 1 {
+			found[0].Remedy += " Other members may answer: pass their addresses with --endpoints."
+		}
+		return found
 	}
 	return fine("etcd answers at " + strings.Join(answering, ", "))
 }

@@ -22,6 +22,8 @@ type fleet struct {
 	credentials kubeconfig.Source
 	dialTimeout time.Duration
 	plan        func(types.NamespacedName) plan
+	// localErr is why standalone mode has passed over this machine's own member.
+	localErr error
 }
 
 // plan is how one cluster is reached.

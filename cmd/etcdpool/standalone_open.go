@@ -73,6 +73,9 @@ func (t *target) openStandalone(ctx context.Context, stderr io.Writer) (*fleet, 
 				tunnels.Distribution = cmp.Or(access.distribution, t.distribution)
 			}
 			f, err = open(tunnels, " of "+t.standalone.kubeconfig)
+			if err == nil {
+				f.localErr = silent
+			}
 		}
 	}
 	if err == nil {

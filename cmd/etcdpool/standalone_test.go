@@ -191,6 +191,15 @@ func TestStandaloneTakesFilesAsTheyAre(t *testing.T) {
 	away.run(exitHealthy, "status --pki-dir "+dir+"/tls --cluster-kubeconfig "+admin+" --etcd-selector "+s.Selector(), healthy, "through the API server of "+admin)
 	away.run(exitUnreachable, "doctor --pki-dir "+dir+"/tls", "BROKEN connection", "Refused")
 
+	// With no member here and no API server, the way on is another member's address.
+	dead := s.Kubeconfig()
+	dead.Server = "https://" + testutil.ClosedAddr(t)
+	for flags, want := range map[string]string{"": "BROKEN connection", " --cluster-kubeconfig " + writeFile(t, dir, "dead.conf", dead.Bytes()): "skipped local etcd"} {
+		if report, _ := away.run(exitUnreachable, "doctor --pki-dir "+dir+"/tls"+flags, want, "--endpoints"); strings.Contains(report, "--standalone") {
+			t.Errorf("the remedy is the mode in use:\n%s", report)
+		}
+	}
+
 	// The variables count in standalone mode alone.
 	away.env = map[string]string{"ETCDCTL_ENDPOINTS": endpoint, "ETCDCTL_CACERT": cacert, "ETCDCTL_CERT": cert, "ETCDCTL_KEY": key}
 	away.run(exitHealthy, "status --standalone", healthy, "(ETCDCTL_ENDPOINTS)")
