@@ -34,7 +34,9 @@ func TestAMixedFleet(t *testing.T) {
 		testutil.KubeconfigSecret(key("tenant-admin"), s.Kubeconfig()), testutil.TLSSecret(key("store"), "client", client.CertPEM, client.KeyPEM),
 		testutil.KubeconfigSecret(key("eks-1"), s.Kubeconfig()),
 	)
-	profiles := " --profiles " + writeFile(t, t.TempDir(), "fleet.yaml", []byte("\ufeff"+strings.ReplaceAll(`clusters:
+	profiles := " --profiles " + writeFile(t, t.TempDir(), "fleet.yaml", []byte("\ufeff"+strings.ReplaceAll(`# the fleet
+---
+clusters:
 - {match: eks-*, noEtcd: true}
 - {match: external, endpoints: ["`+endpoint+`"]}
 - match: ten*
@@ -161,6 +163,11 @@ func TestBadProfilesAreNamed(t *testing.T) {
 		"{match: a}, {match: b, distribution: talos}":  `entry 2: unknown distribution "talos"`,
 		"{match: a, noEtcd: true, endpoints: ['b:1']}": "only one of",
 		"{match: a, endpoints: [b]}":                   "not host:port",
+		"{match: /a}":                                  "can match no cluster",
+		"{match: a/}":                                  "can match no cluster",
+		"{match: a}]\n---\nclusters: [{match: b}":      "more than one YAML document",
+		"{match: a, ca: {secret: a/b/c}}":              `"a/b/c" cannot name a Secret`,
+		"{match: a, cert: {secret: '{cluster}-etcd'}}": "cannot name a Secret",
 		"{match: a, hosted: {}}":                       "needs a selector",
 		"{match: a, hosted: {selector: a=b=c}}":        "invalid selector",
 		"{match: a, noAPIServer: true}":                "needs endpoints or hosted",
@@ -168,6 +175,13 @@ func TestBadProfilesAreNamed(t *testing.T) {
 		if _, err := parseRules([]byte("clusters: [" + entry + "]")); err == nil || !strings.Contains(err.Error(), says) {
 			t.Errorf("%s: got %v, want %q", entry, err, says)
 		}
+	}
+}
+
+func TestAnEmptyFlagIsNotIgnored(t *testing.T) {
+	t.Parallel()
+	for _, flag := range []string{"--profiles", "--etcd-endpoints"} {
+		newShell(t).refuses(exitError, "status prod --kubeconfig /no/such "+flag+"=", flag+" is empty")
 	}
 }
 

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"bufio"
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -9,6 +11,8 @@ import (
 	"strings"
 
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/validation"
+	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
 	"sigs.k8s.io/yaml"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
@@ -53,6 +57,9 @@ func parseRules(data []byte) (rules, error) {
 	if err := yaml.UnmarshalStrict(data, &file); err != nil {
 		return nil, err
 	}
+	if hasFurtherDocument(data) {
+		return nil, errors.New(`it has more than one YAML document: put every entry in one list "clusters"`)
+	}
 	if len(file.Clusters) == 0 {
 		return nil, errors.New(`it has no list "clusters"`)
 	}
@@ -64,8 +71,20 @@ func parseRules(data []byte) (rules, error) {
 	return file.Clusters, nil
 }
 
+// hasFurtherDocument looks where yaml.UnmarshalStrict does not.
+func hasFurtherDocument(data []byte) bool {
+	reader, found := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(data))), 0
+	for document, err := reader.Read(); err == nil; document, err = reader.Read() {
+		if content, _ := yaml.YAMLToJSON(document); string(content) != "null" { // One that is malformed counts too.
+			found++
+		}
+	}
+	return found > 1
+}
+
 func checkPattern(pattern string) error {
-	if _, err := path.Match(pattern, ""); err != nil || pattern == "" || strings.Count(pattern, "/") > 1 {
+	parts := strings.Split(pattern, "/")
+	if _, err := path.Match(pattern, ""); err != nil || len(parts) > 2 || slices.Contains(parts, "") {
 		return fmt.Errorf("%q can match no cluster: give NAME or NAMESPACE/NAME, with * for any text", pattern)
 	}
 	return nil
@@ -102,7 +121,14 @@ func (r rule) validate() error {
 	case hosted && r.Hosted.Selector == "":
 		return errors.New("hosted needs a selector")
 	}
-	p := r.plan(types.NamespacedName{Namespace: "namespace", Name: "name"}, kubeconfig.Policy{})
+	example := types.NamespacedName{Namespace: "namespace", Name: "name"}
+	for _, s := range []secretKey{r.Kubeconfig, r.CA, r.CAKey, r.Cert, r.Key} {
+		name := s.over(kubeconfig.Item{}, example).Secret
+		if s.Secret != "" && len(validation.IsDNS1123Label(name.Namespace))+len(validation.IsDNS1123Subdomain(name.Name)) > 0 {
+			return fmt.Errorf("%q cannot name a Secret: give NAME or NAMESPACE/NAME, which may hold {name} and {namespace}", s.Secret)
+		}
+	}
+	p := r.plan(example, kubeconfig.Policy{})
 	if hosted {
 		return checkRoute(etcdpool.PortForward{Namespace: p.hosted.Namespace, Selector: p.hosted.Selector, Port: p.hosted.Port})
 	}

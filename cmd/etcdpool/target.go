@@ -91,9 +91,10 @@ func (t *target) args(others int) cobra.PositionalArgs {
 
 func (t *target) checkFlags() error {
 	var empty error
-	t.standaloneOnly.VisitAll(func(flag *pflag.Flag) {
-		// An unset variable in a script must not lead to this node's etcd.
-		if value := flag.Value.String(); flag.Changed && (value == "" || value == "[]") {
+	t.flags.VisitAll(func(flag *pflag.Flag) {
+		// An unset variable in a script must not lead to another etcd.
+		choosesEtcd := t.standaloneOnly.Lookup(flag.Name) != nil || flag.Name == "profiles" || flag.Name == "etcd-endpoints"
+		if value := flag.Value.String(); choosesEtcd && flag.Changed && (value == "" || value == "[]") {
 			empty = fmt.Errorf("--%s is empty", flag.Name)
 		}
 	})
