@@ -65,6 +65,9 @@ func (s standaloneFlags) resolve(m machine, exists func(path string) bool) (etcd
 	found := false
 	if s.pkiDir != "" || s.cacert == "" || s.cert == "" {
 		for _, dir := range dirs {
+			if s.pkiDir == "" {
+				dir = filepath.Join(dir, "etcd") // A worker has Kubernetes' own CA alone, which looks like etcd's folder.
+			}
 			if a.pki, found = findPKI(dir, exists); found {
 				break
 			}

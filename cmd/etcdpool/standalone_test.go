@@ -95,6 +95,7 @@ func TestWhereStandaloneModeLooks(t *testing.T) {
 			flags: standaloneFlags{pkiDir: kubeadm}, env: exported, files: node, want: etcdAccess{nodePKI, []string{"a:1", "b:2"}, "ETCDCTL_ENDPOINTS"},
 		},
 		"Kubernetes' own CA": {flags: standaloneFlags{pkiDir: kubeadm}, files: node[:4], says: "has no etcd CA"},
+		"a kubeadm worker":   {files: node[:1], says: "found no etcd CA"},
 		"k3s with SQLite":    {files: under(k3s, "server-ca.crt", "server-ca.key", "client-ca.crt"), says: "found no etcd CA"},
 	} {
 		m := thisMachine()
