@@ -43,6 +43,15 @@ func (t *target) completeCluster(then cobra.ShellCompDirective) cobra.Completion
 	}
 }
 
+// addCompletion adds cobra's command, which writes to the output that root has now.
+func addCompletion(root *cobra.Command) {
+	root.InitDefaultCompletionCmd()
+	if command, _, err := root.Find([]string{"completion"}); err == nil {
+		// Only a command that can run refuses an unknown shell.
+		command.RunE = func(command *cobra.Command, _ []string) error { return command.Help() }
+	}
+}
+
 // completeFlag offers a flag's values.
 func completeFlag(command *cobra.Command, flag string, values ...string) {
 	// It fails only for a flag that is not defined.

@@ -98,6 +98,16 @@ func TestWhatAWatchCountsAsAChange(t *testing.T) {
 	}
 }
 
+func TestWrongArgumentsAreNamed(t *testing.T) {
+	t.Parallel()
+	sh := newShell(t)
+	sh.refuses(exitError, "completion zs", `"zs"`)
+	sh.refuses(exitError, "doctor", "--standalone")
+	sh.refuses(exitError, "snapshot --standalone", `"snapshot FILE"`)
+	sh.run(exitHealthy, "completion", "powershell")
+	sh.run(exitHealthy, "completion zsh", "#compdef etcdpool")
+}
+
 func TestVersion(t *testing.T) {
 	t.Parallel()
 	newShell(t).run(exitHealthy, "version", "etcdpool (devel), "+runtime.Version())

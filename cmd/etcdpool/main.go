@@ -69,6 +69,7 @@ func run(ctx context.Context, m machine, args []string, stdout, stderr io.Writer
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
+	addCompletion(root)
 	err := root.ExecuteContext(ctx)
 	if code, said := errors.AsType[exitCode](err); said || err == nil {
 		return code

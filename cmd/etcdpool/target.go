@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -77,14 +78,16 @@ func (t *target) args(others int) cobra.PositionalArgs {
 		switch {
 		case !t.isStandalone():
 			if err := cobra.ExactArgs(1+others)(command, args); err != nil {
-				return fmt.Errorf("%w: the usage is %q", err, command.Use)
+				return fmt.Errorf("%w: the usage is %q, or --standalone in place of CLUSTER", err, command.Use)
 			}
 			return nil
 		case len(args) > others:
 			return fmt.Errorf("%s works without a management cluster, so give no CLUSTER; for a managed cluster's external etcd, pass --etcd-endpoints",
 				firstGiven(t.standaloneOnly))
+		case len(args) < others:
+			return fmt.Errorf("an argument is missing: the usage is %q", strings.Replace(command.Use, " CLUSTER", "", 1))
 		default:
-			return cobra.ExactArgs(others)(command, args)
+			return nil
 		}
 	}
 }
