@@ -23,7 +23,6 @@ func reachedEtcd(err error) bool {
 }
 
 func memberRemedy(cause error, p plan) string {
-	byAddress := p.direct() && p.hosted == nil
 	switch {
 	case !errors.Is(cause, remoteerr.ErrConnection):
 		return "Read the member's logs. Start or remove one that has never joined, and replace one that is corrupt."
@@ -33,11 +32,11 @@ func memberRemedy(cause error, p plan) string {
 		return "The client certificate must come from a CA in etcd's --trusted-ca-file. Compare the clocks too."
 	case reachedEtcd(cause):
 		return "etcd listens and does not answer, as it does while it waits for a quorum: read its logs."
-	case failedWith(cause, remoteerr.Refused) && byAddress:
+	case failedWith(cause, remoteerr.Refused) && p.byAddress():
 		return "Where the connection is refused, etcd is not running: read its logs on that machine."
 	case failedWith(cause, remoteerr.Refused):
 		return "The tunnel reaches the pod, and etcd is not running there: read the pod's logs."
-	case byAddress:
+	case p.byAddress():
 		return "Check that the member's machine is up, and the DNS, routes and firewalls on the way to it."
 	default:
 		return "Check that node's kubelet and container runtime, and the API server's way to its port 10250."

@@ -24,6 +24,7 @@ type fleet struct {
 	plan        func(types.NamespacedName) plan
 	// localErr is why standalone mode has passed over this machine's own member.
 	localErr error
+	seen     addressBook
 }
 
 // plan is how one cluster is reached.
@@ -40,6 +41,9 @@ func (p plan) direct() bool {
 	_, direct := p.profile.Route.(etcdpool.Direct)
 	return direct
 }
+
+// byAddress reports whether etcd is reached at addresses that the user has given.
+func (p plan) byAddress() bool { return p.direct() && p.hosted == nil }
 
 func newFleet(m *management, dialTimeout time.Duration, planFor func(types.NamespacedName) plan) (*fleet, error) {
 	f := &fleet{management: m, credentials: noSecrets, dialTimeout: cmp.Or(dialTimeout, defaultDialTimeout), plan: planFor}

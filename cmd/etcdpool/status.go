@@ -148,6 +148,9 @@ func (f *fleet) inspectCluster(ctx context.Context, key types.NamespacedName) cl
 		return summariseNoEtcd(key, noEtcdDeclared).withExpiry(api)
 	}
 	report, err := f.admin.Inspect(ctx, key)
+	if p.byAddress() {
+		report = f.seen.excuseFormer(key, report)
+	}
 	s := summarise(key, report, err)
 	if err != nil && f.showsNoEtcd(ctx, key) {
 		s = summariseNoEtcd(key, noEtcdObserved)

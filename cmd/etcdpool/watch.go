@@ -6,10 +6,13 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 )
 
 // follow prints the status again whenever it has changed. An interrupt is its
@@ -79,6 +82,34 @@ func (r *statusRequest) frame(summary fleetSummary, first bool, now time.Time) (
 		out.WriteString(now.Format(time.RFC3339) + "\n")
 	}
 	return out, r.print(out, summary, now)
+}
+
+// addressBook remembers the addresses at which members have been seen.
+type addressBook struct {
+	mu   sync.Mutex
+	seen map[clusterAddress]bool
+}
+
+type clusterAddress struct {
+	cluster types.NamespacedName
+	address string
+}
+
+// excuseFormer drops the complaint that an address has no member, if it had one
+// earlier. A rollout replaces the members whose addresses a watch was given too.
+func (b *addressBook) excuseFormer(key types.NamespacedName, report etcdadmin.Report) etcdadmin.Report {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.seen == nil {
+		b.seen = map[clusterAddress]bool{}
+	}
+	report.Disagreements = slices.DeleteFunc(slices.Clone(report.Disagreements), func(d etcdadmin.Disagreement) bool {
+		return d.Kind == etcdadmin.NodeWithoutMember && b.seen[clusterAddress{key, d.Node}]
+	})
+	for _, m := range report.Members {
+		b.seen[clusterAddress{key, m.Node}] = true
+	}
+	return report
 }
 
 // gist leaves out what differs between any two looks at a busy cluster. Of a lag
