@@ -31,7 +31,7 @@ func memberRemedy(cause error, p plan) string {
 	case failedWith(cause, remoteerr.Unauthorized):
 		return "The client certificate must come from a CA in etcd's --trusted-ca-file. Compare the clocks too."
 	case reachedEtcd(cause):
-		return "etcd listens and does not answer, as it does while it waits for a quorum: read its logs."
+		return "etcd listens and does not answer: it may be stalled, or have started with no quorum. Read its logs."
 	case failedWith(cause, remoteerr.Refused) && p.byAddress():
 		return "Where the connection is refused, etcd is not running: read its logs on that machine."
 	case failedWith(cause, remoteerr.Refused):

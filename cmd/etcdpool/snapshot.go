@@ -61,13 +61,24 @@ func checkDestination(path string, replace bool, stdout io.Writer) error {
 	case path == "":
 		return errors.New("the name of the snapshot's file is empty")
 	case err != nil:
-		return checkFolder(filepath.Dir(path))
+		if err := checkFolder(filepath.Dir(path)); err != nil {
+			return err
+		}
 	case !info.Mode().IsRegular():
 		return fmt.Errorf("%s is not a regular file; to write to standard output, give -", path)
 	case !replace:
 		return fmt.Errorf("%s exists: choose another name, or pass --force", path)
 	}
-	return nil
+	trial, err := createPartial(path)
+	if err != nil {
+		return fmt.Errorf("no file can be made in %s: %w", filepath.Dir(path), errors.Unwrap(err))
+	}
+	return errors.Join(trial.Close(), os.Remove(trial.Name()))
+}
+
+// createPartial makes a private file beside path.
+func createPartial(path string) (*os.File, error) {
+	return os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*.partial")
 }
 
 func (f *fleet) snapshot(ctx context.Context, key types.NamespacedName, path string, replace bool, stdout, stderr io.Writer) (err error) {
@@ -91,7 +102,7 @@ func (f *fleet) snapshot(ctx context.Context, key types.NamespacedName, path str
 }
 
 func (f *fleet) save(ctx context.Context, key types.NamespacedName, path string, replace bool, progress func(written, total int64)) (etcdadmin.SnapshotResult, error) {
-	partial, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*.partial") // private
+	partial, err := createPartial(path)
 	if err != nil {
 		return etcdadmin.SnapshotResult{}, err
 	}
