@@ -338,6 +338,15 @@ func etcdClientCalls(variant string, of func(*hangRig) *etcdpool.EtcdClient) (ca
 		}
 		return readToEnd(response.Snapshot, nil)
 	})
+	if method, since37 := reflect.TypeFor[*etcdpool.EtcdClient]().MethodByName("GetStream"); since37 {
+		add(method.Name, etcdCalls, func(ctx context.Context, c *etcdpool.EtcdClient) error {
+			results := method.Func.Call([]reflect.Value{reflect.ValueOf(c), reflect.ValueOf(ctx), reflect.ValueOf("key")})
+			if err, failed := reflect.TypeAssert[error](results[1]); failed {
+				return err
+			}
+			return lastError(results[0])
+		})
+	}
 
 	for method := range reflect.TypeFor[*etcdpool.EtcdClient]().Methods() {
 		results := slices.Collect(method.Type.Outs())
@@ -416,4 +425,14 @@ func adminCalls() (calls []methodCall) {
 	return append(calls, methodCall{"Admin.Snapshot", snapshots, func(ctx context.Context, r *hangRig) error {
 		return errOf(etcdadmin.New(r.pool).Snapshot(ctx, r.Key, io.Discard))
 	}})
+}
+
+// lastError drains a channel of responses whose pointers have an Err method.
+func lastError(responses reflect.Value) (err error) {
+	for response := range responses.Seq() {
+		pointer := reflect.New(response.Type())
+		pointer.Elem().Set(response)
+		err = pointer.Interface().(interface{ Err() error }).Err()
+	}
+	return err
 }
