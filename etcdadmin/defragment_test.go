@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -69,8 +70,13 @@ func (r upkeepRig) deleteAndCompact(t *testing.T) {
 	client := testutil.Must(r.pool.Etcd(t.Context(), key))
 	deleted, err := client.Delete(t.Context(), "bulk/", clientv3.WithPrefix())
 	testutil.NoError(t, err)
-	_, err = client.Compact(t.Context(), deleted.Header.Revision, clientv3.WithCompactPhysical())
-	testutil.NoError(t, err)
+	// etcd counts freed pages at a commit with no older read open. Each request makes one.
+	testutil.EventuallyEqual(t, "a member has counted the free pages", func() bool {
+		if _, err := client.Compact(t.Context(), deleted.Header.Revision, clientv3.WithCompactPhysical()); !errors.Is(err, rpctypes.ErrCompacted) {
+			testutil.NoError(t, err)
+		}
+		return slices.ContainsFunc(r.awaitHealthy(t).Members, func(m etcdadmin.Member) bool { return m.DBSizeInUse < m.DBSize/4 })
+	}, true)
 }
 
 // fragment leaves most of every member's file unused.

@@ -18,6 +18,8 @@ import (
 // disarmed. With less, the next few writes would raise it again.
 const spaceMargin = 10
 
+var errSpaceRecounted = errors.New("etcd is still counting its free space")
+
 // SpaceOption tells [Admin.RecoverSpace] what only the caller knows.
 type SpaceOption func(*spaceRule)
 
@@ -82,6 +84,14 @@ func (c *attempt) takeStep(ctx context.Context, r Report, rule spaceRule) (Space
 		revision, err := c.compact(ctx, r.memberWithID(r.Leader), rule.keep)
 		if revision != 0 || err != nil {
 			return SpaceResult{Step: fmt.Sprintf("compacted up to revision %d", revision)}, err
+		}
+		// etcd counts the pages that an earlier compaction has freed only at a commit
+		// with no older read open. Even a request that finds nothing to do makes one.
+		if r, err = c.admin.Inspect(ctx, c.key); err != nil {
+			return SpaceResult{}, err
+		}
+		if recounted := rule.plan(r); recounted.defragment != nil {
+			return SpaceResult{}, c.again(errSpaceRecounted)
 		}
 	}
 	switch {
@@ -166,7 +176,7 @@ func (c *attempt) compact(ctx context.Context, leader *Member, keep int64) (int6
 	if revision <= 1 {
 		return 0, nil
 	}
-	// A physical compaction returns when the pages are free, so the next report shows them.
+	// A physical compaction returns when the pages are free.
 	_, err = client.Compact(lengthy.Mark(clientv3.WithRequireLeader(ctx)), revision, clientv3.WithCompactPhysical())
 	switch {
 	case errors.Is(err, rpctypes.ErrCompacted):

@@ -1,14 +1,18 @@
 package etcdadmin_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
@@ -33,10 +37,27 @@ func (r upkeepRig) recoverSpace(t *testing.T, options ...etcdadmin.SpaceOption) 
 	return "", nil
 }
 
+// countingLate hides the pages that a compaction has freed until the next request
+// to compact, as etcd does if a read was open meanwhile.
+func countingLate() grpc.DialOption {
+	var hidden atomic.Bool
+	return grpc.WithChainUnaryInterceptor(
+		func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+			err := invoke(ctx, method, request, reply, conn, options...)
+			if _, compacting := request.(*pb.CompactionRequest); compacting {
+				hidden.Store(err == nil)
+			}
+			if status, ok := reply.(*pb.StatusResponse); ok && hidden.Load() {
+				status.DbSizeInUse = status.DbSize
+			}
+			return err
+		})
+}
+
 func TestRecoverSpaceLeadsOutOfNoSpaceStepByStep(t *testing.T) {
 	t.Parallel()
 	const quota = 2 << 20
-	r := newUpkeepRig(t, testutil.EtcdOptions{Members: 3, QuotaBytes: quota}, etcdpool.Options{})
+	r := newUpkeepRig(t, testutil.EtcdOptions{Members: 3, QuotaBytes: quota}, etcdpool.Options{EtcdDialOptions: []grpc.DialOption{countingLate()}})
 	if steps, err := r.recoverSpace(t, etcdadmin.WithCompaction(0)); steps != "" || err != nil {
 		t.Fatalf("with no alarm: got %q and %v", steps, err)
 	}
