@@ -119,7 +119,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/task
             - github.com/goetcdpool/go-etcdpool/internal/lengthy
             - github.com/goetcdpool/go-etcdpool/internal/unlisted
-            - github.com/goetcdpool/go-etcdpool/portforward
+            - github.com/goetcdpool/go-etcdpool/internal/tunnel
             - github.com/goetcdpool/go-etcdpool/remoteerr
         cluster:
           list-mode: lax
@@ -136,6 +136,8 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/metrics
             - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/task
+            - github.com/goetcdpool/go-etcdpool/internal/tunnel
+            - github.com/goetcdpool/go-etcdpool/internal/upgrade
             - github.com/goetcdpool/go-etcdpool/kubeconfig
             - github.com/goetcdpool/go-etcdpool/breaker
             - github.com/goetcdpool/go-etcdpool/remoteerr
@@ -150,7 +152,8 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/task
-            - github.com/goetcdpool/go-etcdpool/portforward
+            - github.com/goetcdpool/go-etcdpool/internal/tunnel
+            - github.com/goetcdpool/go-etcdpool/internal/upgrade
             - github.com/goetcdpool/go-etcdpool/remoteerr
         services:
           list-mode: lax
@@ -192,11 +195,13 @@ linters:
             - "${config-path}/breaker/*.go"
             - "${config-path}/internal/execplugin/*.go"
             - "${config-path}/internal/podexec/*.go"
+            - "${config-path}/internal/tunnel/*.go"
             - "${config-path}/internal/upgrade/*.go"
             - "!$test"
           deny: *module
           allow:
             - github.com/goetcdpool/go-etcdpool/internal/task
+            - github.com/goetcdpool/go-etcdpool/internal/tunnel
             - github.com/goetcdpool/go-etcdpool/internal/upgrade
             - github.com/goetcdpool/go-etcdpool/remoteerr
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp

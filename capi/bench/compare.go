@@ -37,6 +37,7 @@ var rows = []struct {
 	{"rtt50", (*trial).rtt50},
 	{"rtt100", (*trial).rtt100},
 	{"first", (*trial).first},
+	{"trips", (*trial).trips},
 	{"silent", (*trial).silent},
 	{"getter", (*trial).getter},
 	{"member", (*trial).memberFootprint},

@@ -125,7 +125,9 @@ func comparisonTable(capi, pool, limit figures) string {
 		{"… allocation", "allocation", size, "30× less", capi.get("allocation") / 30},
 		{"… new connections", "connections", count, "0", 0},
 		{"… API requests", "requests", count, "0", 0},
-		{"First pass, 50 ms RTT (Cluster API: every pass)", "first", duration, "≤ 1.25× Cluster API", 1.25 * capi.get("first")},
+		{"First pass, 50 ms RTT (Cluster API: every pass)", "first", duration, "≤ Cluster API", capi.get("first")},
+		{"… in round trips, TCP's included", "first trips", count, "7, to the nearest", 7.5},
+		{"From a cut of every connection to a good pass, in round trips", "cut trips", count, "6, to the nearest", 6.5},
 		{"One member silent (the worst): first pass", "silent first", duration, "< 2 s", 2},
 		{
 			"… later passes", "silent later", duration,
@@ -136,9 +138,9 @@ func comparisonTable(capi, pool, limit figures) string {
 		{"… from 64 goroutines", "getter 64", duration, "≤ Cluster API", capi.get("getter 64")},
 		{"An open breaker's refusal", "refusal", duration, "< 5 µs", 5e-6},
 		{"A held member: heap and stacks", "member bytes", size, "≤ 100 KiB", 100 * kib},
-		{"… goroutines", "member goroutines", count, "≤ 6", 6},
-		{"A cluster with a Node informer and 3 members (Cluster API: no etcd)", "cluster bytes", size, "≤ 700 KiB", 700 * kib},
-		{"… goroutines", "cluster goroutines", count, absent, none},
+		{"… goroutines", "member goroutines", count, "5, to the nearest", 5.5},
+		{"A cluster with a Node informer and 3 members (Cluster API: no etcd)", "cluster bytes", size, "≤ Cluster API", capi.get("cluster bytes")},
+		{"… goroutines", "cluster goroutines", count, "25, to the nearest", 25.5},
 		{"Secret update to a good call at the new address", "move", duration, "< 250 ms", 0.25},
 	} {
 		c, p, l := capi.get(line.name), pool.get(line.name), limit.get(line.name)

@@ -11,7 +11,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
-	"github.com/goetcdpool/go-etcdpool/portforward"
+	"github.com/goetcdpool/go-etcdpool/internal/tunnel"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -24,10 +24,11 @@ func (c *Client) DialPod(ctx context.Context, pod types.NamespacedName, port int
 	allowed := c.UntilWithdrawn()
 	ctx, cancel := context.WithTimeout(ctx, c.DialTimeout)
 	defer cancel()
-	conn, err := c.Tunnel(ctx, pod, port)
+	opened, err := c.Tunnel(ctx, pod, port)
 	if err != nil {
 		return nil, err
 	}
+	conn := opened.Timed()
 	stop := context.AfterFunc(allowed, func() { _ = conn.Close() })
 	return &podConn{Conn: conn, scope: c.Scope, allowed: allowed, stop: stop, release: c.Hold()}, nil
 }
@@ -67,7 +68,7 @@ func (p *podConn) explain(err error) error {
 		return err
 	}
 	failure := p.scope.Wrap(err)
-	if errors.Is(err, portforward.ErrRefused) {
+	if errors.Is(err, tunnel.ErrRefused) {
 		failure.Reason = remoteerr.Refused
 	}
 	return failure

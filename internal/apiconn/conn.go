@@ -10,8 +10,10 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptrace"
+	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
@@ -20,7 +22,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
 	"github.com/goetcdpool/go-etcdpool/internal/podexec"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
-	"github.com/goetcdpool/go-etcdpool/portforward"
+	"github.com/goetcdpool/go-etcdpool/internal/tunnel"
+	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -31,6 +34,8 @@ type Conn struct {
 	login atomic.Pointer[login]
 	// session is nil unless an exec plugin gives the credentials.
 	session *execplugin.Session
+	path    string        // for [state.Server]
+	secured chan struct{} // closed when the first socket is ready for requests
 }
 
 // login is the part of a Conn that a new token replaces.
@@ -38,43 +43,57 @@ type login struct {
 	// authenticated adds the token and the user's wrappers, and ends in base.
 	authenticated http.RoundTripper
 	base          *baseTransport
-	tunnels       *portforward.Dialer
+	tunnels       *tunnel.Dialer
 	config        *rest.Config
 }
 
 type baseTransport struct{ *sockets }
 
-// Dial opens a connection and examines the server on it. ctx bounds only that.
-// It calls answered when the first socket is ready for requests.
-//
-// plugin, which may be nil, gives the credentials. Dial then changes config.
-func Dial(
-	ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, origin string, timings state.Timings, answered func(),
-) (*Conn, state.Server, error) {
-	c := &Conn{}
+// New returns a connection that has no socket before [Conn.Prove]. plugin, which
+// may be nil, gives the credentials. New then waits for it, and changes config.
+func New(ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, origin string, timings state.Timings) (*Conn, error) {
+	c := &Conn{secured: make(chan struct{})}
 	if plugin != nil {
 		// A new client certificate needs new sockets, so it ends c as their loss would.
 		session, err := plugin.Open(ctx, config, func() { c.end() })
 		if err != nil {
-			return nil, state.Server{}, fmt.Errorf("%s: %w", origin, err)
+			return nil, fmt.Errorf("%s: %w", origin, err)
 		}
-		c.session, ctx = session, session.WithFirstAnswer(ctx)
+		c.session = session
 	}
-	path, err := c.configure(config, timings)
-	if err != nil {
+	if err := c.configure(config, timings); err != nil {
 		c.closeSession()
-		return nil, state.Server{}, Unusable(origin, err)
+		return nil, Unusable(origin, err)
 	}
-	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { answered() }})
-	evidence := c.Examine(ctx, state.Stored, timings.OverdueAfter())
+	return c, nil
+}
+
+// WithFirstAnswer returns a context whose requests do not run the exec plugin again.
+func (c *Conn) WithFirstAnswer(ctx context.Context) context.Context {
+	if c.session == nil {
+		return ctx
+	}
+	return c.session.WithFirstAnswer(ctx)
+}
+
+// Prove opens the first socket and examines the server on it. ctx bounds only that.
+// It calls answered when the socket is ready for requests, and closes c if it fails.
+func (c *Conn) Prove(ctx context.Context, slow time.Duration, answered func()) (state.Server, error) {
+	secured := sync.OnceFunc(func() { close(c.secured) })
+	ctx = httptrace.WithClientTrace(c.WithFirstAnswer(ctx), &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) {
+		secured()
+		answered()
+	}})
+	evidence := c.Examine(ctx, state.Stored, slow)
+	secured() // A wrapper may have answered with no socket.
 	if evidence.Err != nil {
 		evidence.Err = fmt.Errorf("%s: %w", c.server.Host, c.explainHangUp(evidence.Err))
 	}
 	if err := evidence.Failure(); err != nil {
 		c.Close()
-		return nil, state.Server{}, err
+		return state.Server{}, err
 	}
-	return c, state.Server{Path: path, Identity: evidence.Identity(), Question: evidence.Next(), Unready: evidence.Unready()}, nil
+	return state.Server{Path: c.path, Identity: evidence.Identity(), Question: evidence.Next(), Unready: evidence.Unready()}, nil
 }
 
 // Unusable returns the error for a kubeconfig that cannot be dialled with.
@@ -92,18 +111,22 @@ func (c *Conn) explainHangUp(err error) error {
 		"for example after etcd has lost its quorum: %w", err)
 }
 
-func (c *Conn) configure(config *rest.Config, timings state.Timings) (path string, err error) {
+func (c *Conn) configure(config *rest.Config, timings state.Timings) error {
 	server, _, err := rest.DefaultServerUrlFor(config)
 	if err != nil {
-		return "", err
+		return err
 	}
 	settings, err := kubehttp.NewSettings(config, new(net.Dialer))
 	if err != nil {
-		return "", err
+		return err
 	}
-	path = server.String()
+	upgrader, err := upgrade.NewFrom(server, settings)
+	if err != nil {
+		return err
+	}
+	c.path = server.String()
 	if via, err := settings.Proxy(&http.Request{URL: server}); err == nil && via != nil {
-		path += " " + via.String()
+		c.path += " " + via.String()
 	}
 
 	c.sockets = newSockets(server, settings.Dial, timings.DialTimeout, &http.Transport{
@@ -115,13 +138,10 @@ func (c *Conn) configure(config *rest.Config, timings state.Timings) (path strin
 		// Probes keep one socket busy. Pings look after any others.
 		HTTP2: &http.HTTP2Config{SendPingTimeout: 2 * timings.ProbeInterval, PingTimeout: timings.ProbeTimeout},
 	})
-	l := &login{base: &baseTransport{c.sockets}, config: config}
-	if l.tunnels, err = portforward.New(config); err != nil {
-		return "", err
-	}
+	l := &login{base: &baseTransport{c.sockets}, tunnels: &tunnel.Dialer{Dialer: upgrader}, config: config}
 	l.authenticated, err = settings.Wrap(l.base)
 	c.login.Store(l)
-	return path, err
+	return err
 }
 
 // Close closes all sockets, and ends the waits for an exec plugin. It waits
@@ -160,12 +180,17 @@ func (c *Conn) Send(req *http.Request) (*http.Response, error) {
 }
 
 // Tunnel opens a port-forward. It has a socket of its own, and outlives c.
-func (c *Conn) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
+func (c *Conn) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (*tunnel.Conn, error) {
 	ctx, err := c.withPluginsAnswer(ctx)
 	if err != nil {
 		return nil, err
 	}
 	return c.login.Load().tunnels.Dial(ctx, pod, port)
+}
+
+// Socket opens one for a tunnel whose pod is not known yet.
+func (c *Conn) Socket(ctx context.Context) (*upgrade.Socket, error) {
+	return c.login.Load().tunnels.Connect(ctx)
 }
 
 // PrepareExec is Tunnel for a command, and does not start it.

@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
 	"github.com/goetcdpool/go-etcdpool/internal/printable"
@@ -40,7 +41,7 @@ var failedCheck = regexp.MustCompile(`(?m)^\[-\](\S+) failed`)
 // ask returns the zero Reply with an error.
 func (c *Conn) ask(ctx context.Context, q state.Question) (state.Reply, error) {
 	var used *socket
-	resp, body, err := c.get(onAnySocket(ctx, &used), paths[q]) //nolint:bodyclose // get does.
+	resp, body, err := c.get(onAnySocket(ctx, &used), paths[q], runtime.ContentTypeJSON) //nolint:bodyclose // get does.
 	if err != nil {
 		return state.Reply{}, err
 	}
@@ -88,7 +89,7 @@ func (c *Conn) ask(ctx context.Context, q state.Question) (state.Reply, error) {
 // LatestVersion returns the resourceVersion of the cluster's main store, or
 // nothing if the server declines to tell.
 func (c *Conn) LatestVersion(ctx context.Context) (string, error) {
-	resp, body, err := c.get(ctx, "/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system") //nolint:bodyclose // get does.
+	resp, body, err := c.get(ctx, "/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system", runtime.ContentTypeJSON) //nolint:bodyclose // get does.
 	if err != nil {
 		return "", err
 	}
@@ -106,12 +107,12 @@ func (c *Conn) Ping(ctx context.Context) bool {
 }
 
 // get returns a response whose body has been read and closed.
-func (c *Conn) get(ctx context.Context, path string) (*http.Response, []byte, error) {
+func (c *Conn) get(ctx context.Context, path, accept string) (*http.Response, []byte, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, path, nil)
 	if err != nil {
 		return nil, nil, err
 	}
-	req.Header.Set("Accept", "application/json")
+	req.Header.Set("Accept", accept)
 	resp, err := c.Send(req)
 	if err != nil {
 		return nil, nil, err

@@ -16,6 +16,8 @@ type Connection struct {
 	API  *apiconn.Conn
 	Etcd *etcdconn.Conn
 	wire wire
+	// headStart is nil unless an API server's dial has one that is not over.
+	headStart atomic.Pointer[headStart]
 
 	// life is its dial's. Its end closes the connection.
 	life    span

@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"net/http"
+	"sync/atomic"
 
 	"k8s.io/client-go/rest"
 
@@ -10,14 +11,34 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
-func (c *Cluster) dialAPI(ctx context.Context, credentials state.APICredentials, answered func()) (opened, error) {
+// apiSearch calls progress whenever a server has answered.
+func (c *Cluster) apiSearch(life context.Context, job state.Dial, progress func()) searcher[opened] {
+	var answered atomic.Bool
+	return searcher[opened]{slots: c.Slots, discard: opened.close, answered: answered.Load, try: func(ctx context.Context, attempt int) (opened, error) {
+		api, err := c.newAPIConn(ctx, job.Credentials.(state.APICredentials))
+		if err != nil {
+			return opened{}, err
+		}
+		conn := &Connection{API: api, wire: api}
+		if job.HeadStart && attempt == 0 {
+			conn.headStart.Store(&headStart{})
+			c.running.Go(func() { c.runHeadStart(life, job.ID, conn) })
+		}
+		server, err := api.Prove(ctx, c.OverdueAfter(), func() {
+			answered.Store(true)
+			progress()
+		})
+		return opened{conn: conn, result: state.Dialled{Server: server}}, err
+	}}
+}
+
+func (c *Cluster) newAPIConn(ctx context.Context, credentials state.APICredentials) (*apiconn.Conn, error) {
 	config := c.restConfig(credentials)
 	plugin, err := c.plugins.Take(credentials, config, c.DialTimeout, &c.running)
 	if err != nil {
-		return opened{}, apiconn.Unusable(credentials.Origin(), err)
+		return nil, apiconn.Unusable(credentials.Origin(), err)
 	}
-	conn, server, err := apiconn.Dial(ctx, config, plugin, credentials.Origin(), c.Timings, answered)
-	return opened{conn: &Connection{API: conn, wire: conn}, result: state.Dialled{Server: server}}, err
+	return apiconn.New(ctx, config, plugin, credentials.Origin(), c.Timings)
 }
 
 // RESTConfig returns a copy of the API credentials that work now.

@@ -4,44 +4,46 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/podexec"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/internal/tunnel"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // Tunnel opens a port-forward with the credentials that work now. ctx must have
 // a deadline. The tunnel has a socket of its own, and outlives the API connection.
-func (c *Cluster) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
-	return c.tunnel(ctx, pod, port, func() {})
+func (c *Cluster) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (*tunnel.Conn, error) {
+	return c.tunnel(ctx, podPort{pod, port}, c.API, func() {})
 }
 
 // tunnel calls progress when it has an API server that answers, and again when it is open.
-func (c *Cluster) tunnel(ctx context.Context, pod types.NamespacedName, port int, progress func()) (net.Conn, error) {
-	return open(ctx, c, "a port-forward to "+pod.String(), progress, func(ctx context.Context, api *apiconn.Conn) (net.Conn, error) {
-		return api.Tunnel(ctx, pod, port)
+func (c *Cluster) tunnel(ctx context.Context, to podPort, api linkSource, progress func()) (*tunnel.Conn, error) {
+	return open(ctx, c, "a port-forward to "+to.pod.String(), api, progress, func(ctx context.Context, conn *Connection) (*tunnel.Conn, error) {
+		return conn.tunnel(ctx, to)
 	})
 }
 
 // PrepareExec is Tunnel for a command, which has not started when it returns.
 func (c *Cluster) PrepareExec(ctx context.Context, command podexec.Command) (*podexec.Session, error) {
-	return open(ctx, c, "an exec in "+command.Pod.String(), func() {}, func(ctx context.Context, api *apiconn.Conn) (*podexec.Session, error) {
-		return api.PrepareExec(ctx, command)
+	return open(ctx, c, "an exec in "+command.Pod.String(), c.API, func() {}, func(ctx context.Context, conn *Connection) (*podexec.Session, error) {
+		return conn.API.PrepareExec(ctx, command)
 	})
 }
 
-// A dialer opens a stream to a pod. It may be called several times, also at once.
-type dialer[T io.Closer] func(context.Context, *apiconn.Conn) (T, error)
+// A linkSource gives the API server's link, as [Cluster.API] does.
+type linkSource func(context.Context) (*Link, error)
 
-func open[T io.Closer](ctx context.Context, c *Cluster, what string, progress func(), dial dialer[T]) (none T, _ error) {
+// A dialer opens a stream to a pod. It may be called several times, also at once.
+type dialer[T io.Closer] func(context.Context, *Connection) (T, error)
+
+func open[T io.Closer](ctx context.Context, c *Cluster, what string, api linkSource, progress func(), dial dialer[T]) (none T, _ error) {
 	for n := 1; ; n++ {
-		l, err := c.API(ctx)
+		l, err := api(ctx)
 		if err != nil {
 			return none, err
 		}
@@ -80,7 +82,7 @@ func (dial dialer[T]) search(ctx context.Context, l *Link) (T, error) {
 	defer slow.Stop()
 	return searcher[T]{
 		slots:   l.cluster.Slots,
-		try:     func(ctx context.Context, _ int) (T, error) { return dial(ctx, l.Conn.API) },
+		try:     func(ctx context.Context, _ int) (T, error) { return dial(ctx, l.Conn) },
 		discard: func(opened T) { _ = opened.Close() },
 	}.run(ctx, l.cluster.TunnelSearch())
 }

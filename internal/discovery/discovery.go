@@ -42,6 +42,11 @@ func Watch(ctx context.Context, api *apiclient.Client, job state.WatchPods) {
 		Sink: sink, ListTimeout: api.APITimeout, FirstFromMemory: true,
 		Source: &toolscache.ListWatch{
 			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+				if l := api.Snapshot().APILink(); l != nil {
+					if list := l.Conn.PodsAhead(ctx, job.Route); list != nil {
+						return list, nil
+					}
+				}
 				options.LabelSelector = job.Route.Selector
 				return client.List(ctx, options)
 			},

@@ -53,6 +53,8 @@ type Dial struct {
 	Credentials Credentials
 	Search      Search
 	Urgent      bool
+	// HeadStart says to begin [View.HeadStart] beside the first attempt.
+	HeadStart bool
 }
 
 // Probe makes one small call on a connection. Its result is [Probed].

@@ -68,6 +68,8 @@ type Machine struct {
 	etcd      etcdCluster
 	idleness  idleness
 	rotations rotations
+	// probeAt is the time of the next routine probes, or of the last.
+	probeAt time.Time
 	// debtPaidAt is when the cluster will have regained all its urgent work.
 	debtPaidAt time.Time
 }

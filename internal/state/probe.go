@@ -89,7 +89,7 @@ func (m *Machine) onProbed(l *link, e Probed) {
 	m.finish(e.ID)
 	s := l.phase.(*serving) // Its probe is cancelled when a link leaves this phase.
 	p := &s.probes
-	p.running, p.dueAt = nil, m.now.Add(m.timings.Jitter(m.timings.ProbeInterval))
+	p.running, p.dueAt = nil, m.nextProbeTime()
 	l.lastProbe = m.now
 
 	switch judgeProbe(e, m.api.known, m.defragmenting()) {
@@ -150,7 +150,7 @@ func (m *Machine) advanceProbe(l *link, s *serving) {
 			p.standing = Overdue
 		}
 	case !p.requests.pending && !m.due(p.dueAt):
-	case !p.requests.pending && l.member != nil && m.now.Sub(l.lastSuccess) < m.timings.ProbeInterval/2:
+	case !p.requests.pending && l.member != nil && l.lastSuccess.After(l.lastProbe) && m.now.Sub(l.lastSuccess) < m.timings.ProbeInterval/2:
 		// A member's answer to a caller is as good as a routine probe. An API
 		// server's may have come from its memory.
 		p.dueAt = l.lastSuccess.Add(m.timings.Jitter(m.timings.ProbeInterval))
@@ -159,6 +159,15 @@ func (m *Machine) advanceProbe(l *link, s *serving) {
 		p.running = &probe{id: m.begin(probingServer, l), began: m.now}
 		m.do(Probe{ID: p.running.id, Connection: s.id, First: s.proof.Server.Question})
 	}
+}
+
+// nextProbeTime is the same for all of a cluster's links. Most of an idle probe's
+// cost is waking up, which they then share.
+func (m *Machine) nextProbeTime() time.Time {
+	if !m.probeAt.After(m.now) {
+		m.probeAt = m.now.Add(m.timings.Jitter(m.timings.ProbeInterval))
+	}
+	return m.probeAt
 }
 
 func (p *probes) deadline(t Timings) time.Time {

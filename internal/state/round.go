@@ -81,7 +81,10 @@ func (r *round) find(id ID) *dial {
 
 func (m *Machine) startDial(l *link, credentials Credentials, urgent bool) dial {
 	id := m.begin(diallingServer, l)
-	m.do(Dial{ID: id, Link: l.id, Credentials: credentials, Search: m.search(l, credentials), Urgent: m.urgently(urgent)})
+	m.do(Dial{
+		ID: id, Link: l.id, Credentials: credentials, Search: m.search(l, credentials),
+		Urgent: m.urgently(urgent), HeadStart: deservesHeadStart(l),
+	})
 	return running{id: id, credentials: credentials, began: m.now}
 }
 

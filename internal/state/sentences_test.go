@@ -124,6 +124,7 @@ var sentences = []sentence{
 			s.note("%v", nodes)
 		}
 	}),
+	says(`the head start\?`, func(s *story, _ []string) { s.noteHeadStart() }),
 	says(`the cluster's status\?`, func(s *story, _ []string) { s.note("%s; rotations: %d", s.view.Overall().State, s.view.Rotations) }),
 	says(`does etcd have a leader\?`, func(s *story, _ []string) { s.note("%v", s.view.HasLeader()) }),
 

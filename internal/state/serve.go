@@ -78,7 +78,7 @@ func (m *Machine) serve(l *link, next *connection, from *round) {
 	if l.inUse == l.newest {
 		l.rejected = nil
 	}
-	s.probes.dueAt = m.now.Add(m.timings.Jitter(m.timings.ProbeInterval))
+	s.probes.dueAt = m.nextProbeTime()
 	switch {
 	case stillDialling != nil:
 		s.trials.stage = trying{round: &round{newest: stillDialling}}

@@ -121,6 +121,22 @@ func (s *story) noteCall(l *state.LinkView, refusal *state.Error) {
 	}
 }
 
+// noteHeadStart notes which dial has one, and what the members are waiting for.
+func (s *story) noteHeadStart() {
+	i := slices.IndexFunc(s.dials, func(dial state.Dial) bool { return dial.HeadStart && s.jobs[dial.ID] != nil })
+	h := s.view.HeadStart
+	if h.IsEmpty() || i < 0 {
+		s.note("none")
+		return
+	}
+	if h.Pods != nil {
+		s.note("beside c%d: list the pods, and open %d sockets", i+1, h.Sockets)
+	}
+	for _, to := range h.Tunnels {
+		s.note("beside c%d: open a tunnel to the pod on %s", i+1, to.Node)
+	}
+}
+
 func (s *story) connectionName(id state.ID) string {
 	return fmt.Sprintf("c%d", 1+slices.IndexFunc(s.dials, func(dial state.Dial) bool { return dial.ID == id }))
 }

@@ -28,6 +28,7 @@ type View struct {
 	RefreshErr *Error
 	// Rotations counts the times that other credentials have come into use.
 	Rotations int
+	HeadStart HeadStart
 
 	kubeconfig    *kubeconfig.API // in use, or nil
 	etcdTLS       *kubeconfig.Etcd
@@ -87,7 +88,7 @@ func (m *Machine) View() View {
 		API: m.viewOf(m.api.link), Members: make([]LinkView, len(m.etcd.members)),
 		WantsAPI: m.api.wanted, WantsEtcd: m.etcd.wanted, UsesAPI: m.usesAPI(), APIHistory: m.api.history,
 		RefreshErr: cmp.Or(m.api.secret.unusable(), m.api.link.rejected, m.etcd.secret.unusable()),
-		kubeconfig: inUse.Kubeconfig, etcdTLS: m.etcd.inUse(), Rotations: m.rotations.count,
+		kubeconfig: inUse.Kubeconfig, etcdTLS: m.etcd.inUse(), Rotations: m.rotations.count, HeadStart: m.headStart(),
 
 		etcdScope: m.scope(remoteerr.Etcd), etcdClusterID: m.etcd.clusterID,
 		etcdRead: m.etcd.secret.newest != nil || m.etcd.withdrawal() != nil, etcdWithdrawn: m.etcd.withdrawal(),

@@ -16,9 +16,11 @@ type link struct {
 	client net.Conn
 	target string
 	setup  time.Duration
-	ctx    context.Context // ends when the link is cut
-	cancel context.CancelFunc
-	hungUp atomic.Bool
+	// established is when TCP's handshake would be over. Nothing is sent earlier.
+	established time.Time
+	ctx         context.Context // ends when the link is cut
+	cancel      context.CancelFunc
+	hungUp      atomic.Bool
 
 	frozen bool // guarded by relay.mu
 }
@@ -108,7 +110,7 @@ func (l *link) write(to net.Conn, from <-chan chunk, reply bool) {
 // deliver reports whether the link is still whole.
 func (l *link) deliver(to net.Conn, c chunk, reply bool) bool {
 	f, ok := l.thawed()
-	if !ok || !sleep(l.ctx, time.Until(c.read.Add(f.delay))) {
+	if !ok || !sleep(l.ctx, max(time.Until(c.read), time.Until(l.established))+f.delay) {
 		return false
 	}
 	for data := c.data; len(data) > 0; {

@@ -77,7 +77,8 @@ func (r *Relay) Open() int {
 }
 
 // Delay adds latency to each direction of all connections, so a round trip takes
-// twice oneWay. Data in flight overlaps, as on a real link.
+// twice oneWay. Data in flight overlaps, and a new connection spends its first
+// round trip on TCP's handshake, as on a real link.
 func (r *Relay) Delay(oneWay time.Duration) { r.set(func() { r.faults.delay = oneWay }) }
 
 // DelaySetup makes each new connection wait for d before it reaches the target.
@@ -196,6 +197,7 @@ func (r *Relay) accept(listener net.Listener) {
 		l.ctx, l.cancel = context.WithCancel(context.Background())
 		r.set(func() {
 			l.frozen, l.target, l.setup = r.faults.freezeNew, r.target(), r.faults.setup
+			l.established = time.Now().Add(2 * r.faults.delay)
 			r.links[l] = struct{}{}
 			r.accepted++
 		})

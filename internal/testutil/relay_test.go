@@ -121,25 +121,27 @@ func TestRelaySeesAFrozenClientLeave(t *testing.T) {
 
 func TestRelaySlowsTraffic(t *testing.T) {
 	for _, tc := range []struct {
-		name string
-		flip func(*testutil.Relay)
-		size int
+		name  string
+		flip  func(*testutil.Relay)
+		size  int
+		takes time.Duration
 	}{
 		// A pause for each of the 128 or more chunks would take over half a minute.
-		{"Delay pipelines", func(r *testutil.Relay) { r.Delay(250 * time.Millisecond) }, 4 << 20},
-		{"Throttle", func(r *testutil.Relay) { r.Throttle(100_000) }, 50_000},
+		{"Delay pipelines", func(r *testutil.Relay) { r.Delay(250 * time.Millisecond) }, 4 << 20, time.Second}, // TCP's round trip, and the echo's
+		{"Throttle", func(r *testutil.Relay) { r.Throttle(100_000) }, 50_000, 500 * time.Millisecond},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			r := echoRelay(t)
 			tc.flip(r)
-			conn, start := dial(t, r), time.Now()
+			start := time.Now()
+			conn := dial(t, r)
 			_ = conn.SetDeadline(start.Add(20 * time.Second))
 			_, err := conn.Write(make([]byte, tc.size))
 			testutil.NoError(t, err)
 			_, err = io.ReadFull(conn, make([]byte, tc.size))
 			testutil.NoError(t, err)
-			if took := time.Since(start); took < 500*time.Millisecond {
-				t.Errorf("the echo took %v, want at least 500ms", took)
+			if took := time.Since(start); took < tc.takes {
+				t.Errorf("the echo took %v, want at least %v", took, tc.takes)
 			}
 		})
 	}

@@ -16,7 +16,7 @@ import (
 	"golang.org/x/net/proxy"
 )
 
-// connector is the innermost RoundTripper. It opens a socket for each request
+// connector is the innermost RoundTripper. It finds each request a socket
 // and leaves it with the request's attempt. client-go's own upgraders cannot
 // serve: they ignore the config's Dial and cannot be cancelled.
 type connector struct {
@@ -32,47 +32,75 @@ func (c *connector) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, errors.New("WrapTransport replaced the request's context: derive the new context from the old one")
 	}
 	a.enter("choosing a proxy")
-	proxyURL, err := c.proxy(req)
+	way, err := c.routeOf(req)
 	if err != nil {
 		return nil, err
 	}
-	firstHop := hostPort(cmp.Or(proxyURL, req.URL))
-	a.enter("connecting to " + firstHop)
-	socket, err := c.dial(ctx, "tcp", firstHop)
-	if err != nil {
-		return nil, err
+	socket := takeSocket(ctx, way)
+	if socket == nil {
+		socket, err = c.connect(ctx, way, a.enter, a.own)
+	} else {
+		err = a.own(socket.raw)
 	}
-	if err := a.own(socket); err != nil {
+	if err != nil {
 		return nil, err
 	}
 
 	// A wrapper may have given the request a shorter life than the dial.
 	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
-	resp, err := c.negotiate(a, socket, proxyURL, req)
+	resp, err := a.exchange(socket.conn, req)
 	if !stop() {
 		return nil, ctx.Err()
 	}
 	return resp, err
 }
 
-// negotiate takes a new socket through the proxy, TLS and the upgrade.
-func (c *connector) negotiate(a *attempt, conn net.Conn, proxyURL *url.URL, req *http.Request) (*http.Response, error) {
-	var err error
-	if proxyURL != nil {
-		a.enter("asking the proxy " + hostPort(proxyURL) + " for " + hostPort(req.URL))
-		conn, err = c.throughProxy(conn, proxyURL, hostPort(req.URL))
-		if err != nil {
-			return nil, err
-		}
-	}
-	if req.URL.Scheme == "https" {
-		a.enter("TLS handshake with " + hostPort(req.URL))
-		conn, err = c.secure(conn, req.URL)
-		if err != nil {
-			return nil, err
-		}
-	}
+// route is the way to a server. proxy may be nil.
+type route struct{ server, proxy *url.URL }
 
+func (c *connector) routeOf(req *http.Request) (route, error) {
+	proxy, err := c.proxy(req)
+	return route{server: &url.URL{Scheme: req.URL.Scheme, Host: req.URL.Host}, proxy: proxy}, err
+}
+
+func (r route) equal(other route) bool {
+	return *r.server == *other.server && fmt.Sprint(r.proxy) == fmt.Sprint(other.proxy)
+}
+
+// connect takes a new socket through the proxy and TLS. It calls enter before each
+// stage, and opened as soon as there is a socket.
+func (c *connector) connect(ctx context.Context, way route, enter func(stage string), opened func(net.Conn) error) (*Socket, error) {
+	firstHop := hostPort(cmp.Or(way.proxy, way.server))
+	enter("connecting to " + firstHop)
+	raw, err := c.dial(ctx, "tcp", firstHop)
+	if err != nil {
+		return nil, err
+	}
+	if err := opened(raw); err != nil {
+		return nil, err
+	}
+	stop := context.AfterFunc(ctx, func() { _ = raw.Close() })
+	conn := raw
+	if way.proxy != nil {
+		enter("asking the proxy " + hostPort(way.proxy) + " for " + hostPort(way.server))
+		conn, err = c.throughProxy(conn, way.proxy, hostPort(way.server))
+	}
+	if err == nil && way.server.Scheme == "https" {
+		enter("TLS handshake with " + hostPort(way.server))
+		conn, err = c.secure(conn, way.server)
+	}
+	if !stop() {
+		return nil, ctx.Err()
+	}
+	if err != nil {
+		_ = raw.Close()
+		return nil, err
+	}
+	return &Socket{raw: raw, conn: conn, way: way}, nil
+}
+
+// exchange asks for the upgrade.
+func (a *attempt) exchange(conn net.Conn, req *http.Request) (*http.Response, error) {
 	a.enter(a.protocol + " upgrade")
 	exchange := &upgradeConn{Conn: conn, allowance: maxResponse}
 	resp, s, err := a.upgrade(exchange, req)

@@ -23,8 +23,9 @@ import (
 // Dialer is the way to one API server. It is safe for concurrent use, and holds
 // nothing that needs closing.
 type Dialer struct {
-	server *url.URL
-	// transport is the config's wrappers around a connector.
+	server    *url.URL
+	connector *connector
+	// transport is the config's wrappers around the connector.
 	transport  http.RoundTripper
 	execPlugin bool
 }
@@ -45,14 +46,6 @@ func New(config *rest.Config) (*Dialer, error) {
 		// Neither Host nor the parser's error is shown: they may hold a password.
 		return nil, errors.New("the rest.Config's Host must be host:port, or an http or https URL with no user name")
 	}
-	roundTripper, err := newTransport(config)
-	if err != nil {
-		return nil, fmt.Errorf("unusable rest.Config: %w", err)
-	}
-	return &Dialer{server: server, transport: roundTripper, execPlugin: config.ExecProvider != nil}, nil
-}
-
-func newTransport(config *rest.Config) (http.RoundTripper, error) {
 	if config.UserAgent == "" {
 		named := *config
 		named.UserAgent = rest.DefaultKubernetesUserAgent()
@@ -60,15 +53,26 @@ func newTransport(config *rest.Config) (http.RoundTripper, error) {
 	}
 	settings, err := kubehttp.NewSettings(config, &net.Dialer{KeepAlive: 30 * time.Second})
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("unusable rest.Config: %w", err)
 	}
-	c := &connector{dial: settings.Dial, proxy: settings.Proxy, tls: settings.TLS}
+	d, err := NewFrom(server, settings)
+	if err != nil {
+		return nil, fmt.Errorf("unusable rest.Config: %w", err)
+	}
+	d.execPlugin = config.ExecProvider != nil
+	return d, nil
+}
+
+// NewFrom is New for a config that has been read already. It does not change settings.
+func NewFrom(server *url.URL, settings *kubehttp.Settings) (*Dialer, error) {
+	c := &connector{dial: settings.Dial, proxy: settings.Proxy, tls: settings.TLS.Clone()}
 	if c.tls == nil {
 		c.tls = &tls.Config{MinVersion: tls.VersionTLS12}
 	}
 	c.tls.NextProtos = []string{"http/1.1"} // HTTP/2 has no Upgrade.
 	c.tls.DynamicRecordSizingDisabled = true
-	return settings.Wrap(c)
+	transport, err := settings.Wrap(c)
+	return &Dialer{server: server, connector: c, transport: transport}, err
 }
 
 // Target is a pod's subresource.

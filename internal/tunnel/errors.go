@@ -1,4 +1,4 @@
-package portforward
+package tunnel
 
 import (
 	"errors"
@@ -7,8 +7,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
 )
 
-// ErrRefused matches, in [errors.Is], an error from a tunnel that works and
-// whose far end reports that nothing listens on the pod's port.
+// ErrRefused matches a far end's report that nothing listens on the pod's port.
 var ErrRefused = errors.New("nothing listens on the pod's port")
 
 // farEndError is what the container runtime sent on the error channel.

@@ -1,6 +1,7 @@
-package portforward
+package tunnel
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"net"
@@ -43,7 +44,7 @@ type spdyStream struct {
 	port   int
 	framer *upgrade.Framer
 
-	// These belong to Open, and after it to receive.
+	// These belong to Open, and after it to next.
 	accepted              bool
 	dataEnded, errorEnded bool
 	cut                   bool // The data ended without the pod having finished.
@@ -70,7 +71,7 @@ func (s *spdyStream) Open() error {
 		if s.dataEnded {
 			return farEndError("the far end turned down the data stream")
 		}
-		if err := s.next(io.Discard); err != nil {
+		if _, err := s.readFrame(); err != nil {
 			return err
 		}
 	}
@@ -85,36 +86,40 @@ func (s *spdyStream) send(p []byte) error {
 	return s.framer.Write(&spdy.DataFrame{StreamId: dataStreamID, Data: p})
 }
 
-func (s *spdyStream) receive(w io.Writer) error {
+func (s *spdyStream) next() (io.Reader, error) {
 	for !s.dataEnded && s.reported == nil {
-		if err := s.next(w); err != nil {
-			return err
+		data, err := s.readFrame()
+		if err != nil {
+			return nil, err
+		}
+		if len(data) > 0 {
+			return bytes.NewReader(data), nil
 		}
 	}
 	// Runtimes close the data stream first, and then say why.
 	_ = s.conn.SetReadDeadline(time.Now().Add(causeWait))
 	for !s.errorEnded && s.reported == nil {
-		if s.next(io.Discard) != nil {
+		if _, err := s.readFrame(); err != nil {
 			break
 		}
 	}
 	switch {
 	case s.reported != nil:
-		return s.reported
+		return nil, s.reported
 	case s.cut:
-		return errCut
+		return nil, errCut
 	default:
-		return io.EOF
+		return nil, io.EOF
 	}
 }
 
-// next handles one frame.
-func (s *spdyStream) next(w io.Writer) error {
+// readFrame handles one frame, and returns the pod's bytes if it has any.
+func (s *spdyStream) readFrame() (data []byte, _ error) {
 	frame, err := s.framer.Read()
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-		return errCut
+		return nil, errCut
 	} else if err != nil {
-		return err
+		return nil, err
 	}
 	switch frame := frame.(type) {
 	case *spdy.SynReplyFrame:
@@ -127,7 +132,7 @@ func (s *spdyStream) next(w io.Writer) error {
 			s.end(frame.StreamId)
 		}
 		if frame.StreamId == dataStreamID {
-			_, err = w.Write(frame.Data)
+			data = frame.Data
 		} else if frame.StreamId == errorStreamID && len(frame.Data) > 0 {
 			s.reported = newFarEndError(frame.Data)
 		}
@@ -140,7 +145,7 @@ func (s *spdyStream) next(w io.Writer) error {
 		s.cut = s.cut || !s.dataEnded
 		s.dataEnded, s.errorEnded = true, true
 	}
-	return err
+	return data, nil
 }
 
 func (s *spdyStream) end(id spdy.StreamId) {

@@ -1,4 +1,4 @@
-package portforward
+package tunnel
 
 import (
 	"errors"
@@ -7,29 +7,19 @@ import (
 	"os"
 	"sync"
 	"time"
-
-	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
-)
-
-const (
-	chunkSize = upgrade.ChunkSize
-	// causeWait is how long the far end gets to say why the tunnel is ending.
-	causeWait = time.Second
 )
 
 // chunks lends buffers for as long as bytes are in flight, so that an idle
 // tunnel holds none.
 var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 
-// conn is a stream as a net.Conn.
+// timed is a tunnel that keeps all the promises of a net.Conn.
 //
 // A timeout in the middle of a frame would ruin the stream, so deadlines never
 // reach the socket. Instead one goroutine receives for the life of the tunnel,
 // another lives for each send, and a deadline only ends the wait for them.
-type conn struct {
-	stream        stream
-	local, remote net.Addr
-	closeSocket   func() error
+type timed struct {
+	tunnel *Conn
 
 	readDeadline, writeDeadline deadline
 
@@ -43,56 +33,54 @@ type conn struct {
 	// sent holds the result of the last send, and is empty during one.
 	sent chan error
 
-	ended chan struct{} // Closed when the receiver has stopped.
-	cause error         // Why it stopped. Set before ended is closed.
+	ended chan struct{} // Closed when the receiver has stopped, and tunnel.cause says why.
 
 	closeOnce sync.Once
 	closed    chan struct{}
 }
 
-func newConn(socket net.Conn, s stream, to podAddr) *conn {
-	c := &conn{
-		stream:      s,
-		local:       socket.LocalAddr(),
-		remote:      to,
-		closeSocket: sync.OnceValue(socket.Close),
-		offered:     make(chan []byte),
-		taken:       make(chan int),
-		sent:        make(chan error, 1),
-		ended:       make(chan struct{}),
-		closed:      make(chan struct{}),
+// Timed takes the tunnel over, and returns it as a connection that outlives its
+// deadlines, answers pings by itself and may be used by any goroutine.
+func (c *Conn) Timed() net.Conn {
+	t := &timed{
+		tunnel:  c,
+		offered: make(chan []byte),
+		taken:   make(chan int),
+		sent:    make(chan error, 1),
+		ended:   make(chan struct{}),
+		closed:  make(chan struct{}),
 	}
-	c.sent <- nil
-	go func() {
-		c.cause = s.receive((*inbox)(c))
-		if c.cause != io.EOF { //nolint:errorlint // Only the bare value is an orderly end.
-			c.cause = to.target().Failure(c.cause)
-		}
-		_ = c.closeSocket()
-		s.Wait()
-		close(c.ended)
-	}()
-	return c
+	t.sent <- nil
+	go t.receive()
+	return t
 }
 
-// inbox is the receiver's side of a conn.
-type inbox conn
+func (c *timed) receive() {
+	defer close(c.ended)
+	for c.tunnel.await() == nil {
+		chunk := chunks.Get().(*[chunkSize]byte)
+		taken := c.offer(chunk[:c.tunnel.readPiece(chunk[:])])
+		chunks.Put(chunk)
+		if !taken {
+			c.tunnel.end(net.ErrClosed)
+		}
+	}
+}
 
-// Write blocks until Read has taken all of p.
-func (in *inbox) Write(p []byte) (int, error) {
-	n := 0
-	for n < len(p) {
+// offer blocks until Read has taken all of p, and reports false if it never will.
+func (c *timed) offer(p []byte) bool {
+	for len(p) > 0 {
 		select {
-		case in.offered <- p[n:]:
-			n += <-in.taken
-		case <-in.closed:
-			return n, net.ErrClosed
+		case c.offered <- p:
+			p = p[<-c.taken:]
+		case <-c.closed:
+			return false
 		}
 	}
-	return n, nil
+	return true
 }
 
-func (c *conn) Read(p []byte) (int, error) {
+func (c *timed) Read(p []byte) (int, error) {
 	timeout := c.readDeadline.passed()
 	if err := c.interrupted("read", timeout); err != nil || len(p) == 0 {
 		return 0, err
@@ -109,12 +97,12 @@ func (c *conn) Read(p []byte) (int, error) {
 	if err := c.interrupted("read", timeout); err != nil {
 		return 0, err
 	}
-	return 0, c.cause
+	return 0, c.tunnel.cause
 }
 
 // Write returns once the socket has taken p. After a timeout the count includes
 // the chunk in flight, which is still delivered.
-func (c *conn) Write(p []byte) (int, error) {
+func (c *timed) Write(p []byte) (int, error) {
 	c.writeMu.Lock()
 	defer c.writeMu.Unlock()
 	timeout := c.writeDeadline.passed()
@@ -137,7 +125,7 @@ func (c *conn) Write(p []byte) (int, error) {
 		size := copy(chunk[:], p[n:])
 		n += size
 		go func() {
-			err := c.stream.send(chunk[:size])
+			err := c.tunnel.stream.send(chunk[:size])
 			chunks.Put(chunk)
 			c.sent <- err
 		}()
@@ -146,7 +134,7 @@ func (c *conn) Write(p []byte) (int, error) {
 
 // explain replaces the error of a send with the reason why the tunnel ended,
 // which may still be on its way through the receiver.
-func (c *conn) explain(sendErr error, timeout <-chan struct{}) error {
+func (c *timed) explain(sendErr error, timeout <-chan struct{}) error {
 	if sendErr == nil {
 		return nil
 	}
@@ -161,17 +149,17 @@ func (c *conn) explain(sendErr error, timeout <-chan struct{}) error {
 		return c.opError("write", net.ErrClosed)
 	case !isClosed(c.ended):
 		return c.opError("write", sendErr)
-	case c.cause == io.EOF: //nolint:errorlint // Only the bare value is an orderly end.
+	case c.tunnel.cause == io.EOF: //nolint:errorlint // Only the bare value is an orderly end.
 		return c.opError("write", errPodClosed)
 	default:
-		return c.cause
+		return c.tunnel.cause
 	}
 }
 
 var errPodClosed = errors.New("the pod closed the connection")
 
 // interrupted returns an error if the conn is closed or the deadline has passed.
-func (c *conn) interrupted(op string, timeout <-chan struct{}) error {
+func (c *timed) interrupted(op string, timeout <-chan struct{}) error {
 	switch {
 	case isClosed(c.closed):
 		return c.opError(op, net.ErrClosed)
@@ -182,39 +170,38 @@ func (c *conn) interrupted(op string, timeout <-chan struct{}) error {
 	}
 }
 
-func (c *conn) opError(op string, err error) error {
-	return &net.OpError{Op: op, Net: network, Addr: c.remote, Err: err}
+func (c *timed) opError(op string, err error) error {
+	return &net.OpError{Op: op, Net: network, Addr: c.tunnel.remote, Err: err}
 }
 
-// Close closes the socket underneath TLS and sends no farewell, which a stuck
-// peer could block. It waits for the conn's goroutines, and may be repeated.
-func (c *conn) Close() error {
+// Close waits for the goroutines, and may be repeated.
+func (c *timed) Close() error {
 	c.closeOnce.Do(func() {
 		close(c.closed)
-		_ = c.closeSocket()
+		_ = c.tunnel.Close()
 		<-c.ended
 		<-c.sent
 		c.sent <- net.ErrClosed
 		c.readDeadline.set(time.Time{})
 		c.writeDeadline.set(time.Time{})
 	})
-	return c.closeSocket()
+	return c.tunnel.Close()
 }
 
-func (c *conn) LocalAddr() net.Addr  { return c.local }
-func (c *conn) RemoteAddr() net.Addr { return c.remote }
+func (c *timed) LocalAddr() net.Addr  { return c.tunnel.LocalAddr() }
+func (c *timed) RemoteAddr() net.Addr { return c.tunnel.remote }
 
-func (c *conn) SetDeadline(t time.Time) error {
+func (c *timed) SetDeadline(t time.Time) error {
 	if err := c.SetReadDeadline(t); err != nil {
 		return err
 	}
 	return c.SetWriteDeadline(t)
 }
 
-func (c *conn) SetReadDeadline(t time.Time) error  { return c.setDeadline(&c.readDeadline, t) }
-func (c *conn) SetWriteDeadline(t time.Time) error { return c.setDeadline(&c.writeDeadline, t) }
+func (c *timed) SetReadDeadline(t time.Time) error  { return c.setDeadline(&c.readDeadline, t) }
+func (c *timed) SetWriteDeadline(t time.Time) error { return c.setDeadline(&c.writeDeadline, t) }
 
-func (c *conn) setDeadline(d *deadline, t time.Time) error {
+func (c *timed) setDeadline(d *deadline, t time.Time) error {
 	if isClosed(c.closed) {
 		return c.opError("set", net.ErrClosed)
 	}

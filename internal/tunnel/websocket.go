@@ -1,6 +1,7 @@
-package portforward
+package tunnel
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -54,30 +55,47 @@ func (*webSocketStream) Open() error { return nil }
 
 func (s *webSocketStream) send(p []byte) error { return upgrade.SendOnChannel(s.ws, dataChannel, p) }
 
-func (s *webSocketStream) receive(w io.Writer) error {
+func (s *webSocketStream) next() (io.Reader, error) {
 	for {
 		_, message, err := s.ws.NextReader()
-		if err == nil {
-			err = s.dispatch(message, w)
-			if err == io.EOF { //nolint:errorlint // A bare io.EOF is the end of one message.
-				continue
-			}
+		if err != nil {
+			return nil, explainEnd(err)
 		}
-		switch {
-		case websocket.IsCloseError(err, websocket.CloseNormalClosure, websocket.CloseNoStatusReceived):
-			return io.EOF
-		case websocket.IsCloseError(err, websocket.CloseAbnormalClosure), errors.Is(err, io.EOF):
-			return errCut
-		case err != nil:
-			return err
+		switch err := s.skipToData(message); {
+		case err == nil:
+			return data{message}, nil
+		case err != io.EOF: //nolint:errorlint // A bare io.EOF is the end of one message.
+			return nil, explainEnd(err)
 		}
+	}
+}
+
+// data is the rest of a message on the data channel.
+type data struct{ message io.Reader }
+
+func (d data) Read(p []byte) (int, error) {
+	n, err := d.message.Read(p)
+	if err != nil && err != io.EOF { //nolint:errorlint // A bare io.EOF is the end of one message.
+		err = explainEnd(err)
+	}
+	return n, err
+}
+
+func explainEnd(err error) error {
+	switch {
+	case websocket.IsCloseError(err, websocket.CloseNormalClosure, websocket.CloseNoStatusReceived):
+		return io.EOF
+	case websocket.IsCloseError(err, websocket.CloseAbnormalClosure), errors.Is(err, io.EOF):
+		return errCut
+	default:
+		return err
 	}
 }
 
 var errCut = fmt.Errorf("the tunnel was cut: %w", io.ErrUnexpectedEOF)
 
-// dispatch handles one message. Both nil and io.EOF mean that it is used up.
-func (s *webSocketStream) dispatch(message io.Reader, w io.Writer) error {
+// skipToData reads up to the pod's bytes in a message. io.EOF means that it has none.
+func (s *webSocketStream) skipToData(message io.Reader) error {
 	if _, err := io.ReadFull(message, s.scratch[:1]); err != nil {
 		return err
 	}
@@ -92,16 +110,12 @@ func (s *webSocketStream) dispatch(message io.Reader, w io.Writer) error {
 			return err
 		}
 	}
-
-	if channel == errorChannel {
-		text, err := io.ReadAll(io.LimitReader(message, upgrade.MaxText))
-		if len(text) > 0 {
-			return newFarEndError(text)
-		}
-		return err
+	if channel == dataChannel {
+		return nil
 	}
-	chunk := chunks.Get().(*[chunkSize]byte)
-	defer chunks.Put(chunk)
-	_, err := io.CopyBuffer(w, message, chunk[:])
-	return err
+	text, err := io.ReadAll(io.LimitReader(message, upgrade.MaxText))
+	if len(text) > 0 {
+		return newFarEndError(text)
+	}
+	return cmp.Or(err, io.EOF)
 }

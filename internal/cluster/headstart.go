@@ -1,0 +1,90 @@
+package cluster
+
+import (
+	"context"
+	"io"
+	"sync"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/internal/tunnel"
+	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
+)
+
+// headStart is the work of a [state.HeadStart]. It belongs to one connection to
+// the API server, so nobody can get at it before that serves.
+type headStart struct {
+	pods    stock[state.PodRoute, *corev1.PodList]
+	sockets stock[struct{}, *upgrade.Socket]
+	tunnels stock[podPort, *tunnel.Conn]
+}
+
+type podPort struct {
+	pod  types.NamespacedName
+	port int
+}
+
+// runHeadStart begins what the members wait for while a connection is being
+// proved. Once it serves and they wait no longer, it closes what is left.
+// life and id are the dial's.
+func (c *Cluster) runHeadStart(life context.Context, id state.ID, conn *Connection) {
+	var makers sync.WaitGroup
+	defer makers.Wait()
+	defer conn.headStart.Store(nil)
+	ctx, stop := task.Until(conn.API.WithFirstAnswer(life), conn.API.Usable())
+	defer stop()
+	ctx, cancel := context.WithTimeout(ctx, c.MaxConnectWait())
+	defer cancel()
+
+	h := conn.headStart.Load()
+	c.WaitUntil(ctx, func(s *Snapshot) bool {
+		wanted := s.HeadStart
+		if s.API.Use.Connection == id {
+			return wanted.IsEmpty()
+		}
+		if wanted.Pods != nil {
+			h.pods.fill(ctx, &makers, *wanted.Pods, 1, recipe[*corev1.PodList]{
+				make:    func(ctx context.Context) (*corev1.PodList, error) { return conn.API.ListPods(ctx, *wanted.Pods) },
+				discard: func(*corev1.PodList) {},
+			})
+		}
+		h.sockets.fill(ctx, &makers, struct{}{}, wanted.Sockets, opening(conn.API.Socket))
+		for _, to := range wanted.Tunnels {
+			h.tunnels.fill(ctx, &makers, podPort{to.Pod, to.Port}, 1, opening(func(ctx context.Context) (*tunnel.Conn, error) {
+				return conn.API.Tunnel(ctx, to.Pod, to.Port)
+			}))
+		}
+		return false
+	})
+}
+
+func opening[T io.Closer](open func(context.Context) (T, error)) recipe[T] {
+	return recipe[T]{make: open, discard: func(opened T) { _ = opened.Close() }}
+}
+
+// PodsAhead returns, once, the pods that were listed beside the connection's
+// proof, or else nil.
+func (conn *Connection) PodsAhead(ctx context.Context, route state.PodRoute) (list *corev1.PodList) {
+	if h := conn.headStart.Load(); h != nil {
+		list, _ = h.pods.take(ctx, route)
+	}
+	return list
+}
+
+// tunnel opens a port-forward, from as far on as the head start has come.
+func (conn *Connection) tunnel(ctx context.Context, to podPort) (*tunnel.Conn, error) {
+	if h := conn.headStart.Load(); h != nil {
+		if opened, ok := h.tunnels.take(ctx, to); ok {
+			return opened, nil
+		}
+		if socket, ok := h.sockets.take(ctx, struct{}{}); ok {
+			var done func()
+			ctx, done = socket.Offer(ctx)
+			defer done()
+		}
+	}
+	return conn.API.Tunnel(ctx, to.pod, to.port)
+}
