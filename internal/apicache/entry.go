@@ -12,6 +12,7 @@ import (
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
@@ -37,6 +38,8 @@ type entry struct {
 	cache    cache.Cache
 	informer cache.Informer
 	feeds    []*feed
+	// unstarted counts the feeds whose informer the cache has yet to ask for.
+	unstarted sync.WaitGroup
 }
 
 // lend keeps the cluster from eviction for as long as the informer runs,
@@ -45,7 +48,7 @@ func (e *entry) lend() {
 	e.lent.Do(func() { context.AfterFunc(e.ctx, e.store.api.Hold()) })
 }
 
-// run builds the informer, which takes discovery, and runs it until it is stopped.
+// run builds the informer, which takes discovery, and starts it.
 func (e *entry) run() {
 	s := e.store
 	e.err = e.build()
@@ -55,15 +58,27 @@ func (e *entry) run() {
 		return
 	}
 	close(e.built)
-	var followers sync.WaitGroup
+
+	// The cache serves reads once it has been started. Left to run the informers
+	// too, it would keep three more goroutines for each.
+	ended, end := context.WithCancel(e.ctx)
+	end()
+	_ = e.cache.Start(ended) // It fails only if it is started twice.
+	e.unstarted.Wait()
 	for _, f := range e.feeds {
-		followers.Go(func() {
-			s.api.Follow(e.ctx, apiclient.Follower{Source: f.source, Sink: f, ListTimeout: s.options.ListTimeout})
-		})
+		s.running.Go(func() { f.informer.RunWithContext(log.IntoContext(e.ctx, log.Log.WithName("cache"))) })
+		s.running.Add(1)
+		s.api.Follow(e.ctx, apiclient.Follower{Source: f.source, Sink: f, ListTimeout: s.options.ListTimeout}, s.running.Done)
 	}
-	_ = e.cache.Start(e.ctx) // It fails only if it is started twice.
-	followers.Wait()
 }
+
+// lentInformer is an informer as the cache gets it, which cannot run it.
+type lentInformer struct {
+	toolscache.SharedIndexInformer
+	asked func()
+}
+
+func (i lentInformer) RunWithContext(context.Context) { i.asked() }
 
 func (e *entry) build() error {
 	s := e.store

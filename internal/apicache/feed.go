@@ -69,7 +69,8 @@ func (e *entry) newFeed(source toolscache.ListerWatcher, object runtime.Object, 
 		}
 	})
 	e.feeds = append(e.feeds, f)
-	return f.informer
+	e.unstarted.Add(1)
+	return lentInformer{SharedIndexInformer: f.informer, asked: e.unstarted.Done}
 }
 
 type informerSource struct{ *toolscache.ListWatch }

@@ -3,6 +3,7 @@ package apiclient
 import (
 	"context"
 	"errors"
+	"slices"
 	"strconv"
 	"time"
 
@@ -20,8 +21,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Sink receives what a Follower sees. All its methods are called on the
-// follower's goroutine, and may block until the follower's context ends.
+// Sink receives what a Follower sees. Its methods are called one at a time,
+// and may block until the follower's context ends.
 type Sink interface {
 	// Stale announces that what the sink holds is wrong until the next Replace.
 	Stale()
@@ -49,46 +50,93 @@ type Follower struct {
 	FirstFromMemory bool
 
 	client  *Client
+	ctx     context.Context
+	done    func()
 	version string          // where to resume; empty if a list is needed
 	history context.Context // to which version belongs
 	// checked is the connection on which version is known to make sense, or 0.
-	checked state.ID
-	watched time.Duration // in the latest round
+	checked  state.ID
+	failures int // of rounds in a row
 }
 
-// Follow runs f until ctx or the cluster ends.
-func (c *Client) Follow(ctx context.Context, f Follower) {
-	f.client = c
-	ctx = logr.NewContext(Own(ctx), logr.Discard()) // Failures go to the sink.
-	for failures := 0; ctx.Err() == nil; {
-		l := c.WaitForAPI(ctx)
-		if l == nil {
-			return
-		}
-		resumed := f.version != ""
-		f.watched = 0
-		err := f.round(ctx, l)
-		plan := state.FollowRound{End: f.classify(ctx, l, err), Lasted: f.watched, Resumed: resumed, Failures: failures}.Next()
+// round is a list, if one is needed, and a watch until that ends.
+type round struct {
+	link    *cluster.Link
+	resumed bool
+	// deferred is called, last first, when the round ends.
+	deferred []func()
 
-		if plan.Relist {
-			f.startOver()
+	// These are set once it asks for its watch.
+	watchCtx   context.Context
+	watchBegan time.Time
+	flow       *flow
+	events     watch.Interface
+}
+
+func (r *round) atEnd(f func()) { r.deferred = append(r.deferred, f) }
+
+// Follow starts f, which calls done once ctx or the cluster has ended. It has no
+// goroutine while its watch is quiet.
+func (c *Client) Follow(ctx context.Context, f Follower, done func()) {
+	f.client, f.done = c, done
+	f.ctx = logr.NewContext(Own(ctx), logr.Discard()) // Failures go to the sink.
+	go f.run(nil)
+}
+
+// run goes on with a round that was resting, if it is given one, and then makes more.
+func (f *Follower) run(r *round) {
+	for {
+		var err error
+		if r == nil {
+			l := f.client.WaitForAPI(f.ctx)
+			if l == nil || f.ctx.Err() != nil {
+				f.done()
+				return
+			}
+			r = &round{link: l, resumed: f.version != ""}
+			err = f.begin(r)
 		}
-		if plan.Poll {
-			f.version = ""
+		if err == nil && r.events != nil {
+			var resting bool
+			if resting, err = f.receive(r); resting {
+				return
+			}
 		}
-		if plan.Recheck {
-			f.checked = 0
-		}
-		if plan.Probe {
-			l.Probe(ctx)
-		}
-		if plan.Report && !l.Conn.Superseded() {
-			f.Sink.Failed(err)
-		}
-		failures = plan.Failures
-		if plan.Backoff > 0 {
-			task.Pause(ctx, c.Backoff(plan.Backoff), l.Conn.Serving().Done())
-		}
+		f.end(r, err)
+		r = nil
+	}
+}
+
+// end does what follows from the way in which a round has ended.
+func (f *Follower) end(r *round, err error) {
+	ctx, l := f.ctx, r.link
+	var watched time.Duration
+	if r.watchCtx != nil {
+		watched, err = time.Since(r.watchBegan), f.explainEnd(r, err)
+	}
+	for _, deferred := range slices.Backward(r.deferred) {
+		deferred()
+	}
+	plan := state.FollowRound{End: f.classify(ctx, l, err), Lasted: watched, Resumed: r.resumed, Failures: f.failures}.Next()
+
+	if plan.Relist {
+		f.startOver()
+	}
+	if plan.Poll {
+		f.version = ""
+	}
+	if plan.Recheck {
+		f.checked = 0
+	}
+	if plan.Probe {
+		l.Probe(ctx)
+	}
+	if plan.Report && !l.Conn.Superseded() {
+		f.Sink.Failed(err)
+	}
+	f.failures = plan.Failures
+	if plan.Backoff > 0 {
+		task.Pause(ctx, f.client.Backoff(plan.Backoff), l.Conn.Serving().Done())
 	}
 }
 
@@ -116,17 +164,18 @@ func (f *Follower) startOver() {
 	f.Sink.Stale()
 }
 
-// round lists if need be, and watches until the watch ends.
-func (f *Follower) round(ctx context.Context, l *cluster.Link) error {
+// begin takes a round as far as a watch that has caught up, unless it ends first.
+func (f *Follower) begin(r *round) error {
+	l := r.link
 	history, number := f.client.APIHistory()
 	if f.version != "" && history != f.history {
 		f.startOver()
 	}
 	f.history = history
-	inHistory, cancel := task.Until(ctx, history)
-	defer cancel()
+	inHistory, cancel := task.Until(f.ctx, history)
+	r.atEnd(cancel)
 	ctx, stop := task.Until(inHistory, l.Conn.Serving())
-	defer stop()
+	r.atEnd(stop)
 
 	var backlog uint64 // the version up to which events may be waiting
 	if f.version != "" && f.checked != l.Use.Connection {
@@ -148,7 +197,7 @@ func (f *Follower) round(ctx context.Context, l *cluster.Link) error {
 			return err
 		}
 	}
-	return f.watch(ctx, l, backlog)
+	return f.watch(ctx, r, backlog)
 }
 
 // parseVersion returns 0 for a resourceVersion that is not a number.

@@ -22,29 +22,38 @@ var (
 	errUnwatchable = errors.New("the resource cannot be watched")
 )
 
-// watch returns when the watch has ended. Events up to the version backlog may
-// be waiting on the server.
-func (f *Follower) watch(ctx context.Context, l *cluster.Link, backlog uint64) error {
+// watch opens the round's watch, and returns when that has caught up or ended.
+// Events up to the version backlog may be waiting on the server.
+func (f *Follower) watch(ctx context.Context, r *round, backlog uint64) error {
+	l := r.link
 	life := f.client.WatchLife(l.Conn.API.OneSocket())
 	ctx, cancel := context.WithTimeoutCause(ctx, life+f.client.ProbeTimeout, errWentSilent)
-	defer cancel()
+	r.atEnd(cancel)
 
-	began := time.Now()
-	defer func() { f.watched = time.Since(began) }()
-	flow := newFlow()
-	w, held, err := f.open(pin{link: l, timeout: task.Never, flow: flow}.onto(ctx), l, life)
-	if err == nil {
-		if held {
-			backlog = 0
-		}
-		lull := state.Lull(time.Since(began))
-		err = f.receive(w, l, backlog, lull, func() bool { return f.drained(ctx, l, flow, lull) })
+	r.watchCtx, r.watchBegan, r.flow = ctx, time.Now(), newFlow()
+	w, held, err := f.open(pin{link: l, timeout: task.Never, flow: r.flow}.onto(ctx), l, life)
+	if err != nil {
+		return err
 	}
+	r.events = w
+	r.atEnd(func() {
+		w.Stop()
+		for range w.ResultChan() { //nolint:revive // A filtered watch's goroutine blocks on an event that no one takes.
+		}
+	})
+	if held {
+		backlog = 0
+	}
+	return f.catchUp(r, backlog, state.Lull(time.Since(r.watchBegan)))
+}
+
+// explainEnd returns why a round's watch has ended.
+func (f *Follower) explainEnd(r *round, err error) error {
 	switch {
-	case errors.Is(context.Cause(ctx), errWentSilent):
+	case errors.Is(context.Cause(r.watchCtx), errWentSilent):
 		return errWentSilent
 	case apierrors.IsMethodNotSupported(err):
-		f.Sink.Watching(l.Conn.Serving()) // The list is as current as it gets.
+		f.Sink.Watching(r.link.Conn.Serving()) // The list is as current as it gets.
 		return errUnwatchable
 	default:
 		return err
@@ -91,40 +100,53 @@ func (f *Follower) drained(ctx context.Context, l *cluster.Link, flow *flow, lul
 	return flow.drySince(began.Add(-lull - state.LongLull))
 }
 
-// receive passes on a watch's events. The server does not say when it has sent
-// all that was missed, so that is taken to be at the backlog's end, or when the
-// watch is drained after a lull.
-func (f *Follower) receive(w watch.Interface, l *cluster.Link, backlog uint64, lull time.Duration, drained func() bool) error {
-	defer func() {
-		w.Stop()
-		for range w.ResultChan() { //nolint:revive // A filtered watch's goroutine blocks on an event that no one takes.
-		}
-	}()
-
+// catchUp passes on the events that were missed. The server does not say when it
+// has sent them all, so that is taken to be at the backlog's end, or when the watch
+// is drained after a lull.
+func (f *Follower) catchUp(r *round, backlog uint64, lull time.Duration) error {
 	quiet := time.NewTimer(lull)
 	defer quiet.Stop()
-	for caughtUp := false; ; {
-		if !caughtUp && parseVersion(f.version) >= backlog {
-			caughtUp = true
-			quiet.Stop()
-			f.Sink.Watching(l.Conn.Serving())
-		}
+	for parseVersion(f.version) < backlog {
 		select {
 		case <-quiet.C:
-			if drained() {
+			if f.drained(r.watchCtx, r.link, r.flow, lull) {
 				backlog = 0
-			} else {
-				quiet.Reset(lull)
 			}
-		case event, open := <-w.ResultChan():
+		case event, open := <-r.events.ResultChan():
 			if !open {
 				return nil
 			}
 			if err := f.apply(event); err != nil {
 				return err
 			}
-			if !caughtUp {
-				quiet.Reset(lull)
+		}
+		quiet.Reset(lull)
+	}
+	f.Sink.Watching(r.link.Conn.Serving())
+	return nil
+}
+
+// receive passes on events until the watch ends, or until it waits for the network.
+// The round then rests, and the next bytes to arrive make it go on.
+func (f *Follower) receive(r *round) (resting bool, _ error) {
+	// A StreamWatcher reads only when its last event has been taken. Any other
+	// kind may hold one meanwhile, which would be left waiting.
+	var reading <-chan struct{}
+	if _, holdsNone := r.events.(*watch.StreamWatcher); holdsNone {
+		reading = r.flow.began
+	}
+	for {
+		select {
+		case <-reading:
+			if resting = r.flow.wakeAfterRead(func() { f.run(r) }); resting {
+				return true, nil
+			}
+		case event, open := <-r.events.ResultChan():
+			if !open {
+				return false, nil
+			}
+			if err := f.apply(event); err != nil {
+				return false, err
 			}
 		}
 	}

@@ -28,7 +28,8 @@ func (c *Cluster) perform(action state.Action) state.Event {
 	case state.LoadEtcd:
 		c.startRead(a.ID, a.Urgent, func(ctx context.Context) { c.loadEtcd(ctx, a) })
 	case state.WatchPods:
-		c.start(a.ID, func(ctx context.Context) { c.owner.WatchPods(ctx, a) })
+		c.running.Add(1)
+		c.start(a.ID, func(ctx context.Context) { c.owner.WatchPods(ctx, a, c.running.Done) })
 	case state.Dial:
 		c.startDial(a)
 	case state.Probe:

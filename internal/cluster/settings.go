@@ -57,12 +57,12 @@ func (s *Settings) Limited(wait time.Duration) time.Duration {
 }
 
 // Owner does the two jobs that need the packages above this one. Each runs on a
-// goroutine of its own, under no lock, and must return when ctx ends.
+// goroutine of its own, under no lock, and must end when ctx does.
 type Owner interface {
 	// ReadProfile returns the cluster's profile, or a connection error.
 	ReadProfile(ctx context.Context) (*Profile, error)
-	// WatchPods sends the cluster the job's results.
-	WatchPods(ctx context.Context, job state.WatchPods)
+	// WatchPods begins to send the cluster the job's results, and calls done after the last.
+	WatchPods(ctx context.Context, job state.WatchPods, done func())
 }
 
 // Profile is how a cluster's credentials are read and its servers are reached.

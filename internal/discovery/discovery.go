@@ -22,19 +22,21 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// pods is the sink of a follower, whose goroutine owns it.
+// pods is the sink of a follower, which alone uses it.
 type pods struct {
 	cluster *cluster.Cluster
 	job     state.WatchPods
 	byName  map[string]podFacts
 }
 
-// Watch sends the cluster the results of a job until ctx ends.
-func Watch(ctx context.Context, api *apiclient.Client, job state.WatchPods) {
+// Watch sends the cluster the results of a job until ctx ends, and then calls done.
+// It does not wait for that.
+func Watch(ctx context.Context, api *apiclient.Client, job state.WatchPods, done func()) {
 	sink := &pods{cluster: api.Cluster, job: job}
 	core, err := corev1client.NewForConfigAndClient(apiclient.Configure(api, api.UserAgent))
 	if err != nil {
 		sink.Failed(err)
+		done()
 		return
 	}
 	client := core.Pods(job.Route.Namespace)
@@ -55,7 +57,7 @@ func Watch(ctx context.Context, api *apiclient.Client, job state.WatchPods) {
 				return client.Watch(ctx, options)
 			},
 		},
-	})
+	}, done)
 }
 
 // Stale and Watching do nothing. The members that are known stay in use until a
