@@ -33,6 +33,7 @@ var rows = []struct {
 	name    string
 	measure func(*trial, context.Context) error
 }{
+	{"cluster", (*trial).clusterFootprint}, // first, since what other rows leave is freed bit by bit
 	{"loopback", (*trial).loopback},
 	{"rtt50", (*trial).rtt50},
 	{"rtt100", (*trial).rtt100},
@@ -41,7 +42,6 @@ var rows = []struct {
 	{"silent", (*trial).silent},
 	{"getter", (*trial).getter},
 	{"member", (*trial).memberFootprint},
-	{"cluster", (*trial).clusterFootprint},
 	{"move", (*trial).move},
 	{"overload", (*trial).overload},
 }

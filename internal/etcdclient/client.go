@@ -7,6 +7,7 @@ import (
 	"context"
 	"maps"
 	"sync/atomic"
+	"weak"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
@@ -18,8 +19,9 @@ type Client struct {
 	*cluster.Cluster
 	// Scope is what its failures are about, if they concern no one member.
 	Scope state.Scope
-	// stubs are by node. The map is replaced, never changed.
-	stubs atomic.Pointer[map[string]*Stubs]
+	// stubs are by node. The map is replaced, never changed. They are quick to
+	// make and take 5 KiB each, so they last only while callers use them.
+	stubs atomic.Pointer[map[string]weak.Pointer[Stubs]]
 }
 
 // Resolver finds a cluster's current Client. Callers' clients hold one, so they
@@ -29,7 +31,7 @@ type Resolver func() (*Client, error)
 // New returns the client of a cluster.
 func New(c *cluster.Cluster) *Client {
 	client := &Client{Cluster: c, Scope: c.Scope(remoteerr.Etcd)}
-	client.stubs.Store(&map[string]*Stubs{})
+	client.stubs.Store(&map[string]weak.Pointer[Stubs]{})
 	return client
 }
 
@@ -52,7 +54,7 @@ func (c *Client) Stubs(ctx context.Context, resolve Resolver, node string) (*Stu
 	if _, err := c.Member(ctx, node, nil); err != nil {
 		return nil, err
 	}
-	if s := (*c.stubs.Load())[node]; s != nil {
+	if s := (*c.stubs.Load())[node].Value(); s != nil {
 		return s, nil
 	}
 	s, err := newStubs(c.Settings, resolve, node)
@@ -60,9 +62,9 @@ func (c *Client) Stubs(ctx context.Context, resolve Resolver, node string) (*Stu
 		return nil, err
 	}
 	// If two callers get here at once, one's stubs are only made again later.
-	stubs, now := maps.Clone(*c.stubs.Load()), c.Snapshot()
-	maps.DeleteFunc(stubs, func(node string, _ *Stubs) bool { return node != state.AnyVoter && now.Member(node) == nil })
-	stubs[node] = s
+	stubs := maps.Clone(*c.stubs.Load())
+	maps.DeleteFunc(stubs, func(_ string, s weak.Pointer[Stubs]) bool { return s.Value() == nil })
+	stubs[node] = weak.Make(s)
 	c.stubs.Store(&stubs)
 	return s, nil
 }
