@@ -117,3 +117,21 @@ func TestAfterACutTunnelsOpenBesideTheProofAndServeOnlyIfItPasses(t *testing.T) 
 		})
 	}
 }
+
+func TestAMembersDialDoesNotSpendItsTimeOnTheAPIServers(t *testing.T) {
+	t.Parallel()
+	const dialTimeout = 2 * short
+	f := newFixture(t, behindGateway(1), unhurried, func(o *etcdpool.Options) { o.DialTimeout = dialTimeout })
+	f.live()
+	f.Front.Intercept(only(pathHas("/portforward"), hangs))
+	result := inBackground(t, f.readAllMembers)
+	testutil.EventuallyEqual(t, "members", func() int { return len(f.status().Members) }, 1)
+
+	// The time that passes is what is tested. Each wait fits a dial, and both do not.
+	time.Sleep(dialTimeout * 6 / 10)
+	held := holdProof(f)
+	f.Relay().Cut()
+	time.Sleep(dialTimeout * 6 / 10)
+	held.release(nil)
+	testutil.NoError(t, result())
+}
