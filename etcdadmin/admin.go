@@ -22,13 +22,14 @@ type Pool interface {
 // nothing to close.
 //
 // Keep one Admin for as long as the pool, and share it. Changes to an etcd are
-// serialised per Admin, also if several keys lead to it: it makes one at a time, but knows nothing of those that
-// another Admin or another process makes. A change that has waited 10 s for its
-// turn fails with a [NotYetError]. An Admin also remembers which members are not
-// worth waiting for.
+// serialised per Admin, also if several keys lead to it. A change that has waited
+// 10 s for its turn fails with a [NotYetError]. Only [WithLocker] keeps out another
+// Admin or another process. An Admin also remembers which members are not worth
+// waiting for.
 type Admin struct {
 	turns    turns
 	pool     Pool
+	locker   Locker                         // nil for none
 	named    func(member, node string) bool // nil for the default
 	grace    time.Duration
 	laggards laggards

@@ -8,11 +8,9 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -42,18 +40,43 @@ type attempt struct {
 	cluster uint64
 	// outdated is set once the latest reading is known to be worth repeating.
 	outdated bool
+	// hold is set once the Admin's lock has been taken.
+	hold *hold
 }
 
 // run takes the cluster's turn and calls step with fresh, linearizable reports
 // until it succeeds, or fails in a way that another reading will not cure. step
 // sends at most one request that changes anything.
-func (c *attempt) run(ctx context.Context, step func(Report) error) (err error) {
+func (c *attempt) run(ctx context.Context, step func(Report) error) error {
 	kinds := []turnKind{changeTurn}
 	if c.onDatabase {
 		kinds = []turnKind{databaseTurn, changeTurn}
 	}
 	turn := c.admin.newTurn(c.key, c.what, kinds...)
 	defer turn.end()
+	err := c.repeat(ctx, turn, step)
+	if errors.Is(err, errUnlocked) {
+		return c.repeatLocked(ctx, turn, step)
+	}
+	return err
+}
+
+// repeatLocked is repeat under the lock. That is left to run out while a request may
+// still take effect: after an unknown outcome, and after a panic.
+func (c *attempt) repeatLocked(ctx context.Context, turn *turn, step func(Report) error) (err error) {
+	c.hold, err = takeLock(ctx, c.admin.locker, c.key)
+	if err != nil {
+		return c.notLocked(ctx, err)
+	}
+	err = c.repeat(ctx, turn, step)
+	if unknown := (*OutcomeUnknownError)(nil); !errors.As(err, &unknown) {
+		c.hold.release(ctx)
+	}
+	c.hold = nil
+	return err
+}
+
+func (c *attempt) repeat(ctx context.Context, turn *turn, step func(Report) error) (err error) {
 	for reading := range maxReadings {
 		if reading > 0 && !pauseFor(ctx, firstPause<<(reading-1)) {
 			if errors.Is(ctx.Err(), context.Canceled) {
@@ -109,36 +132,6 @@ func (c *attempt) sameCluster(id uint64) error {
 		return fmt.Errorf("the etcd cluster's ID went from %x to %x meanwhile: check that the change is still wanted", c.cluster, id)
 	}
 	return nil
-}
-
-// send makes one request of one member, and says what its failure means.
-func (c *attempt) send(ctx context.Context, via *Member, request func(context.Context, *etcdpool.EtcdClient) error) error {
-	client, err := c.clientOf(ctx, via)
-	if err != nil {
-		return err
-	}
-	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), sendLimit)
-	defer cancel()
-	if err := request(ctx, client); err != nil {
-		return c.explain(err)
-	}
-	return nil
-}
-
-// clientOf is the last step before a request. It fails if ctx has ended, as when
-// a silent member has used up the time. At this point it is certain that nothing
-// was sent, whereas a request that fails for the same reason has an unknown outcome.
-func (c *attempt) clientOf(ctx context.Context, m *Member) (*etcdpool.EtcdClient, error) {
-	client, err := c.admin.pool.EtcdMember(ctx, c.key, m.Node)
-	switch {
-	case err != nil:
-		return nil, err
-	case errors.Is(ctx.Err(), context.DeadlineExceeded):
-		return nil, c.notYet(fmt.Errorf("reading the state left no time for the request: %w", ctx.Err()))
-	case ctx.Err() != nil:
-		return nil, c.failed(ctx.Err())
-	}
-	return client, nil
 }
 
 // explain takes the outcome for unknown unless err proves that nothing changed.

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -101,21 +102,18 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 }
 
 func (c *attempt) defragment(ctx context.Context, m *Member) error {
-	client, err := c.clientOf(ctx, m)
-	if err != nil {
+	return c.sendWithin(ctx, noLimit, m, func(ctx context.Context, client *etcdpool.EtcdClient) error {
+		_, err := client.Defragment(ctx, m.Node)
 		return err
-	}
-	_, err = client.Defragment(ctx, m.Node) // Not through send, whose limit is too short.
-	if err == nil {
-		return nil
-	}
-	err = fmt.Errorf("member %s: %w", m.Name, err)
-	if answer, ok := status.FromError(err); ok && answer.Code() == codes.Unknown && !errors.Is(err, remoteerr.ErrConnection) {
-		// The member's own failure, such as a full disk. An unknown outcome
-		// would invite the caller to stall it again at once.
-		return c.failed(err)
-	}
-	return c.explain(err)
+	}, func(err error) error {
+		err = fmt.Errorf("member %s: %w", m.Name, err)
+		if answer, ok := status.FromError(err); ok && answer.Code() == codes.Unknown && !errors.Is(err, remoteerr.ErrConnection) {
+			// The member's own failure, such as a full disk. An unknown outcome
+			// would invite the caller to stall it again at once.
+			return c.failed(err)
+		}
+		return c.explain(err)
+	})
 }
 
 // plan returns the members that are due, in order, or why it is unsafe to start.

@@ -15,6 +15,7 @@
 //
 // [Admin.Defragment], [Admin.Verify], [Admin.RecoverSpace] and [Admin.Disarm] take
 // the same turns, and look after the database. [Admin.Snapshot] streams a verified backup.
+// The turns are those of one Admin: [WithLocker] adds a lock across processes.
 //
 // A call that is worth repeating fails with an [UnsafeError], a [NotYetError],
 // an [OutcomeUnknownError] or a connection error. Test for the first three

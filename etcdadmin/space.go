@@ -11,6 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/lengthy"
 )
 
@@ -176,13 +177,17 @@ func (c *attempt) compact(ctx context.Context, leader *Member, keep int64) (int6
 	if revision <= 1 {
 		return 0, nil
 	}
-	// A physical compaction returns when the pages are free.
-	_, err = client.Compact(lengthy.Mark(clientv3.WithRequireLeader(ctx)), revision, clientv3.WithCompactPhysical())
-	switch {
-	case errors.Is(err, rpctypes.ErrCompacted):
-		return 0, nil
-	case err != nil:
-		return 0, c.explain(err)
+	err = c.sendWithin(ctx, noLimit, leader, func(ctx context.Context, client *etcdpool.EtcdClient) error {
+		// A physical compaction returns when the pages are free.
+		_, err := client.Compact(lengthy.Mark(clientv3.WithRequireLeader(ctx)), revision, clientv3.WithCompactPhysical())
+		if errors.Is(err, rpctypes.ErrCompacted) {
+			revision = 0
+			return nil
+		}
+		return err
+	}, c.explain)
+	if err != nil {
+		return 0, err
 	}
 	return revision, nil
 }

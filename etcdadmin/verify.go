@@ -8,8 +8,10 @@ import (
 	"slices"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/lengthy"
 )
 
@@ -147,29 +149,38 @@ func diverged(positions []position) map[uint64]int64 {
 func (c *attempt) hash(ctx context.Context, voters []Member, revision int64) (map[uint64]uint32, error) {
 	hashes, compacted := map[uint64]uint32{}, int64(0)
 	for i, m := range voters {
-		client, err := c.clientOf(ctx, &m)
+		reply, err := c.hashOf(ctx, &m, revision)
 		if err != nil {
 			return nil, err
 		}
-		// A member answers a linearizable call once it has caught up. If it has not, the hash says so.
-		catchingUp, cancel := context.WithTimeout(ctx, m.Latency+c.admin.grace)
-		_, _ = client.MemberList(catchingUp)
-		cancel()
-
-		reply, err := client.HashKV(lengthy.Mark(ctx), m.Node, revision)
-		switch {
-		case errors.Is(err, rpctypes.ErrFutureRev):
-			return nil, c.notYet(fmt.Errorf("member %s lags behind the leader: %w", m.Name, err))
-		case errors.Is(err, rpctypes.ErrCompacted):
-			return nil, c.notYet(fmt.Errorf("member %s has compacted the revision meanwhile: %w", m.Name, err))
-		case err != nil:
-			return nil, c.failed(fmt.Errorf("member %s: %w", m.Name, err))
-		case i > 0 && reply.CompactRevision != compacted:
+		if i > 0 && reply.CompactRevision != compacted {
 			return nil, c.notYet(fmt.Errorf("members %s and %s have not compacted up to the same revision", voters[0].Name, m.Name))
 		}
 		hashes[m.ID], compacted = reply.Hash, reply.CompactRevision
 	}
 	return hashes, nil
+}
+
+func (c *attempt) hashOf(ctx context.Context, m *Member, revision int64) (reply *clientv3.HashKVResponse, err error) {
+	err = c.sendWithin(ctx, noLimit, m, func(ctx context.Context, client *etcdpool.EtcdClient) (err error) {
+		// A member answers a linearizable call once it has caught up. If it has not, the hash says so.
+		catchingUp, cancel := context.WithTimeout(ctx, m.Latency+c.admin.grace)
+		_, _ = client.MemberList(catchingUp)
+		cancel()
+
+		reply, err = client.HashKV(lengthy.Mark(ctx), m.Node, revision)
+		return err
+	}, func(err error) error {
+		switch {
+		case errors.Is(err, rpctypes.ErrFutureRev):
+			return c.notYet(fmt.Errorf("member %s lags behind the leader: %w", m.Name, err))
+		case errors.Is(err, rpctypes.ErrCompacted):
+			return c.notYet(fmt.Errorf("member %s has compacted the revision meanwhile: %w", m.Name, err))
+		default:
+			return c.failed(fmt.Errorf("member %s: %w", m.Name, err))
+		}
+	})
+	return reply, err
 }
 
 // tally counts how many members have each value.
