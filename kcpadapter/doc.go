@@ -15,6 +15,9 @@
 // KubeadmControlPlane and its Machines carry. Result also requeues the changes
 // to etcd that are unsafe, too early or of unknown outcome.
 //
+// Replicas share a fleet with [Options.Filter], and [NewLeaseLocker] keeps them from
+// changing one cluster's etcd at once.
+//
 // The manager's user needs get on the clusters' Secrets. With list and watch as
 // well, a change is followed at once; without them, when a connection fails or
 // at the next periodic read.

@@ -1,0 +1,178 @@
+package kcpadapter
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/uuid"
+	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+)
+
+// maxWrites bounds how often one extension or release is tried.
+const maxWrites = 3
+
+// LeaseOptions configure [NewLeaseLocker]. All processes must agree on them.
+type LeaseOptions struct {
+	// LeaseFor names a cluster's Lease. Set it if keys have no namespace, or so that
+	// keys that lead to one etcd share a Lease. Default: <name>-etcd-lock in the
+	// key's namespace.
+	LeaseFor func(cluster types.NamespacedName) types.NamespacedName
+}
+
+// NewLeaseLocker returns a locker, for [etcdadmin.WithLocker], that keeps each lock
+// in a Lease of the management cluster. It does no I/O, and has nothing to close.
+// The configuration's user needs create, get, update and delete on Leases.
+//
+// A Lease is deleted when it is released. One that is left behind is taken over once
+// the locker has seen it unchanged for its duration, in however many calls: so keep
+// one locker for as long as the process. It is taken over at first sight if it ran
+// out more than 5 min ago, so the processes' clocks must agree to within that.
+func NewLeaseLocker(management *rest.Config, options LeaseOptions) (etcdadmin.Locker, error) {
+	if management == nil {
+		return nil, errors.New("kcpadapter: NewLeaseLocker needs the management cluster's configuration, such as the manager's GetConfig")
+	}
+	client, err := coordinationclient.NewForConfig(management)
+	if err != nil {
+		return nil, fmt.Errorf("kcpadapter: making the client for Leases: %w", err)
+	}
+	if options.LeaseFor == nil {
+		options.LeaseFor = func(cluster types.NamespacedName) types.NamespacedName {
+			return types.NamespacedName{Namespace: cluster.Namespace, Name: cluster.Name + "-etcd-lock"}
+		}
+	}
+	host, _ := os.Hostname() // It only tells people who the holder is.
+	return &leaseLocker{client: client, leaseFor: options.LeaseFor, host: host}, nil
+}
+
+// leaseLocker does not use client-go's elector, which cannot be asked to renew just
+// before a request, and times a Lease anew for each holder that it is made for.
+type leaseLocker struct {
+	client    coordinationclient.LeasesGetter
+	leaseFor  func(types.NamespacedName) types.NamespacedName
+	host      string
+	sightings sightings
+}
+
+// Lock implements [etcdadmin.Locker].
+func (l *leaseLocker) Lock(ctx context.Context, cluster types.NamespacedName, d time.Duration) (etcdadmin.Lock, error) {
+	name := l.leaseFor(cluster)
+	if name.Namespace == "" || name.Name == "" {
+		return nil, fmt.Errorf("the Lease %q needs both a namespace and a name: set LeaseOptions.LeaseFor", name)
+	}
+	lock := &leaseLock{
+		leases: l.client.Leases(name.Namespace), name: name, holder: l.host + "_" + string(uuid.NewUUID()), sightings: &l.sightings,
+	}
+	if err := lock.take(ctx, d); err != nil {
+		return nil, lock.explain(ctx, err)
+	}
+	return lock, nil
+}
+
+// leaseLock is one holder. It keeps no copy of the Lease, so a write whose reply is
+// lost does it no harm. Each write is conditional on the read before it.
+type leaseLock struct {
+	leases    coordinationclient.LeaseInterface
+	name      types.NamespacedName
+	holder    string
+	sightings *sightings
+}
+
+func (l *leaseLock) take(ctx context.Context, d time.Duration) error {
+	lease, err := l.leases.Get(ctx, l.name.Name, metav1.GetOptions{})
+	switch {
+	case apierrors.IsNotFound(err):
+		lease = &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: l.name.Name}}
+	case err != nil:
+		return err
+	default:
+		if left := l.sightings.timeLeft(lease); left > 0 {
+			return fmt.Errorf("%w by %q, for %d s unless that extends or releases it", etcdadmin.ErrLocked, holderOf(lease), wholeSeconds(left))
+		}
+	}
+	lease.Spec = coordinationv1.LeaseSpec{HolderIdentity: &l.holder, AcquireTime: new(metav1.NowMicro())}
+	return l.write(ctx, lease, d)
+}
+
+// Extend implements [etcdadmin.Lock].
+func (l *leaseLock) Extend(ctx context.Context, d time.Duration) error {
+	return l.explain(ctx, l.whileOurs(ctx, func(lease *coordinationv1.Lease) error { return l.write(ctx, lease, d) }))
+}
+
+// Release implements [etcdadmin.Lock].
+func (l *leaseLock) Release(ctx context.Context) {
+	err := l.explain(ctx, l.whileOurs(ctx, func(lease *coordinationv1.Lease) error {
+		return l.leases.Delete(ctx, lease.Name, metav1.DeleteOptions{
+			Preconditions: &metav1.Preconditions{UID: &lease.UID, ResourceVersion: &lease.ResourceVersion},
+		})
+	}))
+	switch {
+	case err == nil:
+		l.sightings.forget(l.name)
+	case !errors.Is(err, etcdadmin.ErrLocked):
+		log.FromContext(ctx).Info("Cannot release the lock on etcd: the next change waits until it runs out", "cause", err.Error())
+	}
+}
+
+// whileOurs calls write with the present Lease, unless that is another's. It tries
+// again after a conflict, which may be with a write that this holder had given up on.
+//
+// retry.RetryOnConflict cannot serve: in client-go v0.36 it returns nil for a
+// context's error, and so would report an extension that was never made.
+func (l *leaseLock) whileOurs(ctx context.Context, write func(*coordinationv1.Lease) error) error {
+	for try := 1; ; try++ {
+		lease, err := l.leases.Get(ctx, l.name.Name, metav1.GetOptions{})
+		switch {
+		case apierrors.IsNotFound(err):
+			return fmt.Errorf("%w, or has been: it was deleted meanwhile", etcdadmin.ErrLocked)
+		case err != nil:
+			return err
+		case holderOf(lease) != l.holder:
+			return fmt.Errorf("%w by %q now", etcdadmin.ErrLocked, holderOf(lease))
+		}
+		if err := write(lease); !apierrors.IsConflict(err) || try == maxWrites {
+			return err
+		}
+	}
+}
+
+func (l *leaseLock) write(ctx context.Context, lease *coordinationv1.Lease, d time.Duration) (err error) {
+	lease.Spec.RenewTime, lease.Spec.LeaseDurationSeconds = new(metav1.NowMicro()), new(wholeSeconds(d))
+	if lease.ResourceVersion == "" {
+		lease, err = l.leases.Create(ctx, lease, metav1.CreateOptions{})
+	} else {
+		lease, err = l.leases.Update(ctx, lease, metav1.UpdateOptions{})
+	}
+	if err == nil {
+		l.sightings.timeLeft(lease) // If it is left to run out, that is timed from now.
+	}
+	return err
+}
+
+// explain names the Lease in err, which may be nil.
+func (l *leaseLock) explain(ctx context.Context, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, etcdadmin.ErrLocked), ctx.Err() != nil && errors.Is(err, ctx.Err()):
+		return fmt.Errorf("the Lease %s: %w", l.name, err)
+	case apierrors.IsConflict(err), apierrors.IsAlreadyExists(err):
+		return fmt.Errorf("the Lease %s: %w: another wrote it first", l.name, etcdadmin.ErrLocked)
+	default:
+		// Not %w: the management cluster's NotFound must not pass for the remote one's.
+		return fmt.Errorf("the Lease %s in the management cluster: %s", l.name, err.Error())
+	}
+}
+
+// wholeSeconds rounds up.
+func wholeSeconds(d time.Duration) int32 { return int32((d + time.Second - 1) / time.Second) }
