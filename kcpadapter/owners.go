@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -24,7 +25,8 @@ import (
 )
 
 // ownerRetry is how long to wait before asking again for the owners' informer,
-// or for a connection that may have been lost to a race.
+// or for a connection that may have been lost to a race. It is also how long
+// callers have to learn why a hidden owner's cluster is refused.
 const ownerRetry = time.Second
 
 // owners ties each cluster's life in the pool to that of its owner.
@@ -36,6 +38,7 @@ type owners struct {
 	options Options
 	kind    string
 	pool    *etcdpool.Pool // set before the pool is used
+	synced  atomic.Bool    // set once the informer has shown all owners that it can
 
 	mu    sync.Mutex
 	known map[types.NamespacedName]standing
@@ -95,6 +98,7 @@ func (o *owners) run(ctx context.Context, log logr.Logger) {
 	if !toolscache.WaitForCacheSync(ctx.Done(), registration.HasSynced) {
 		return
 	}
+	o.synced.Store(true)
 	for key, s := range o.snapshot() {
 		if !s.listed {
 			o.pool.Refresh(key) // An owner that went before the first list causes no event.
@@ -204,11 +208,31 @@ func (o *owners) admit(ctx context.Context, key types.NamespacedName) (err error
 		time.AfterFunc(ownerRetry, func() { o.connect(key) })
 		return remoteerr.New(remoteerr.APIServer, remoteerr.Closed, fmt.Errorf("the %s that owns it is gone", o.kind))
 	case s.refusal == remoteerr.NotManaged:
+		if !s.listed && o.synced.Load() {
+			time.AfterFunc(ownerRetry, func() { o.dropHidden(key) })
+		}
 		return remoteerr.New(remoteerr.APIServer, s.refusal, fmt.Errorf("this replica's filter leaves out the %s that owns it", o.kind))
 	case s.refusal == remoteerr.NotReady:
 		return remoteerr.New(remoteerr.APIServer, s.refusal, fmt.Errorf("the %s that owns it is not ready yet", o.kind))
 	}
 	return nil
+}
+
+// dropHidden forgets a cluster that was asked for although its owner is outside both
+// the filter and the cache, as by a reconcile that was under way when a label moved.
+// No event would end it, and it would go on asking the server about its owner.
+func (o *owners) dropHidden(key types.NamespacedName) {
+	o.mu.Lock()
+	s := o.known[key]
+	hidden := !s.listed && s.refusal == remoteerr.NotManaged
+	if hidden {
+		delete(o.known, key)
+	}
+	o.mu.Unlock()
+	if hidden {
+		o.pool.Forget(key)
+		o.connect(key) // The owner may have come back meanwhile.
+	}
 }
 
 // readLive asks the server about an owner that the informer has not shown: it

@@ -50,6 +50,9 @@ type Options struct {
 	// Filter reports whether an owner is this replica's. For the others, calls
 	// fail with the reason NotManaged, and what the pool held is released.
 	// Default: all are.
+	//
+	// If the manager's cache selects this replica's owners by label, give Filter the
+	// same selector. An owner that the cache merely hides is still served on use.
 	Filter func(owner client.Object) bool
 }
 
