@@ -18,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/yaml"
+	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -43,11 +44,11 @@ type rig struct {
 	logs  testutil.Logs
 }
 
-func newRig(t *testing.T) *rig {
+func newRig(t *testing.T, members int) *rig {
 	r := &rig{t: t, Cluster: testutil.NewTestCluster(t, testutil.ClusterOptions{
 		APIServer: testutil.NewTestAPIServer(t, testutil.APIServerOptions{}),
 		Key:       types.NamespacedName{Namespace: defaultNamespace, Name: "c1"},
-		Etcd:      testutil.EtcdOptions{Members: 3, SkipReconfigCheck: true},
+		Etcd:      testutil.EtcdOptions{Members: members, SkipReconfigCheck: true},
 	})}
 	r.admin = testutil.Must(client.New(r.API.AdminConfig(), client.Options{Scheme: testutil.Must(newScheme())}))
 	for _, name := range []string{"crd", "rbac", "remote-rbac"} {
@@ -82,22 +83,28 @@ func (r *rig) apply(path string) {
 	}
 }
 
-// start runs the operator. stop returns when it has stopped.
+// management is the operator's own way to the management cluster.
+func (r *rig) management() testutil.Kubeconfig {
+	return testutil.Kubeconfig{Server: r.API.URL(), CA: r.Kubeconfig().CA, Token: r.API.IssueToken(operatorUser)}
+}
+
 func (r *rig) start(grace time.Duration) (stop func()) {
-	management := testutil.Kubeconfig{Server: r.API.URL(), CA: r.Kubeconfig().CA, Token: r.API.IssueToken(operatorUser)}
-	options := ctrl.Options{Logger: r.logs.Logger(0), Controller: config.Controller{SkipNameValidation: new(true)}}
+	return start(r.t, r.management().RESTConfig(), r.logs.Logger(0), settings{namespace: defaultNamespace, grace: grace})
+}
+
+// start runs the operator. stop returns when it has stopped.
+func start(t *testing.T, management *rest.Config, logger logr.Logger, s settings) (stop func()) {
+	options := ctrl.Options{Logger: logger, Controller: config.Controller{SkipNameValidation: new(true)}}
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error, 1)
-	go func() {
-		done <- run(ctx, management.RESTConfig(), options, settings{namespace: defaultNamespace, grace: grace})
-	}()
+	go func() { done <- run(ctx, management, options, s) }()
 	stop = sync.OnceFunc(func() {
 		cancel()
 		if err := <-done; err != nil {
-			r.t.Errorf("the operator: %v", err)
+			t.Errorf("the operator: %v", err)
 		}
 	})
-	r.t.Cleanup(stop)
+	t.Cleanup(stop)
 	return stop
 }
 
@@ -136,7 +143,7 @@ func (r *rig) members() int {
 
 func TestOperatorWorksWithOnlyItsDeclaredPermissions(t *testing.T) {
 	t.Parallel()
-	r := newRig(t)
+	r := newRig(t, 3)
 	testutil.NoError(t, r.Etcd.MoveLeader(t.Context(), r.Node(0).Member))
 	stop := r.start(time.Hour)
 	status := r.await("all is well", "Healthy: Healthy Healthy Healthy")

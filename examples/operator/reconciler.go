@@ -26,6 +26,7 @@ const interval = 30 * time.Second
 
 type reconciler struct {
 	client client.Client
+	live   client.Reader
 	pool   *etcdpool.Pool
 	admin  *etcdadmin.Admin
 	nodes  *kcpadapter.Watcher[*corev1.Node, ctrl.Request]
@@ -46,6 +47,9 @@ func (r *reconciler) Reconcile(ctx context.Context, req ctrl.Request) (ctrl.Resu
 	rolling := false
 	if err == nil {
 		rolling, err = r.change(ctx, cp, report)
+	}
+	if errors.Is(err, errMoved) || remoteerr.IsNotOurs(err) {
+		return ctrl.Result{}, nil // The status is no longer this replica's to write.
 	}
 
 	cp.Status.Unreachable = ""

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -15,6 +17,8 @@ import (
 
 // pace is the time between passes while a rollout is under way.
 const pace = time.Second
+
+var errMoved = errors.New("the cluster has left this shard")
 
 // roll takes one step towards the spec, and reports whether there was one to take.
 func (r *reconciler) roll(ctx context.Context, cp *ControlPlane, report etcdadmin.Report) (rolling bool, err error) {
@@ -45,6 +49,11 @@ func (r *reconciler) roll(ctx context.Context, cp *ControlPlane, report etcdadmi
 	case createMachine:
 		// A name is never used twice, so a late RemoveNode cannot hit a successor.
 		next.machine.Node = cp.Spec.Version + "-" + rand.String(5)
+	}
+	// The lock covers etcd, and not the machines. If another shard has acted between
+	// the report and the list, they do not match, and the step could delete a voter's machine.
+	if ours, err := r.shard.stillHas(ctx, r.live, key); !ours {
+		return false, cmp.Or(err, errMoved)
 	}
 	err = r.take(ctx, key, next, report)
 	ctrl.LoggerFrom(ctx).Info("Rollout", "action", next.action, "node", next.machine.Node, "done", err == nil)

@@ -56,7 +56,7 @@ func (w *world) ListMachines(context.Context) (machines []machine, _ error) {
 }
 
 // Each story is told twice: with one operator for each change, and with one that
-// is killed after every step.
+// is killed after every step. The last has two shards.
 func TestRollouts(t *testing.T) {
 	t.Parallel()
 	const join, leave = "create add start promote ", "remove delete "
@@ -98,6 +98,10 @@ func TestRollouts(t *testing.T) {
 			}
 		})
 	}
+	t.Run("move", func(t *testing.T) {
+		t.Parallel()
+		newWorld(t, management, pooltest.Options{Members: 1, APIServer: true}).moveInMidRollout()
+	})
 }
 
 // reach runs operators until the cluster is as spec asks, and returns their steps.
