@@ -5,6 +5,7 @@ package main
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -43,27 +44,37 @@ func init() {
 
 // runHolder is an operator of the shard that its argument names. Between its
 // inspection under the lock and its request it says so, and waits for its input to close.
+//
+// From then on only the Lease can stop that request: the operator hears of no move,
+// and neither the extension nor its election times out. It gets no second try.
 func runHolder(kubeconfig string) error {
 	config, err := clientcmd.RESTConfigFromKubeConfig([]byte(kubeconfig))
 	if err != nil {
 		return err
 	}
-	var reads atomic.Int32
+	var reads atomic.Int32 // of the Lease: the first takes it, and the second extends it
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
 		return roundTripper(func(r *http.Request) (*http.Response, error) {
-			// The first read takes the lock, and the second extends it.
-			if r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, lockName) && reads.Add(1) == 2 {
-				fmt.Println(inspected)
-				_, _ = io.Copy(io.Discard, os.Stdin)
-				r = r.WithContext(context.WithoutCancel(r.Context())) // The Lease must stop it, not a timer.
+			if r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, lockName) {
+				switch n := reads.Add(1); {
+				case n == 2:
+					fmt.Println(inspected)
+					_, _ = io.Copy(io.Discard, os.Stdin)
+					r = r.WithContext(context.WithoutCancel(r.Context()))
+				case n > 2:
+					return nil, errors.New("the holder has had its try")
+				}
 			}
-			return next.RoundTrip(r)
+			response, err := next.RoundTrip(r)
+			if err == nil && r.URL.Query().Has("watch") {
+				response.Body = laggingWatch{response.Body, func() bool { return reads.Load() >= 2 }}
+			}
+			return response, err
 		})
 	})
 	logger := funcr.New(func(_, line string) { fmt.Println(line) }, funcr.Options{})
 	ctrl.SetLogger(logger)
-	// Nor must its election. The limit is for a test that dies first.
-	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
+	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute) // In case the test dies first.
 	defer cancel()
 	options := ctrl.Options{Logger: logger, LeaseDuration: new(time.Hour), RenewDeadline: new(30 * time.Minute)}
 	return run(ctx, config, options, settings{namespace: defaultNamespace, shard: shard(os.Args[1])})
@@ -72,6 +83,20 @@ func runHolder(kubeconfig string) error {
 type roundTripper func(*http.Request) (*http.Response, error)
 
 func (f roundTripper) RoundTrip(r *http.Request) (*http.Response, error) { return f(r) }
+
+// laggingWatch delivers nothing more once it lags.
+type laggingWatch struct {
+	io.ReadCloser
+	lags func() bool
+}
+
+func (w laggingWatch) Read(p []byte) (int, error) {
+	n, err := w.ReadCloser.Read(p)
+	if w.lags() {
+		select {}
+	}
+	return n, err
+}
 
 // holder is a process in runHolder.
 type holder struct {
