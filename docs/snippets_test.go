@@ -6,9 +6,13 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/rest"
 	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/metrics/server"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
@@ -97,4 +101,23 @@ var _ = func(mgr ctrl.Manager, builder *ctrl.Builder, pool *etcdpool.Pool, key t
 var _ = func(ctx context.Context, pool *etcdpool.Pool, key, pod types.NamespacedName) error {
 	err := pool.Exec(ctx, key, pod, etcdpool.ExecOptions{Command: []string{"etcdctl", "version"}, Stdout: os.Stdout})
 	return err
+}
+
+var _ = func(config *rest.Config, owner client.Object, name string, check func(error)) *etcdadmin.Admin {
+	shard := labels.SelectorFromSet(labels.Set{"example.com/shard": name})
+	mgr, err := ctrl.NewManager(config, ctrl.Options{
+		LeaderElection: true, LeaderElectionID: "operator-" + name,
+		Cache: cache.Options{ByObject: map[client.Object]cache.ByObject{owner: {Label: shard}}},
+	})
+	check(err)
+	pool, err := kcpadapter.NewPool(mgr, kcpadapter.Options{
+		Owner:  owner,
+		Filter: func(o client.Object) bool { return shard.Matches(labels.Set(o.GetLabels())) },
+	})
+	check(err)
+
+	locker, err := kcpadapter.NewLeaseLocker(mgr.GetConfig(), kcpadapter.LeaseOptions{})
+	check(err)
+	admin := etcdadmin.New(pool, etcdadmin.WithLocker(locker))
+	return admin
 }

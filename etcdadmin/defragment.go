@@ -59,7 +59,7 @@ type DefragmentResult struct {
 // finished, or until ctx's deadline, or for 10 min if there is none. etcd
 // carries on if the caller gives up or the reply is lost: that is an
 // [OutcomeUnknownError], and further calls are unsafe until the member answers
-// again. During an [Admin.Snapshot] of the cluster the error is a
+// again. During this Admin's [Admin.Snapshot] of the cluster the error is a
 // [NotYetError].
 //
 // While there is a NOSPACE alarm the thresholds do not apply, and every voter
