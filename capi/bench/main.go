@@ -1,7 +1,7 @@
 // Command bench measures the pool on loopback, and prints a Markdown table.
 //
 //	bench compare   Cluster API, the pool and the limit, in turn
-//	bench fleet     the pool with many clusters, and with many silent ones
+//	bench fleet     the pool with thousands of stand-in clusters, and with many silent ones
 //
 // Each takes -h. The servers run in child processes, so CPU, memory and
 // goroutines are the client's alone. A missed target is printed and is no
@@ -41,7 +41,9 @@ func run(args []string) error {
 		case "fleet":
 			return fleets(ctx, args[1:])
 		case serveCommand:
-			return serve(ctx)
+			return serve(ctx, args[1:])
+		case standInCommand:
+			return serveStandIns()
 		}
 	}
 	return errors.New("usage: bench compare|fleet [flags]")

@@ -44,9 +44,11 @@ type outageOptions struct {
 type outage struct {
 	outageOptions
 	*pooled
-	shard
-	heading string
-	figures figures
+	*rig
+	// The silent clusters are at the endpoint flaky.
+	steady, flaky Endpoint
+	heading       string
+	figures       figures
 
 	silent []*silentCluster
 	byKey  map[types.NamespacedName]*silentCluster
@@ -80,11 +82,12 @@ func runOutages(ctx context.Context, options outageOptions, chosen func(name str
 }
 
 func (o *outage) run(ctx context.Context, name string, measure func(*outage, context.Context) error) error {
-	usable, err := usableFiles()
+	files, err := fileLimit()
 	if err != nil {
 		return err
 	}
-	if most := usable / filesPerSilentCluster; o.clusters > most {
+	// A third of the files is left for reconnects.
+	if most := files * 2 / 3 / filesPerSilentCluster; o.clusters > most {
 		return fmt.Errorf("the limit on open files allows %d: raise it with ulimit -n, or lower -silent", most)
 	}
 	if o.rig, err = startRig(ctx); err != nil {

@@ -4,10 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"net/rpc"
 	"os"
-	"os/exec"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -19,41 +17,26 @@ import (
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/goetcdpool/go-etcdpool/capi/bench/standin"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
-
-// pipes joins two pipes into one connection.
-type pipes struct {
-	io.ReadCloser
-	io.WriteCloser
-}
-
-func (p pipes) Close() error { return errors.Join(p.WriteCloser.Close(), p.ReadCloser.Close()) }
 
 // rig is the parent's handle on one process of Servers.
 type rig struct {
 	Setup
-	child      *exec.Cmd
-	control    *rpc.Client
+	*child
 	config     *rest.Config  // of the management cluster
 	management client.Client // uncached
 	keys       int
 }
 
-func startRig(ctx context.Context) (*rig, error) {
-	self, err1 := os.Executable()
-	callsIn, callsOut, err2 := os.Pipe()
-	repliesIn, repliesOut, err3 := os.Pipe()
-	if err := errors.Join(err1, err2, err3); err != nil {
+// startRig passes its flags to the process.
+func startRig(ctx context.Context, flags ...string) (*rig, error) {
+	process, err := startChild(ctx, append([]string{serveCommand}, flags...)...)
+	if err != nil {
 		return nil, err
 	}
-	// The child is not killed: it cleans up when its pipes close.
-	child := exec.CommandContext(context.WithoutCancel(ctx), self, serveCommand) //nolint:gosec // This very program.
-	child.Stderr, child.ExtraFiles = os.Stderr, []*os.File{callsIn, repliesOut}
-	if err := errors.Join(child.Start(), callsIn.Close(), repliesOut.Close()); err != nil {
-		return nil, fmt.Errorf("starting the servers' process: %w", err)
-	}
-	r := &rig{child: child, control: rpc.NewClient(pipes{repliesIn, callsOut})}
+	r := &rig{child: process}
 	if err := r.connect(); err != nil {
 		r.close()
 		return nil, fmt.Errorf("starting the servers: %w", err)
@@ -77,13 +60,6 @@ func (r *rig) connect() (err error) {
 	return err
 }
 
-func (r *rig) close() {
-	_ = r.control.Close()
-	if err := r.child.Wait(); err != nil {
-		fmt.Fprintln(os.Stderr, "bench: the servers' process:", err)
-	}
-}
-
 // ask calls a method of Servers that takes no argument.
 func ask[T any](r *rig, method string) (reply T, err error) {
 	err = r.control.Call("Servers."+method, struct{}{}, &reply)
@@ -101,16 +77,19 @@ func (r *rig) requests() (map[string]int, error) { return ask[map[string]int](r,
 // newKeys stores, in this rig's management cluster, the Secrets of n new
 // clusters at an endpoint, which may be another rig's.
 func (r *rig) newKeys(ctx context.Context, n int, servers *rig, at Endpoint) ([]types.NamespacedName, error) {
-	keys := make([]types.NamespacedName, n)
-	for i := range keys {
+	return r.store(ctx, slices.Repeat([]standin.Credentials{{Kubeconfig: at.Kubeconfig, EtcdCA: servers.EtcdCA, EtcdCAKey: servers.EtcdCAKey}}, n))
+}
+
+// store gives each cluster a new key, and stores its Secrets.
+func (r *rig) store(ctx context.Context, clusters []standin.Credentials) ([]types.NamespacedName, error) {
+	keys := make([]types.NamespacedName, len(clusters))
+	var secrets []*corev1.Secret
+	for i, c := range clusters {
 		r.keys++
 		keys[i] = types.NamespacedName{Namespace: "default", Name: fmt.Sprintf("cluster-%d", r.keys)}
+		secrets = append(secrets, kubeconfigSecret(keys[i], Endpoint{Kubeconfig: c.Kubeconfig}), testutil.TLSSecret(keys[i], "etcd", c.EtcdCA, c.EtcdCAKey))
 	}
-	return keys, each(keys, 16, func(key types.NamespacedName) error {
-		return errors.Join(
-			r.management.Create(ctx, kubeconfigSecret(key, at)),
-			r.management.Create(ctx, testutil.TLSSecret(key, "etcd", servers.EtcdCA, servers.EtcdCAKey)))
-	})
+	return keys, each(secrets, 32, func(secret *corev1.Secret) error { return r.management.Create(ctx, secret) })
 }
 
 func kubeconfigSecret(key types.NamespacedName, at Endpoint) *corev1.Secret {

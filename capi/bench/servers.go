@@ -1,20 +1,24 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"net/rpc"
-	"os"
+	"slices"
 	"strings"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/capi/bench/standin"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 
 const (
 	serveCommand = "serve"
-	members      = 3
+	// likeStandIns is a flag of that command. It gives clients the RSA keys, the
+	// objects and the growing revision that they get from stand-ins.
+	likeStandIns = "-like-stand-ins"
+	members      = standin.Members
 )
 
 // clusterCRD is as much of Cluster API's Cluster as its ClusterCache needs.
@@ -32,6 +36,8 @@ const clusterCRD = `{
 type Servers struct {
 	cluster   *testutil.Cluster
 	endpoints []*testutil.Relay
+	// user, if set, replaces the kubeconfigs' client certificate.
+	user *testutil.KeyPair
 }
 
 // Setup is what a client needs to know about the servers.
@@ -64,16 +70,26 @@ type Fault struct {
 type Sockets struct{ Accepted, Open int }
 
 // serve runs the servers until the parent closes its pipes or dies.
-func serve(ctx context.Context) error {
-	cluster, err := testutil.NewCluster(ctx, testutil.ClusterOptions{Etcd: testutil.EtcdOptions{Members: members}})
+func serve(ctx context.Context, flags []string) error {
+	imitates := slices.Contains(flags, likeStandIns)
+	etcdCA, err := testutil.NewCA(testutil.CertOptions{CommonName: "etcd-ca", RSA: imitates})
 	if err != nil {
 		return err
 	}
-	server := rpc.NewServer()
-	err = errors.Join(installCRD(ctx, cluster.API), server.Register(&Servers{cluster: cluster}))
-	if err == nil {
-		server.ServeConn(pipes{os.NewFile(3, "calls"), os.NewFile(4, "replies")})
+	cluster, err := testutil.NewCluster(ctx, testutil.ClusterOptions{Etcd: testutil.EtcdOptions{Members: members, CA: etcdCA}})
+	if err != nil {
+		return err
 	}
+	s, stop := &Servers{cluster: cluster}, func() {}
+	err = installCRD(ctx, cluster.API)
+	if err == nil && imitates {
+		err = s.imitateStandIns(ctx)
+		stop = background(ctx, s.keepWriting)
+	}
+	if err == nil {
+		err = serveParent(s)
+	}
+	stop()
 	return errors.Join(err, cluster.Close())
 }
 
@@ -111,7 +127,9 @@ func (s *Servers) NewEndpoint(_ struct{}, out *Endpoint) error {
 	if err != nil {
 		return err
 	}
-	*out = Endpoint{Index: len(s.endpoints), URL: relay.URL(), Kubeconfig: s.cluster.Kubeconfig().Bytes()}
+	config := s.cluster.Kubeconfig()
+	config.Client = cmp.Or(s.user, config.Client)
+	*out = Endpoint{Index: len(s.endpoints), URL: relay.URL(), Kubeconfig: config.Bytes()}
 	s.endpoints = append(s.endpoints, relay)
 	return nil
 }

@@ -46,7 +46,7 @@ func newClusterAPI(ctx context.Context, r *rig) (*clusterAPI, error) {
 		SecretClient: secrets,
 		Cache:        setup.ClusterCacheCacheOptions(),
 		Client:       setup.ClusterCacheClientOptions("bench", 20, 30),
-	}, controller.Options{MaxConcurrentReconciles: 10})
+	}, controller.Options{MaxConcurrentReconciles: 100})
 	if err != nil {
 		return nil, err
 	}

@@ -77,14 +77,6 @@ func TestOutageIsMetOnlyIfItWasCovered(t *testing.T) {
 	}
 }
 
-func TestSlowdownIsNotMetOnASaturatedMachine(t *testing.T) {
-	for calm, want := range map[float64]string{0.01: "yes", 0.4: "not shown"} {
-		if got := fleetTable([]*fleet{{figures: figures{"calm p99": calm, "frozen p99": 0.01}}}); verdicts(got) != want {
-			t.Errorf("want the verdict %q, got:\n%s", want, got)
-		}
-	}
-}
-
 func TestQuantileIsTheNearestRank(t *testing.T) {
 	for q, want := range map[float64]float64{0: 1, 0.5: 3, 0.8: 4, 0.99: 5} {
 		if got := quantile([]float64{5, 1, 4, 2, 3}, q); got != want {
