@@ -127,6 +127,17 @@ func (p *ControlPlane) current() (stacks []stack) {
 	return stacks
 }
 
+// ServerOn returns a member's API server, running or not. It returns nil if that
+// is on its way or dismissed.
+func (p *ControlPlane) ServerOn(m *Member) *APIServer {
+	for _, s := range p.current() {
+		if s.member == m {
+			return s.server
+		}
+	}
+	return nil
+}
+
 func (p *ControlPlane) serves() bool {
 	return slices.ContainsFunc(p.current(), func(s stack) bool { return s.server == nil || s.server.process.Load() != nil })
 }

@@ -38,7 +38,17 @@ type frontTrust struct {
 
 // NewFront starts a front that serves under ca. It accepts client certificates
 // from ca and from the server's two CAs. The caller closes it.
-func (s *APIServer) NewFront(ca *CA) (*Front, error) {
+func (s *APIServer) NewFront(ca *CA) (*Front, error) { return s.newFront(ca, s.Addr()) }
+
+// NewFront starts a front before the balancer. It keeps a pool of HTTP/1.1
+// sockets, so the requests of one client's connection may reach different
+// servers. The caller closes it.
+func (p *ControlPlane) NewFront() (*Front, error) {
+	return p.Servers[0].newFront(p.Servers[0].CA, p.Balancer.Addr())
+}
+
+// newFront starts a front to target, which leads to s or to its peers.
+func (s *APIServer) newFront(ca *CA, target string) (*Front, error) {
 	config, err := s.frontCA.ClientTLS()
 	if err != nil {
 		return nil, err
@@ -47,7 +57,7 @@ func (s *APIServer) NewFront(ca *CA) (*Front, error) {
 	// The transport stays on HTTP/1.1, which upgrades need.
 	f := &Front{api: s, transport: &http.Transport{TLSClientConfig: config, MaxIdleConnsPerHost: 64}}
 	f.proxy = &httputil.ReverseProxy{
-		Rewrite:       func(r *httputil.ProxyRequest) { r.SetURL(&url.URL{Scheme: "https", Host: s.Addr()}) },
+		Rewrite:       func(r *httputil.ProxyRequest) { r.SetURL(&url.URL{Scheme: "https", Host: target}) },
 		Transport:     f.transport,
 		FlushInterval: -1,
 		ErrorLog:      discardLog,
