@@ -66,13 +66,17 @@ func (p *port) listen() (l net.Listener, err error) {
 func poll(ctx context.Context, try func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
+	var last error
 	for pause := 2 * time.Millisecond; ; pause = min(2*pause, 50*time.Millisecond) {
 		err := try(ctx)
 		if err == nil {
 			return nil
 		}
+		if last == nil || ctx.Err() == nil { // A try that was cut short says little.
+			last = err
+		}
 		if !sleep(ctx, pause) {
-			return fmt.Errorf("%w (gave up: %w)", err, context.Cause(ctx))
+			return fmt.Errorf("%w (gave up: %w)", last, context.Cause(ctx))
 		}
 	}
 }
