@@ -12,12 +12,14 @@ import (
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 )
 
-// The pool's options that bound a call.
+// The pool's options that bound a call, and the age of a cached read.
 const (
-	dialTimeout  = 2 * time.Second
-	apiTimeout   = 4 * time.Second
-	etcdTimeout  = 4 * time.Second
-	maxQueueWait = 500 * time.Millisecond
+	probeInterval = 2 * time.Second
+	probeTimeout  = time.Second
+	dialTimeout   = 2 * time.Second
+	apiTimeout    = 4 * time.Second
+	etcdTimeout   = 4 * time.Second
+	maxQueueWait  = 500 * time.Millisecond
 )
 
 const (
@@ -26,10 +28,13 @@ const (
 	callBound = max(maxQueueWait, 2*dialTimeout+2*time.Second) + max(apiTimeout, etcdTimeout)
 
 	// inspectBound is for Inspect, which makes many calls. Its longest chain has
-	// four: EtcdNodes, EtcdMember, Status and, for a member that is lagging,
-	// MemberList. The others run beside those. It would go on to ask again after a
-	// change of membership, and to list alarms, but no fault brings about either.
-	inspectBound = 4 * callBound
+	// seven: EtcdNodes, and then EtcdMember, Status and, for a member that is
+	// lagging, MemberList, which are repeated after a change of membership. The
+	// others run beside those. It would go on to list alarms, but no fault raises one.
+	inspectBound = 7 * callBound
+
+	// staleBound is the formula in docs/caches.md, which gives 25 s at the defaults.
+	staleBound = 2*probeInterval + probeTimeout
 
 	// wakeUp is how long a call whose time is up may take to be scheduled and
 	// return, on a busy machine and under the race detector.

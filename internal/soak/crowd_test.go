@@ -34,7 +34,6 @@ type crowd struct {
 
 	mu          sync.Mutex
 	calls, shed int
-	writes      map[string]error // by name
 }
 
 func (c *crowd) summon() (dismiss func()) {
@@ -49,30 +48,32 @@ func isShed(err error) bool {
 }
 
 // runCrowd returns when the load has stopped.
-func (l *load) runCrowd(ctx context.Context) {
+func (w *world) runCrowd(ctx context.Context) {
 	tick := time.NewTicker(crowdInterval)
 	defer tick.Stop()
-	for n := 0; !l.stopped.Load(); n++ {
+	for n := 0; !w.stopped.Load(); n++ {
 		<-tick.C
-		if l.crowd.summoned.Load() || l.crowd.noneShed.Load() {
-			l.running.Go(func() { l.callInCrowd(ctx, n) })
+		if w.crowd.summoned.Load() || w.crowd.noneShed.Load() {
+			w.running.Go(func() { w.callInCrowd(ctx, n) })
 		}
 	}
 }
 
-func (l *load) callInCrowd(ctx context.Context, n int) {
+func (w *world) callInCrowd(ctx context.Context, n int) {
 	name, writes := "crowd"+strconv.Itoa(n), n%2 == 0
+	w.betweenRestores.RLock()
+	defer w.betweenRestores.RUnlock()
 	bound := callBound
 	if deadline := crowdDeadlines[n%len(crowdDeadlines)]; deadline > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, deadline)
 		defer cancel()
-		defer l.clock.start(name+" with its getter", deadline)()
+		defer w.clock.start(name+" with its getter", deadline)()
 		bound = deadline
 	}
-	c, err := l.getters.LiveClient(ctx, l.Key)
+	c, err := w.getters.LiveClient(ctx, w.Key)
 	if err == nil {
-		stop := l.clock.start(name, bound)
+		stop := w.clock.start(name, bound)
 		if writes {
 			err = createAccount(ctx, c, name)
 		} else {
@@ -80,17 +81,17 @@ func (l *load) callInCrowd(ctx context.Context, n int) {
 		}
 		stop()
 	}
-	l.checkError(name, remoteerr.APIServer, err)
-	l.crowd.note(name, writes, err)
+	w.checkError(name, remoteerr.APIServer, err)
+	if writes {
+		w.accounts.told(name, err)
+	}
+	w.crowd.note(err)
 }
 
-func (c *crowd) note(name string, wrote bool, err error) {
+func (c *crowd) note(err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.calls++
-	if wrote {
-		c.writes[name] = err
-	}
 	if isShed(err) {
 		c.shed++
 		c.noneShed.Store(false)
@@ -98,10 +99,10 @@ func (c *crowd) note(name string, wrote bool, err error) {
 }
 
 // awaitShedding fails the test if a crowd has come and none of it is ever shed.
-func (l *load) awaitShedding() {
-	testutil.Eventually(l.t, "a call of the last crowd to be shed", func() error {
-		if l.crowd.noneShed.Load() {
-			return fmt.Errorf("the pool says %+v", l.pool.Status(l.Key))
+func (w *world) awaitShedding() {
+	testutil.Eventually(w.t, "a call of the last crowd to be shed", func() error {
+		if w.crowd.noneShed.Load() {
+			return fmt.Errorf("the pool says %+v", w.pool.Status(w.Key))
 		}
 		return nil
 	})

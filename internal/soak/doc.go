@@ -1,4 +1,5 @@
 // Package soak holds a test that puts the pool through a seeded schedule of
-// faults under load. "make soak" runs it at length; a failure names the seed
-// that replays its schedule.
+// faults under load, on a standalone API server and on a stacked control plane.
+// "make soak" runs it at length; a failure names the rig and the seed that replay
+// its schedule. "make test-soak" shows that it catches bugs.
 package soak

@@ -11,12 +11,8 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/status"
-	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
@@ -25,115 +21,108 @@ import (
 
 // load is the callers, and what they have seen. Only the crowd sets deadlines.
 type load struct {
-	*world
 	watchers
-	clock     *stopwatch
-	getters   timedPool
-	workers   []*worker
-	running   sync.WaitGroup
-	stopped   atomic.Bool
-	api, etcd *worker // the writers
+	crowd          crowd
+	accounts, keys ledger
+	history        history
+	beats          beats
+
+	clock   *stopwatch
+	getters timedPool
+	workers []*worker
+	running sync.WaitGroup
+	stopped atomic.Bool
+	// betweenRestores is held for reading during each call whose result is recorded,
+	// so that it falls on one side of a restore.
+	betweenRestores sync.RWMutex
+
+	// Only the schedule's goroutine uses these.
+	faults, replacements, restores int
 }
 
-// worker makes one kind of call again and again. Its goroutine owns its fields
-// until the load has stopped, but for successes.
+// worker makes one kind of call again and again.
 type worker struct {
-	name      string
-	successes atomic.Int64
-	results   []error
+	name             string
+	calls, successes atomic.Int64
 }
 
-var sentinel = client.ObjectKey{Namespace: "default", Name: "sentinel"}
+func (w *world) startLoad(seed uint64) {
+	w.clock = &stopwatch{t: w.t, longest: map[time.Duration]time.Duration{}}
+	w.getters = timedPool{w.pool, w.clock}
+	ctx, admin := context.WithoutCancel(w.t.Context()), etcdadmin.New(w.getters)
 
-func startLoad(w *world) *load {
-	clock := &stopwatch{t: w.t, longest: map[time.Duration]time.Duration{}}
-	l := &load{world: w, clock: clock, getters: timedPool{w.pool, clock}}
-	ctx, admin := context.WithoutCancel(w.t.Context()), etcdadmin.New(l.getters)
-	testutil.Must(w.API.Client.CoreV1().ServiceAccounts("default").Create(ctx,
-		&corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Name: sentinel.Name}}, metav1.CreateOptions{}))
-
-	l.api = l.start("API write", remoteerr.APIServer, 150*time.Millisecond, func(n int) error {
-		c, err := l.getters.LiveClient(ctx, w.Key)
-		if err != nil {
-			return err
-		}
-		defer clock.start("an API write", callBound)()
-		return createAccount(ctx, c, strconv.Itoa(n))
-	})
-	l.etcd = l.start("etcd write", remoteerr.Etcd, 30*time.Millisecond, func(n int) error {
-		c, err := l.getters.Etcd(ctx, w.Key)
-		if err != nil {
-			return err
-		}
-		defer clock.start("an etcd write", callBound)()
-		_, err = c.Put(ctx, "write/"+strconv.Itoa(n), "")
-		return err
-	})
-	l.start("cached read", remoteerr.APIServer, 20*time.Millisecond, func(int) error {
-		c, err := l.getters.Client(ctx, w.Key)
-		if err != nil {
-			return err
-		}
-		defer clock.start("a cached read", callBound)()
-		err = c.Get(ctx, sentinel, &corev1.ServiceAccount{})
-		if apierrors.IsNotFound(err) && !errors.Is(err, remoteerr.ErrConnection) {
-			w.t.Errorf("the cache lied: %v", err)
-		}
-		return err
-	})
-	for _, node := range w.Nodes() {
-		l.start("read on "+node.Name, remoteerr.Etcd, 100*time.Millisecond, func(int) error {
-			c, err := l.getters.EtcdMember(ctx, w.Key, node.Name)
+	w.startHeartbeat(ctx)
+	w.startCachedReads(ctx)
+	w.startWriters(ctx)
+	w.startRegisterClients(ctx, seed)
+	for i := range nodeCount {
+		w.start("read on node "+strconv.Itoa(i), remoteerr.Etcd, 100*time.Millisecond, func(int) error {
+			node := w.Node(i).Name
+			c, err := w.getters.EtcdMember(ctx, w.Key, node)
 			if err != nil {
 				return err
 			}
-			defer clock.start("a read on "+node.Name, callBound)()
+			defer w.clock.start("a read on "+node, callBound)()
 			_, err = c.Get(ctx, "key")
 			return err
 		})
 	}
-	l.start("inspection", remoteerr.Etcd, 200*time.Millisecond, func(int) error {
-		defer clock.start("an inspection", inspectBound)()
+	w.start("inspection", remoteerr.Etcd, 200*time.Millisecond, func(int) error {
+		defer w.clock.start("an inspection", inspectBound)()
 		_, err := admin.Inspect(ctx, w.Key)
 		return err
 	})
-	l.running.Go(func() { l.runCrowd(ctx) })
-	l.startWatchers(w)
-	return l
+	w.running.Go(func() { w.runCrowd(ctx) })
+	w.startWatchers()
 }
 
-// createAccount has the server complete the name, which lets a second attempt
-// succeed too, and so show.
-func createAccount(ctx context.Context, c client.Client, name string) error {
-	return c.Create(ctx, &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Namespace: "default", GenerateName: name + "-"}})
+// start repeats a call of the pool's, and checks its errors.
+func (w *world) start(name string, target remoteerr.Target, pause time.Duration, call func(n int) error) {
+	w.repeat(name, pause, func(n int) error {
+		err := call(n)
+		w.checkError(name, target, err)
+		return err
+	})
 }
 
-func (l *load) start(name string, target remoteerr.Target, pause time.Duration, call func(n int) error) *worker {
+func (w *world) repeat(name string, pause time.Duration, call func(n int) error) {
 	k := &worker{name: name}
-	l.workers = append(l.workers, k)
-	l.running.Go(func() {
-		for ; !l.stopped.Load(); time.Sleep(pause) {
-			err := call(len(k.results))
-			k.results = append(k.results, err)
+	w.workers = append(w.workers, k)
+	w.running.Go(func() {
+		for ; !w.stopped.Load(); time.Sleep(pause) {
+			err := call(int(k.calls.Add(1)))
 			if err == nil {
 				k.successes.Add(1)
 			}
-			l.checkError(name, target, err)
 		}
 	})
-	return k
+}
+
+// recorded keeps a call from spanning a restore.
+func (w *world) recorded(call func(n int) error) func(n int) error {
+	return func(n int) error {
+		w.betweenRestores.RLock()
+		defer w.betweenRestores.RUnlock()
+		return call(n)
+	}
+}
+
+func (w *world) withWritersPaused(do func()) {
+	w.betweenRestores.Lock()
+	defer w.betweenRestores.Unlock()
+	do()
 }
 
 // checkError accepts a success, a connection error, an answer and, for an API
 // call, an overload.
-func (l *load) checkError(name string, target remoteerr.Target, err error) {
+func (w *world) checkError(name string, target remoteerr.Target, err error) {
 	switch shed, connection := isShed(err), errors.Is(err, remoteerr.ErrConnection); {
 	case shed && target != remoteerr.APIServer:
-		l.t.Errorf("%s: shed, though the rate limit is not for etcd: %v", name, err)
+		w.t.Errorf("%s: shed, though the rate limit is not for etcd: %v", name, err)
 	case shed && connection:
-		l.t.Errorf("%s: both an overload and a connection error: %v", name, err)
+		w.t.Errorf("%s: both an overload and a connection error: %v", name, err)
 	case err != nil && !shed && !connection && !isAnswer(err):
-		l.t.Errorf("%s: not a connection error, an answer or an overload: %T: %v", name, err, err)
+		w.t.Errorf("%s: not a connection error, an answer or an overload: %T: %v", name, err, err)
 	}
 }
 
@@ -144,72 +133,37 @@ func isAnswer(err error) bool {
 	return fromAPI || fromEtcd || isStatus && (strings.Contains(s.Message(), "etcdserver:") || s.Message() == "raft proposal dropped")
 }
 
-func (l *load) stop() {
-	l.stopped.Store(true)
-	l.running.Wait()
+func (w *world) stopLoad() {
+	w.stopped.Store(true)
+	w.running.Wait()
 }
 
-func (l *load) awaitRecovery() {
-	for _, k := range l.workers {
-		target := k.successes.Load() + 3
-		testutil.Eventually(l.t, k.name+" to recover", func() error {
-			if k.successes.Load() < target {
-				return fmt.Errorf("the pool says %+v", l.pool.Status(l.Key))
+// awaitRecovery waits until each worker has had three more successes.
+func (w *world) awaitRecovery() {
+	before := map[*worker]int64{}
+	for _, k := range w.workers {
+		before[k] = k.successes.Load()
+	}
+	for _, k := range w.workers {
+		testutil.Eventually(w.t, k.name+" to recover", func() error {
+			if k.successes.Load() < before[k]+3 {
+				return fmt.Errorf("the pool says %+v", w.pool.Status(w.Key))
 			}
 			return nil
 		})
 	}
 }
 
-// checkWrites compares what the writers were told with what the servers hold.
-func (l *load) checkWrites() {
-	ctx := l.t.Context()
-	applied := map[string]int{}
-	for _, item := range testutil.Must(l.API.Client.CoreV1().ServiceAccounts("default").List(ctx, metav1.ListOptions{})).Items {
-		applied[strings.TrimSuffix(item.GenerateName, "-")]++
+func (w *world) summary() string {
+	var calls, successes int64
+	for _, k := range w.workers {
+		calls, successes = calls+k.calls.Load(), successes+k.successes.Load()
 	}
-	l.compare(l.api, applied)
-	for name, err := range l.crowd.writes {
-		l.checkWrite(name, err, applied[name])
-	}
-	clear(applied)
-	for _, kv := range testutil.Must(l.Etcd.Admin().Get(ctx, "write/", clientv3.WithPrefix())).Kvs {
-		applied[strings.TrimPrefix(string(kv.Key), "write/")] = int(kv.Version)
-	}
-	l.compare(l.etcd, applied)
-}
-
-func (l *load) compare(k *worker, applied map[string]int) {
-	for n, err := range k.results {
-		l.checkWrite(fmt.Sprint(k.name, " ", n), err, applied[strconv.Itoa(n)])
-	}
-}
-
-func (l *load) checkWrite(name string, err error, times int) {
-	least, most := 0, 1
-	switch failure, failed := remoteerr.Find(err); {
-	case err == nil:
-		least = 1
-	case isShed(err), failed && !failure.MaybeSent:
-		most = 0
-	}
-	if times < least || times > most {
-		l.t.Errorf("%s was applied %d times, and returned: %v", name, times, err)
-	}
-}
-
-func (l *load) summary() string {
-	var calls, failed, maybeSent int
-	for _, k := range l.workers {
-		calls, failed = calls+len(k.results), failed+len(k.results)-int(k.successes.Load())
-	}
-	for _, err := range append(l.api.results, l.etcd.results...) {
-		if failure, ok := remoteerr.Find(err); ok && failure.MaybeSent {
-			maybeSent++
-		}
-	}
-	return fmt.Sprintf("%d faults; %d calls, of which %d failed; %d writes acknowledged and %d with an unknown outcome; "+
-		"%d more calls in crowds, of which %d were shed; %d changes by churn; the longest call took %v of %v, and the longest inspection %v of %v",
-		*faultCount, calls, failed, l.api.successes.Load()+l.etcd.successes.Load(), maybeSent, l.crowd.calls, l.crowd.shed, l.churned.Load(),
-		l.clock.longestUnder(callBound), callBound, l.clock.longestUnder(inspectBound), inspectBound)
+	return fmt.Sprintf("%d faults, with %d nodes replaced, %d restores and %d changes by churn\n"+
+		"%d calls, of which %d failed; %d more in crowds, of which %d were shed\n"+
+		"API writes: %v\netcd writes: %v\nshared keys: %v\ncached reads: %v\n"+
+		"the longest call took %v of %v, and the longest inspection %v of %v",
+		w.faults, w.replacements, w.restores, w.churned.Load(), calls, calls-successes, w.crowd.calls, w.crowd.shed,
+		&w.accounts, &w.keys, w.history.count(), &w.beats,
+		w.clock.longestUnder(callBound), callBound, w.clock.longestUnder(inspectBound), inspectBound)
 }

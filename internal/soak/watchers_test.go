@@ -2,13 +2,14 @@ package soak
 
 import (
 	"context"
+	"fmt"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	toolscache "k8s.io/client-go/tools/cache"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
@@ -17,66 +18,94 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// watchers follow what the writers write. Only Forget may end their watches.
+// watchers follow what the writers write. Only Forget may end their watches, and
+// a restore that on etcd.
 type watchers struct {
 	stopWatchers func()
-	accounts     atomic.Pointer[atomic.Int64] // adds that the latest watch has had
-	revision     atomic.Int64                 // the last that the etcd watch has had
+	// restoring is set from a restore until the watchers have caught up with it.
+	restoring    atomic.Bool
+	accountsSeen atomic.Pointer[atomic.Int64] // adds less deletions, by the latest watch
+	putsSeen     atomic.Int64                 // since etcd's watch last began afresh
 }
 
-func (s *watchers) startWatchers(w *world) {
+func (w *world) startWatchers() {
 	ctx, cancel := context.WithCancel(w.t.Context())
 	var wg sync.WaitGroup
-	s.stopWatchers = func() {
+	w.stopWatchers = func() {
 		cancel()
 		wg.Wait()
 	}
-	w.t.Cleanup(s.stopWatchers)
-	s.accounts.Store(new(atomic.Int64))
-	s.revision.Store(1)
-	wg.Go(func() { s.watchAccounts(ctx, w) })
-	wg.Go(func() { s.watchEtcd(ctx, w) })
+	w.t.Cleanup(w.stopWatchers)
+	w.accountsSeen.Store(new(atomic.Int64))
+	wg.Go(func() { w.watchAccounts(ctx) })
+	wg.Go(func() { w.watchEtcd(ctx) })
 }
 
-func (s *watchers) watchAccounts(ctx context.Context, w *world) {
+func (w *world) watchAccounts(ctx context.Context) {
 	var last etcdpool.Watch
 	for ; ctx.Err() == nil; task.Pause(ctx, 100*time.Millisecond, nil) {
-		adds := new(atomic.Int64)
+		seen := new(atomic.Int64)
 		watch, err := w.pool.Watch(w.Key, "soak", &corev1.ServiceAccount{}, toolscache.ResourceEventHandlerFuncs{
-			AddFunc:    func(any) { adds.Add(1) },
-			DeleteFunc: func(any) { w.t.Error("a watch saw a deletion that never was") },
+			AddFunc: func(any) { seen.Add(1) },
+			DeleteFunc: func(any) {
+				if !w.restoring.Load() {
+					w.t.Error("a watch saw a deletion that never was")
+				}
+				seen.Add(-1)
+			},
 		})
 		if err == nil && *watch != last {
 			last = *watch
-			s.accounts.Store(adds)
+			w.accountsSeen.Store(seen)
 		}
 	}
 }
 
-func (s *watchers) watchEtcd(ctx context.Context, w *world) {
+func (w *world) watchEtcd(ctx context.Context) {
+	var revision int64
 	for ; ctx.Err() == nil; task.Pause(ctx, 50*time.Millisecond, nil) {
 		c, err := w.pool.Etcd(ctx, w.Key)
 		if err != nil {
 			continue
 		}
-		for response := range c.Watch(ctx, "write/", clientv3.WithPrefix(), clientv3.WithRev(s.revision.Load()+1)) {
-			if err := response.Err(); err != nil && ctx.Err() == nil {
-				if failure, ok := remoteerr.Find(err); !ok || failure.Err.Error() != "the cluster was forgotten" {
-					w.t.Errorf("the etcd watch ended: %v", err)
-				}
+		for response := range c.Watch(ctx, keyPrefix, clientv3.WithPrefix(), clientv3.WithRev(revision+1)) {
+			switch err := response.Err(); {
+			case err == nil, ctx.Err() != nil, endedWith(err, "the cluster was forgotten"):
+			case endedWith(err, "restored") && w.restoring.Load():
+				revision = 0
+				w.putsSeen.Store(0)
+			default:
+				w.t.Errorf("the etcd watch ended: %v", err)
 			}
 			for _, event := range response.Events {
-				if before := s.revision.Swap(event.Kv.ModRevision); event.Kv.ModRevision != before+1 {
-					w.t.Errorf("revision %d followed %d", event.Kv.ModRevision, before)
+				if event.Kv.ModRevision <= revision {
+					w.t.Errorf("revision %d followed %d", event.Kv.ModRevision, revision)
 				}
+				revision = event.Kv.ModRevision
+				w.putsSeen.Add(1)
 			}
 		}
 	}
 }
 
-func (l *load) checkWatchers() {
-	ctx := l.t.Context()
-	accounts := testutil.Must(l.API.Client.CoreV1().ServiceAccounts("").List(ctx, metav1.ListOptions{}))
-	testutil.EventuallyEqual(l.t, "the API watch", func() int { return int(l.accounts.Load().Load()) }, len(accounts.Items))
-	testutil.EventuallyEqual(l.t, "the etcd watch", l.revision.Load, testutil.Must(l.Etcd.Admin().Get(ctx, "key")).Header.Revision)
+func endedWith(err error, cause string) bool {
+	failure, ok := remoteerr.Find(err)
+	return ok && failure.Reason == remoteerr.Closed && strings.Contains(failure.Err.Error(), cause)
+}
+
+// awaitWatchers fails the test unless each watcher comes to have seen what is
+// stored, no more and no less. The writers must be still.
+func (w *world) awaitWatchers() {
+	await := func(what string, e *testutil.Etcd, prefix string, seen func() int64) {
+		testutil.Eventually(w.t, what+" to catch up", func() error {
+			// A write whose outcome is unknown may still arrive, so this reads each time.
+			stored, err := w.stored(e, prefix)
+			if got := seen(); err == nil && got != int64(len(stored)) {
+				err = fmt.Errorf("it has seen %d of %d", got, len(stored))
+			}
+			return err
+		})
+	}
+	await("the API watch", w.API.Store, accountPrefix, func() int64 { return w.accountsSeen.Load().Load() })
+	await("the etcd watch", w.Etcd, keyPrefix, w.putsSeen.Load)
 }

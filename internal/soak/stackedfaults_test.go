@@ -1,0 +1,113 @@
+package soak
+
+import (
+	"errors"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+)
+
+// The faults that leave a watch silent, and so are followed by a long pause.
+const (
+	longOutage  = "a member stays down"
+	frozenWatch = "the gateway's watches freeze"
+)
+
+// replacement takes long, and has to start an API server. The faults that keep the
+// CPUs busy end before it.
+const replacement = "a node is replaced"
+
+var stackedFaults = []fault{
+	{longOutage, "nodes/*/member", 2, func(w *world, s step) func() { return w.stopMembers((*testutil.Member).Stop, s.node) }},
+	{frozenWatch, "watches", 2, func(w *world, _ step) func() {
+		w.gateway.freezeWatches()
+		return nil
+	}},
+	// A server starts only with a quorum.
+	{"an API server restarts", allNodes, 2, func(w *world, s step) func() { return w.stopServer(w.servers()[s.node]) }},
+	{"the balancer cuts its connections", "balancer", 3, func(w *world, _ step) func() {
+		w.plane.Balancer.Cut()
+		return nil
+	}},
+	{"the balancer's connections freeze", "balancer", 3, func(w *world, _ step) func() {
+		w.plane.Balancer.FreezeExisting()
+		return w.plane.Balancer.Heal
+	}},
+	{"the balancer picks one server, ready or not", "balancer", 3, func(w *world, s step) func() {
+		w.plane.Balancer.Force(w.servers()[s.node].Addr())
+		return func() { w.plane.Balancer.Force() }
+	}},
+	{replacement, allNodes, 3, replaceNode},
+	{"etcd is restored", everything, 2, restore},
+}
+
+// replaceNode is one step of a rollout. As there, the old node's API server runs
+// on for a while after its member has been removed.
+func replaceNode(w *world, s step) func() {
+	ctx, old := w.t.Context(), w.Node(s.node)
+	testutil.NoError(w.t, w.plane.AwaitServers(ctx))
+	added, err := w.AddMember(ctx)
+	testutil.NoError(w.t, err)
+	w.plane.Enlist(added.Member)
+	testutil.EventuallyEqual(w.t, "the new member to vote", added.Member.Votes, true)
+	testutil.NoError(w.t, w.plane.AwaitServers(ctx))
+
+	w.tracef("%s has joined, and %s is removed", added.Name, old.Name)
+	testutil.Eventually(w.t, "the old member to be removed", func() error {
+		_, err := added.Member.Admin().MemberRemove(ctx, old.Member.ID())
+		if errors.Is(err, rpctypes.ErrMemberNotFound) {
+			return nil
+		}
+		return err
+	})
+	time.Sleep(s.pause)
+	w.plane.Dismiss(old.Member)
+	testutil.Must(w.Etcd.Leader(ctx))
+	testutil.NoError(w.t, w.RemoveNode(ctx, old))
+	w.replacements++
+	return nil
+}
+
+// lostRevisions is how far a restore goes back at least. The pool sees one only if
+// the cluster has not written past its position by the time that it reconnects.
+const lostRevisions = 500
+
+// restore takes a snapshot under load, and goes back to it after some more
+// writes. Callers go on, but for the moments in which the test does its counting.
+func restore(w *world, _ step) func() {
+	ctx := w.t.Context()
+	snapshot, err := w.Etcd.Snapshot(ctx)
+	testutil.NoError(w.t, err)
+	for range lostRevisions {
+		_, err := w.Etcd.Admin().Put(ctx, "lost", "")
+		testutil.NoError(w.t, err)
+	}
+	w.awaitRecovery()
+
+	w.withWritersPaused(func() {
+		w.awaitWatchers()
+		w.countWrites()
+		w.restoring.Store(true)
+		for _, server := range w.servers() {
+			server.Stop()
+		}
+		testutil.NoError(w.t, w.Etcd.Restore(ctx, snapshot))
+		w.history.split(w.readRegisters())
+		w.beats.forget()
+	})
+	w.tracef("etcd has been restored")
+	var starting errgroup.Group
+	for _, server := range w.servers() {
+		starting.Go(func() error { return server.Start(ctx) })
+	}
+	testutil.NoError(w.t, starting.Wait())
+
+	w.awaitRecovery()
+	w.withWritersPaused(w.awaitWatchers)
+	w.restoring.Store(false)
+	w.restores++
+	return nil
+}
