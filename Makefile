@@ -4,16 +4,18 @@ TESTFLAGS ?=
 BENCHFLAGS ?=
 # How long the tests of one package may take.
 TIMEOUT ?= 15m
-# The schedules of make soak.
-SEEDS ?= 2,3,4,5,6
+# The schedules of make soak: 3,000 faults in all. SOAKFLAGS=-trace logs each.
+RIGS ?= standalone,stacked
+SEEDS ?= 2,3,4,5,6,7
 FAULTS ?= 250
+SOAKFLAGS ?=
 
 # The tests mostly wait for servers, so more run at once than there are CPUs.
 TEST = -race -parallel 4 -timeout $(TIMEOUT) $(TESTFLAGS)
 
 WITH_APISERVER = apiserver=$$(hack/kube-apiserver.sh) && KUBEBUILDER_ASSETS=$$(dirname "$$apiserver")
 
-.PHONY: help demo test test-old-etcd test-alerts test-latest test-install test-cluster-api lint apidiff e2e soak bench bench-fleet
+.PHONY: help demo test test-old-etcd test-alerts test-latest test-install test-cluster-api lint apidiff e2e soak test-soak bench bench-fleet
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -52,8 +54,11 @@ lint: ## Run go vet and golangci-lint in every module
 e2e: ## Test on a real kubeadm cluster, as root; CASES=regexp picks cases, KEEP=1 keeps it
 	@hack/e2e/run.sh
 
-soak: ## Run FAULTS faults under load for each of SEEDS, with the race detector
-	@$(WITH_APISERVER) go test -race -count 1 -v -timeout 0 ./internal/soak -args -seeds $(SEEDS) -faults $(FAULTS)
+soak: ## Run FAULTS faults under load for each of SEEDS on each of RIGS, with the race detector
+	@$(WITH_APISERVER) go test -race -count 1 -v -timeout 0 ./internal/soak -args -rigs $(RIGS) -seeds $(SEEDS) -faults $(FAULTS) $(SOAKFLAGS)
+
+test-soak: ## Plant each bug in hack/bugs, and check that the soak catches it
+	@$(WITH_APISERVER) hack/test-soak.sh
 
 bench: ## Compare the pool with Cluster API and bare gRPC, and overload it
 	@$(WITH_APISERVER) go -C capi run ./bench compare $(BENCHFLAGS)

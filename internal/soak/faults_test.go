@@ -27,6 +27,7 @@ const (
 
 // The faults that take a while to bite.
 const (
+	stalledDisk = "a member's disk stalls"
 	overload    = "a crowd exceeds the rate limit"
 	secretChurn = "the Secrets keep changing"
 )
@@ -145,7 +146,7 @@ var commonFaults = []fault{
 	{"a member loses replies", "nodes/*/member", 4, func(w *world, s step) func() { return loseReplies(w.Node(s.node).Member.Relay) }},
 	{"a member restarts", "nodes/*/member", 4, func(w *world, s step) func() { return w.stopMembers((*testutil.Member).Stop, s.node) }},
 	{"a member crashes", "nodes/*/member", 2, func(w *world, s step) func() { return w.stopMembers((*testutil.Member).Crash, s.node) }},
-	{"a member's disk stalls", "nodes/*/member", 4, func(w *world, s step) func() { return w.Node(s.node).Member.HoldBackend() }},
+	{stalledDisk, "nodes/*/member", 4, func(w *world, s step) func() { return w.Node(s.node).Member.HoldBackend() }},
 	{"the quorum is lost", allNodes, 2, func(w *world, s step) func() {
 		return w.stopMembers((*testutil.Member).Stop, s.node, (s.node+1)%nodeCount)
 	}},

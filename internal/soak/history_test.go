@@ -38,7 +38,7 @@ const (
 	swap  verb = "swap"
 )
 
-var verbs = []verb{read, write, swap}
+var allVerbs = []verb{read, write, swap}
 
 // operation is one call on a shared key.
 type operation struct {

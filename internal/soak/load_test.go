@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -55,18 +54,6 @@ func (w *world) startLoad(seed uint64) {
 	w.startCachedReads(ctx)
 	w.startWriters(ctx)
 	w.startRegisterClients(ctx, seed)
-	for i := range nodeCount {
-		w.start("read on node "+strconv.Itoa(i), remoteerr.Etcd, 100*time.Millisecond, func(int) error {
-			node := w.Node(i).Name
-			c, err := w.getters.EtcdMember(ctx, w.Key, node)
-			if err != nil {
-				return err
-			}
-			defer w.clock.start("a read on "+node, callBound)()
-			_, err = c.Get(ctx, "key")
-			return err
-		})
-	}
 	w.start("inspection", remoteerr.Etcd, 200*time.Millisecond, func(int) error {
 		defer w.clock.start("an inspection", inspectBound)()
 		_, err := admin.Inspect(ctx, w.Key)

@@ -20,9 +20,21 @@ import (
 const (
 	registerPrefix = "register/"
 	registerCount  = 3
-	// The first clients each keep to one node's member, and the rest take any voter.
-	clientCount = nodeCount + 2
 )
+
+// anyVoter stands for a node in a client that leaves the choice to the pool.
+const anyVoter = -1
+
+// clients are by number. Each member has one that only reads, and so goes on
+// asking it while the others wait for a write.
+var clients = []struct {
+	node  int
+	verbs []verb
+}{
+	{anyVoter, allVerbs}, {anyVoter, allVerbs},
+	{0, allVerbs}, {1, allVerbs}, {2, allVerbs},
+	{0, []verb{read}}, {1, []verb{read}}, {2, []verb{read}},
+}
 
 func (w *world) startRegisterClients(ctx context.Context, seed uint64) {
 	for i := range registerCount {
@@ -30,10 +42,10 @@ func (w *world) startRegisterClients(ctx context.Context, seed uint64) {
 	}
 	w.history.split(w.readRegisters())
 
-	for id := range clientCount {
+	for id, c := range clients {
 		random, seen := rand.New(rand.NewPCG(seed, uint64(id+1))), map[string]string{}
 		w.start("client "+strconv.Itoa(id), remoteerr.Etcd, 80*time.Millisecond, w.recorded(func(n int) error {
-			op := operation{client: id, verb: verbs[random.IntN(len(verbs))], key: registerPrefix + strconv.Itoa(random.IntN(registerCount))}
+			op := operation{client: id, verb: c.verbs[random.IntN(len(c.verbs))], key: registerPrefix + strconv.Itoa(random.IntN(registerCount))}
 			if op.verb != read {
 				op.value, op.expect = fmt.Sprintf("%d.%d", id, n), seen[op.key]
 			}
@@ -52,8 +64,8 @@ func (w *world) startRegisterClients(ctx context.Context, seed uint64) {
 }
 
 func (w *world) etcdFor(ctx context.Context, client int) (*etcdpool.EtcdClient, error) {
-	if client < nodeCount {
-		return w.getters.EtcdMember(ctx, w.Key, w.Node(client).Name)
+	if node := clients[client].node; node != anyVoter {
+		return w.getters.EtcdMember(ctx, w.Key, w.Node(node).Name)
 	}
 	return w.getters.Etcd(ctx, w.Key)
 }

@@ -45,6 +45,8 @@ func schedule(faults []fault, seed uint64, n int) []step {
 		switch steps[i].fault.name {
 		case overload, secretChurn:
 			steps[i].overlap += lingering
+		case stalledDisk:
+			steps[i].pause = max(steps[i].pause, time.Second)
 		case longOutage, frozenWatch:
 			steps[i].pause = max(steps[i].pause, longPause)
 		}
