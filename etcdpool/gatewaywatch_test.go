@@ -1,6 +1,8 @@
 package etcdpool_test
 
 import (
+	"context"
+	"errors"
 	"net/http"
 	"sync"
 	"sync/atomic"
@@ -96,26 +98,66 @@ func TestACallersWatchOutwaitsHeadersThatAreHeld(t *testing.T) {
 	w.Stop()
 }
 
-func TestAWatchWhoseOwnSocketGoesSilentIsResumed(t *testing.T) {
-	t.Parallel()
-	f := newCacheFixture(t, behindGateway(0), impatient, func(o *etcdpool.Options) { o.ProbeInterval = time.Second })
-	f.Front.SpeakOnlyHTTP1()
-	var first atomic.Bool
-	f.Front.Intercept(only(isWatch, func(w http.ResponseWriter, r *http.Request, next http.Handler) {
-		isFirst := first.CompareAndSwap(false, true)
-		if !isFirst {
+// silencesFirst answers one watch with its headers alone, and passes the others on.
+func silencesFirst() testutil.Hook {
+	var silenced atomic.Bool
+	return func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		if !isWatch(r) || silenced.Swap(true) {
 			next.ServeHTTP(w, r)
 			return
 		}
 		w.Header().Set("Content-Type", "application/json")
 		w.(http.Flusher).Flush()
 		<-r.Context().Done()
-	}))
+	}
+}
+
+func TestAWatchThatGoesSilentWhileProbesPassIsResumed(t *testing.T) {
+	t.Parallel()
+	for name, become := range map[string]func(cacheFixture){
+		"on a socket of its own": func(f cacheFixture) { f.Front.SpeakOnlyHTTP1() },
+		"behind a gateway":       func(f cacheFixture) { testutil.NoError(f.t, f.Front.ShowOwnName(f.API.CA)) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := newCacheFixture(t, behindGateway(0), impatient, watchful)
+			become(f)
+			f.Front.Intercept(silencesFirst())
+			cached := f.cached()
+			testutil.NoError(t, cached.List(t.Context(), &corev1.ServiceAccountList{}))
+			f.create("new")
+			f.awaitCached(cached, "new")
+			wantEqual(t, "lists", f.lists(), 1)
+		})
+	}
+}
+
+func TestReadsWaitWhileASilentWatchCannotBeRenewed(t *testing.T) {
+	t.Parallel()
+	f := newCacheFixture(t, behindGateway(0), impatient, watchful, func(o *etcdpool.Options) { o.APITimeout = time.Hour })
+	testutil.NoError(t, f.Front.ShowOwnName(f.API.CA))
+	silence, renewable := silencesFirst(), make(chan struct{})
+	f.Front.Intercept(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		if r.URL.Path == "/api/v1/namespaces" { // A renewal first asks how far the cluster has got.
+			select {
+			case <-renewable:
+			case <-r.Context().Done():
+			}
+		}
+		silence(w, r, next)
+	})
 	cached := f.cached()
 	testutil.NoError(t, cached.List(t.Context(), &corev1.ServiceAccountList{}))
 	f.create("new")
-	f.awaitCached(cached, "new")
-	wantEqual(t, "lists", f.lists(), 1)
+
+	testutil.EventuallyEqual(t, "a read waits", func() bool {
+		ctx, cancel := context.WithTimeout(t.Context(), short/10)
+		defer cancel()
+		return errors.Is(cached.List(ctx, &corev1.ServiceAccountList{}), context.DeadlineExceeded)
+	}, true)
+	wantEqual(t, "state", f.status().State, etcdpool.StateConnected)
+	close(renewable)
+	testutil.NoError(t, cached.Get(t.Context(), client.ObjectKey{Namespace: f.namespace, Name: "new"}, &corev1.ServiceAccount{}))
 }
 
 func TestAWatchDoesNotStayOnASocketThatNoProbeUses(t *testing.T) {

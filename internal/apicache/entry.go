@@ -142,7 +142,7 @@ func (e *entry) readable() (bool, error) {
 		return false, refusal
 	}
 	for _, f := range e.feeds {
-		if state := f.state.Load(); !state.current() {
+		if state := f.state.Load(); !state.trust.Holds() {
 			return false, state.err
 		}
 	}

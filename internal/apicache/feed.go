@@ -15,6 +15,7 @@ import (
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
@@ -36,14 +37,12 @@ type feed struct {
 	backlog       string // the version of the last event that came while reads were held back
 }
 
-// feedState says whether the informer may be read: if it is whole and its
-// connection serves. Otherwise err may say why not.
+// feedState says whether the informer may be read: if it is whole and its watch
+// is trusted. Otherwise err may say why not.
 type feedState struct {
-	serving context.Context
-	err     error
+	trust apiclient.Trust
+	err   error
 }
-
-func (s *feedState) current() bool { return s.serving != nil && s.serving.Err() == nil }
 
 func (e *entry) newFeed(source toolscache.ListerWatcher, object runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
 	f := &feed{entry: e, source: toolscache.ToListerWatcherWithContext(source), first: make(chan runtime.Object, 1), rejected: make(chan error, 1), events: make(chan watch.Event)}
@@ -89,13 +88,13 @@ func (f *feed) Stale() {
 	f.entry.relists.Add(1)
 }
 
-func (f *feed) Watching(serving context.Context) {
+func (f *feed) Watching(trust apiclient.Trust) {
 	if f.backlog != "" {
 		f.catchUp()
 		f.bookmark(f.backlog)
 		f.backlog = ""
 	}
-	f.publish(feedState{serving: serving})
+	f.publish(feedState{trust: trust})
 }
 
 func (f *feed) Failed(err error) {
@@ -111,7 +110,7 @@ func (f *feed) Failed(err error) {
 }
 
 func (f *feed) Apply(event watch.Event) {
-	if object, ok := event.Object.(client.Object); ok && !f.state.Load().current() {
+	if object, ok := event.Object.(client.Object); ok && !f.state.Load().trust.Holds() {
 		f.backlog = object.GetResourceVersion()
 	}
 	f.send(event)

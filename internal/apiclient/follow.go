@@ -30,10 +30,21 @@ type Sink interface {
 	Replace(list runtime.Object) error
 	// Apply delivers one change.
 	Apply(event watch.Event)
-	// Watching announces that changes arrive for as long as serving lasts.
-	Watching(serving context.Context)
+	// Watching announces that changes arrive for as long as trust holds.
+	Watching(trust Trust)
 	// Failed reports why the list or the watch is not working. It will be tried again.
 	Failed(err error)
+}
+
+// Trust says for how long a watch can be relied on. The zero value never holds.
+type Trust struct {
+	serving context.Context
+	until   time.Time // zero for no limit
+}
+
+// Holds reports whether it still can be.
+func (t Trust) Holds() bool {
+	return t.serving != nil && t.serving.Err() == nil && (t.until.IsZero() || time.Now().Before(t.until))
 }
 
 // Follower keeps a sink up to date with one collection, across connections.
@@ -69,6 +80,7 @@ type round struct {
 	// These are set once it asks for its watch.
 	watchCtx   context.Context
 	watchBegan time.Time
+	trust      Trust
 	flow       *flow
 	events     watch.Interface
 }

@@ -26,12 +26,16 @@ var (
 // Events up to the version backlog may be waiting on the server.
 func (f *Follower) watch(ctx context.Context, r *round, backlog uint64) error {
 	l := r.link
-	life := f.client.WatchLife(l.Conn.API.OneSocket())
-	ctx, cancel := context.WithTimeoutCause(ctx, life+f.client.ProbeTimeout, errWentSilent)
+	term := f.client.WatchTerm(l.Conn.API.OnePath())
+	ctx, cancel := context.WithTimeoutCause(ctx, term.Overdue, errWentSilent)
 	r.atEnd(cancel)
 
 	r.watchCtx, r.watchBegan, r.flow = ctx, time.Now(), newFlow()
-	w, held, err := f.open(pin{link: l, timeout: task.Never, flow: r.flow}.onto(ctx), l, life)
+	r.trust = Trust{serving: l.Conn.Serving()}
+	if term.Trusted > 0 {
+		r.trust.until = r.watchBegan.Add(term.Trusted)
+	}
+	w, held, err := f.open(pin{link: l, timeout: task.Never, flow: r.flow}.onto(ctx), r, term.Life)
 	if err != nil {
 		return err
 	}
@@ -53,7 +57,7 @@ func (f *Follower) explainEnd(r *round, err error) error {
 	case errors.Is(context.Cause(r.watchCtx), errWentSilent):
 		return errWentSilent
 	case apierrors.IsMethodNotSupported(err):
-		f.Sink.Watching(r.link.Conn.Serving()) // The list is as current as it gets.
+		f.Sink.Watching(Trust{serving: r.link.Conn.Serving()}) // The list is as current as it gets.
 		return errUnwatchable
 	default:
 		return err
@@ -63,7 +67,7 @@ func (f *Follower) explainEnd(r *round, err error) error {
 // open starts a watch. Some gateways hold its headers until the first event. If
 // they are late and a probe overtakes them, no event is waiting: open then tells
 // the sink so, goes on waiting, and reports that they were held.
-func (f *Follower) open(ctx context.Context, l *cluster.Link, life time.Duration) (w watch.Interface, held bool, err error) {
+func (f *Follower) open(ctx context.Context, r *round, life time.Duration) (w watch.Interface, held bool, err error) {
 	options := metav1.ListOptions{ResourceVersion: f.version, AllowWatchBookmarks: true, TimeoutSeconds: new(int64(life.Seconds()))}
 	pending, opened := context.WithCancel(context.Background())
 	go func() {
@@ -72,10 +76,10 @@ func (f *Follower) open(ctx context.Context, l *cluster.Link, life time.Duration
 	}()
 	for !held && pending.Err() == nil {
 		task.Pause(pending, f.client.SlowCall(), nil)
-		held = pending.Err() == nil && l.Probe(pending) == state.Passed && pending.Err() == nil
+		held = pending.Err() == nil && r.link.Probe(pending) == state.Passed && pending.Err() == nil
 	}
 	if held {
-		f.Sink.Watching(l.Conn.Serving())
+		f.Sink.Watching(r.trust)
 	}
 	<-pending.Done()
 	return w, held, err
@@ -122,7 +126,7 @@ func (f *Follower) catchUp(r *round, backlog uint64, lull time.Duration) error {
 		}
 		quiet.Reset(lull)
 	}
-	f.Sink.Watching(r.link.Conn.Serving())
+	f.Sink.Watching(r.trust)
 	return nil
 }
 

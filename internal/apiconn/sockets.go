@@ -2,6 +2,7 @@ package apiconn
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"net"
 	"net/http"
@@ -37,6 +38,8 @@ type sockets struct {
 	// oneShot is set if the server closes each socket after one response, which
 	// leaves no room for a check.
 	oneShot bool
+	// gateway is set if the other end passes requests on, over sockets of its own.
+	gateway bool
 	// identity is the first that a reply has shown, if any has.
 	identity types.UID
 }
@@ -86,6 +89,21 @@ func (s *sockets) OneSocket() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return !s.http1 && len(s.ready) <= 1
+}
+
+// OnePath reports whether that one socket also reaches all the way to the API server.
+func (s *sockets) OnePath() bool {
+	s.mu.Lock()
+	gateway := s.gateway
+	s.mu.Unlock()
+	return !gateway && s.OneSocket()
+}
+
+// isGateway goes by what an API server has: no path, and a certificate for the name
+// by which its own pods know it.
+func isGateway(server *url.URL, secured *tls.ConnectionState) bool {
+	return strings.Trim(server.Path, "/") != "" || secured == nil ||
+		secured.PeerCertificates[0].VerifyHostname("kubernetes.default.svc") != nil
 }
 
 // RoundTrip sends a request once. As a Transport does, it calls the trace's
@@ -142,7 +160,9 @@ func (s *sockets) send(socket *socket, req *http.Request) (*http.Response, error
 		}
 		s.oneShot = resp.Close && (s.oneShot || !socket.used && resp.StatusCode == http.StatusOK)
 	}
-	socket.used = true
+	if !socket.used {
+		socket.used, s.gateway = true, s.gateway || isGateway(s.server, resp.TLS)
+	}
 	return resp, nil
 }
 

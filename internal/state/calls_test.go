@@ -73,6 +73,16 @@ func TestWhatCountsAgainstABreaker(t *testing.T) {
 	})
 }
 
+func TestAWatchThatNoProbeSpeaksForIsTrustedBriefly(t *testing.T) {
+	const s = time.Second
+	unprobed := func(t state.Timings) state.WatchTerm { return t.WatchTerm(false) }
+	check(t, unprobed, []row[state.Timings, state.WatchTerm]{
+		{"the defaults", state.Timings{ProbeInterval: 10 * s, ProbeTimeout: 5 * s}, state.WatchTerm{Life: 20 * s, Overdue: 22*s + s/2, Trusted: 25 * s}},
+		{"a server takes whole seconds", state.Timings{ProbeInterval: s + s/4, ProbeTimeout: 2 * s}, state.WatchTerm{Life: 2 * s, Overdue: 3 * s, Trusted: 4 * s}},
+		{"one second would pass for a refusal", state.Timings{ProbeInterval: s / 2, ProbeTimeout: 2 * s}, state.WatchTerm{Life: 2 * s, Overdue: 3 * s, Trusted: 4 * s}},
+	})
+}
+
 func TestWhatAFollowerDoesNext(t *testing.T) {
 	type round = state.FollowRound
 	type plan = state.FollowPlan

@@ -5,13 +5,25 @@ import "time"
 // shortWatch is the life of a watch that the server ended as soon as it began.
 const shortWatch = time.Second
 
-// WatchLife is how long a follower's watch should last. One on a socket that no
-// probe passes through is kept short, since only its end shows that it is alive.
-func (t Timings) WatchLife(probed bool) time.Duration {
+// WatchTerm is how long one watch of a follower serves. Each time runs from its request.
+type WatchTerm struct {
+	// Life is when the server is asked to end it, and Overdue when it is taken for silent.
+	Life, Overdue time.Duration
+	// Trusted is when reads begin to wait for the next watch. If it is 0, they go
+	// on for as long as the connection serves.
+	Trusted time.Duration
+}
+
+// WatchTerm keeps a watch short unless probes take its whole path, since only its
+// end then shows that it was alive. Either way a read is behind by at most two
+// ProbeIntervals and a ProbeTimeout.
+func (t Timings) WatchTerm(probed bool) WatchTerm {
 	if probed {
-		return t.Jitter(9 * time.Minute).Truncate(time.Second)
+		life := t.Jitter(9 * time.Minute).Truncate(time.Second)
+		return WatchTerm{Life: life, Overdue: life + t.ProbeTimeout}
 	}
-	return max(3*t.ProbeInterval, 2*shortWatch).Truncate(time.Second)
+	life := max(2*t.ProbeInterval, 2*shortWatch).Truncate(time.Second)
+	return WatchTerm{Life: life, Overdue: life + t.ProbeTimeout/2, Trusted: life + t.ProbeTimeout}
 }
 
 // Lull is how long a resumed watch must be quiet before its backlog may be over.
