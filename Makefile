@@ -9,13 +9,16 @@ RIGS ?= standalone,stacked
 SEEDS ?= 2,3,4,5,6,7
 FAULTS ?= 250
 SOAKFLAGS ?=
+# Which parsers make fuzz tries, as a regular expression, and for how long each.
+FUZZ ?= .
+FUZZTIME ?= 10m
 
 # The tests mostly wait for servers, so more run at once than there are CPUs.
 TEST = -race -parallel 4 -timeout $(TIMEOUT) $(TESTFLAGS)
 
 WITH_APISERVER = apiserver=$$(hack/kube-apiserver.sh) && KUBEBUILDER_ASSETS=$$(dirname "$$apiserver")
 
-.PHONY: help demo test test-old-etcd test-alerts test-latest test-install test-cluster-api lint apidiff e2e soak test-soak bench bench-fleet
+.PHONY: help demo test test-old-etcd test-alerts test-latest test-install test-cluster-api lint apidiff e2e soak test-soak fuzz bench bench-fleet
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -60,8 +63,11 @@ soak: ## Run FAULTS faults under load for each of SEEDS on each of RIGS, with th
 test-soak: ## Plant each bug in hack/bugs, and check that the soak catches it
 	@$(WITH_APISERVER) hack/test-soak.sh
 
+fuzz: ## Fuzz each parser for FUZZTIME
+	@hack/fuzz.sh '$(FUZZ)' $(FUZZTIME)
+
 bench: ## Compare the pool with Cluster API and bare gRPC, and overload it
 	@$(WITH_APISERVER) go -C capi run ./bench compare $(BENCHFLAGS)
 
-bench-fleet: ## Measure the pool with 100 and 1,000 clusters, and with 2,500 silent ones
+bench-fleet: ## Measure the pool with 350 and 3,500 distant clusters, and with 2,500 silent ones
 	@$(WITH_APISERVER) go -C capi run ./bench fleet $(BENCHFLAGS)

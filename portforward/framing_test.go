@@ -1,11 +1,8 @@
 package portforward_test
 
 import (
-	"bufio"
 	"bytes"
 	"context"
-	"crypto/sha1"
-	"encoding/base64"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -19,44 +16,20 @@ import (
 	"time"
 
 	frames "github.com/moby/spdystream/spdy"
-	"k8s.io/client-go/rest"
 
+	"github.com/goetcdpool/go-etcdpool/internal/testutil/fuzz"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 const spdyAccepted = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: SPDY/3.1\r\n\r\n"
 
-// scripted opens a tunnel over an unbuffered pipe, whose far end agrees to the
-// upgrade and is then left to script.
+// scripted opens a tunnel whose far end agrees to the upgrade, and is then left to script.
 func scripted(t *testing.T, protocol string, script func(net.Conn)) (net.Conn, error) {
-	far := func(conn net.Conn) {
-		defer conn.Close()
-		r, err := http.ReadRequest(bufio.NewReader(conn))
-		switch {
-		case err != nil:
-			return
-		case r.Header.Get("Upgrade") != protocol:
-			fmt.Fprint(conn, "HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\n\r\n")
-			return
-		case protocol == spdy:
-			fmt.Fprint(conn, spdyAccepted)
-			_, _ = conn.Read(make([]byte, 4096)) // The request for both streams.
-		default:
-			accept := sha1.Sum([]byte(r.Header.Get("Sec-WebSocket-Key") + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"))
-			fmt.Fprintf(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"+
-				"Sec-WebSocket-Protocol: v4.channel.k8s.io\r\nSec-WebSocket-Accept: %s\r\n\r\n", base64.StdEncoding.EncodeToString(accept[:]))
+	return tryDial(t, newDialer(t, fuzz.OverPipes(func(conn net.Conn, r *http.Request) {
+		if fuzz.AgreeTo(protocol, conn, r) {
+			script(conn)
 		}
-		script(conn)
-	}
-	return tryDial(t, newDialer(t, &rest.Config{
-		Host:  "http://pipe.invalid",
-		Proxy: http.ProxyURL(nil),
-		Dial: func(context.Context, string, string) (net.Conn, error) {
-			near, conn := net.Pipe()
-			go far(conn)
-			return near, nil
-		},
-	}))
+	})))
 }
 
 // play returns what a reader gets from a far end that sends wire, reads
@@ -177,35 +150,6 @@ func TestPingsAreAnswered(t *testing.T) {
 		for range cap(answers) {
 			if got := <-answers; !strings.HasPrefix(got, want) {
 				t.Errorf("answer = %q, want %q", got, want)
-			}
-		}
-	})
-}
-
-// FuzzFraming checks that whatever the far end sends, reading ends, invents no
-// bytes, and fails only with a connection error of bounded size.
-func FuzzFraming(f *testing.F) {
-	for _, tc := range framings {
-		f.Add(tc.protocol == spdy, []byte(tc.wire))
-	}
-	f.Fuzz(func(t *testing.T, useSPDY bool, wire []byte) {
-		protocol := webSocket
-		if useSPDY {
-			protocol = spdy
-		}
-		data, err := play(t, protocol, wire)
-		if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, context.DeadlineExceeded) {
-			t.Fatalf("stuck: %v", err)
-		}
-		if err != nil && (!errors.Is(err, remoteerr.ErrConnection) || len(err.Error()) > 2000) {
-			t.Errorf("error = %v, want a short connection error", err)
-		}
-		rest := wire
-		for _, b := range data {
-			var found bool
-			_, rest, found = bytes.Cut(rest, []byte{b})
-			if !found {
-				t.Fatalf("read %q, which was not sent", data)
 			}
 		}
 	})

@@ -1,6 +1,7 @@
 package etcdconn
 
 import (
+	"regexp"
 	"testing"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -34,4 +35,22 @@ func TestOnlyOneMachinesHTTPSAddressIsTakenFromAList(t *testing.T) {
 			t.Errorf("%q: got %q, want %q", url, got, want)
 		}
 	}
+}
+
+// Whatever a member advertises, an address that is taken from it is a plain host and port.
+func FuzzAdvertised(f *testing.F) {
+	for _, url := range []string{"https://10.0.0.1:2379", "https://[fd00::1]:2379/", "https://Etcd-0.ns.svc.:1?a#b", "https://u@[fe80::1%25eth0]:2379"} {
+		f.Add(url)
+	}
+	plain := regexp.MustCompile(`^[0-9A-Za-z.:-]+$`)
+	f.Fuzz(func(t *testing.T, url string) {
+		address, usable := addressOf(url)
+		if !usable {
+			return
+		}
+		again, _ := addressOf("https://" + address.HostPort)
+		if again != address || !plain.MatchString(address.Host) {
+			t.Errorf("got %+v, and from that %+v", address, again)
+		}
+	})
 }

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Runs each fuzz test whose name matches the first argument, for as long as the
+# second says. Go saves an input that fails under testdata/fuzz, where every later
+# test run tries it: commit it with the fix.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+status=0
+while IFS=: read -r file name; do
+	echo "== $name"
+	go test -run '^$' -fuzz "^$name\$" -fuzztime "$2" "./$(dirname "$file")" </dev/null || status=1
+done < <(git grep --untracked -o '^func Fuzz[A-Za-z]*' -- '*_test.go' | sed 's/:func /:/' | grep -E ":.*($1)")
+exit "$status"

@@ -1,0 +1,67 @@
+package podexec_test
+
+import (
+	"bytes"
+	"io"
+	"net"
+	"net/http"
+	"testing"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/podexec"
+	"github.com/goetcdpool/go-etcdpool/internal/testutil/fuzz"
+)
+
+func message(channel byte, data string) string {
+	return string([]byte{0x82, byte(1 + len(data)), channel}) + data
+}
+
+func dataFrame(stream byte, data string) string {
+	return string([]byte{0, 0, 0, stream, 0, 0, 0, byte(len(data))}) + data
+}
+
+// Whatever the far end sends, a command ends, invents no output, and succeeds only
+// if it was told so.
+func FuzzExec(f *testing.F) {
+	const streamAccepted = "\x80\x03\x00\x02\x00\x00\x00\x13\x00\x00\x00\x01" + "\x78\x01\x00\x04\x00\xfb\xff\x00\x00\x00\x00" + "\x00\x00\x00\xff"
+	for _, status := range []string{
+		`{"status":"Success"}`,
+		`{"status":"Failure","reason":"NonZeroExitCode","details":{"causes":[{"reason":"ExitCode","message":"3"}]}}`,
+		`{"status":"Failure","message":"POST /exec?command=ls: no\n\u001b[2J"}`,
+	} {
+		f.Add(false, []byte(message(1, "out")+message(2, "err")+message(3, status[:9])+message(3, status[9:])))
+		f.Add(true, []byte(streamAccepted+dataFrame(5, "out")+dataFrame(7, "err")+dataFrame(1, status)))
+	}
+	f.Fuzz(func(t *testing.T, useSPDY bool, wire []byte) {
+		output, err := run(t, useSPDY, wire)
+		fuzz.CheckSent(t, output, wire)
+		if err != nil {
+			fuzz.CheckMessage(t, err.Error())
+		} else if !bytes.Contains(wire, []byte(`\`)) { // JSON has other ways to spell it.
+			fuzz.CheckSent(t, []byte("Success"), wire)
+		}
+	})
+}
+
+func run(t *testing.T, useSPDY bool, wire []byte) ([]byte, error) {
+	upgrade := "websocket"
+	if useSPDY {
+		upgrade = "SPDY/3.1"
+	}
+	config := fuzz.OverPipes(func(conn net.Conn, r *http.Request) {
+		if fuzz.AgreeTo(upgrade, conn, r) {
+			go func() { _, _ = io.Copy(io.Discard, conn) }()
+			_, _ = conn.Write(wire)
+		}
+	})
+	var output bytes.Buffer
+	session, err := podexec.Prepare(t.Context(), config, podexec.Command{
+		Pod: types.NamespacedName{Namespace: "ns", Name: "pod"}, Args: []string{"ls"}, Stdout: &output, Stderr: &output,
+	})
+	if err == nil {
+		err = session.Run(t.Context(), podexec.Limits{Connected: time.Now().Add(time.Hour), Ping: time.Hour, Silence: time.Hour})
+	}
+	return output.Bytes(), err
+}
