@@ -42,6 +42,8 @@ type attempt struct {
 	outdated bool
 	// hold is set once the Admin's lock has been taken.
 	hold *hold
+	// leftRunning is set if a member may still be at a lengthy request that was given up.
+	leftRunning bool
 }
 
 // run takes the cluster's turn and calls step with fresh, linearizable reports
@@ -62,14 +64,14 @@ func (c *attempt) run(ctx context.Context, step func(Report) error) error {
 }
 
 // repeatLocked is repeat under the lock. That is left to run out while a request may
-// still take effect: after an unknown outcome, and after a panic.
+// still take effect or hold up a member, and after a panic.
 func (c *attempt) repeatLocked(ctx context.Context, turn *turn, step func(Report) error) (err error) {
 	c.hold, err = takeLock(ctx, c.admin.locker, c.key)
 	if err != nil {
 		return c.notLocked(ctx, err)
 	}
 	err = c.repeat(ctx, turn, step)
-	if unknown := (*OutcomeUnknownError)(nil); !errors.As(err, &unknown) {
+	if _, unknown := errors.AsType[*OutcomeUnknownError](err); !unknown && !c.leftRunning {
 		c.hold.release(ctx)
 	}
 	c.hold = nil

@@ -61,14 +61,14 @@ func (h *hold) spare() time.Duration { return time.Until(h.until) - sendLimit }
 // request. The request's context ends after limit, or once the lock is lost or has
 // no time to spare. The caller must call end, which says why if it was the lock.
 func (h *hold) cover(ctx context.Context, limit time.Duration) (_ context.Context, end func() error, _ error) {
-	wasUntil := h.until
+	inspectedUnder := h.until // The report that led here is good only while this term lasts.
 	if err := h.extend(ctx, lockLimit); err != nil {
 		return nil, nil, err
 	}
-	// The deadline is set first. So if the process is frozen after the check,
-	// the request has expired by the time that the lock has.
+	// The deadline is set first. So if the process is frozen after the check, a
+	// request with a limit has expired by the time that the lock has.
 	ctx, cancel := withLimit(ctx, limit)
-	if h.spare() <= 0 || time.Now().After(wasUntil) {
+	if h.spare() <= 0 || time.Now().After(inspectedUnder) {
 		cancel()
 		return nil, nil, errLockRanOut
 	}

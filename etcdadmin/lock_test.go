@@ -180,6 +180,8 @@ func TestLockIsHeldOnlyWhileARequestMayTakeEffect(t *testing.T) {
 	unknown := isA[*etcdadmin.OutcomeUnknownError]
 	cancelled, cancel := context.WithCancel(ctx)
 	defer cancel()
+	hashing, stopHashing := context.WithCancel(ctx)
+	defer stopHashing()
 	for _, tc := range []struct {
 		name   string
 		faults faults
@@ -195,6 +197,11 @@ func TestLockIsHeldOnlyWhileARequestMayTakeEffect(t *testing.T) {
 		{
 			"the caller gives up", faults{answer: func(ctx context.Context) error { cancel(); return ctx.Err() }},
 			func() error { return errOf(w.admin.Defragment(cancelled, key)) }, "inspect lock inspect extend Defragment", unknown,
+		},
+		{
+			"the caller leaves a hash running", faults{answer: func(ctx context.Context) error { stopHashing(); return ctx.Err() }},
+			func() error { return errOf(w.admin.Verify(hashing, key)) }, "inspect lock inspect extend HashKV",
+			func(err error) bool { return errors.Is(err, context.Canceled) },
 		},
 		{
 			"the lock is lost", faults{answer: func(ctx context.Context) error {

@@ -9,6 +9,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // This file is the one way out for a request that changes or holds up a member.
@@ -37,6 +38,9 @@ func (c *attempt) sendWithin(ctx context.Context, limit time.Duration, via *Memb
 	}
 	defer func() { _ = end() }() // In case of a panic.
 	err = do(covered, client)
+	if limit == noLimit && err != nil && (covered.Err() != nil || errors.Is(err, remoteerr.ErrConnection)) {
+		c.leftRunning = true
+	}
 	if lost := end(); lost != nil && errors.Is(err, context.Canceled) {
 		// Not %w: explain would take the lock's error for the request's.
 		err = fmt.Errorf("gave up waiting for the answer: %s", lost.Error())

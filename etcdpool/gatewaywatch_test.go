@@ -132,6 +132,41 @@ func TestAWatchThatGoesSilentWhileProbesPassIsResumed(t *testing.T) {
 	}
 }
 
+func (f cacheFixture) readWaits(cached client.Client) bool {
+	ctx, cancel := context.WithTimeout(f.t.Context(), short/10)
+	defer cancel()
+	return errors.Is(cached.List(ctx, &corev1.ServiceAccountList{}), context.DeadlineExceeded)
+}
+
+func TestReadsWaitWhileTheNextWatchIsPutOff(t *testing.T) {
+	t.Parallel()
+	f := newCacheFixture(t, behindGateway(0), impatient, watchful)
+	first, endFirst := context.WithCancel(t.Context())
+	defer endFirst()
+	var refusals atomic.Int32
+	f.Front.Intercept(only(isWatch, func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		switch {
+		case first.Err() == nil:
+			w.Header().Set("Content-Type", "application/json")
+			w.(http.Flusher).Flush()
+			<-first.Done()
+		case refusals.Add(1) <= 4:
+			w.Header().Set("Retry-After", "1")
+			answersStatus(http.StatusTooManyRequests, "storage is (re)initializing")(w, r, next)
+		default:
+			next.ServeHTTP(w, r)
+		}
+	}))
+	cached := f.cached()
+	testutil.NoError(t, cached.List(t.Context(), &corev1.ServiceAccountList{}))
+	f.create("new")
+	endFirst()
+
+	awaitAtLeast(t, "refusals", &refusals, 3)
+	wantEqual(t, "a read waits", f.readWaits(cached), true)
+	f.awaitCached(cached, "new")
+}
+
 func TestReadsWaitWhileASilentWatchCannotBeRenewed(t *testing.T) {
 	t.Parallel()
 	f := newCacheFixture(t, behindGateway(0), impatient, watchful, func(o *etcdpool.Options) { o.APITimeout = time.Hour })
@@ -150,11 +185,7 @@ func TestReadsWaitWhileASilentWatchCannotBeRenewed(t *testing.T) {
 	testutil.NoError(t, cached.List(t.Context(), &corev1.ServiceAccountList{}))
 	f.create("new")
 
-	testutil.EventuallyEqual(t, "a read waits", func() bool {
-		ctx, cancel := context.WithTimeout(t.Context(), short/10)
-		defer cancel()
-		return errors.Is(cached.List(ctx, &corev1.ServiceAccountList{}), context.DeadlineExceeded)
-	}, true)
+	testutil.EventuallyEqual(t, "a read waits", func() bool { return f.readWaits(cached) }, true)
 	wantEqual(t, "state", f.status().State, etcdpool.StateConnected)
 	close(renewable)
 	testutil.NoError(t, cached.Get(t.Context(), client.ObjectKey{Namespace: f.namespace, Name: "new"}, &corev1.ServiceAccount{}))

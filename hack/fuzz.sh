@@ -5,9 +5,12 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+tests=$(grep -r -o --include '*_test.go' '^func Fuzz[A-Za-z]*' . | sed 's/:func /:/' | grep -E ":.*($1)" | sort) ||
+	{ echo "no fuzz test matches $1" >&2; exit 1; }
+
 status=0
 while IFS=: read -r file name; do
 	echo "== $name"
-	go test -run '^$' -fuzz "^$name\$" -fuzztime "$2" "./$(dirname "$file")" </dev/null || status=1
-done < <(git grep --untracked -o '^func Fuzz[A-Za-z]*' -- '*_test.go' | sed 's/:func /:/' | grep -E ":.*($1)")
+	go test -run '^$' -fuzz "^$name\$" -fuzztime "$2" "$(dirname "$file")" </dev/null || status=1
+done <<<"$tests"
 exit "$status"

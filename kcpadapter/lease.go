@@ -42,7 +42,9 @@ func NewLeaseLocker(management *rest.Config, options LeaseOptions) (etcdadmin.Lo
 	if management == nil {
 		return nil, errors.New("kcpadapter: NewLeaseLocker needs the management cluster's configuration, such as the manager's GetConfig")
 	}
-	client, err := coordinationclient.NewForConfig(management)
+	config := rest.CopyConfig(management)
+	config.QPS, config.RateLimiter = -1, nil // An extension that queues loses the lock.
+	client, err := coordinationclient.NewForConfig(config)
 	if err != nil {
 		return nil, fmt.Errorf("kcpadapter: making the client for Leases: %w", err)
 	}

@@ -40,7 +40,7 @@ type feed struct {
 // feedState says whether the informer may be read: if it is whole and its watch
 // is trusted. Otherwise err may say why not.
 type feedState struct {
-	trust apiclient.Trust
+	trust *apiclient.Trust
 	err   error
 }
 
@@ -88,7 +88,7 @@ func (f *feed) Stale() {
 	f.entry.relists.Add(1)
 }
 
-func (f *feed) Watching(trust apiclient.Trust) {
+func (f *feed) Watching(trust *apiclient.Trust) {
 	if f.backlog != "" {
 		f.catchUp()
 		f.bookmark(f.backlog)

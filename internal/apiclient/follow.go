@@ -31,20 +31,9 @@ type Sink interface {
 	// Apply delivers one change.
 	Apply(event watch.Event)
 	// Watching announces that changes arrive for as long as trust holds.
-	Watching(trust Trust)
+	Watching(trust *Trust)
 	// Failed reports why the list or the watch is not working. It will be tried again.
 	Failed(err error)
-}
-
-// Trust says for how long a watch can be relied on. The zero value never holds.
-type Trust struct {
-	serving context.Context
-	until   time.Time // zero for no limit
-}
-
-// Holds reports whether it still can be.
-func (t Trust) Holds() bool {
-	return t.serving != nil && t.serving.Err() == nil && (t.until.IsZero() || time.Now().Before(t.until))
 }
 
 // Follower keeps a sink up to date with one collection, across connections.
@@ -80,7 +69,7 @@ type round struct {
 	// These are set once it asks for its watch.
 	watchCtx   context.Context
 	watchBegan time.Time
-	trust      Trust
+	trust      *Trust
 	flow       *flow
 	events     watch.Interface
 }
@@ -124,7 +113,8 @@ func (f *Follower) end(r *round, err error) {
 	ctx, l := f.ctx, r.link
 	var watched time.Duration
 	if r.watchCtx != nil {
-		watched, err = time.Since(r.watchBegan), f.explainEnd(r, err)
+		watched, err = time.Since(r.watchBegan), r.explainEnd(err)
+		r.trust.limit(time.Now().Add(f.client.ProbeInterval)) // Reads go on while it is renewed, but not for ever.
 	}
 	for _, deferred := range slices.Backward(r.deferred) {
 		deferred()
@@ -136,6 +126,7 @@ func (f *Follower) end(r *round, err error) {
 	}
 	if plan.Poll {
 		f.version = ""
+		f.Sink.Watching(&Trust{serving: l.Conn.Serving()}) // The last list is as current as it gets.
 	}
 	if plan.Recheck {
 		f.checked = 0
@@ -154,7 +145,7 @@ func (f *Follower) end(r *round, err error) {
 
 func (f *Follower) classify(ctx context.Context, l *cluster.Link, err error) state.WatchEnd {
 	switch {
-	case ctx.Err() != nil, l.Conn.Superseded(), f.history.Err() != nil:
+	case ctx.Err() != nil, l.Conn.Superseded(), f.history.Err() != nil, errors.Is(err, errOffThePath):
 		return state.Interrupted
 	case err == nil:
 		return state.ServerEnded

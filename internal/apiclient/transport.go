@@ -155,6 +155,10 @@ func (c *Client) sendPinned(req *http.Request, kind requestKind, p pin) (*http.R
 	if call == nil {
 		return nil, c.Scope.Wrap(errReplaced)
 	}
+	if p.flow != nil {
+		p.flow.unanswered.Store(req)
+		defer p.flow.unanswered.Store(nil)
+	}
 	result := attempt{call: call, kind: kind, timeout: p.timeout, flow: p.flow}.send(req)
 	return result.response, result.err
 }

@@ -20,20 +20,22 @@ import (
 var (
 	errWentSilent  = errors.New("the watch has outlasted its time")
 	errUnwatchable = errors.New("the resource cannot be watched")
+	errOffThePath  = errors.New("the watch has been given a socket that probes may not use")
 )
 
 // watch opens the round's watch, and returns when that has caught up or ended.
 // Events up to the version backlog may be waiting on the server.
 func (f *Follower) watch(ctx context.Context, r *round, backlog uint64) error {
 	l := r.link
-	term := f.client.WatchTerm(l.Conn.API.OnePath())
+	probed := l.Conn.API.OnePath()
+	term := f.client.WatchTerm(probed)
 	ctx, cancel := context.WithTimeoutCause(ctx, term.Overdue, errWentSilent)
 	r.atEnd(cancel)
 
 	r.watchCtx, r.watchBegan, r.flow = ctx, time.Now(), newFlow()
-	r.trust = Trust{serving: l.Conn.Serving()}
+	r.trust = &Trust{serving: l.Conn.Serving()}
 	if term.Trusted > 0 {
-		r.trust.until = r.watchBegan.Add(term.Trusted)
+		r.trust.limit(r.watchBegan.Add(term.Trusted))
 	}
 	w, held, err := f.open(pin{link: l, timeout: task.Never, flow: r.flow}.onto(ctx), r, term.Life)
 	if err != nil {
@@ -45,6 +47,9 @@ func (f *Follower) watch(ctx context.Context, r *round, backlog uint64) error {
 		for range w.ResultChan() { //nolint:revive // A filtered watch's goroutine blocks on an event that no one takes.
 		}
 	})
+	if probed && !l.Conn.API.OnePath() {
+		return errOffThePath
+	}
 	if held {
 		backlog = 0
 	}
@@ -52,12 +57,11 @@ func (f *Follower) watch(ctx context.Context, r *round, backlog uint64) error {
 }
 
 // explainEnd returns why a round's watch has ended.
-func (f *Follower) explainEnd(r *round, err error) error {
+func (r *round) explainEnd(err error) error {
 	switch {
 	case errors.Is(context.Cause(r.watchCtx), errWentSilent):
 		return errWentSilent
 	case apierrors.IsMethodNotSupported(err):
-		f.Sink.Watching(Trust{serving: r.link.Conn.Serving()}) // The list is as current as it gets.
 		return errUnwatchable
 	default:
 		return err
@@ -75,8 +79,12 @@ func (f *Follower) open(ctx context.Context, r *round, life time.Duration) (w wa
 		w, err = f.Source.WatchWithContext(ctx, options)
 	}()
 	for !held && pending.Err() == nil {
-		task.Pause(pending, f.client.SlowCall(), nil)
-		held = pending.Err() == nil && r.link.Probe(pending) == state.Passed && pending.Err() == nil
+		task.Pause(pending, f.client.SlowCall()/2, nil)
+		// client-go may be between requests, after a Retry-After. Nothing is held then.
+		request := r.flow.unanswered.Load()
+		task.Pause(pending, f.client.SlowCall()/2, nil)
+		waiting := func() bool { return request != nil && request == r.flow.unanswered.Load() }
+		held = waiting() && r.link.Probe(pending) == state.Passed && waiting()
 	}
 	if held {
 		f.Sink.Watching(r.trust)

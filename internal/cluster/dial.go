@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
@@ -26,17 +25,14 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 		return search.run(ctx, job.Search)
 	}
 
-	target, search := remoteerr.APIServer, c.apiSearch(life, job, progress)
-	member := memberDial{cluster: c, previous: before, progress: progress}
+	var o opened
+	var err error
+	target := remoteerr.APIServer
 	if credentials, isMember := job.Credentials.(state.EtcdCredentials); isMember {
-		member.credentials = credentials
-		target, search = remoteerr.Etcd, member.search(c.apiIfAtHand)
-	}
-	o, err := run(search)
-	if errors.Is(err, errAPIAway) {
-		// The API server's own dial may be queueing, which must not use up this one's time.
-		c.awaitAPIsOutcome(life)
-		o, err = run(member.search(c.API))
+		target = remoteerr.Etcd
+		o, err = memberDial{cluster: c, credentials: credentials, previous: before, progress: progress}.open(life, run)
+	} else {
+		o, err = run(c.apiSearch(life, job, progress))
 	}
 	conn, result := o.conn, o.result
 	result.ID, result.Err, result.RevisionBefore = job.ID, err, revision

@@ -17,6 +17,17 @@ type memberDial struct {
 	progress    func()
 }
 
+// open dials with run, which gives a search its time. The API server's own dial may
+// be queueing, so a wait for that is made between two searches, and not in one.
+func (d memberDial) open(life context.Context, run func(searcher[opened]) (opened, error)) (opened, error) {
+	o, err := run(d.search(d.cluster.apiIfAtHand))
+	if !errors.Is(err, errAPIAway) {
+		return o, err
+	}
+	d.cluster.awaitAPIsOutcome(life)
+	return run(d.search(d.cluster.API))
+}
+
 // search takes the way to get the API server's link, for a tunnel. A second
 // attempt is by the fallback.
 func (d memberDial) search(api linkSource) searcher[opened] {

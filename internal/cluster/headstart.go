@@ -8,6 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/internal/tunnel"
@@ -40,25 +41,30 @@ func (c *Cluster) runHeadStart(life context.Context, id state.ID, conn *Connecti
 	defer cancel()
 
 	h := conn.headStart.Load()
+	serves := func(s *Snapshot) bool { return s.API.Use.Connection == id }
 	c.WaitUntil(ctx, func(s *Snapshot) bool {
-		wanted := s.HeadStart
-		if s.API.Use.Connection == id {
-			return wanted.IsEmpty()
+		if !serves(s) {
+			h.begin(ctx, &makers, conn.API, s.HeadStart) // More may be wanted with each snapshot.
 		}
-		if wanted.Pods != nil {
-			h.pods.fill(ctx, &makers, *wanted.Pods, 1, recipe[*corev1.PodList]{
-				make:    func(ctx context.Context) (*corev1.PodList, error) { return conn.API.ListPods(ctx, *wanted.Pods) },
-				discard: func(*corev1.PodList) {},
-			})
-		}
-		h.sockets.fill(ctx, &makers, struct{}{}, wanted.Sockets, opening(conn.API.Socket))
-		for _, to := range wanted.Tunnels {
-			h.tunnels.fill(ctx, &makers, podPort{to.Pod, to.Port}, 1, opening(func(ctx context.Context) (*tunnel.Conn, error) {
-				return conn.API.Tunnel(ctx, to.Pod, to.Port)
-			}))
-		}
-		return false
+		return serves(s)
 	})
+	c.WaitUntil(ctx, func(s *Snapshot) bool { return !serves(s) || s.HeadStart.IsEmpty() })
+}
+
+// begin starts making what is wanted and has not been begun yet.
+func (h *headStart) begin(ctx context.Context, makers *sync.WaitGroup, api *apiconn.Conn, wanted state.HeadStart) {
+	if wanted.Pods != nil {
+		h.pods.fill(ctx, makers, *wanted.Pods, 1, recipe[*corev1.PodList]{
+			make:    func(ctx context.Context) (*corev1.PodList, error) { return api.ListPods(ctx, *wanted.Pods) },
+			discard: func(*corev1.PodList) {},
+		})
+	}
+	h.sockets.fill(ctx, makers, struct{}{}, wanted.Sockets, opening(api.Socket))
+	for _, to := range wanted.Tunnels {
+		h.tunnels.fill(ctx, makers, podPort{to.Pod, to.Port}, 1, opening(func(ctx context.Context) (*tunnel.Conn, error) {
+			return api.Tunnel(ctx, to.Pod, to.Port)
+		}))
+	}
 }
 
 func opening[T io.Closer](open func(context.Context) (T, error)) recipe[T] {

@@ -62,8 +62,8 @@ func Watch(ctx context.Context, api *apiclient.Client, job state.WatchPods, done
 
 // Stale and Watching do nothing. The members that are known stay in use until a
 // list says otherwise, because open tunnels work without the API server.
-func (p *pods) Stale()                   {}
-func (p *pods) Watching(apiclient.Trust) {}
+func (p *pods) Stale()                    {}
+func (p *pods) Watching(*apiclient.Trust) {}
 
 func (p *pods) Failed(err error) {
 	if !errors.Is(err, remoteerr.ErrConnection) {

@@ -16,7 +16,7 @@ type WatchTerm struct {
 
 // WatchTerm keeps a watch short unless probes take its whole path, since only its
 // end then shows that it was alive. Either way a read is behind by at most two
-// ProbeIntervals and a ProbeTimeout.
+// ProbeIntervals, or 2 s if that is more, and a ProbeTimeout.
 func (t Timings) WatchTerm(probed bool) WatchTerm {
 	if probed {
 		life := t.Jitter(9 * time.Minute).Truncate(time.Second)
