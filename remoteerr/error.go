@@ -51,8 +51,8 @@ const (
 	// StorageUnavailable means that the API server answers and cannot reach
 	// its etcd, and that no other server behind its address did better.
 	StorageUnavailable Reason = "StorageUnavailable"
-	// CacheNotSynced means that the cluster answers and an informer's first
-	// list is still arriving.
+	// CacheNotSynced means that the cluster answers and an informer's list or
+	// watch has not caught up.
 	CacheNotSynced Reason = "CacheNotSynced"
 	// TunnelFailed means that the API server answered, but the pod, the
 	// kubelet or RBAC stopped the port-forward.

@@ -146,7 +146,7 @@ func (s *Store) notSynced(ctx context.Context, kind Kind) error {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()
 	}
-	failure := s.api.Scope.Errorf(remoteerr.CacheNotSynced, "the list of %s is still arriving: %w", kind.Kind, context.DeadlineExceeded)
+	failure := s.api.Scope.Errorf(remoteerr.CacheNotSynced, "the cache of %s is still catching up: %w", kind.Kind, context.DeadlineExceeded)
 	if s.api.Snapshot().APILink() == nil {
 		failure = s.api.Scope.Errorf(remoteerr.Timeout, "the cache of %s is waiting for a connection: %w", kind.Kind, context.DeadlineExceeded)
 	}
