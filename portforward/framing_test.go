@@ -2,14 +2,11 @@ package portforward_test
 
 import (
 	"bytes"
-	"context"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
-	"os"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -18,7 +15,6 @@ import (
 	frames "github.com/moby/spdystream/spdy"
 
 	"github.com/goetcdpool/go-etcdpool/internal/testutil/fuzz"
-	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 const spdyAccepted = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: SPDY/3.1\r\n\r\n"

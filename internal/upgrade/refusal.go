@@ -50,6 +50,7 @@ func newRefusal(resp *http.Response) *refusal {
 	r := &refusal{code: resp.StatusCode}
 	var status metav1.Status
 	if json.Unmarshal(body, &status) == nil && status.Kind == "Status" {
+		status.Message = printable.Compact(status.Message)
 		r.status, r.isStatus = &apierrors.StatusError{ErrStatus: status}, true
 		return r
 	}
