@@ -118,12 +118,13 @@ func TestClientsThatAreNeverClosedHoldNothing(t *testing.T) {
 	}
 	use()
 	testutil.EventuallyEqual(t, "the watch on pods", func() int { return f.API.Count(testutil.Request{User: f.User, Verb: "watch"}) }, 1)
+	opened := f.settledSockets()
 	goroutines := clientGoroutines()
 	for range 200 {
 		use()
 	}
 	testutil.Eventually(t, "goroutines to end", goroutines.Check)
-	wantEqual(t, "connections", f.Relay().Accepted(), 2)
+	wantEqual(t, "connections", f.Relay().Accepted(), opened)
 }
 
 func TestAKeyNeedsAName(t *testing.T) {

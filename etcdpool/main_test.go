@@ -139,6 +139,14 @@ func (f *fixture) awaitMemberState(i int, want etcdpool.State) {
 	testutil.EventuallyEqual(f.t, "the member's state", func() etcdpool.State { return f.status().Members[i].State }, want)
 }
 
+// settledSockets waits until a head start's spare sockets have closed, and returns
+// how many the pool has ever opened.
+func (f *fixture) settledSockets() int {
+	f.t.Helper()
+	testutil.EventuallyEqual(f.t, "sockets", f.Relay().Open, 1+len(f.Nodes()))
+	return f.Relay().Accepted()
+}
+
 // cutOff makes the API server unreachable, and with it all tunnels.
 func (f *fixture) cutOff() {
 	f.Relay().Refuse()

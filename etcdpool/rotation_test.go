@@ -181,6 +181,7 @@ func TestIdenticalContentDisturbsNothing(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, members(1))
 	f.etcd()
+	opened := f.settledSockets()
 	for i := range 5 {
 		secret := f.KubeconfigSecret()
 		secret.Data["value"] = fmt.Appendf(secret.Data["value"], "\n# edit %d\n", i)
@@ -189,7 +190,7 @@ func TestIdenticalContentDisturbsNothing(t *testing.T) {
 		testutil.EventuallyEqual(t, "reads", func() int { return f.secrets.Reads(f.EtcdSecret().Name) }, reads+1)
 	}
 	testutil.NoError(t, readEtcd(t.Context(), f.etcd()))
-	wantEqual(t, "connections", f.Relay().Accepted(), 2)
+	wantEqual(t, "connections", f.Relay().Accepted(), opened)
 }
 
 func TestACallInFlightFinishesOnTheOldConnection(t *testing.T) {

@@ -117,7 +117,7 @@ func TestCancellationEndsAWaitAtEveryStage(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
 			result := make(chan error)
 			go func() { result <- errOf(f.pool.Etcd(ctx, f.Key)) }()
-			testutil.EventuallyEqual(t, "the stalled dial", relay.Accepted, 1)
+			testutil.EventuallyEqual(t, "the stalled dial", func() bool { return relay.Accepted() > 0 }, true)
 			cancel()
 			wantEqual(t, "error", <-result, context.Canceled)
 

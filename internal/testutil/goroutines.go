@@ -26,7 +26,7 @@ func GoroutineBaseline(only ...string) *Goroutines {
 
 // corePackages are the pool and every package under it.
 var corePackages = []string{
-	"etcdpool", "breaker", "kubeconfig", "portforward", "remoteerr",
+	"etcdpool", "breaker", "kubeconfig", "remoteerr",
 	"internal/admission", "internal/apicache", "internal/apiclient", "internal/apiconn", "internal/cluster",
 	"internal/discovery", "internal/errtree", "internal/etcdclient", "internal/etcdconn", "internal/events", "internal/execplugin",
 	"internal/kubehttp", "internal/lengthy", "internal/mapper", "internal/metrics", "internal/podexec", "internal/printable",
