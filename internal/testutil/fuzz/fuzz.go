@@ -6,7 +6,7 @@ import (
 	"bufio"
 	"bytes"
 	"context"
-	"crypto/sha1" //nolint:gosec // The WebSocket handshake prescribes it.
+	"crypto/sha1"
 	"encoding/base64"
 	"fmt"
 	"net"
@@ -68,7 +68,7 @@ func AgreeTo(upgrade string, conn net.Conn, r *http.Request) bool {
 		_, _ = fmt.Fprint(conn, "HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\n\r\n")
 		return false
 	}
-	accept := sha1.Sum([]byte(r.Header.Get("Sec-WebSocket-Key") + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11")) //nolint:gosec // As above.
+	accept := sha1.Sum([]byte(r.Header.Get("Sec-WebSocket-Key") + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"))
 	_, _ = fmt.Fprintf(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: %s\r\n"+
 		"X-Stream-Protocol-Version: %s\r\nSec-WebSocket-Protocol: %s\r\nSec-WebSocket-Accept: %s\r\n\r\n",
 		upgrade, r.Header.Get("X-Stream-Protocol-Version"), r.Header.Get("Sec-WebSocket-Protocol"), base64.StdEncoding.EncodeToString(accept[:]))
