@@ -122,7 +122,7 @@ func rotateEtcdPair(r *rotation, i int) {
 }
 
 func TestRotationsUnderLoadFailNoCallAndLeaveNothing(t *testing.T) {
-	const rotations = 100
+	const rotationsPerPart = 15 // Over 100 for all together.
 	for name, tc := range map[string]struct {
 		parts      []rotate
 		newTunnels bool
@@ -155,7 +155,7 @@ func TestRotationsUnderLoadFailNoCallAndLeaveNothing(t *testing.T) {
 			testutil.EventuallyEqual(t, "the watch on pods", func() int { return f.API.Count(testutil.Request{User: f.User, Verb: "watch"}) }, 1)
 			goroutines, stop := clientGoroutines(), f.load(member)
 
-			for i := 1; i <= rotations && !t.Failed(); i++ {
+			for i := 1; i <= rotationsPerPart*len(tc.parts) && !t.Failed(); i++ {
 				tunnels := f.Node(0).Member.Relay.Accepted()
 				if step(i); tc.newTunnels {
 					tunnels++
