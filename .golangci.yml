@@ -2,7 +2,7 @@ version: "2"
 
 run:
   tests: true
-  build-tags: [oldetcd, e2e, kcppatch]
+  build-tags: [oldetcd, soak, e2e, kcppatch]
   allow-serial-runners: true
 
 linters:

@@ -13,8 +13,8 @@ SOAKFLAGS ?=
 FUZZ ?= .
 FUZZTIME ?= 10m
 
-# The tests mostly wait for servers, so more run at once than there are CPUs.
-TEST = -race -parallel 4 -timeout $(TIMEOUT) $(TESTFLAGS)
+# The tests mostly wait for servers, so more run at once than there are CPUs. make lint runs vet.
+TEST = -race -vet off -parallel 4 -timeout $(TIMEOUT) $(TESTFLAGS)
 
 WITH_APISERVER = apiserver=$$(hack/kube-apiserver.sh) && KUBEBUILDER_ASSETS=$$(dirname "$$apiserver")
 
@@ -27,8 +27,13 @@ help: ## List the targets
 demo: ## Take a real cluster through outages, on loopback
 	@$(WITH_APISERVER) go run ./examples/demo
 
+# Fewer collections, in the tests and their servers, save about a tenth of the time.
+test test-latest: export GOGC = 400
+
+# The soak comes last, because it needs the CPUs to itself.
 test: ## Run the tests of every module, with the race detector
 	@$(WITH_APISERVER) hack/each-module.sh go test $(TEST) ./...
+	@$(WITH_APISERVER) go test $(TEST) -tags soak ./internal/soak
 
 test-old-etcd: ## Test against an etcd 3.4 server
 	@etcd=$$(hack/old-etcd.sh) && $(WITH_APISERVER) OLD_ETCD=$$etcd go test $(TEST) -tags oldetcd ./internal/compat
@@ -37,7 +42,7 @@ test-alerts: ## Test the example alert rules with promtool
 	@promtool=$$(hack/promtool.sh) && "$$promtool" test rules docs/alerts_test.yaml
 
 test-latest: ## Test on controller-runtime v0.25, k8s.io v0.37 and etcd v3.7
-	@$(WITH_APISERVER) hack/test-latest.sh $(TEST) ./...
+	@$(WITH_APISERVER) hack/test-latest.sh $(TEST)
 
 test-install: ## Follow the README in empty folders, from a module zip and from git
 	@hack/test-install.sh
@@ -50,7 +55,7 @@ apidiff: ## List incompatible API changes since the commit BASE
 
 # -race lets both tools reuse the packages that the tests compiled.
 lint: ## Run go vet and golangci-lint in every module
-	@hack/each-module.sh go vet -race -tags oldetcd,e2e,kcppatch ./...
+	@hack/each-module.sh go vet -race -tags oldetcd,soak,e2e,kcppatch ./...
 	@linter=$$(hack/golangci-lint.sh) && GOFLAGS="$$(go env GOFLAGS) -race" \
 		hack/each-module.sh "$$linter" run --config "$(CURDIR)/.golangci.yml" ./...
 
@@ -58,7 +63,7 @@ e2e: ## Test on a real kubeadm cluster, as root; CASES=regexp picks cases, KEEP=
 	@hack/e2e/run.sh
 
 soak: ## Run FAULTS faults under load for each of SEEDS on each of RIGS, with the race detector
-	@$(WITH_APISERVER) go test -race -count 1 -v -timeout 0 ./internal/soak -args -rigs $(RIGS) -seeds $(SEEDS) -faults $(FAULTS) $(SOAKFLAGS)
+	@$(WITH_APISERVER) go test -race -tags soak -count 1 -v -timeout 0 ./internal/soak -args -rigs $(RIGS) -seeds $(SEEDS) -faults $(FAULTS) $(SOAKFLAGS)
 
 test-soak: ## Plant each bug in hack/bugs, and check that the soak catches it
 	@$(WITH_APISERVER) hack/test-soak.sh

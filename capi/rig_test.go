@@ -47,9 +47,7 @@ func TestMain(m *testing.M) {
 		panic(err)
 	}
 	testutil.Main(m,
-		// A metadata informer of the manager's own cache leaves this goroutine behind
-		// if it stops with an event on its way.
-		goleak.IgnoreTopFunction("k8s.io/apimachinery/pkg/watch.(*filteredWatch).loop"),
+		testutil.ManagerLeftover,
 		// In controller-runtime v0.24.1, a cache that is limited to namespaces, as the
 		// manager's is here, leaves these if it stops before an informer or a handler
 		// has synced. The pool's caches start neither.

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the root module's tests on the next minor release of each main
-# dependency. The checkout's go.mod stays as it is. Arguments go to go test.
+# dependency. The checkout's go.mod stays as it is. Arguments are flags for go test.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -15,4 +15,7 @@ for module in api client client/pkg etcdutl pkg server; do upgrades+=("go.etcd.i
 go get "$modfile" "${upgrades[@]}"
 go mod tidy "$modfile"
 go list "$modfile" -m sigs.k8s.io/controller-runtime k8s.io/client-go go.etcd.io/etcd/client/v3 google.golang.org/grpc
-go test "$modfile" "$@"
+status=0
+go test "$modfile" "$@" ./... || status=1
+go test "$modfile" "$@" -tags soak ./internal/soak || status=1
+exit "$status"

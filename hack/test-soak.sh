@@ -12,7 +12,7 @@ log=$scratch/log
 # soak runs one schedule with these flags for go test. It has long calm spells,
 # lost replies and stalled members, which are what the bugs need in order to show.
 soak() {
-	go test -race -vet off -count 1 "$@" -run '^TestSoak$' ./internal/soak \
+	go test -race -tags soak -vet off -count 1 "$@" -run '^TestSoak$' ./internal/soak \
 		-args -rigs standalone -seeds 5 -faults 60 >"$log" 2>&1
 }
 

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
-	"go.uber.org/goleak"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
@@ -27,9 +26,7 @@ import (
 
 func TestMain(m *testing.M) {
 	log.SetLogger(logr.Discard())
-	// A metadata informer of the manager's own cache leaves this goroutine behind
-	// if it stops with an event on its way.
-	testutil.Main(m, goleak.IgnoreTopFunction("k8s.io/apimachinery/pkg/watch.(*filteredWatch).loop"))
+	testutil.Main(m, testutil.ManagerLeftover)
 }
 
 // rig is a workload cluster, and a manager whose API server holds its Secrets.

@@ -19,7 +19,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-func TestMain(m *testing.M) { testutil.Main(m) }
+func TestMain(m *testing.M) { testutil.Main(m, testutil.ManagerLeftover) }
 
 // inspect describes what an inspection finds.
 func inspect(t *testing.T, c *pooltest.Cluster) string {

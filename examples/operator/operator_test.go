@@ -32,7 +32,7 @@ const operatorUser = "system:serviceaccount:" + defaultNamespace + ":operator"
 func TestMain(m *testing.M) {
 	ctrl.SetLogger(logr.Discard())
 	klog.SetLogger(logr.Discard())
-	testutil.Main(m)
+	testutil.Main(m, testutil.ManagerLeftover)
 }
 
 // rig has one API server play both clusters. The operator is a different user

@@ -18,6 +18,10 @@ var shared struct {
 	err    error
 }
 
+// ManagerLeftover is for [Main] in a package that runs a manager. A metadata informer
+// of the manager's own cache leaves this goroutine if it stops with an event on its way.
+var ManagerLeftover = goleak.IgnoreTopFunction("k8s.io/apimachinery/pkg/watch.(*filteredWatch).loop")
+
 // Main is the body of a TestMain. It runs the tests, closes the shared API
 // server, fails if any goroutine is left, and exits.
 func Main(m *testing.M, opts ...goleak.Option) {
