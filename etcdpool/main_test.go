@@ -79,7 +79,9 @@ func newPool(t *testing.T, secrets client.Reader, logger logr.Logger, options ..
 	return pool
 }
 
-func impatient(o *etcdpool.Options) { o.DialTimeout, o.ProbeTimeout = short, short }
+// impatient gives a dial longer than a probe, since its handshakes share the CPUs with
+// the servers that other packages' tests are starting.
+func impatient(o *etcdpool.Options) { o.DialTimeout, o.ProbeTimeout = 2*short, short }
 
 // noTrials leaves a breaker open until something other than time closes it.
 func noTrials(o *etcdpool.Options) {

@@ -72,7 +72,7 @@ func TestAPIFaultsHaveTheirOwnReasons(t *testing.T) {
 			remoteerr.Unauthorized, "401 Unauthorized", apierrors.IsUnauthorized,
 		},
 		"closed port": {func(f *fixture) { f.Relay().Refuse() }, remoteerr.Refused, "connection refused", is(syscall.ECONNREFUSED)},
-		"silent peer": {func(f *fixture) { f.Relay().Freeze() }, remoteerr.Timeout, "no connection within 2s", is(context.DeadlineExceeded)},
+		"silent peer": {func(f *fixture) { f.Relay().Freeze() }, remoteerr.Timeout, "no connection within 4s", is(context.DeadlineExceeded)},
 		"gateway with no backend": {
 			func(f *fixture) {
 				f.serve(func(w http.ResponseWriter, _ *http.Request) { http.Error(w, "no backend", http.StatusBadGateway) })
