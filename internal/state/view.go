@@ -37,6 +37,7 @@ type View struct {
 	etcdRead      bool // with whatever result
 	etcdWithdrawn *Error
 	routeHasPods  bool
+	hasFallback   bool
 	listed        bool
 	listErr       *Error
 	discovery     *discovery
@@ -92,7 +93,7 @@ func (m *Machine) View() View {
 
 		etcdScope: m.scope(remoteerr.Etcd), etcdClusterID: m.etcd.clusterID,
 		etcdRead: m.etcd.secret.newest != nil || m.etcd.withdrawal() != nil, etcdWithdrawn: m.etcd.withdrawal(),
-		routeHasPods: m.etcd.pods != nil, listed: m.etcd.listed, listErr: m.etcd.listErr,
+		routeHasPods: m.etcd.pods != nil, hasFallback: len(m.etcd.fallback) > 0, listed: m.etcd.listed, listErr: m.etcd.listErr,
 	}
 	if m.etcd.discovery != nil {
 		v.discovery = new(*m.etcd.discovery)
