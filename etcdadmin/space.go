@@ -19,6 +19,11 @@ import (
 // disarmed. With less, the next few writes would raise it again.
 const spaceMargin = 10
 
+// recounts is how many commits follow a compaction before the data is taken to fill the
+// quota. etcd counts a freed page only once its own older reads have ended, which
+// takes up to three. A full cluster makes none, but any request to compact does.
+const recounts = 4
+
 var errSpaceRecounted = errors.New("etcd is still counting its free space")
 
 // SpaceOption tells [Admin.RecoverSpace] what only the caller knows.
@@ -82,16 +87,17 @@ func (a *Admin) RecoverSpace(ctx context.Context, key types.NamespacedName, opti
 func (c *attempt) takeStep(ctx context.Context, r Report, rule spaceRule) (SpaceResult, error) {
 	plan := rule.plan(r)
 	if plan.compact {
-		revision, err := c.compact(ctx, r.memberWithID(r.Leader), rule.keep)
-		if revision != 0 || err != nil {
-			return SpaceResult{Step: fmt.Sprintf("compacted up to revision %d", revision)}, err
+		for range recounts {
+			revision, err := c.compact(ctx, r.memberWithID(r.Leader), rule.keep)
+			if revision != 0 || err != nil {
+				return SpaceResult{Step: fmt.Sprintf("compacted up to revision %d", revision)}, err
+			}
 		}
-		// etcd counts the pages that an earlier compaction has freed only at a commit
-		// with no older read open. Even a request that finds nothing to do makes one.
-		if r, err = c.admin.Inspect(ctx, c.key); err != nil {
+		later, err := c.admin.Inspect(ctx, c.key)
+		if err != nil {
 			return SpaceResult{}, err
 		}
-		if recounted := rule.plan(r); recounted.defragment != nil {
+		if rule.plan(later).defragment != nil {
 			return SpaceResult{}, c.again(errSpaceRecounted)
 		}
 	}

@@ -37,17 +37,19 @@ func (r upkeepRig) recoverSpace(t *testing.T, options ...etcdadmin.SpaceOption) 
 	return "", nil
 }
 
-// countingLate hides the pages that a compaction has freed until the next request
-// to compact, as etcd does if a read was open meanwhile.
+// countingLate hides the pages that a compaction has freed until the third
+// further request to compact, as etcd does when it is slow to end its own reads.
 func countingLate() grpc.DialOption {
-	var hidden atomic.Bool
+	var commitsToGo atomic.Int32
 	return grpc.WithChainUnaryInterceptor(
 		func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 			err := invoke(ctx, method, request, reply, conn, options...)
-			if _, compacting := request.(*pb.CompactionRequest); compacting {
-				hidden.Store(err == nil)
+			if _, compacting := request.(*pb.CompactionRequest); compacting && err == nil {
+				commitsToGo.Store(3)
+			} else if compacting {
+				commitsToGo.Add(-1)
 			}
-			if status, ok := reply.(*pb.StatusResponse); ok && hidden.Load() {
+			if status, ok := reply.(*pb.StatusResponse); ok && commitsToGo.Load() > 0 {
 				status.DbSizeInUse = status.DbSize
 			}
 			return err
