@@ -2,8 +2,10 @@ package etcdpool_test
 
 import (
 	"bytes"
+	"context"
 	"crypto/tls"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"sync"
@@ -74,6 +76,45 @@ func TestNoCallGoesToAnotherClusterBeforeItsIdentityIsChecked(t *testing.T) {
 			wantEqual(t, "calls on a socket that was not checked", unchecked.Load(), 0)
 		})
 	}
+}
+
+// lingeringConn is slow to take TLS's goodbye once its peer has gone.
+type lingeringConn struct {
+	net.Conn
+	gone   atomic.Bool
+	linger func()
+}
+
+func (c *lingeringConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	c.gone.CompareAndSwap(false, err != nil)
+	return n, err
+}
+
+func (c *lingeringConn) Write(p []byte) (int, error) {
+	if c.gone.Load() {
+		c.linger()
+	}
+	return c.Conn.Write(p)
+}
+
+func TestACallWhileACutSocketIsClosingDoesNotKeepItsConnectionAlive(t *testing.T) {
+	t.Parallel()
+	closing, beginClosing := context.WithCancel(t.Context())
+	f := newFixture(t, behindGateway(0), noPoolTimeouts, func(o *etcdpool.Options) {
+		o.Profile.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, network, address)
+			return &lingeringConn{Conn: conn, linger: func() { beginClosing(); <-t.Context().Done() }}, err
+		}
+	})
+	live := f.live()
+	f.Front.Intercept(hangs)
+	f.Relay().Cut()
+	<-closing.Done()
+
+	ctx, cancel := context.WithTimeout(t.Context(), callDeadline)
+	defer cancel()
+	wantReason(t, readAPI(ctx, live), remoteerr.Timeout, "waiting for a connection")
 }
 
 func TestAThrottledCheckOfANewSocketCostsOnlyThatRequest(t *testing.T) {

@@ -53,6 +53,16 @@ type socket struct {
 	limit         int
 }
 
+// reap reports whether the socket has failed, and then closes its wire. net/http does
+// so only after it has failed the requests, and a dial in between would outlive the loss.
+func (s *socket) reap() bool {
+	failed := s.Err() != nil
+	if failed {
+		_ = s.wire.Close()
+	}
+	return failed
+}
+
 func newSockets(server *url.URL, dial DialFunc, timeout time.Duration, transport *http.Transport) *sockets {
 	s := &sockets{wires: newWires(dial, timeout), server: server, transport: transport, turn: make(chan struct{}, 1)}
 	transport.DialContext = s.dialContext
@@ -203,7 +213,7 @@ var errRetired = errors.New("the server has asked for a new connection")
 func (s *sockets) reserveReady(checked bool) (found *socket, http1 bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.ready = slices.DeleteFunc(s.ready, func(socket *socket) bool { return socket.Err() != nil })
+	s.ready = slices.DeleteFunc(s.ready, (*socket).reap)
 	idle := 0
 	for _, socket := range s.ready {
 		// Requests are only reserved under s.mu, so these two can be compared.
