@@ -3,14 +3,11 @@ package standin
 import (
 	"context"
 	"crypto/tls"
-	"math"
 	"net"
-	"net/http"
 	"path"
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"golang.org/x/net/http2"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 )
 
@@ -22,38 +19,35 @@ type member struct {
 	index int
 }
 
-// serveEtcd returns when the connection has ended. Like etcd on kubeadm's client
-// port, it serves gRPC with the HTTP/2 server of x/net.
+// serveEtcd returns when the connection has ended.
 func (c *Cluster) serveEtcd(ctx context.Context, raw net.Conn, index int) {
 	conn := tls.Server(raw, c.tls.Load().members[index])
-	if conn.HandshakeContext(ctx) != nil {
-		return
+	if conn.HandshakeContext(ctx) == nil {
+		_ = serveGRPC(conn, member{c, index}.answer) // It ends when the client has left.
 	}
-	server := http2.Server{MaxConcurrentStreams: math.MaxUint32}
-	server.ServeConn(conn, &http2.ServeConnOpts{Context: ctx, Handler: member{c, index}, BaseConfig: &http.Server{ErrorLog: quiet}}) //nolint:gosec // It only lends its log.
 }
 
-func (m member) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	m.fleet.count("etcd " + path.Base(r.URL.Path))
-	switch r.URL.Path {
+func (m member) answer(method string, request []byte) ([]byte, error) {
+	m.fleet.count("etcd " + path.Base(method))
+	switch method {
 	case "/etcdserverpb.KV/Range":
-		unary(w, r, func(*pb.RangeRequest) (*pb.RangeResponse, bool) { return &pb.RangeResponse{Header: m.header()}, true })
+		return unary(request, func(*pb.RangeRequest) (*pb.RangeResponse, bool) { return &pb.RangeResponse{Header: m.header()}, true })
 	case "/etcdserverpb.KV/Txn":
-		unary(w, r, m.txn)
+		return unary(request, m.txn)
 	case "/etcdserverpb.Cluster/MemberList":
-		unary(w, r, m.memberList)
+		return unary(request, m.memberList)
 	case "/etcdserverpb.Maintenance/Status":
-		unary(w, r, m.status)
+		return unary(request, m.status)
 	case "/etcdserverpb.Maintenance/Alarm":
-		unary(w, r, func(req *pb.AlarmRequest) (*pb.AlarmResponse, bool) {
+		return unary(request, func(req *pb.AlarmRequest) (*pb.AlarmResponse, bool) {
 			return &pb.AlarmResponse{Header: m.header()}, req.Action == pb.AlarmRequest_GET
 		})
 	case healthpb.Health_Check_FullMethodName:
-		unary(w, r, func(*healthpb.HealthCheckRequest) (*healthpb.HealthCheckResponse, bool) {
+		return unary(request, func(*healthpb.HealthCheckRequest) (*healthpb.HealthCheckResponse, bool) {
 			return &healthpb.HealthCheckResponse{Status: healthpb.HealthCheckResponse_SERVING}, true
 		})
 	default:
-		unimplemented(w, r)
+		return nil, errUnimplemented
 	}
 }
 
