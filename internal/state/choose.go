@@ -45,9 +45,7 @@ func (v *View) MembersKnown(breakers Breakers) (bool, *Error) {
 	if v.listed {
 		return v.etcdRead, nil
 	}
-	// The API server matters only once the route is known to lead through it, with
-	// no fallback to name the members in its place.
-	if v.routeHasPods && !v.hasFallback {
+	if v.listNeedsAPI {
 		outage := v.Refusal(&v.API, breakers)
 		if outage != nil && (v.etcdWithdrawn == nil || !forbidsDialling(outage)) {
 			return false, v.etcdScope.Wrap(outage)

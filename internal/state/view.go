@@ -36,8 +36,7 @@ type View struct {
 	etcdClusterID uint64
 	etcdRead      bool // with whatever result
 	etcdWithdrawn *Error
-	routeHasPods  bool
-	hasFallback   bool
+	listNeedsAPI  bool // the route has pods, and no fallback to name the members in their place
 	listed        bool
 	listErr       *Error
 	discovery     *discovery
@@ -93,7 +92,7 @@ func (m *Machine) View() View {
 
 		etcdScope: m.scope(remoteerr.Etcd), etcdClusterID: m.etcd.clusterID,
 		etcdRead: m.etcd.secret.newest != nil || m.etcd.withdrawal() != nil, etcdWithdrawn: m.etcd.withdrawal(),
-		routeHasPods: m.etcd.pods != nil, hasFallback: len(m.etcd.fallback) > 0, listed: m.etcd.listed, listErr: m.etcd.listErr,
+		listNeedsAPI: m.etcd.pods != nil && len(m.etcd.fallback) == 0, listed: m.etcd.listed, listErr: m.etcd.listErr,
 	}
 	if m.etcd.discovery != nil {
 		v.discovery = new(*m.etcd.discovery)
