@@ -72,12 +72,20 @@ func differOnlyInToken(a, b Credentials) bool {
 func (m *Machine) newest(l *link) Credentials {
 	switch {
 	case l.member == nil && m.api.secret.newest != nil:
-		return APICredentials{Kubeconfig: m.api.secret.newest, Server: m.api.server}
+		return reuse(l.newest, APICredentials{Kubeconfig: m.api.secret.newest, Server: m.api.server})
 	case l.member != nil && m.etcd.secret.newest != nil:
-		return EtcdCredentials{TLS: m.etcd.secret.newest, Endpoint: l.member.endpoint}
+		return reuse(l.newest, EtcdCredentials{TLS: m.etcd.secret.newest, Endpoint: l.member.endpoint})
 	default:
 		return nil
 	}
+}
+
+// reuse returns held if it equals c, which saves every step an allocation for each link.
+func reuse[C Credentials](held Credentials, c C) Credentials {
+	if held == Credentials(c) {
+		return held
+	}
+	return c
 }
 
 // withdrawal returns why a link may have no credentials, or nil.

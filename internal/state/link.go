@@ -153,18 +153,18 @@ func (m *Machine) advancePhase(l *link) {
 }
 
 // deadlines returns the times at which the link may have something to do.
-func (l *link) deadlines(t Timings) []time.Time {
+func (l *link) deadlines(t Timings) [2]time.Time {
 	switch p := l.phase.(type) {
 	case paused:
-		return []time.Time{p.until}
+		return [2]time.Time{p.until}
 	case down:
-		return []time.Time{p.retryAt}
+		return [2]time.Time{p.retryAt}
 	case rereading:
-		return []time.Time{p.reread.until}
+		return [2]time.Time{p.reread.until}
 	case *serving:
-		return []time.Time{p.probes.deadline(t), p.trials.deadline()}
+		return [2]time.Time{p.probes.deadline(t), p.trials.deadline()}
 	default:
-		return nil
+		return [2]time.Time{}
 	}
 }
 

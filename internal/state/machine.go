@@ -187,15 +187,18 @@ func (m *Machine) advanceMembers() {
 // Deadline returns when the machine next needs a [Tick]. Every step serves all
 // that is due and possible, so only the times after the latest step count.
 func (m *Machine) Deadline() time.Time {
-	times := m.refresh.deadlines()
-	for _, l := range m.links() {
-		times = append(times, l.deadlines(m.timings)...)
-	}
 	next := m.idleness.checkAt
-	for _, t := range times {
-		if t.After(m.now) && t.Before(next) {
-			next = t
+	consider := func(times []time.Time) {
+		for _, t := range times {
+			if t.After(m.now) && t.Before(next) {
+				next = t
+			}
 		}
+	}
+	consider(m.refresh.deadlines())
+	for _, l := range m.links() {
+		times := l.deadlines(m.timings)
+		consider(times[:])
 	}
 	return next
 }
