@@ -120,7 +120,7 @@ func (c *Conn) configure(config *rest.Config, timings state.Timings) error {
 	if err != nil {
 		return err
 	}
-	upgrader, err := upgrade.NewFrom(server, settings)
+	upgrader, err := upgrade.NewFrom(server, shareSessions(settings))
 	if err != nil {
 		return err
 	}
