@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
+	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
@@ -75,10 +76,7 @@ func retryAfter(resp *http.Response) (seconds int, asked bool) {
 func asLastWord(resp *http.Response, method string, seconds int) *http.Response {
 	resp.Header.Del("Retry-After")
 	body, _ := io.ReadAll(resp.Body)
-	var kind metav1.TypeMeta
-	isStatus := strings.HasPrefix(resp.Header.Get("Content-Type"), "application/vnd.kubernetes") ||
-		json.Unmarshal(body, &kind) == nil && kind.Kind == "Status"
-	if !isStatus {
+	if !apiconn.IsStatus(resp, body) {
 		text := strings.TrimSpace(string(body[:min(len(body), 2048)]))
 		status := apierrors.NewGenericServerResponse(resp.StatusCode, method, schema.GroupResource{}, "", text, seconds, true).Status()
 		status.TypeMeta = metav1.TypeMeta{APIVersion: "v1", Kind: "Status"}

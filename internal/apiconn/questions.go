@@ -128,14 +128,18 @@ func readBody(resp *http.Response) ([]byte, error) {
 
 // Describe says what a response and its body show.
 func Describe(resp *http.Response, body []byte) state.Reply {
-	var kind metav1.TypeMeta
 	audited := resp.Header.Get("Audit-Id") != ""
 	return state.Reply{
-		Code:    resp.StatusCode,
-		Status:  strconv.Itoa(resp.StatusCode) + " " + http.StatusText(resp.StatusCode),
-		Audited: audited,
-		Kubernetes: audited ||
-			strings.HasPrefix(resp.Header.Get("Content-Type"), "application/vnd.kubernetes") ||
-			json.Unmarshal(body, &kind) == nil && kind.Kind == "Status",
+		Code:       resp.StatusCode,
+		Status:     strconv.Itoa(resp.StatusCode) + " " + http.StatusText(resp.StatusCode),
+		Audited:    audited,
+		Kubernetes: audited || IsStatus(resp, body),
 	}
+}
+
+// IsStatus reports whether the body of a failure is in Kubernetes' own form.
+func IsStatus(resp *http.Response, body []byte) bool {
+	var kind metav1.TypeMeta
+	return strings.HasPrefix(resp.Header.Get("Content-Type"), "application/vnd.kubernetes") ||
+		json.Unmarshal(body, &kind) == nil && kind.Kind == "Status"
 }
