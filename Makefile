@@ -28,7 +28,7 @@ demo: ## Take a real cluster through outages, on loopback
 	@$(WITH_APISERVER) go run ./examples/demo
 
 # Fewer collections, in the tests and their servers, save about a tenth of the time.
-test test-latest: export GOGC = 400
+test test-latest soak test-soak: export GOGC = 400
 
 # The soak comes last, because it needs the CPUs to itself.
 test: ## Run the tests of every module, with the race detector

@@ -56,6 +56,11 @@ func schedule(faults []fault, seed uint64, n int) []step {
 	return steps
 }
 
+// starves reports whether one fault would leave another too little CPU to start its server.
+func starves(one, other string) bool {
+	return (one == overload || one == secretChurn) && (other == replacement || other == serverRestart)
+}
+
 // disturb takes the steps until the test fails.
 func (w *world) disturb(steps []step) {
 	type active struct {
@@ -76,8 +81,8 @@ func (w *world) disturb(steps []step) {
 	for i, s := range steps {
 		subject := strings.Replace(s.fault.subject, "*", strconv.Itoa(s.node), 1)
 		undoIf(func(a active) bool {
-			starves := s.fault.name == replacement && (a.name == overload || a.name == secretChurn)
-			return a.until < i || starves || strings.HasPrefix(a.subject, subject) || strings.HasPrefix(subject, a.subject)
+			return a.until < i || starves(a.name, s.fault.name) || starves(s.fault.name, a.name) ||
+				strings.HasPrefix(a.subject, subject) || strings.HasPrefix(subject, a.subject)
 		})
 		if w.t.Failed() {
 			w.t.Logf("stopped before step %d, on %s; the last was %q", i, w.endpoints[w.current].name, steps[max(i-1, 0)].fault.name)

@@ -18,9 +18,11 @@ const (
 	frozenWatch = "the gateway's watches freeze"
 )
 
-// replacement takes long, and has to start an API server. The faults that keep the
-// CPUs busy end before it.
-const replacement = "a node is replaced"
+// The faults that start an API server beside two others and their etcd.
+const (
+	replacement   = "a node is replaced"
+	serverRestart = "an API server restarts"
+)
 
 var stackedFaults = []fault{
 	{longOutage, "nodes/*/member", 2, func(w *world, s step) func() { return w.stopMembers((*testutil.Member).Stop, s.node) }},
@@ -29,7 +31,7 @@ var stackedFaults = []fault{
 		return nil
 	}},
 	// A server starts only with a quorum.
-	{"an API server restarts", allNodes, 2, func(w *world, s step) func() { return w.stopServer(w.servers()[s.node]) }},
+	{serverRestart, allNodes, 2, func(w *world, s step) func() { return w.stopServer(w.servers()[s.node]) }},
 	{"the balancer cuts its connections", "balancer", 3, func(w *world, _ step) func() {
 		w.plane.Balancer.Cut()
 		return nil
