@@ -128,23 +128,6 @@ func processAlive(pid string) bool {
 	return !strings.Contains(string(stat), ") Z ") && process.Signal(syscall.Signal(0)) == nil
 }
 
-// startCall makes a call in the background. The result waits for it, and ends
-// the test if it does not return.
-func startCall(t *testing.T, call func() error) (result func() error) {
-	done := make(chan error, 1)
-	go func() { done <- call() }()
-	return func() error {
-		t.Helper()
-		select {
-		case err := <-done:
-			return err
-		case <-time.After(time.Minute):
-			t.Fatal("the call is still blocked")
-			return nil
-		}
-	}
-}
-
 // pluginWait is a way to wait for a plugin.
 type pluginWait struct {
 	members   int
@@ -197,7 +180,7 @@ func TestADeadlineHoldsWhileAPluginHangsAndTheRunGoesOn(t *testing.T) {
 			before := p.runs()
 			for range 3 {
 				ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
-				err := startCall(t, func() error { return w.call(ctx, f) })()
+				err := inBackground(t, func() error { return w.call(ctx, f) })()
 				cancel()
 				wantEqual(t, "MaybeSent", wantReason(t, err, remoteerr.Timeout).MaybeSent, false)
 				p.awaitHung()
@@ -216,7 +199,7 @@ func TestAPITimeoutBoundsTheWaitForAPlugin(t *testing.T) {
 	f, p := pluginWaits["request"].prepare(t, func(o *etcdpool.Options) { o.APITimeout = short })
 	live := f.live()
 	p.hang()
-	err := startCall(t, func() error { return readAPI(t.Context(), live) })()
+	err := inBackground(t, func() error { return readAPI(t.Context(), live) })()
 	wantEqual(t, "MaybeSent", wantReason(t, err, remoteerr.Timeout, "exec plugin").MaybeSent, false)
 }
 
@@ -227,7 +210,7 @@ func TestAPluginThatRunsOutOfTimeIsNamedAndKilled(t *testing.T) {
 			t.Parallel()
 			f, p := w.prepare(t, func(o *etcdpool.Options) { o.DialTimeout = short })
 			p.hang()
-			err := startCall(t, func() error { return w.call(t.Context(), f) })()
+			err := inBackground(t, func() error { return w.call(t.Context(), f) })()
 			wantEqual(t, "MaybeSent", wantReason(t, err, remoteerr.Timeout, `the exec plugin "/bin/sh" did not answer`).MaybeSent, false)
 			firstRun := p.processes("hung")[:2] // The pool goes on to make others.
 			testutil.EventuallyEqual(t, "whether the run lives", func() bool { return slices.ContainsFunc(firstRun, processAlive) }, false)
@@ -253,7 +236,7 @@ func TestForgetAndCloseKillAPlugin(t *testing.T) {
 			w := pluginWaits[tc.wait]
 			f, p := w.prepare(t)
 			p.hang()
-			result := startCall(t, func() error { return w.call(t.Context(), f) })
+			result := inBackground(t, func() error { return w.call(t.Context(), f) })
 			p.awaitHung()
 			tc.end(f)
 			wantEqual(t, "whether the plugin lives", p.alive(), false)
@@ -280,7 +263,7 @@ func TestANewKubeconfigIsPromotedWhileAPluginHangs(t *testing.T) {
 			p.hang()
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
-			result := startCall(t, func() error { return w.call(ctx, f) })
+			result := inBackground(t, func() error { return w.call(ctx, f) })
 			p.awaitHung()
 			cancel()
 			if err := result(); !errors.Is(err, context.Canceled) {
@@ -307,7 +290,7 @@ func TestAHungPluginDelaysNoOtherCluster(t *testing.T) {
 	secret.Name = other.Name + "-kubeconfig"
 	f.secrets.Set(secret)
 	p.write("spare", nil)
-	testutil.NoError(t, startCall(t, func() error { return errOf(f.pool.LiveClient(t.Context(), other)) })())
+	testutil.NoError(t, inBackground(t, func() error { return errOf(f.pool.LiveClient(t.Context(), other)) })())
 	wantEqual(t, "whether the first run lives", processAlive(p.processes("hung")[0]), true)
 }
 
