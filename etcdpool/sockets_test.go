@@ -78,7 +78,7 @@ func TestNoCallGoesToAnotherClusterBeforeItsIdentityIsChecked(t *testing.T) {
 	}
 }
 
-// lingeringConn is slow to take TLS's goodbye once its peer has gone.
+// lingeringConn is slow to take TLS's goodbye, and to close, once its peer has gone.
 type lingeringConn struct {
 	net.Conn
 	gone   atomic.Bool
@@ -98,6 +98,13 @@ func (c *lingeringConn) Write(p []byte) (int, error) {
 	return c.Conn.Write(p)
 }
 
+func (c *lingeringConn) Close() error {
+	if c.gone.Load() {
+		c.linger()
+	}
+	return c.Conn.Close()
+}
+
 func TestACallWhileACutSocketIsClosingDoesNotKeepItsConnectionAlive(t *testing.T) {
 	t.Parallel()
 	closing, beginClosing := context.WithCancel(t.Context())
@@ -114,7 +121,8 @@ func TestACallWhileACutSocketIsClosingDoesNotKeepItsConnectionAlive(t *testing.T
 
 	ctx, cancel := context.WithTimeout(t.Context(), callDeadline)
 	defer cancel()
-	wantReason(t, readAPI(ctx, live), remoteerr.Timeout, "waiting for a connection")
+	err := inBackground(t, func() error { return readAPI(ctx, live) })()
+	wantReason(t, err, remoteerr.Timeout, "waiting for a connection")
 }
 
 func TestAThrottledCheckOfANewSocketCostsOnlyThatRequest(t *testing.T) {

@@ -46,19 +46,19 @@ type sockets struct {
 
 type socket struct {
 	*http.ClientConn
-	wire net.Conn
+	wire *wire
 	// The rest is under sockets.mu. checked is set if it may carry callers'
 	// requests. limit is how many it could carry when it last took one.
 	checked, used bool
 	limit         int
 }
 
-// reap reports whether the socket has failed, and then closes its wire. net/http does
-// so only after it has failed the requests, and a dial in between would outlive the loss.
+// reap reports whether the socket has failed, and then counts its wire as gone. net/http
+// closes that only after it has failed the requests, and a dial in between would outlive the loss.
 func (s *socket) reap() bool {
 	failed := s.Err() != nil
 	if failed {
-		_ = s.wire.Close()
+		s.wire.forget()
 	}
 	return failed
 }

@@ -65,7 +65,7 @@ func (w *wires) dialContext(ctx context.Context, network, address string) (net.C
 		_ = tracked.Close()
 		return nil, errConnectionClosed
 	}
-	if report, ok := ctx.Value(wireKey{}).(*net.Conn); ok {
+	if report, ok := ctx.Value(wireKey{}).(**wire); ok {
 		*report = tracked
 	}
 	return tracked, nil
@@ -74,7 +74,7 @@ func (w *wires) dialContext(ctx context.Context, network, address string) (net.C
 type wireKey struct{}
 
 // reportWire has a dial under the context store the connection that it opens.
-func reportWire(ctx context.Context, into *net.Conn) context.Context {
+func reportWire(ctx context.Context, into **wire) context.Context {
 	return context.WithValue(ctx, wireKey{}, into)
 }
 
@@ -137,9 +137,14 @@ func (w *wire) Read(p []byte) (int, error) {
 }
 
 func (w *wire) Close() error {
+	w.forget()
+	return w.Conn.Close()
+}
+
+// forget does not block, as closing a connection from the user's dialer may.
+func (w *wire) forget() {
 	w.owner.mu.Lock()
+	defer w.owner.mu.Unlock()
 	delete(w.owner.open, w)
 	w.owner.endIfEmpty()
-	w.owner.mu.Unlock()
-	return w.Conn.Close()
 }
