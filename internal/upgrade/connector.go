@@ -87,7 +87,7 @@ func (c *connector) connect(ctx context.Context, way route, enter func(stage str
 	}
 	if err == nil && way.server.Scheme == "https" {
 		enter("TLS handshake with " + hostPort(way.server))
-		conn, err = c.secure(conn, way.server)
+		conn, err = secure(conn, way.server, c.tls)
 	}
 	if !stop() {
 		return nil, ctx.Err()
@@ -114,8 +114,7 @@ func (a *attempt) exchange(conn net.Conn, req *http.Request) (*http.Response, er
 	return resp, nil
 }
 
-func (c *connector) secure(conn net.Conn, peer *url.URL) (net.Conn, error) {
-	config := c.tls
+func secure(conn net.Conn, peer *url.URL, config *tls.Config) (net.Conn, error) {
 	if config.ServerName == "" {
 		config = config.Clone()
 		config.ServerName = peer.Hostname()
@@ -130,7 +129,9 @@ func (c *connector) throughProxy(conn net.Conn, proxyURL *url.URL, address strin
 		return conn, httpConnect(conn, proxyURL.User, address)
 	case "https":
 		// Like client-go's API calls, this uses the API server's TLS settings.
-		secured, err := c.secure(conn, proxyURL)
+		config := c.tls.Clone()
+		config.ClientSessionCache = nil // Sessions go by name, and the two may have the same.
+		secured, err := secure(conn, proxyURL, config)
 		if err != nil {
 			return nil, err
 		}
