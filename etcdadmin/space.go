@@ -155,7 +155,8 @@ func (rule spaceRule) plan(r Report) (plan spacePlan) {
 	case !rule.compact:
 		plan.stuck = "defragmenting frees too little: allow the history to be discarded with WithCompaction, delete keys, or raise the quota"
 	default:
-		plan.stuck = "the data itself fills the quota: delete keys, keep fewer revisions, or raise it"
+		plan.stuck = "the data itself fills the quota: delete keys, keep fewer revisions, or raise it; " +
+			"if a snapshot is being taken, it holds free space, so try again after it"
 	}
 	return plan
 }
