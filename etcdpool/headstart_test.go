@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -82,6 +84,25 @@ func TestTheFirstDialListsThePodsAndOpensSocketsBesideItsProof(t *testing.T) {
 			wantEqual(t, "lists", held.lists.Load(), 1)
 		})
 	}
+}
+
+func TestMembersWhoseSocketsAreOpenDoNotQueueAgain(t *testing.T) {
+	t.Parallel()
+	registry := prometheus.NewPedanticRegistry()
+	f := newFixture(t, behindGateway(3), unhurried, func(o *etcdpool.Options) { o.ConcurrentDials, o.Metrics = 1, registry })
+	upgrading, beginUpgrade := context.WithCancel(t.Context())
+	f.Front.Intercept(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		if strings.HasSuffix(r.URL.Path, "/portforward") {
+			beginUpgrade()
+			<-t.Context().Done()
+		}
+		next.ServeHTTP(w, r)
+	})
+	inBackground(t, f.readAllMembers)
+	<-upgrading.Done()
+	wantEqual(t, "members", len(f.status().Members), 3)
+	_, queued := scrape(registry, "etcdpool_queued_jobs{", "limit=ConcurrentDials,")
+	wantEqual(t, "queued jobs", queued, 0)
 }
 
 func TestACallerWhoWantsOnlyTheAPIOpensOneSocket(t *testing.T) {

@@ -84,6 +84,24 @@ func TestARateKnowsItsWaitAndForgetsThoseWhoLeave(t *testing.T) {
 	})
 }
 
+func TestOnlyUrgentWorkIsHurriedAndOthersWaitForIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		slots := admission.NewSlots(1)
+		slots.Join(urgent, time.Second)
+		hurried, unhurried, next := slots.Join(urgent, 3*time.Second), slots.Join(routine, time.Second), slots.Join(urgent, time.Second)
+		for range 2 {
+			slots.Hurry(hurried)
+			slots.Hurry(unhurried)
+		}
+		if !admitted(hurried) || admitted(unhurried) {
+			t.Errorf("admitted: urgent %t, routine %t", admitted(hurried), admitted(unhurried))
+		}
+		if got := waitOf(next); got != 3*time.Second {
+			t.Errorf("the next has waited %v", got)
+		}
+	})
+}
+
 func TestWhenASlotComesFree(t *testing.T) {
 	const hold = time.Second
 	for name, tc := range map[string]struct {

@@ -40,6 +40,20 @@ func (s *Slots) Renew(t *Ticket, hold time.Duration) {
 	}
 }
 
+// Hurry admits a ticket at once if it is urgent and waits here. Like Renew, it may
+// overfill the slots.
+func (s *Slots) Hurry(t *Ticket) {
+	if t.gate != &s.Gate {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if t.rank.Urgent && s.remove(t) {
+		s.holders[t] = time.Now().Add(t.hold)
+		close(t.admitted)
+	}
+}
+
 func (s *Slots) take(now time.Time, t *Ticket) time.Duration {
 	if len(s.holders) >= s.size {
 		rivals, wait := 0, task.Never

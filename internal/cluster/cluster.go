@@ -128,6 +128,7 @@ func (c *Cluster) step(event state.Event) {
 		}
 	}
 	c.publish()
+	c.followHeadStart()
 	c.timer.Reset(time.Until(c.machine.Deadline()))
 }
 

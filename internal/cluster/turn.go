@@ -49,6 +49,19 @@ func (c *Cluster) startDial(job state.Dial) {
 	})
 }
 
+// followHeadStart lets the urgent jobs skip the queue while a head start waits for
+// them. Its handshakes have been paid for, and would be wasted. c.mu must be held.
+func (c *Cluster) followHeadStart() {
+	if api := c.Snapshot().APILink(); api == nil || api.Conn.headStart.Load() == nil {
+		return
+	}
+	for _, j := range c.jobs {
+		if j.ticket != nil {
+			c.Slots.Hurry(j.ticket)
+		}
+	}
+}
+
 // Awaited says that a caller waits for the cluster until done is called. Its
 // jobs then go ahead of others of their kind, and it is not evicted as idle.
 func (c *Cluster) Awaited() (done func()) {
