@@ -33,6 +33,7 @@ type service func(method string, request []byte) (reply []byte, _ error)
 // grpcConn is the server's end of a connection. Its replies are too small to
 // need the client's leave.
 type grpcConn struct {
+	conn   net.Conn
 	answer service
 	framer *http2.Framer
 	// out takes what framer writes, and block what headers does. Neither can fail.
@@ -50,11 +51,11 @@ type call struct {
 
 // serveGRPC returns when the connection has ended.
 func serveGRPC(conn net.Conn, answer service) error {
-	c := &grpcConn{answer: answer, calls: map[uint32]*call{}}
+	c := &grpcConn{conn: conn, answer: answer, calls: map[uint32]*call{}}
 	c.framer, c.headers = http2.NewFramer(&c.out, conn), hpack.NewEncoder(&c.block)
 	c.framer.ReadMetaHeaders = hpack.NewDecoder(4<<10, nil)
 	_ = c.framer.WriteSettings()
-	if _, err := c.out.WriteTo(conn); err != nil {
+	if err := c.flush(); err != nil {
 		return err
 	}
 	preface := make([]byte, len(http2.ClientPreface))
@@ -67,10 +68,15 @@ func serveGRPC(conn net.Conn, answer service) error {
 			return err
 		}
 		c.handle(frame)
-		if _, err := c.out.WriteTo(conn); err != nil {
+		if err := c.flush(); err != nil {
 			return err
 		}
 	}
+}
+
+func (c *grpcConn) flush() error {
+	_, err := c.out.WriteTo(c.conn)
+	return err
 }
 
 func (c *grpcConn) handle(frame http2.Frame) {
@@ -111,6 +117,7 @@ func (c *grpcConn) reply(stream uint32, to *call) {
 	if err == nil {
 		_ = c.framer.WriteData(stream, false, append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(reply))), reply...))
 	}
+	_ = c.flush() // As etcd does, and the client pays for each read. The next flush fails too.
 	outcome := status.Convert(err)
 	c.writeHeaders(stream, true,
 		hpack.HeaderField{Name: "grpc-status", Value: strconv.Itoa(int(outcome.Code()))}, hpack.HeaderField{Name: "grpc-message", Value: outcome.Message()})
