@@ -47,6 +47,9 @@ func runSizes(ctx context.Context, options fleetOptions, sizes []int) error {
 	defer func() { printTables(fleetTable(results)) }()
 	for _, n := range sizes {
 		f := &fleet{fleetOptions: options, name: fmt.Sprintf("fleet%d", n), figures: figures{"clusters": float64(n)}}
+		if n < slices.Max(sizes) {
+			f.rows = slices.DeleteFunc(slices.Clone(f.rows), func(row string) bool { return !slices.Contains(costRows, row) })
+		}
 		results = append(results, f.figures)
 		if err := f.onStandIns(ctx, n, f.measure); err != nil {
 			return fmt.Errorf("%d clusters: %w", n, err)

@@ -23,8 +23,12 @@ const (
 	calibrationWindow = time.Minute
 )
 
-// fleetRows are measured at each size, in this order.
-var fleetRows = []string{"baseline", "connect", "reconnect", "restart", "idle", "detect", "p99", "capi"}
+var (
+	// fleetRows are measured on the largest fleet, in this order.
+	fleetRows = []string{"baseline", "connect", "reconnect", "restart", "idle", "detect", "p99", "capi"}
+	// costRows are measured on the smaller ones too, to show how the cost of a cluster grows.
+	costRows = []string{"baseline", "connect", "reconnect", "idle"}
+)
 
 const calibrationRow = "calibrate"
 
