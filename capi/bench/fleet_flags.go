@@ -73,14 +73,15 @@ func fleets(ctx context.Context, args []string) error {
 	options.rows, silence.profiler = *chosenRows, options.profiler
 
 	defer fmt.Println(hardware())
-	if slices.ContainsFunc(fleetRows, options.chosen) {
-		if err := runSizes(ctx, options, sizes); err != nil {
-			return err
-		}
-	}
+	// The smallest fleets come first: what a large one leaves in the heap would distort their costs.
 	if options.chosen(calibrationRow) {
 		if err := calibrate(ctx, options, *calibrated); err != nil {
 			return fmt.Errorf("the calibration: %w", err)
+		}
+	}
+	if slices.ContainsFunc(fleetRows, options.chosen) {
+		if err := runSizes(ctx, options, sizes); err != nil {
+			return err
 		}
 	}
 	outages, err := runOutages(ctx, silence, options.chosen)
