@@ -11,6 +11,7 @@ tests=$(grep -r -o --include '*_test.go' '^func Fuzz[A-Za-z]*' . | sed 's/:func 
 status=0
 while IFS=: read -r file name; do
 	echo "== $name"
-	go test -run '^$' -fuzz "^$name\$" -fuzztime "$2" "$(dirname "$file")" </dev/null || status=1
+	# By default Go spends up to a minute on shrinking each input that finds new code.
+	go test -run '^$' -fuzz "^$name\$" -fuzztime "$2" -fuzzminimizetime 200x "$(dirname "$file")" </dev/null || status=1
 done <<<"$tests"
 exit "$status"
