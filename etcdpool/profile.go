@@ -33,7 +33,7 @@ type Profile struct {
 	InCluster bool
 	// Dial, if set, opens every socket to the API server or its proxy, those
 	// of tunnels included. It must return when ctx ends, and the connection
-	// must outlive ctx.
+	// must outlive ctx. Over HTTP/1, a slow Close holds up the cluster's calls.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 }
 

@@ -13,7 +13,7 @@ func shareSessions(settings *kubehttp.Settings) *kubehttp.Settings {
 	if settings.TLS == nil {
 		return settings
 	}
-	sessions := tls.NewLRUClientSessionCache(2) // The server's, and a proxy's.
+	sessions := tls.NewLRUClientSessionCache(2) // The Conn's own sockets add a proxy's too.
 	tunnels := *settings
 	tunnels.TLS = settings.TLS.Clone()
 	tunnels.TLS.ClientSessionCache, settings.TLS.ClientSessionCache = sessions, giveOnly{sessions}

@@ -53,12 +53,12 @@ type socket struct {
 	limit         int
 }
 
-// reap reports whether the socket has failed, and then counts its wire as gone. net/http
+// reap reports whether the socket has failed, and then writes off its wire. net/http
 // closes that only after it has failed the requests, and a dial in between would outlive the loss.
 func (s *socket) reap() bool {
 	failed := s.Err() != nil
 	if failed {
-		s.wire.forget()
+		s.wire.writeOff()
 	}
 	return failed
 }
@@ -211,6 +211,12 @@ var errRetired = errors.New("the server has asked for a new connection")
 
 // reserveReady returns no socket and no error if all are full.
 func (s *sockets) reserveReady(checked bool) (found *socket, http1 bool, err error) {
+	var surplus []*socket
+	defer func() { // After the unlock.
+		for _, socket := range surplus {
+			_ = socket.Close()
+		}
+	}()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.ready = slices.DeleteFunc(s.ready, (*socket).reap)
@@ -232,8 +238,8 @@ func (s *sockets) reserveReady(checked bool) (found *socket, http1 bool, err err
 			}
 		case s.http1:
 			idle++
-			if idle > maxIdle {
-				_ = socket.Close()
+			if idle > maxIdle && socket.Reserve() == nil {
+				surplus = append(surplus, socket)
 			}
 		}
 	}

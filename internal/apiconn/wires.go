@@ -27,16 +27,17 @@ type wires struct {
 	end      context.CancelFunc
 	lastRead task.Stamp
 
-	mu       sync.Mutex
-	open     map[*wire]struct{}
-	dialling int
+	mu sync.Mutex
+	// open has those that are not closed yet, and working those of them that have not failed.
+	open, working map[*wire]struct{}
+	dialling      int
 	// serverCloses is set once the server has shown that it closes a socket
 	// after each response. Having none is then normal.
 	serverCloses bool
 }
 
 func newWires(dial DialFunc, timeout time.Duration) *wires {
-	w := &wires{dial: dial, timeout: timeout, open: map[*wire]struct{}{}}
+	w := &wires{dial: dial, timeout: timeout, open: map[*wire]struct{}{}, working: map[*wire]struct{}{}}
 	w.usable, w.end = context.WithCancel(context.Background())
 	return w
 }
@@ -94,14 +95,14 @@ func (w *wires) endDial(opened *wire) {
 	defer w.mu.Unlock()
 	w.dialling--
 	if opened != nil {
-		w.open[opened] = struct{}{}
+		w.open[opened], w.working[opened] = struct{}{}, struct{}{}
 	}
 	w.endIfEmpty()
 }
 
 // endIfEmpty needs w.mu.
 func (w *wires) endIfEmpty() {
-	if len(w.open)+w.dialling == 0 && !w.serverCloses {
+	if len(w.working)+w.dialling == 0 && !w.serverCloses {
 		w.end()
 	}
 }
@@ -137,14 +138,17 @@ func (w *wire) Read(p []byte) (int, error) {
 }
 
 func (w *wire) Close() error {
-	w.forget()
+	w.writeOff()
+	w.owner.mu.Lock()
+	delete(w.owner.open, w)
+	w.owner.mu.Unlock()
 	return w.Conn.Close()
 }
 
-// forget does not block, as closing a connection from the user's dialer may.
-func (w *wire) forget() {
+// writeOff says that the wire will carry no more. Unlike Close, it cannot block.
+func (w *wire) writeOff() {
 	w.owner.mu.Lock()
 	defer w.owner.mu.Unlock()
-	delete(w.owner.open, w)
+	delete(w.owner.working, w)
 	w.owner.endIfEmpty()
 }
