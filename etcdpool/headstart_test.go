@@ -91,14 +91,20 @@ func TestMembersWhoseSocketsAreOpenDoNotQueueAgain(t *testing.T) {
 	registry := prometheus.NewPedanticRegistry()
 	f := newFixture(t, behindGateway(3), unhurried, func(o *etcdpool.Options) { o.ConcurrentDials, o.Metrics = 1, registry })
 	upgrading, beginUpgrade := context.WithCancel(t.Context())
+	proving, prove := context.WithCancel(t.Context())
 	f.Front.Intercept(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
-		if strings.HasSuffix(r.URL.Path, "/portforward") {
+		switch {
+		case needsEtcd(r):
+			<-proving.Done()
+		case strings.HasSuffix(r.URL.Path, "/portforward"):
 			beginUpgrade()
 			<-t.Context().Done()
 		}
 		next.ServeHTTP(w, r)
 	})
 	inBackground(t, f.readAllMembers)
+	testutil.EventuallyEqual(t, "sockets before the proof", f.Relay().Open, 4)
+	prove()
 	<-upgrading.Done()
 	wantEqual(t, "members", len(f.status().Members), 3)
 	_, queued := scrape(registry, "etcdpool_queued_jobs{", "limit=ConcurrentDials,")

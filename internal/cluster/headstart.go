@@ -80,6 +80,12 @@ func (conn *Connection) PodsAhead(ctx context.Context, route state.PodRoute) (li
 	return list
 }
 
+// hasSocketsAhead reports whether the head start has any that no member has taken yet.
+func (conn *Connection) hasSocketsAhead() bool {
+	h := conn.headStart.Load()
+	return h != nil && (h.sockets.hasAny() || h.tunnels.hasAny())
+}
+
 // tunnel opens a port-forward, from as far on as the head start has come.
 func (conn *Connection) tunnel(ctx context.Context, to podPort) (*tunnel.Conn, error) {
 	if h := conn.headStart.Load(); h != nil {

@@ -59,6 +59,18 @@ func (s *stock[K, T]) take(ctx context.Context, key K) (taken T, ok bool) {
 	return taken, ok
 }
 
+// hasAny reports whether something has been begun and not yet asked for.
+func (s *stock[K, T]) hasAny() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, offers := range s.offers {
+		if len(offers) > 0 {
+			return true
+		}
+	}
+	return false
+}
+
 func (s *stock[K, T]) claim(key K) (offer chan T) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

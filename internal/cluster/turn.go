@@ -49,10 +49,10 @@ func (c *Cluster) startDial(job state.Dial) {
 	})
 }
 
-// followHeadStart lets the urgent jobs skip the queue while a head start waits for
-// them. Its handshakes have been paid for, and would be wasted. c.mu must be held.
+// followHeadStart lets the urgent jobs skip the queue while a head start's sockets
+// wait. Their handshakes have been paid for, and would be wasted. c.mu must be held.
 func (c *Cluster) followHeadStart() {
-	if api := c.Snapshot().APILink(); api == nil || api.Conn.headStart.Load() == nil {
+	if api := c.Snapshot().APILink(); api == nil || !api.Conn.hasSocketsAhead() {
 		return
 	}
 	for _, j := range c.jobs {
