@@ -106,7 +106,7 @@ var _ = func(ctx context.Context, pool *etcdpool.Pool, key, pod types.Namespaced
 var _ = func(config *rest.Config, owner client.Object, name string, check func(error)) *etcdadmin.Admin {
 	shard := labels.SelectorFromSet(labels.Set{"example.com/shard": name})
 	mgr, err := ctrl.NewManager(config, ctrl.Options{
-		LeaderElection: true, LeaderElectionID: "operator-" + name,
+		LeaderElection: true, LeaderElectionID: "operator-" + name, LeaderElectionNamespace: "operators",
 		Cache: cache.Options{ByObject: map[client.Object]cache.ByObject{owner: {Label: shard}}},
 	})
 	check(err)
