@@ -3,10 +3,15 @@ package testutil_test
 import (
 	"crypto/tls"
 	"errors"
+	"fmt"
+	"io"
 	"net"
 	"net/http"
+	"os"
+	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -57,6 +62,25 @@ func TestMembersKeepTheirDataAcrossStops(t *testing.T) {
 	}
 	if got, _ := get(t, e.Member(2).Admin()); got != "kept" {
 		t.Errorf("got %q after the restart", got)
+	}
+}
+
+func TestNoSocketOutlivesItsMember(t *testing.T) {
+	t.Parallel()
+	e := testutil.NewTestEtcd(t, testutil.EtcdOptions{})
+	m := e.Member(0)
+	config := &tls.Config{RootCAs: e.CA().Pool(), ServerName: m.Node, Certificates: []tls.Certificate{testutil.Must(e.CA().Client("user")).TLS()}}
+	conn, err := tls.Dial("tcp", strings.TrimPrefix(m.Admin().Endpoints()[0], "https://"), config)
+	testutil.NoError(t, err)
+	defer conn.Close()
+	// The first answer shows that etcd serves the socket. The second request never ends.
+	fmt.Fprint(conn, "GET /version HTTP/1.1\r\nHost: etcd\r\n\r\nPOST /version HTTP/1.1\r\nHost: etcd\r\nContent-Length: 1\r\n\r\n")
+	testutil.Must(conn.Read(make([]byte, 1)))
+
+	m.Stop()
+	testutil.NoError(t, conn.SetReadDeadline(time.Now().Add(10*time.Second)))
+	if _, err := io.Copy(io.Discard, conn); errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Error("the socket is still open")
 	}
 }
 

@@ -33,6 +33,9 @@ type Member struct {
 	// Relay is in front of the client port, and is the advertised client URL. It
 	// refuses connections while the member is stopped.
 	Relay *Relay
+	// direct is the way in for the rig's own clients, and has no faults. It stands in for
+	// the end of a process: etcd leaves a socket open if it arrives during the shutdown.
+	direct *Relay
 
 	etcd         *Etcd
 	dir          string
@@ -74,7 +77,11 @@ func newMember(e *Etcd, node string) (_ *Member, err error) {
 	if m.Relay, err = NewRelay(m.client.addr()); err != nil {
 		return nil, err
 	}
+	if m.direct, err = NewRelay(m.client.addr()); err != nil {
+		return nil, err
+	}
 	m.Relay.setDown(true)
+	m.direct.setDown(true)
 	return m, os.Mkdir(m.dir, 0o700)
 }
 
@@ -84,11 +91,11 @@ func (m *Member) ID() uint64 { return m.id.Load() }
 // PeerURL returns the URL by which to add the member to the cluster.
 func (m *Member) PeerURL() string { return "https://" + m.peer.addr() }
 
-func (m *Member) directURL() string { return "https://" + m.client.addr() }
+func (m *Member) directURL() string { return "https://" + m.direct.Addr() }
 
 func (m *Member) dataDir() string { return filepath.Join(m.dir, "data") }
 
-// Admin returns a client of this member alone that bypasses its relay. The rig
+// Admin returns a client of this member alone that bypasses its Relay. The rig
 // closes it.
 func (m *Member) Admin() *clientv3.Client {
 	m.mu.Lock()
@@ -251,6 +258,7 @@ func (m *Member) launch(peers string, existing bool) error {
 	m.id.Store(uint64(run.server.MemberID()))
 	m.run.Store(run)
 	m.Relay.setDown(false)
+	m.direct.setDown(false)
 	go func() {
 		defer close(run.done)
 		select {
@@ -263,6 +271,7 @@ func (m *Member) launch(peers string, existing bool) error {
 		impatience := time.AfterFunc(500*time.Millisecond, run.server.HardStop)
 		defer impatience.Stop()
 		embedded.Close()
+		m.direct.setDown(true)
 	}()
 	return nil
 }
@@ -317,8 +326,10 @@ func (m *Member) close() {
 		_ = admin.Close()
 	}
 	m.Stop()
-	if m.Relay != nil {
-		m.Relay.Close()
+	for _, relay := range []*Relay{m.Relay, m.direct} {
+		if relay != nil {
+			relay.Close()
+		}
 	}
 	m.client.release()
 	m.peer.release()
