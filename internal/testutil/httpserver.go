@@ -65,6 +65,7 @@ func splice(ctx context.Context, client io.ReadWriter, server net.Conn) {
 	go func() {
 		_, _ = io.Copy(server, client)
 		_ = server.Close()
+		_, _ = io.Copy(io.Discard, client) // spdystream cannot close while a frame waits to be read.
 	}()
 	_, _ = io.Copy(client, server)
 	_ = server.Close()

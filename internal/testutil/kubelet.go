@@ -159,7 +159,5 @@ func (f forwarder) PortForward(_ context.Context, pod, _ string, port int32, str
 		return fmt.Errorf("failed to execute portforward in network namespace %q: failed to connect to localhost:%d inside namespace %q, IPv4: %w", "host", port, pod, err)
 	}
 	splice(f.ctx, stream, server)
-	// spdystream cannot close a connection while a frame waits to be read.
-	go func() { _, _ = io.Copy(io.Discard, stream) }()
 	return nil
 }
