@@ -212,6 +212,7 @@ linters:
           deny: *module
           allow:
             - github.com/goetcdpool/go-etcdpool/internal/errtree
+            - github.com/goetcdpool/go-etcdpool/internal/printable
         bottom:
           list-mode: lax
           files:

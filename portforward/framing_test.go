@@ -28,10 +28,9 @@ func scripted(t *testing.T, protocol string, script func(net.Conn)) (net.Conn, e
 	})))
 }
 
-// play returns what a reader gets from a far end that sends wire, reads
-// nothing, and hangs up.
-func play(t *testing.T, protocol string, wire []byte) ([]byte, error) {
-	conn, err := scripted(t, protocol, func(conn net.Conn) { _, _ = conn.Write(wire) })
+// play returns what a reader gets from a far end that follows script and hangs up.
+func play(t *testing.T, protocol string, script func(net.Conn)) ([]byte, error) {
+	conn, err := scripted(t, protocol, script)
 	if err != nil {
 		return nil, err
 	}
@@ -112,7 +111,7 @@ var framings = []struct {
 func TestOnlyAnOrderlyEndIsEOF(t *testing.T) {
 	for _, tc := range framings {
 		t.Run(tc.protocol+"/"+tc.name, func(t *testing.T) {
-			data, err := play(t, tc.protocol, []byte(tc.wire))
+			data, err := play(t, tc.protocol, func(conn net.Conn) { fmt.Fprint(conn, tc.wire) })
 			if string(data) != tc.data {
 				t.Errorf("read %q, want %q", data, tc.data)
 			}

@@ -3,9 +3,11 @@ package portforward_test
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
 	"net/http"
 	"os"
+	"strings"
 	"testing"
 
 	"github.com/goetcdpool/go-etcdpool/internal/testutil/fuzz"
@@ -32,7 +34,11 @@ func FuzzFraming(f *testing.F) {
 		if useSPDY {
 			protocol = spdy
 		}
-		data, err := play(t, protocol, wire)
+		data, err := play(t, protocol, func(conn net.Conn) {
+			// Unread, the WebSocket library's goodbye after each bad frame would take a second.
+			go func() { _, _ = io.Copy(io.Discard, conn) }()
+			_, _ = conn.Write(wire)
+		})
 		if err != nil {
 			checkFailure(t, err)
 		}
@@ -50,6 +56,7 @@ func FuzzUpgrade(f *testing.F) {
 		"HTTP/1.1 404 Not Found\r\nContent-Length: 18\r\n\r\npod does not exist",
 		"HTTP/1.1 502 Bad Gateway\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nno\r\n0\r\n\r\n",
 		"HTTP/1.1 302 Found\r\nLocation: /\r\n\r\n",
+		"TTP/0" + strings.Repeat("\x96", 3000), // net/http quotes a malformed line whole.
 	} {
 		f.Add([]byte(answer), []byte(answer))
 		f.Add([]byte(badRequest), []byte(answer))

@@ -9,6 +9,8 @@ import (
 	"errors"
 	"strings"
 	"time"
+
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
 )
 
 // Target is the part of a cluster that could not be reached.
@@ -102,7 +104,8 @@ func New(target Target, reason Reason, cause error) *RemoteClusterConnectionErro
 	return &RemoteClusterConnectionError{Target: target, Reason: reason, Err: cause, RetryAfter: defaultRetryAfter}
 }
 
-// Error names the cluster, the target, the reason and the cause.
+// Error names the cluster, the target, the reason and the cause, on one line. A cause
+// may quote a server, so its control characters are replaced and about 4 KiB of it are kept.
 func (e *RemoteClusterConnectionError) Error() string {
 	var b strings.Builder
 	if e.Name != "" {
@@ -117,7 +120,7 @@ func (e *RemoteClusterConnectionError) Error() string {
 	}
 	b.WriteString(")")
 	if e.Err != nil {
-		b.WriteString(": " + e.Err.Error())
+		b.WriteString(": " + printable.Cause(e.Err))
 	}
 	return b.String()
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"testing"
 
 	utilerrors "k8s.io/apimachinery/pkg/util/errors"
@@ -27,6 +28,22 @@ func TestMessageNamesClusterTargetReasonAndCause(t *testing.T) {
 	} {
 		if got := err.Error(); got != want {
 			t.Errorf("got  %s\nwant %s", got, want)
+		}
+	}
+}
+
+func TestAnyCauseMakesOneShortLine(t *testing.T) {
+	for name, tc := range map[string]struct{ cause, want string }{
+		"control characters": {"valid for a\x1b[2J,\nnot b", "valid for a?[2J, not b"},
+		"at the limit":       {strings.Repeat("a", 4096), strings.Repeat("a", 4096)},
+		"long, and cut within characters": {
+			"<" + strings.Repeat("é", 1<<20) + ">",
+			"<" + strings.Repeat("é", 1023) + "? [...] ?" + strings.Repeat("é", 1023) + ">",
+		},
+	} {
+		err := remoteerr.New(remoteerr.Etcd, remoteerr.Unreachable, errors.New(tc.cause))
+		if got, want := err.Error(), "cannot reach etcd (Unreachable): "+tc.want; got != want {
+			t.Errorf("%s: got %d bytes, %.100q; want %d, %.100q", name, len(got), got, len(want), want)
 		}
 	}
 }

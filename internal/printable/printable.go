@@ -20,6 +20,19 @@ func Compact(text string) string {
 	return replace(strings.Join(words, " "), unicode.IsControl, '?')
 }
 
+// maxCause has room for a few of a peer's texts that were bounded where they were read.
+const maxCause = 4 << 10
+
+// Cause is Compact for an error that a library may have filled with a peer's text.
+// A long one loses its middle, since its two ends say what failed and why.
+func Cause(err error) string {
+	text := err.Error()
+	if len(text) > maxCause {
+		text = text[:maxCause/2] + " [...] " + text[len(text)-maxCause/2:]
+	}
+	return Compact(text)
+}
+
 // replace turns white space into spaces, and other unwanted characters into substitute.
 func replace(text string, unwanted func(rune) bool, substitute rune) string {
 	return strings.Map(func(r rune) rune {
