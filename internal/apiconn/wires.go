@@ -28,16 +28,16 @@ type wires struct {
 	lastRead task.Stamp
 
 	mu sync.Mutex
-	// open has those that are not closed yet, and working those of them that have not failed.
-	open, working map[*wire]struct{}
-	dialling      int
+	// open has those that are not closed yet, and says whether each still works.
+	open     map[*wire]bool
+	dialling int
 	// serverCloses is set once the server has shown that it closes a socket
 	// after each response. Having none is then normal.
 	serverCloses bool
 }
 
 func newWires(dial DialFunc, timeout time.Duration) *wires {
-	w := &wires{dial: dial, timeout: timeout, open: map[*wire]struct{}{}, working: map[*wire]struct{}{}}
+	w := &wires{dial: dial, timeout: timeout, open: map[*wire]bool{}}
 	w.usable, w.end = context.WithCancel(context.Background())
 	return w
 }
@@ -95,14 +95,19 @@ func (w *wires) endDial(opened *wire) {
 	defer w.mu.Unlock()
 	w.dialling--
 	if opened != nil {
-		w.open[opened], w.working[opened] = struct{}{}, struct{}{}
+		w.open[opened] = true
 	}
 	w.endIfEmpty()
 }
 
 // endIfEmpty needs w.mu.
 func (w *wires) endIfEmpty() {
-	if len(w.working)+w.dialling == 0 && !w.serverCloses {
+	for _, works := range w.open {
+		if works {
+			return
+		}
+	}
+	if w.dialling == 0 && !w.serverCloses {
 		w.end()
 	}
 }
@@ -138,9 +143,9 @@ func (w *wire) Read(p []byte) (int, error) {
 }
 
 func (w *wire) Close() error {
-	w.writeOff()
 	w.owner.mu.Lock()
 	delete(w.owner.open, w)
+	w.owner.endIfEmpty()
 	w.owner.mu.Unlock()
 	return w.Conn.Close()
 }
@@ -149,6 +154,8 @@ func (w *wire) Close() error {
 func (w *wire) writeOff() {
 	w.owner.mu.Lock()
 	defer w.owner.mu.Unlock()
-	delete(w.owner.working, w)
-	w.owner.endIfEmpty()
+	if w.owner.open[w] {
+		w.owner.open[w] = false
+		w.owner.endIfEmpty()
+	}
 }
