@@ -21,6 +21,8 @@ import (
 type heldProof struct {
 	lists, upgrades atomic.Int32
 	release         func(verdict testutil.Hook)
+	// upgradesHang leaves each request for a tunnel unanswered.
+	upgradesHang atomic.Bool
 }
 
 func holdProof(f *fixture) *heldProof {
@@ -39,17 +41,15 @@ func holdProof(f *fixture) *heldProof {
 			}
 		case strings.HasSuffix(r.URL.Path, "/portforward"):
 			h.upgrades.Add(1)
+			if h.upgradesHang.Load() {
+				<-f.t.Context().Done()
+			}
 		case strings.HasSuffix(r.URL.Path, "/pods") && !r.URL.Query().Has("watch"):
 			h.lists.Add(1)
 		}
 		next.ServeHTTP(w, r)
 	})
 	return h
-}
-
-// unhurried leaves a held dial alone for longer than a test takes.
-func unhurried(o *etcdpool.Options) {
-	o.DialTimeout, o.ProbeTimeout, o.ProbeInterval = time.Hour, time.Hour, time.Hour
 }
 
 func (f *fixture) readAllMembers() error {
@@ -70,7 +70,7 @@ func TestTheFirstDialListsThePodsAndOpensSocketsBesideItsProof(t *testing.T) {
 	for members, opened := range map[int]int{1: 4, 3: 4, 4: 5} {
 		t.Run(fmt.Sprint(members, " members"), func(t *testing.T) {
 			t.Parallel()
-			f := newFixture(t, behindGateway(members), unhurried)
+			f := newFixture(t, behindGateway(members), noPoolTimeouts)
 			held := holdProof(f)
 			result := inBackground(t, f.readAllMembers)
 			testutil.EventuallyEqual(t, "lists before the proof", held.lists.Load, 1)
@@ -89,23 +89,13 @@ func TestTheFirstDialListsThePodsAndOpensSocketsBesideItsProof(t *testing.T) {
 func TestMembersWhoseSocketsAreOpenDoNotQueueAgain(t *testing.T) {
 	t.Parallel()
 	registry := prometheus.NewPedanticRegistry()
-	f := newFixture(t, behindGateway(3), unhurried, func(o *etcdpool.Options) { o.ConcurrentDials, o.Metrics = 1, registry })
-	upgrading, beginUpgrade := context.WithCancel(t.Context())
-	proving, prove := context.WithCancel(t.Context())
-	f.Front.Intercept(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
-		switch {
-		case needsEtcd(r):
-			<-proving.Done()
-		case strings.HasSuffix(r.URL.Path, "/portforward"):
-			beginUpgrade()
-			<-t.Context().Done()
-		}
-		next.ServeHTTP(w, r)
-	})
+	f := newFixture(t, behindGateway(3), noPoolTimeouts, func(o *etcdpool.Options) { o.ConcurrentDials, o.Metrics = 1, registry })
+	held := holdProof(f)
+	held.upgradesHang.Store(true)
 	inBackground(t, f.readAllMembers)
 	testutil.EventuallyEqual(t, "sockets before the proof", f.Relay().Open, 4)
-	prove()
-	<-upgrading.Done()
+	held.release(nil)
+	testutil.EventuallyEqual(t, "a tunnel was asked for", func() bool { return held.upgrades.Load() > 0 }, true)
 	wantEqual(t, "members", len(f.status().Members), 3)
 	_, queued := scrape(registry, "etcdpool_queued_jobs{", "limit=ConcurrentDials,")
 	wantEqual(t, "queued jobs", queued, 0)
@@ -113,7 +103,7 @@ func TestMembersWhoseSocketsAreOpenDoNotQueueAgain(t *testing.T) {
 
 func TestACallerWhoWantsOnlyTheAPIOpensOneSocket(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t, members(1), unhurried)
+	f := newFixture(t, members(1), noPoolTimeouts)
 	testutil.NoError(t, readAPI(t.Context(), f.live()))
 	wantEqual(t, "sockets", f.Relay().Accepted(), 1)
 }
@@ -123,7 +113,7 @@ func TestAfterACutTunnelsOpenBesideTheProofAndServeOnlyIfItPasses(t *testing.T) 
 	for name, verdict := range map[string]testutil.Hook{"passes": nil, "fails": answersStatus(http.StatusUnauthorized, "Unauthorized")} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			f := newFixture(t, behindGateway(3), unhurried)
+			f := newFixture(t, behindGateway(3), noPoolTimeouts)
 			testutil.NoError(t, f.readAllMembers())
 			held := holdProof(f)
 			f.Relay().Cut()
@@ -148,7 +138,7 @@ func TestAfterACutTunnelsOpenBesideTheProofAndServeOnlyIfItPasses(t *testing.T) 
 func TestAMembersDialDoesNotSpendItsTimeOnTheAPIServers(t *testing.T) {
 	t.Parallel()
 	const dialTimeout = 2 * short
-	f := newFixture(t, behindGateway(1), unhurried, func(o *etcdpool.Options) { o.DialTimeout = dialTimeout })
+	f := newFixture(t, behindGateway(1), noPoolTimeouts, func(o *etcdpool.Options) { o.DialTimeout = dialTimeout })
 	f.live()
 	f.Front.Intercept(only(pathHas("/portforward"), hangs))
 	result := inBackground(t, f.readAllMembers)

@@ -12,7 +12,7 @@ import (
 
 func TestOnlyTunnelsResumeTLSSessionsAndNeverThoseOfOlderCredentials(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t, behindGateway(1), unhurried, func(o *etcdpool.Options) { o.RefreshInterval = 200 * time.Millisecond })
+	f := newFixture(t, behindGateway(1), noPoolTimeouts, func(o *etcdpool.Options) { o.RefreshInterval = 200 * time.Millisecond })
 	type handshake struct {
 		user    string
 		resumed bool

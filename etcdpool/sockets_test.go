@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -123,6 +124,32 @@ func TestACallWhileACutSocketIsClosingDoesNotKeepItsConnectionAlive(t *testing.T
 	defer cancel()
 	err := inBackground(t, func() error { return readAPI(ctx, live) })()
 	wantReason(t, err, remoteerr.Timeout, "waiting for a connection")
+}
+
+func TestABurstOverHTTP1LeavesABoundedNumberOfSockets(t *testing.T) {
+	t.Parallel()
+	const burst, kept = 40, 1 + 25 // One for the next call, and the idle ones.
+	f := newFixture(t, behindGateway(0), noPoolTimeouts, func(o *etcdpool.Options) { o.Burst = 100 })
+	f.Front.SpeakOnlyHTTP1()
+	namespaces := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().Namespaces()
+	get := func() error { return errOf(namespaces.Get(t.Context(), "default", metav1.GetOptions{})) }
+
+	var arrived sync.WaitGroup
+	arrived.Add(burst)
+	f.Front.Intercept(only(pathHas("/namespaces/default"), func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		arrived.Done()
+		arrived.Wait()
+		next.ServeHTTP(w, r)
+	}))
+	var calls errgroup.Group
+	for range burst {
+		calls.Go(get)
+	}
+	testutil.NoError(t, calls.Wait())
+
+	f.Front.Intercept(nil)
+	testutil.NoError(t, get())
+	testutil.EventuallyEqual(t, "sockets", f.Relay().Open, kept)
 }
 
 func TestAThrottledCheckOfANewSocketCostsOnlyThatRequest(t *testing.T) {
