@@ -54,6 +54,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/remoteerr
             - github.com/goetcdpool/go-etcdpool/internal/errtree
             - github.com/goetcdpool/go-etcdpool/internal/task
+            - github.com/goetcdpool/go-etcdpool/internal/printable
         etcdadmin:
           list-mode: lax
           files: ["${config-path}/etcdadmin/*.go", "!$test"]
@@ -64,6 +65,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/lengthy
             - github.com/goetcdpool/go-etcdpool/internal/unlisted
             - github.com/goetcdpool/go-etcdpool/internal/vote
+            - github.com/goetcdpool/go-etcdpool/internal/printable
         etcdpool:
           list-mode: lax
           files: ["${config-path}/etcdpool/*.go", "!$test"]
@@ -121,6 +123,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/unlisted
             - github.com/goetcdpool/go-etcdpool/internal/tunnel
             - github.com/goetcdpool/go-etcdpool/remoteerr
+            - github.com/goetcdpool/go-etcdpool/internal/printable
         cluster:
           list-mode: lax
           files: ["${config-path}/internal/cluster/*.go", "!$test"]

@@ -106,7 +106,7 @@ func (c *attempt) defragment(ctx context.Context, m *Member) error {
 		_, err := client.Defragment(ctx, m.Node)
 		return err
 	}, func(err error) error {
-		err = fmt.Errorf("member %s: %w", m.Name, err)
+		err = fmt.Errorf("member %s: %w", m.label(), err)
 		if answer, ok := status.FromError(err); ok && answer.Code() == codes.Unknown && !errors.Is(err, remoteerr.ErrConnection) {
 			// The member's own failure, such as a full disk. An unknown outcome
 			// would invite the caller to stall it again at once.
@@ -147,7 +147,7 @@ func (rule defragmentRule) plan(r Report) (due []Member, unsafe string) {
 }
 
 func notAllHealthy(m Member) string {
-	return fmt.Sprintf("member %s is %v; wait until all are Healthy, or remove it", cmp.Or(m.Name, fmt.Sprintf("%x", m.ID)), m.Health)
+	return fmt.Sprintf("member %s is %v; wait until all are Healthy, or remove it", m.label(), m.Health)
 }
 
 func (r Report) leaderLast(a, b Member) int {

@@ -2,6 +2,7 @@ package etcdadmin
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -51,6 +52,23 @@ func TestJudgingPassingStates(t *testing.T) {
 				t.Errorf("got %s, want %s", got, tc.want)
 			}
 		})
+	}
+}
+
+func TestAMembersNameIsKeptInTheReportAndTamedInMessages(t *testing.T) {
+	name := "a\n\x1b" + strings.Repeat("b", 1000)
+	header := &pb.ResponseHeader{ClusterId: 9, MemberId: 1}
+	r, _ := judge(&findings{nodes: []nodeFindings{{
+		name: "n1", id: 1,
+		status: &clientv3.StatusResponse{Header: header},
+		list:   &clientv3.MemberListResponse{Header: header, Members: []*pb.Member{{ID: 1, Name: "n1"}, {ID: 2, Name: name}}},
+	}}}, namedAfter)
+	if r.Members[0].Name != name {
+		t.Errorf("the name has become %q", r.Members[0].Name)
+	}
+	want := "etcd member a ?" + strings.Repeat("b", 250) + " (2) is on no known node"
+	if got := r.Disagreements[0].Message; got != want {
+		t.Errorf("got  %q\nwant %q", got, want)
 	}
 }
 

@@ -263,7 +263,7 @@ func (j *judgement) findDisagreements(list *clientv3.MemberListResponse) {
 		case m.Name == "" && !m.Answered:
 			add(MemberNeverStarted, m.Node, m.ID, fmt.Sprintf("etcd member %x was added and has never started", m.ID))
 		case m.Node == "":
-			add(MemberWithoutNode, "", m.ID, fmt.Sprintf("etcd member %s (%x) is on no known node", m.Name, m.ID))
+			add(MemberWithoutNode, "", m.ID, fmt.Sprintf("etcd member %s (%x) is on no known node", m.label(), m.ID))
 		}
 	}
 	slices.SortFunc(j.Disagreements, func(a, b Disagreement) int {

@@ -107,9 +107,9 @@ func (r Report) onlyMemberOn(node string) (id uint64, doubt string) {
 	case other.Name == "":
 		return 0, fmt.Sprintf("member %x has no name yet, so it may be the node's: start it, or remove it by its ID", other.ID)
 	case !r.isNamedAfter(other, node):
-		return 0, fmt.Sprintf("member %s is on no known node, and nothing shows that members are named after their nodes: give a rule with WithNaming, or remove it by its ID", other.Name)
+		return 0, fmt.Sprintf("member %s is on no known node, and nothing shows that members are named after their nodes: give a rule with WithNaming, or remove it by its ID", other.label())
 	case own.ID == 0 && len(others) == 1:
-		return 0, fmt.Sprintf("member %s is named after the node, and is on node %s: remove it by its ID if it is meant", other.Name, other.Node)
+		return 0, fmt.Sprintf("member %s is named after the node, and is on node %s: remove it by its ID if it is meant", other.label(), other.Node)
 	case own.ID == 0:
 		own = others[1]
 	}

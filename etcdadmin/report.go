@@ -1,6 +1,12 @@
 package etcdadmin
 
-import "time"
+import (
+	"cmp"
+	"strconv"
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
+)
 
 // Health is what an inspection found out about a member. The zero value is
 // Unknown.
@@ -94,6 +100,9 @@ type Member struct {
 	// Latency is how long the answer took, not counting the time to connect.
 	Latency time.Duration
 }
+
+// label names the member in a message.
+func (m Member) label() string { return cmp.Or(printable.Name(m.Name), strconv.FormatUint(m.ID, 16)) }
 
 // AlarmType is etcd's name for a kind of alarm.
 type AlarmType string

@@ -98,7 +98,7 @@ func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Wri
 		result.Size, err = copier.copy(w, stream.Snapshot, m.DBSize+sha256.Size)
 	}
 	if err != nil {
-		return SnapshotResult{}, fmt.Errorf("cluster %s: the snapshot of etcd member %s failed after %d bytes; discard them and take another: %w", key, m.Name, result.Size, err)
+		return SnapshotResult{}, fmt.Errorf("cluster %s: the snapshot of etcd member %s failed after %d bytes; discard them and take another: %w", key, m.label(), result.Size, err)
 	}
 	return result, nil
 }

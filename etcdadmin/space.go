@@ -103,7 +103,7 @@ func (c *attempt) takeStep(ctx context.Context, r Report, rule spaceRule) (Space
 	}
 	switch {
 	case plan.defragment != nil:
-		return SpaceResult{Step: "defragmented member " + plan.defragment.Name}, c.defragment(ctx, plan.defragment)
+		return SpaceResult{Step: "defragmented member " + plan.defragment.label()}, c.defragment(ctx, plan.defragment)
 	case plan.stuck != "":
 		return SpaceResult{}, c.unsafe(plan.stuck)
 	case len(plan.disarm) == 0:
@@ -136,7 +136,7 @@ func (rule spaceRule) plan(r Report) (plan spacePlan) {
 		return spacePlan{stuck: unsafe}
 	}
 	if unknown := r.filter(func(m Member) bool { return m.DBSizeQuota == 0 }); len(unknown) > 0 && rule.quota == 0 {
-		return spacePlan{stuck: fmt.Sprintf("member %s does not report its quota, as before etcd 3.6: pass WithQuota", unknown[0].Name)}
+		return spacePlan{stuck: fmt.Sprintf("member %s does not report its quota, as before etcd 3.6: pass WithQuota", unknown[0].label())}
 	}
 	tooLarge := r.filter(func(m Member) bool { return !rule.fits(m, m.DBSize) })
 	if len(tooLarge) == 0 {
@@ -151,7 +151,7 @@ func (rule spaceRule) plan(r Report) (plan spacePlan) {
 	switch {
 	case plan.defragment != nil:
 	case len(voters) == 0:
-		plan.stuck = fmt.Sprintf("the file of learner %s is too large, and etcd does not let it be defragmented: promote or remove it", tooLarge[0].Name)
+		plan.stuck = fmt.Sprintf("the file of learner %s is too large, and etcd does not let it be defragmented: promote or remove it", tooLarge[0].label())
 	case !rule.compact:
 		plan.stuck = "defragmenting frees too little: allow the history to be discarded with WithCompaction, delete keys, or raise the quota"
 	default:

@@ -154,7 +154,7 @@ func (c *attempt) hash(ctx context.Context, voters []Member, revision int64) (ma
 			return nil, err
 		}
 		if i > 0 && reply.CompactRevision != compacted {
-			return nil, c.notYet(fmt.Errorf("members %s and %s have not compacted up to the same revision", voters[0].Name, m.Name))
+			return nil, c.notYet(fmt.Errorf("members %s and %s have not compacted up to the same revision", voters[0].label(), m.label()))
 		}
 		hashes[m.ID], compacted = reply.Hash, reply.CompactRevision
 	}
@@ -173,11 +173,11 @@ func (c *attempt) hashOf(ctx context.Context, m *Member, revision int64) (reply 
 	}, func(err error) error {
 		switch {
 		case errors.Is(err, rpctypes.ErrFutureRev):
-			return c.notYet(fmt.Errorf("member %s lags behind the leader: %w", m.Name, err))
+			return c.notYet(fmt.Errorf("member %s lags behind the leader: %w", m.label(), err))
 		case errors.Is(err, rpctypes.ErrCompacted):
-			return c.notYet(fmt.Errorf("member %s has compacted the revision meanwhile: %w", m.Name, err))
+			return c.notYet(fmt.Errorf("member %s has compacted the revision meanwhile: %w", m.label(), err))
 		default:
-			return c.failed(fmt.Errorf("member %s: %w", m.Name, err))
+			return c.failed(fmt.Errorf("member %s: %w", m.label(), err))
 		}
 	})
 	return reply, err

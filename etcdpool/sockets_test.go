@@ -132,23 +132,25 @@ func TestABurstOverHTTP1LeavesABoundedNumberOfSockets(t *testing.T) {
 	f := newFixture(t, behindGateway(0), noPoolTimeouts, func(o *etcdpool.Options) { o.Burst = 100 })
 	f.Front.SpeakOnlyHTTP1()
 	namespaces := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().Namespaces()
-	get := func() error { return errOf(namespaces.Get(t.Context(), "default", metav1.GetOptions{})) }
+	get := func(ctx context.Context) error { return errOf(namespaces.Get(ctx, "default", metav1.GetOptions{})) }
 
-	var arrived sync.WaitGroup
-	arrived.Add(burst)
+	calls, ctx := errgroup.WithContext(t.Context())
+	held, release := context.WithCancel(ctx)
+	defer release()
+	var arrived atomic.Int32
 	f.Front.Intercept(only(pathHas("/namespaces/default"), func(w http.ResponseWriter, r *http.Request, next http.Handler) {
-		arrived.Done()
-		arrived.Wait()
+		if arrived.Add(1) == burst {
+			release()
+		}
+		<-held.Done()
 		next.ServeHTTP(w, r)
 	}))
-	var calls errgroup.Group
 	for range burst {
-		calls.Go(get)
+		calls.Go(func() error { return get(ctx) })
 	}
 	testutil.NoError(t, calls.Wait())
 
-	f.Front.Intercept(nil)
-	testutil.NoError(t, get())
+	testutil.NoError(t, get(t.Context()))
 	testutil.EventuallyEqual(t, "sockets", f.Relay().Open, kept)
 }
 

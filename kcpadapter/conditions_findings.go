@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -192,7 +193,7 @@ func (r *roster) clusterFaults() (faults []string) {
 		unexpected = slices.Concat(r.extra, r.adrift)
 	}
 	for _, m := range unexpected {
-		faults = append(faults, fmt.Sprintf("Member %x (%s) matches no expected member", m.ID, cmp.Or(m.Name, "never started")))
+		faults = append(faults, fmt.Sprintf("Member %x (%s) matches no expected member", m.ID, cmp.Or(printable.Name(m.Name), "never started")))
 	}
 	for _, d := range r.report.Disagreements {
 		if d.Kind == etcdadmin.ClusterIDMismatch || d.Kind == etcdadmin.MemberListMismatch {

@@ -122,6 +122,9 @@ func TestConditionsFollowTheReport(t *testing.T) {
 		}, "Healthy: Healthy Healthy Healthy InspectionFailed", ""},
 		{"unexpected", func(in *input, _ *member) { in.Expected = in.Expected[:2] }, "NotHealthy: Healthy Healthy", "3 (cp-c)"},
 		{"never started", func(in *input, _ *member) { in.Report.Members = append(in.Report.Members, member{ID: 4}) }, stray, "never started"},
+		{"an unruly name", func(in *input, _ *member) {
+			in.Report.Members = append(in.Report.Members, member{ID: 4, Name: "a\n\x1b" + strings.Repeat("b", 1<<16)})
+		}, stray, "4 (a ?bbb"},
 		{"a namesake left behind", func(in *input, _ *member) {
 			in.Report.Members = slices.Insert(in.Report.Members, 0, member{ID: 4, Name: "cp-c"})
 		}, stray, "4 (cp-c)"},

@@ -34,7 +34,8 @@ func TestMessageNamesClusterTargetReasonAndCause(t *testing.T) {
 
 func TestAnyCauseMakesOneShortLine(t *testing.T) {
 	for name, tc := range map[string]struct{ cause, want string }{
-		"control characters": {"valid for a\x1b[2J,\nnot b", "valid for a?[2J, not b"},
+		"control characters": {"valid for a\x1b[2J,\tnot b", "valid for a?[2J, not b"},
+		"joined errors":      {"sealed\nnot found\n", "sealed; not found"},
 		"at the limit":       {strings.Repeat("a", 4096), strings.Repeat("a", 4096)},
 		"long, and cut within characters": {
 			"<" + strings.Repeat("é", 1<<20) + ">",

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"strings"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -47,6 +48,9 @@ func TestClientGoKnowsABrokenConnectionOnlyByWhatIsReworded(t *testing.T) {
 			}
 			if err := hidden(cause); recognised(err) {
 				t.Errorf("client-go recognises %q", err)
+			}
+			if err := hidden(errors.New(strings.ReplaceAll(cause.Error(), " ", "  "))); recognised(err) {
+				t.Errorf("client-go recognises %q once its spaces are tidied", err)
 			}
 			if !errors.Is(hidden(cause), cause) {
 				t.Errorf("the cause is lost to errors.Is")

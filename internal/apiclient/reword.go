@@ -5,6 +5,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -30,9 +31,10 @@ var rewording = strings.NewReplacer(
 	"http2: server sent GOAWAY and closed the connection", "http2: the server sent GOAWAY and hung up",
 )
 
+// rewordedCause rewords the text as it will be printed, since tidying can make a phrase.
 type rewordedCause struct{ cause error }
 
-func (e rewordedCause) Error() string { return rewording.Replace(e.cause.Error()) }
+func (e rewordedCause) Error() string { return rewording.Replace(printable.Cause(e.cause)) }
 func (e rewordedCause) Unwrap() error { return e.cause }
 
 // As answers client-go's search for an errno. errors.Is still finds ECONNRESET.

@@ -20,13 +20,21 @@ func Compact(text string) string {
 	return replace(strings.Join(words, " "), unicode.IsControl, '?')
 }
 
-// maxCause has room for a few of a peer's texts that were bounded where they were read.
-const maxCause = 4 << 10
+const (
+	// maxName is the longest that a node's name can be.
+	maxName = 253
+	// maxCause has room for a few of a peer's texts that were bounded where they were read.
+	maxCause = 4 << 10
+)
+
+// Name is Compact for a name on which its server puts no limit, such as an etcd member's.
+func Name(name string) string { return Compact(name[:min(len(name), maxName)]) }
 
 // Cause is Compact for an error that a library may have filled with a peer's text.
-// A long one loses its middle, since its two ends say what failed and why.
+// Semicolons part its lines. A long one loses its middle, since its two ends say
+// what failed and why.
 func Cause(err error) string {
-	text := err.Error()
+	text := strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; ")
 	if len(text) > maxCause {
 		text = text[:maxCause/2] + " [...] " + text[len(text)-maxCause/2:]
 	}
