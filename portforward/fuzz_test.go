@@ -3,7 +3,6 @@ package portforward_test
 import (
 	"context"
 	"errors"
-	"io"
 	"net"
 	"net/http"
 	"os"
@@ -34,11 +33,7 @@ func FuzzFraming(f *testing.F) {
 		if useSPDY {
 			protocol = spdy
 		}
-		data, err := play(t, protocol, func(conn net.Conn) {
-			// Unread, the WebSocket library's goodbye after each bad frame would take a second.
-			go func() { _, _ = io.Copy(io.Discard, conn) }()
-			_, _ = conn.Write(wire)
-		})
+		data, err := play(t, protocol, func(conn net.Conn) { fuzz.Send(conn, wire) })
 		if err != nil {
 			checkFailure(t, err)
 		}
@@ -64,9 +59,9 @@ func FuzzUpgrade(f *testing.F) {
 	f.Fuzz(func(t *testing.T, toWebSocket, toOthers []byte) {
 		conn, err := tryDial(t, newDialer(t, fuzz.OverPipes(func(conn net.Conn, r *http.Request) {
 			if r.Header.Get("Upgrade") == webSocket {
-				_, _ = conn.Write(toWebSocket)
+				fuzz.Send(conn, toWebSocket)
 			} else {
-				_, _ = conn.Write(toOthers)
+				fuzz.Send(conn, toOthers)
 			}
 		})))
 		if err != nil {

@@ -2,7 +2,6 @@ package podexec_test
 
 import (
 	"bytes"
-	"io"
 	"net"
 	"net/http"
 	"testing"
@@ -52,8 +51,7 @@ func run(t *testing.T, useSPDY bool, wire []byte) ([]byte, error) {
 	}
 	config := fuzz.OverPipes(func(conn net.Conn, r *http.Request) {
 		if fuzz.AgreeTo(upgrade, conn, r) {
-			go func() { _, _ = io.Copy(io.Discard, conn) }()
-			_, _ = conn.Write(wire)
+			fuzz.Send(conn, wire)
 		}
 	})
 	var output bytes.Buffer

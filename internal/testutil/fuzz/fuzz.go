@@ -9,6 +9,7 @@ import (
 	"crypto/sha1"
 	"encoding/base64"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"strings"
@@ -59,6 +60,13 @@ func OverPipes(answer func(net.Conn, *http.Request)) *rest.Config {
 			return near, nil
 		},
 	}
+}
+
+// Send writes wire, and meanwhile drops what arrives. A socket would buffer that, but
+// over a pipe the two ends would wait for each other.
+func Send(conn net.Conn, wire []byte) {
+	go func() { _, _ = io.Copy(io.Discard, conn) }()
+	_, _ = conn.Write(wire)
 }
 
 // AgreeTo grants r if it asks for that upgrade, and otherwise refuses it. With
