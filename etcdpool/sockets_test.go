@@ -21,6 +21,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/internal/testutil/fuzz"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -152,6 +153,33 @@ func TestABurstOverHTTP1LeavesABoundedNumberOfSockets(t *testing.T) {
 
 	testutil.NoError(t, get(t.Context()))
 	testutil.EventuallyEqual(t, "sockets", f.Relay().Open, kept)
+}
+
+func TestAnAnswerThatIsNotHTTPMakesAShortError(t *testing.T) {
+	t.Parallel()
+	for name, connected := range map[string]bool{"to a dial": false, "to a call": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := newFixture(t, behindGateway(0), unwatchful)
+			f.Front.SpeakOnlyHTTP1()
+			if connected {
+				f.live()
+			}
+			f.Front.Intercept(func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
+				if conn, _, err := http.NewResponseController(w).Hijack(); err == nil {
+					_, _ = conn.Write(append(bytes.Repeat([]byte{0x96}, 1<<14), '\n'))
+					_ = conn.Close()
+				}
+			})
+			clientset, err := f.pool.Clientset(t.Context(), f.Key)
+			if connected {
+				testutil.NoError(t, err)
+				_, err = clientset.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{}, metav1.CreateOptions{})
+			}
+			wantReason(t, err, remoteerr.Unreachable, "malformed HTTP response")
+			fuzz.CheckMessage(t, err.Error())
+		})
+	}
 }
 
 func TestAThrottledCheckOfANewSocketCostsOnlyThatRequest(t *testing.T) {

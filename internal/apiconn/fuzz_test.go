@@ -39,7 +39,7 @@ func FuzzExamination(f *testing.F) {
 		}
 		defer conn.Close()
 		if _, err := conn.Prove(t.Context(), time.Hour, func() {}); err != nil {
-			fuzz.CheckMessage(t, err.Error())
+			fuzz.CheckMessage(t, state.Scope{}.Wrap(err).Error()) // As the machine reports it.
 		} else if code >= 500 && otherCode >= 500 {
 			t.Error("a server that fails every request has passed")
 		}
