@@ -27,3 +27,13 @@ from_conda() {
 	fi
 	echo "$prefix/bin/$3"
 }
+
+# etcd_servers RELEASE prints the paths of a release's etcd as TEST_ETCD_SERVERS takes
+# them. A plus joins the versions of a mixed cluster, as in 3.5.21+3.6.5.
+etcd_servers() {
+	local version paths=
+	for version in ${1//+/ }; do
+		paths+=:$("$(dirname "${BASH_SOURCE[0]}")/etcd.sh" "$version") || return 1
+	done
+	echo "${paths#:}"
+}

@@ -66,7 +66,7 @@ type APIServer struct {
 	tokens     *tokens
 	ownsTokens bool
 	audit      auditLog
-	process    atomic.Pointer[process]
+	process    atomic.Pointer[Child]
 }
 
 // NewAPIServer starts the kube-apiserver found in KUBEBUILDER_ASSETS or else on
@@ -203,7 +203,7 @@ func (s *APIServer) Start(ctx context.Context) error {
 	if s.process.Load() != nil {
 		return nil
 	}
-	p, err := startProcess(s.binary, s.args, filepath.Join(s.dir, "output.log"))
+	p, err := StartChild(s.binary, s.args, filepath.Join(s.dir, "output.log"), nil)
 	if err != nil {
 		return err
 	}
@@ -219,7 +219,7 @@ func (s *APIServer) Start(ctx context.Context) error {
 		return s.ready(ctx)
 	}); err != nil {
 		s.Stop()
-		return fmt.Errorf("wait for kube-apiserver: %w; its output ends:\n%s", err, p.logTail())
+		return fmt.Errorf("wait for kube-apiserver: %w; its output ends:\n%s", err, p.LogTail())
 	}
 	return nil
 }
@@ -242,7 +242,7 @@ func (s *APIServer) ready(ctx context.Context) error {
 // not stop a server that other tests share.
 func (s *APIServer) Stop() {
 	if p := s.process.Swap(nil); p != nil {
-		p.kill()
+		p.Kill()
 		s.transport.CloseIdleConnections()
 	}
 }

@@ -97,10 +97,10 @@ func (k *Kubelet) Tunnels() Tunnels {
 }
 
 // Stop cuts all tunnels and refuses connections until Start.
-func (k *Kubelet) Stop() { k.Relay.setDown(true) }
+func (k *Kubelet) Stop() { k.Relay.SetDown(true) }
 
 // Start undoes Stop.
-func (k *Kubelet) Start() { k.Relay.setDown(false) }
+func (k *Kubelet) Start() { k.Relay.SetDown(false) }
 
 // Close stops the kubelet for good.
 func (k *Kubelet) Close() {

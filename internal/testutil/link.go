@@ -97,7 +97,9 @@ func (l *link) write(to net.Conn, from <-chan chunk, reply bool) {
 			return
 		}
 		if !l.deliver(to, c, reply) {
-			l.cut()
+			if reply { // A server that takes no more may have last words, such as a TLS alert.
+				l.cut()
+			}
 			return
 		}
 		if len(c.data) == 0 {

@@ -80,8 +80,8 @@ func newMember(e *Etcd, node string) (_ *Member, err error) {
 	if m.direct, err = NewRelay(m.client.addr()); err != nil {
 		return nil, err
 	}
-	m.Relay.setDown(true)
-	m.direct.setDown(true)
+	m.Relay.SetDown(true)
+	m.direct.SetDown(true)
 	return m, os.Mkdir(m.dir, 0o700)
 }
 
@@ -257,21 +257,21 @@ func (m *Member) launch(peers string, existing bool) error {
 	run := &memberRun{server: embedded.Server, stop: stop, done: make(chan struct{})}
 	m.id.Store(uint64(run.server.MemberID()))
 	m.run.Store(run)
-	m.Relay.setDown(false)
-	m.direct.setDown(false)
+	m.Relay.SetDown(false)
+	m.direct.SetDown(false)
 	go func() {
 		defer close(run.done)
 		select {
 		case <-ctx.Done():
 		case <-run.server.StoppingNotify():
 		}
-		m.Relay.setDown(true)
+		m.Relay.SetDown(true)
 		// Close waits for ever on a member that has found no quorum, and for
 		// seconds on a leader whose successor is gone.
 		impatience := time.AfterFunc(500*time.Millisecond, run.server.HardStop)
 		defer impatience.Stop()
 		embedded.Close()
-		m.direct.setDown(true)
+		m.direct.SetDown(true)
 	}()
 	return nil
 }

@@ -23,28 +23,37 @@ func findAPIServer() (string, error) {
 		"install it with setup-envtest or conda-forge's kubernetes-server and set KUBEBUILDER_ASSETS to its folder")
 }
 
-// A process is a child that does not outlive this program.
-type process struct {
+// A Child is a process that does not outlive this program.
+type Child struct {
 	cmd     *exec.Cmd
 	logPath string
 	exited  chan struct{}
 }
 
-func startProcess(binary string, args []string, logPath string) (*process, error) {
+// StartChild runs a program, with its output in a file. prepare, which may be nil,
+// runs first on the thread that starts it. That thread serves nothing else.
+func StartChild(binary string, args []string, logPath string, prepare func() error) (*Child, error) {
 	log, err := os.Create(logPath)
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = log.Close() }()
-	p := &process{cmd: exec.Command(binary, args...), logPath: logPath, exited: make(chan struct{})}
+	p := &Child{cmd: exec.Command(binary, args...), logPath: logPath, exited: make(chan struct{})}
 	p.cmd.Stdout, p.cmd.Stderr, p.cmd.SysProcAttr = log, log, dieWithParent()
 	started := make(chan error)
 	go func() {
 		defer close(p.exited)
 		// The child's life is tied to this thread, so no one else may end it.
 		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
-		err := p.cmd.Start()
+		var err error
+		if prepare == nil {
+			defer runtime.UnlockOSThread()
+		} else {
+			err = prepare()
+		}
+		if err == nil {
+			err = p.cmd.Start()
+		}
 		started <- err
 		if err == nil {
 			_ = p.cmd.Wait()
@@ -56,12 +65,20 @@ func startProcess(binary string, args []string, logPath string) (*process, error
 	return p, nil
 }
 
-func (p *process) kill() {
-	_ = p.cmd.Process.Kill()
+// Exited returns a channel that is closed when the process has gone.
+func (p *Child) Exited() <-chan struct{} { return p.exited }
+
+// Signal does nothing if the process has gone.
+func (p *Child) Signal(signal os.Signal) { _ = p.cmd.Process.Signal(signal) }
+
+// Kill returns when the process has gone.
+func (p *Child) Kill() {
+	p.Signal(os.Kill)
 	<-p.exited
 }
 
-func (p *process) logTail() []byte {
+// LogTail returns the end of the process's output.
+func (p *Child) LogTail() []byte {
 	log, _ := os.ReadFile(p.logPath)
 	return log[max(0, len(log)-3000):]
 }

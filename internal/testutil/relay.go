@@ -152,8 +152,8 @@ func (r *Relay) Close() {
 	r.port.release()
 }
 
-// setDown makes the relay look like the port of a stopped, or restarted, server.
-func (r *Relay) setDown(down bool) {
+// SetDown makes the relay look like the port of a stopped, or restarted, server.
+func (r *Relay) SetDown(down bool) {
 	r.admit(func() { r.down = down })
 	if down {
 		r.Cut()

@@ -3,6 +3,7 @@ package testutil
 import (
 	"context"
 	"fmt"
+	"net"
 	"os"
 	"sync"
 	"testing"
@@ -124,6 +125,17 @@ func ClosedAddr(t testing.TB) string {
 	NoError(t, err)
 	t.Cleanup(p.release)
 	return p.addr()
+}
+
+// Listen returns a listener on loopback, whose port stays reserved for as long as the test runs.
+func Listen(t testing.TB) net.Listener {
+	t.Helper()
+	p, err := reservePort()
+	NoError(t, err)
+	t.Cleanup(p.release)
+	listener, err := p.listen()
+	NoError(t, err)
+	return listener
 }
 
 func closeWith[T interface{ Close() }](t testing.TB, server T, err error) T {
