@@ -3,7 +3,9 @@ package etcdpool
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
+	"slices"
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
@@ -123,4 +125,24 @@ func (p *Pool) EtcdNodes(ctx context.Context, key types.NamespacedName) ([]strin
 		return nil, err
 	}
 	return a.etcd.Nodes(ctx)
+}
+
+// AcceptEtcd has the pool take the etcd with this ID for the cluster's from now on.
+// Call it after restoring too few members to outvote the rest of the route, with
+// the ClusterID of a report that has the disagreement ClusterReplaced.
+//
+// The pool sends calls to the first etcd that has answered, and by itself follows
+// another only once most of the route's nodes answer for it. So one stray member
+// misleads no one. After this call it does not go back to the former etcd by itself,
+// for as long as it holds the cluster.
+//
+// Watches and keep-alives on the former etcd end. API clients and informers are left
+// alone. The call does no I/O, and fails unless a member has answered with that ID.
+func (p *Pool) AcceptEtcd(key types.NamespacedName, clusterID uint64) error {
+	a := p.held(key)
+	if a == nil || clusterID == 0 || !slices.ContainsFunc(a.Snapshot().Members, func(l state.LinkView) bool { return l.Facts.ClusterID == clusterID }) {
+		return fmt.Errorf("cluster %s: cannot accept etcd cluster %x: no member has answered with that ID; take it from a fresh report", key, clusterID)
+	}
+	a.Send(state.EtcdAccepted{ClusterID: clusterID})
+	return nil
 }

@@ -1,7 +1,9 @@
 package etcdpool_test
 
 import (
+	"fmt"
 	"slices"
+	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -10,6 +12,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -154,6 +157,49 @@ func TestAKubeletThatRejectsTheAPIServerIsNamed(t *testing.T) {
 
 			f.Node(0).Kubelet.RejectAPIServer(false)
 			f.awaitMemberState(0, etcdpool.StateConnected)
+		})
+	}
+}
+
+func TestARefusalSaysNothingOfAnEtcdThatDoesNotListenOnLoopback(t *testing.T) {
+	t.Parallel()
+	listening := func(urls string) corev1.Container {
+		return runningImage("etcd", "etcd", "etcd", "--listen-client-urls="+urls)
+	}
+	for name, tc := range map[string]struct {
+		container corev1.Container
+		want      etcdadmin.Health
+	}{
+		"as a file tells it, and ready": {runningImage("etcd", "etcd", "etcd", "--config-file=etcd.yaml"), etcdadmin.Unknown},
+		"on loopback too":               {listening("https://192.0.2.3:2379,https://127.0.0.1:2379"), etcdadmin.Unhealthy},
+		"on every address":              {listening("https://[::]:2379"), etcdadmin.Unhealthy},
+		"on its own alone":              {listening("https://192.0.2.3:2379"), etcdadmin.Unknown},
+		"on another port":               {listening("https://127.0.0.1:12379"), etcdadmin.Unknown},
+		"as a script tells it":          {runningImage("etcd", "etcd", "sh", "-c", `exec etcd --listen-client-urls "https://${POD_IP}:2379"`), etcdadmin.Unknown},
+		"as a variable tells it": {
+			corev1.Container{Name: "etcd", Image: "etcd", Env: []corev1.EnvVar{{Name: "ETCD_LISTEN_CLIENT_URLS", Value: "https://$(POD_IP):2379"}}}, etcdadmin.Unknown,
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := testutil.NewTestCluster(t, testutil.ClusterOptions{})
+			f := &fixture{Cluster: c, t: t}
+			testutil.NoError(t, c.Node(0).DeletePod(t.Context(), c.Node(0).Pod))
+			pods := c.API.Client.CoreV1().Pods(metav1.NamespaceSystem)
+			pod := testutil.Must(pods.Get(t.Context(), f.addLabelledPod(c.Node(0).Name, labelledPod{"db", "StatefulSet", tc.container}), metav1.GetOptions{}))
+			pod.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: "etcd", Ready: true}}
+			testutil.Must(pods.UpdateStatus(t.Context(), pod, metav1.UpdateOptions{}))
+			pool := testutil.Must(etcdpool.New(etcdpool.Options{
+				Credentials: kubeconfig.Secrets{Reader: testutil.NewSecretStore(c.Secrets()...)}, Profile: etcdpool.Profile{Route: etcdpool.PortForward{Selector: c.Selector()}},
+			}))
+			defer pool.Close()
+			testutil.Eventually(t, "the member's health", func() error {
+				report, _ := etcdadmin.New(pool).Inspect(t.Context(), c.Key)
+				if m, _ := report.MemberOn(c.Node(0).Name); m.Cause == nil || m.Health != tc.want || strings.Contains(m.Cause.Error(), "loopback") != (tc.want == etcdadmin.Unknown) {
+					return fmt.Errorf("got %+v", m)
+				}
+				return nil
+			})
 		})
 	}
 }

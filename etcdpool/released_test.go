@@ -23,6 +23,9 @@ var releasedMetrics = []struct{ name, kind, labels string }{
 	{"etcdpool_failures_total", "COUNTER", "pool cluster_namespace cluster_name target reason"},
 	{"etcdpool_credential_refreshes_total", "COUNTER", "pool cluster_namespace cluster_name trigger"},
 	{"etcdpool_credential_expiry_timestamp_seconds", "GAUGE", "pool cluster_namespace cluster_name credential"},
+	{"etcdpool_queued_calls", "GAUGE", "pool cluster_namespace cluster_name"},
+	{"etcdpool_shed_calls_total", "COUNTER", "pool cluster_namespace cluster_name"},
+	{"etcdpool_queued_jobs", "GAUGE", "pool limit"},
 	{"etcdpool_dial_duration_seconds", "HISTOGRAM", "pool target"},
 	{"etcdpool_call_duration_seconds", "HISTOGRAM", "pool target"},
 }

@@ -57,6 +57,10 @@ type Status struct {
 	ConnectionStatus
 	// Members is sorted by node. It is empty until etcd has been asked for.
 	Members []MemberStatus
+	// EtcdClusterID is the ID of the etcd that the pool takes for the cluster's, or 0
+	// if no member has answered yet. EtcdAccepted is set if [Pool.AcceptEtcd] has chosen it.
+	EtcdClusterID uint64
+	EtcdAccepted  bool
 	// EtcdErr is why no member can be dialled: no credentials, or no route.
 	EtcdErr error
 	// RefreshErr is why what the Secrets hold now is not in use, while older
@@ -76,30 +80,40 @@ type MemberStatus struct {
 	// is not known yet. It is the same under all keys that lead there. Unrelated
 	// clusters can have the same ID, so it also stands for the member's CA.
 	Etcd string
+	// ByTunnel is set if the member is reached through a pod on the node, and not at an address.
+	ByTunnel bool
 }
 
 // Status returns a snapshot of a cluster. It does no I/O, does not start a
 // connection, and does not count as use.
 func (p *Pool) Status(key types.NamespacedName) Status {
-	var a *activeCluster
-	if h := p.lookup(key); h != nil {
-		a = h.active.Load()
-	}
-	if a == nil || !a.Alive() {
+	a := p.held(key)
+	if a == nil {
 		return Status{ConnectionStatus: ConnectionStatus{State: StateIdle}}
 	}
 	view := a.Status()
 	status := Status{
 		ConnectionStatus: connectionStatus(view.Overall()), Members: make([]MemberStatus, len(view.Members)),
+		EtcdClusterID: view.EtcdClusterID, EtcdAccepted: view.EtcdAccepted,
 		EtcdErr: asError(view.EtcdErr()), RefreshErr: asError(view.RefreshErr), Expiries: view.Expiries(),
 	}
 	for i, l := range view.Members {
-		status.Members[i] = MemberStatus{ConnectionStatus: connectionStatus(l), Node: l.Scope.Node, ID: l.Facts.ID}
+		status.Members[i] = MemberStatus{ConnectionStatus: connectionStatus(l), Node: l.Scope.Node, ID: l.Facts.ID, ByTunnel: l.ByTunnel}
 		if l.Facts.ClusterID != 0 {
 			status.Members[i].Etcd = fmt.Sprintf("%x-%x", l.Facts.ClusterID, l.Issuer)
 		}
 	}
 	return status
+}
+
+// held returns a cluster that the pool holds now, or nil. It does not count as use.
+func (p *Pool) held(key types.NamespacedName) *activeCluster {
+	if h := p.lookup(key); h != nil {
+		if a := h.active.Load(); a != nil && a.Alive() {
+			return a
+		}
+	}
+	return nil
 }
 
 func connectionStatus(l state.LinkView) ConnectionStatus {

@@ -28,18 +28,15 @@ func (d memberDial) open(life context.Context, run func(searcher[opened]) (opene
 	return run(d.search(d.cluster.API))
 }
 
-// search takes the way to get the API server's link, for a tunnel. A second
-// attempt is by the fallback.
+// search takes the way to get the API server's link, for a tunnel.
 func (d memberDial) search(api linkSource) searcher[opened] {
 	c := d.cluster
 	if d.credentials.Endpoint.Fallback.Address != "" {
 		api = c.API // The fallback does not wait for it.
 	}
 	return searcher[opened]{slots: c.Slots, discard: opened.close, try: func(ctx context.Context, attempt int) (opened, error) {
-		credentials, byFallback := d.credentials, attempt > 0
-		if to := credentials.Endpoint; byFallback {
-			credentials.Endpoint = state.Endpoint{Node: to.Node, Address: to.Fallback.Address, ServerName: to.Fallback.ServerName}
-		}
+		credentials, byFallback := d.credentials, attempt > 0 && d.credentials.Endpoint.Tunnelled()
+		credentials.Endpoint = credentials.Endpoint.ForAttempt(attempt)
 		socket, err := d.reach(ctx, credentials.Endpoint, api)
 		if err != nil {
 			return opened{}, etcdconn.AttributeToMember(err, credentials.Endpoint)

@@ -72,7 +72,7 @@ func (s searcher[T]) run(ctx context.Context, plan state.Search) (T, error) {
 		case <-ended:
 		case <-turn.C:
 			turn.Reset(plan.Stagger)
-			if running == 0 || plan.Fallback {
+			if running == 0 || plan.Fallback || plan.Addresses {
 				begin()
 			} else if room == nil && more() && (plan.Alive || s.answered()) {
 				ticket := s.slots.Join(admission.Rank{Awaited: true}, state.SilenceHold)

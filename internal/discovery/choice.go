@@ -36,7 +36,9 @@ type podFacts struct {
 	role       role
 	resident   bool // kept on its node by a kubelet, a DaemonSet or a StatefulSet
 	running    bool // and not terminating
+	ready      bool // by its kubelet's word on each container
 	created    int64
+	listenURLs string // etcd's --listen-client-urls, or empty if the pod does not show them
 }
 
 // factsOf reports false for a pod that cannot lead to a member.
@@ -46,8 +48,9 @@ func factsOf(pod *corev1.Pod) (podFacts, bool) {
 		controller = owner.Kind
 	}
 	return podFacts{
-		name: pod.Name, node: pod.Spec.NodeName, role: roleOf(pod), created: pod.CreationTimestamp.Unix(),
+		name: pod.Name, node: pod.Spec.NodeName, role: roleOf(pod), created: pod.CreationTimestamp.Unix(), listenURLs: listenURLsOf(pod),
 		resident: controller == "Node" || controller == "DaemonSet" || controller == "StatefulSet",
+		ready:    len(pod.Status.ContainerStatuses) > 0 && !slices.ContainsFunc(pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return !c.Ready }),
 		running:  pod.Status.Phase == corev1.PodRunning && pod.DeletionTimestamp == nil,
 	}, pod.Spec.NodeName != "" && controller != "Job"
 }
@@ -125,7 +128,8 @@ func choose(pods map[string]podFacts, route state.PodRoute) []state.Endpoint {
 			Node: node, Pod: types.NamespacedName{Namespace: route.Namespace, Name: pod.name},
 			Port: route.Port, ServerName: route.ServerName,
 			// Beside static pods, one that only looks like etcd is not taken for it.
-			Proxied: pod.role < max(server, highest),
+			Proxied:    pod.role < max(server, highest),
+			NoLoopback: pod.mayListenElsewhere(route.Port),
 		})
 	}
 	return endpoints

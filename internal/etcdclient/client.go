@@ -10,6 +10,7 @@ import (
 	"weak"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/recheck"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -51,6 +52,11 @@ func (c *Client) Nodes(ctx context.Context) ([]string, error) {
 // Stubs waits until a node's member, or [state.AnyVoter], is connected, and
 // returns the stubs for it.
 func (c *Client) Stubs(ctx context.Context, resolve Resolver, node string) (*Stubs, error) {
+	if recheck.Marked(ctx) {
+		if err := c.Redial(ctx, node); err != nil {
+			return nil, err
+		}
+	}
 	if _, err := c.Member(ctx, node, nil); err != nil {
 		return nil, err
 	}

@@ -113,6 +113,10 @@ func AttributeToMember(cause error, to state.Endpoint) error {
 	case refused && to.Proxied:
 		failure.Target, failure.Reason = remoteerr.Etcd, remoteerr.TunnelFailed
 		failure.Err = fmt.Errorf("the pod %s refuses, and is taken for a proxy, so etcd may be running: %w", to.Pod, failure.Err)
+	case refused && to.NoLoopback:
+		failure.Target, failure.Reason = remoteerr.Etcd, remoteerr.TunnelFailed
+		failure.Err = fmt.Errorf("etcd may be running in the pod %s, and not listen on loopback, where a tunnel ends; "+
+			"add https://127.0.0.1:%d to its --listen-client-urls, or give the route a fallback: %w", to.Pod, to.Port, failure.Err)
 	case refused:
 		failure.Target, failure.Reason = remoteerr.Etcd, remoteerr.Refused
 	case failure.Reason == remoteerr.TunnelFailed:

@@ -123,7 +123,7 @@ func (v *View) refusalAsVoter(l *LinkView, breakers Breakers) *Error {
 	case l.Serving() && l.Facts.Learner:
 		return l.Scope.Errorf(remoteerr.Unreachable, "it is a learner")
 	case l.Serving() && v.isStray(l):
-		return l.Scope.Errorf(remoteerr.Unreachable, "it belongs to etcd cluster %x, not to %x", l.Facts.ClusterID, v.etcdClusterID)
+		return l.Scope.Errorf(remoteerr.Unreachable, "it belongs to etcd cluster %x, not to %x: if etcd was restored there, call Pool.AcceptEtcd", l.Facts.ClusterID, v.EtcdClusterID)
 	default:
 		return v.Refusal(l, breakers)
 	}

@@ -3,6 +3,7 @@ package state
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -64,7 +65,7 @@ func (m *Machine) advanceWaiting(l *link) {
 	case outage != nil && (due || !retry):
 		m.block(l, outage)
 	case due && m.canDial(l):
-		p := dialling{round: &round{urgent: wasDown.urgent || !retry && !wasPaused.routine}, retry: retry}
+		p := dialling{round: &round{urgent: wasDown.urgent || !retry && !wasPaused.routine}, retry: retry, backoffEnds: wasDown.backoffEnds}
 		l.phase = p
 		m.advanceDialling(l, p)
 	}
@@ -85,6 +86,8 @@ func (m *Machine) advanceDialling(l *link, p dialling) {
 		m.block(l, outage)
 	case l.member == nil && !p.retry && m.defragmenting() && p.failure().Reason == remoteerr.StorageUnavailable:
 		l.phase = paused{until: m.now.Add(m.timings.Backoff(1))} // Our own caller is holding up its etcd.
+	case !p.backoffEnds.IsZero() && isMembersRefusal(p.failure()):
+		l.phase, l.lastProbe = down{retryAt: p.backoffEnds}, m.now
 	case p.retry:
 		m.trip(l, p.failure())
 	default:
@@ -160,9 +163,26 @@ func (m *Machine) skipWait(l *link) {
 }
 
 func (m *Machine) onConnectRequested(e ConnectRequested) {
-	if l := m.link(e.Link); l != nil {
-		if _, isPaused := l.phase.(paused); isPaused {
-			m.skipWait(l)
+	l := m.link(e.Link)
+	if l == nil {
+		return
+	}
+	switch p := l.phase.(type) {
+	case paused:
+		m.skipWait(l)
+	case down:
+		if isMembersRefusal(l.cause) && !m.due(p.retryAt) {
+			l.phase = down{retryAt: m.now, urgent: true, backoffEnds: p.retryAt}
 		}
 	}
+}
+
+func isMembersRefusal(cause *Error) bool {
+	return cause != nil && cause.Target == remoteerr.Etcd && cause.Reason == remoteerr.Refused
+}
+
+// RefusedBefore reports whether the link is down because a member refused a dial
+// before a time. [ConnectRequested] then brings the next dial forward.
+func (l *LinkView) RefusedBefore(t time.Time) bool {
+	return l.State == Down && isMembersRefusal(l.Err) && l.LastProbe.Before(t)
 }

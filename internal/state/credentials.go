@@ -47,6 +47,11 @@ type Endpoint struct {
 	// Proxied is set if Pod is not known to be etcd itself. If nothing listens
 	// there, that says nothing about the member.
 	Proxied bool
+	// NoLoopback is set if Pod's etcd may listen elsewhere than at Port on
+	// loopback, where a tunnel ends. A refusal then says nothing either.
+	NoLoopback bool
+	// Others may be set beside Address.
+	Others Addresses
 	// Lists is set if the route follows the member's list. MemberID and ClusterID are
 	// set if the endpoint has come from one, and are what the member must report.
 	Lists               bool

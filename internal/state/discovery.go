@@ -3,6 +3,7 @@ package state
 import (
 	"cmp"
 	"slices"
+	"strings"
 
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -13,8 +14,12 @@ import (
 // cluster is meant, so that a Service can be pointed at another. What a list names
 // has come from the remote side, and must prove to be what the list said.
 
-// maxDiscovered bounds the connections that a remote list can make the pool open.
-const maxDiscovered = 16
+// These bound the connections that a remote list can make the pool open: how many
+// members are dialled, and at how many addresses each.
+const (
+	maxDiscovered = 16
+	maxAddresses  = 8
+)
 
 // DiscoveryRoute leads to its seeds, and to the members that they list.
 type DiscoveryRoute struct {
@@ -41,6 +46,26 @@ type Advertised struct {
 type Address struct {
 	HostPort, Host string
 	Loopback       bool
+}
+
+// Addresses are the further ways to a member that has several client URLs. They are
+// text, so that endpoints can be compared: a line of "host:port servername" for each.
+type Addresses string
+
+// addressesFrom takes the name that the certificate must have, or "" for each host's.
+func addressesFrom(addresses []Address, serverName string) (text Addresses) {
+	for _, a := range addresses {
+		text += Addresses(a.HostPort + " " + cmp.Or(serverName, a.Host) + "\n")
+	}
+	return text
+}
+
+func (a Addresses) count() int { return strings.Count(string(a), "\n") }
+
+// at returns the address with an index, counted from 0.
+func (a Addresses) at(i int) (address, serverName string) {
+	address, serverName, _ = strings.Cut(strings.Split(string(a), "\n")[i], " ")
+	return address, serverName
 }
 
 // discovery is what the lists have told. A view shares it, so its slices are
@@ -72,34 +97,35 @@ func (e Endpoint) Verify(said *MemberStatus) *Error {
 	}
 }
 
-// endpointsOf returns an endpoint for each member that has an address of its own,
-// unless that is a seed's. Its node is that address: a member's name does not show
-// which machine it is on.
+// endpointsOf returns an endpoint for each member that has an address of its own
+// which is no seed's. Its node is the first such address: a member's name does not
+// show which machine it is on.
 func (d *discovery) endpointsOf(list MembersListed) (found []Endpoint) {
 	for _, member := range list.Advertised[:min(len(list.Advertised), maxDiscovered)] {
-		address, usable := d.addressOf(member, list.Advertised)
-		if usable && (list.Confirmed || member.ID != d.removed) {
-			found = append(found, Endpoint{
-				Node: address.HostPort, Address: address.HostPort, ServerName: cmp.Or(d.route.ServerName, address.Host),
-				Lists: true, MemberID: member.ID, ClusterID: list.ClusterID,
-			})
+		addresses := d.addressesOf(member, list.Advertised)
+		first := slices.IndexFunc(addresses, func(a Address) bool { return !d.route.hasSeedAt(Endpoint{Address: a.HostPort}) })
+		if first < 0 || !list.Confirmed && member.ID == d.removed {
+			continue
 		}
+		address := addresses[first]
+		found = append(found, Endpoint{
+			Node: address.HostPort, Address: address.HostPort, ServerName: cmp.Or(d.route.ServerName, address.Host),
+			Others: addressesFrom(slices.Delete(addresses, first, first+1), d.route.ServerName),
+			Lists:  true, MemberID: member.ID, ClusterID: list.ClusterID,
+		})
 	}
 	return found
 }
 
-func (d *discovery) addressOf(member Advertised, all []Advertised) (_ Address, usable bool) {
+// addressesOf returns those of a member's addresses that can lead to it alone.
+func (d *discovery) addressesOf(member Advertised, all []Advertised) (usable []Address) {
 	for _, address := range member.Addresses {
 		shared := slices.ContainsFunc(all, func(other Advertised) bool { return other.ID != member.ID && slices.Contains(other.Addresses, address) })
-		switch {
-		case shared, address.Loopback && !d.route.Loopback:
-		case d.route.hasSeedAt(Endpoint{Address: address.HostPort}):
-			return Address{}, false
-		default:
-			return address, true
+		if !shared && (!address.Loopback || d.route.Loopback) && len(usable) < maxAddresses {
+			usable = append(usable, address)
 		}
 	}
-	return Address{}, false
+	return usable
 }
 
 // isNews reports whether a caller's list would change the members. A nil

@@ -70,6 +70,15 @@ func TestWhichMembersOfAListAreDialled(t *testing.T) {
 			t.Errorf("%s: got %q, want %q", members, got, want)
 		}
 	}
+	// Each address is tried, a seed's too.
+	member, tried := discovering(t, "a=service,ha,local,ha2").view.Members[1].Endpoint, ""
+	for attempt := range 3 {
+		to := member.ForAttempt(attempt)
+		tried += fmt.Sprintf("%s as %s, ", to.Address, to.ServerName)
+	}
+	if want := "ha:2379 as ha, service:2379 as service, ha2:2379 as ha2, "; tried != want {
+		t.Errorf("got %q, want %q", tried, want)
+	}
 	var many string
 	for i := range 1000 {
 		many += fmt.Sprintf(" %x=h%d", 0x100+i, i)

@@ -34,7 +34,8 @@ type Wanted struct{ Target remoteerr.Target }
 // RefreshRequested says that the profile or the Secrets may have changed.
 type RefreshRequested struct{ Trigger Trigger }
 
-// ConnectRequested says that a caller waits for a link that is paused.
+// ConnectRequested says that a caller waits for a link that is paused, or asks
+// whether a member still refuses: see [LinkView.RefusedBefore].
 type ConnectRequested struct{ Link ID }
 
 // ProbeRequested asks whether a connection still works. The [Answer] comes from
@@ -66,6 +67,9 @@ type Tripped struct {
 // APIRestored says that the API server's resourceVersion has gone backwards
 // during a history, as [View.APIHistory] counts them.
 type APIRestored struct{ History int }
+
+// EtcdAccepted says that the user takes an etcd for the cluster's.
+type EtcdAccepted struct{ ClusterID uint64 }
 
 // MembersListed says that a caller has been given etcd's member list, and that
 // it is news.
@@ -192,6 +196,7 @@ func (TrialRequested) event()     {}
 func (CredentialsRefused) event() {}
 func (Tripped) event()            {}
 func (APIRestored) event()        {}
+func (EtcdAccepted) event()       {}
 func (MembersListed) event()      {}
 func (RolesChanged) event()       {}
 func (Defragmenting) event()      {}

@@ -59,6 +59,8 @@ type blocked struct{ by *Error }
 type dialling struct {
 	*round
 	retry bool
+	// backoffEnds is that of the phase down, from which a retry has come.
+	backoffEnds time.Time
 }
 
 // rereading means that the dials have failed, and that the failure is kept from
@@ -72,6 +74,9 @@ type down struct {
 	retryAt time.Time
 	// urgent is set if the backoff was cut short, because something has changed.
 	urgent bool
+	// backoffEnds is set if a caller has only asked whether a member still refuses. If
+	// it does, the backoff goes on as it was, and no longer.
+	backoffEnds time.Time
 }
 
 // serving means that callers have a connection. Probes check that it works, and

@@ -119,6 +119,8 @@ func (m *Machine) record(event Event) {
 		m.onTripped(e)
 	case APIRestored:
 		m.onAPIRestored(e)
+	case EtcdAccepted:
+		m.onEtcdAccepted(e)
 	case MembersListed:
 		m.onMembersListed(e)
 	case RolesChanged:

@@ -45,6 +45,9 @@ type etcdCluster struct {
 	listErr *Error
 
 	clusterID uint64 // 0 until a member has reported one
+	// rejectedID is the cluster in whose place the user has accepted another. Its
+	// members win no vote, however many of them come back.
+	rejectedID uint64
 }
 
 type podWatch struct {

@@ -28,6 +28,7 @@ var memberSentences = []sentence{
 		s.note("news: %v", s.view.IsNews(list))
 		s.send(list)
 	}),
+	says(`the user accepts cluster (\d+)`, func(s *story, w []string) { s.send(state.EtcdAccepted{ClusterID: s.number(w[1])}) }),
 	says(`a caller moves the leader`, func(s *story, _ []string) { s.send(state.RolesChanged{}) }),
 	says(`a caller (begins|ceases) to defragment (\w+)`, func(s *story, w []string) {
 		s.send(state.Defragmenting{Link: s.link(w[2]).ID, Ended: w[1] == "ceases"})

@@ -102,7 +102,8 @@ var moves = map[string]func(*world){
 			w.tell(state.ProbeRequested{Use: use, Waiter: waiter})
 		}
 	},
-	"a caller waits": func(w *world) { w.tell(state.ConnectRequested{Link: w.pickLink().ID}) },
+	"the user accepts an etcd": func(w *world) { w.tell(state.EtcdAccepted{ClusterID: w.pickLink().Facts.ClusterID}) },
+	"a caller waits":           func(w *world) { w.tell(state.ConnectRequested{Link: w.pickLink().ID}) },
 	"callers open a breaker": func(w *world) {
 		if l := w.pickLink(); l.Serving() && w.breakers[l.ID] == nil {
 			w.trip(l.ID, l.Scope.Wrap(failure(remoteerr.Unreachable)))

@@ -65,14 +65,28 @@ func (m *Machine) countVotes() {
 	switch result := vote.Count(m.etcd.clusterID, reported); {
 	case m.etcd.clusterID == 0:
 		m.etcd.clusterID = result.Winner
-	case result.Winner != m.etcd.clusterID && result.For > len(reported)/2:
-		for _, l := range m.etcd.members {
-			if l.member.facts.ClusterID != result.Winner {
-				l.member.heardSince = 0
-			}
-		}
-		m.endEtcdHistory(result.Winner)
+	case result.Winner != m.etcd.clusterID && result.Winner != m.etcd.rejectedID && result.For > len(reported)/2:
+		m.etcd.rejectedID = 0
+		m.adoptEtcd(result.Winner)
 	}
+}
+
+func (m *Machine) onEtcdAccepted(e EtcdAccepted) {
+	if e.ClusterID != m.etcd.clusterID {
+		m.etcd.rejectedID = m.etcd.clusterID
+		m.adoptEtcd(e.ClusterID)
+	}
+}
+
+// adoptEtcd takes another etcd for the cluster's. What members of the former one
+// have reported no longer counts.
+func (m *Machine) adoptEtcd(clusterID uint64) {
+	for _, l := range m.etcd.members {
+		if l.member.facts.ClusterID != clusterID {
+			l.member.heardSince = 0
+		}
+	}
+	m.endEtcdHistory(clusterID)
 }
 
 // ballots returns a cluster ID for each member, or 0 if it has reported none.

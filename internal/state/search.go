@@ -29,6 +29,24 @@ type Search struct {
 	Alive bool
 	// Fallback is set if the first attempt is a tunnel, and the second an address.
 	Fallback bool
+	// Addresses is set if each attempt is at another of one member's addresses.
+	Addresses bool
+}
+
+// addressStagger is the head start of each of a member's addresses over the next,
+// as RFC 8305 recommends it.
+const addressStagger = 250 * time.Millisecond
+
+// ForAttempt returns where an attempt of a member's dial goes, counted from 0.
+func (e Endpoint) ForAttempt(attempt int) Endpoint {
+	switch {
+	case attempt == 0:
+	case e.Tunnelled():
+		return Endpoint{Node: e.Node, Address: e.Fallback.Address, ServerName: e.Fallback.ServerName}
+	default:
+		e.Address, e.ServerName = e.Others.at(attempt - 1)
+	}
+	return e
 }
 
 // Sequel is what follows a failed attempt.
@@ -58,6 +76,8 @@ func (m *Machine) search(l *link, credentials Credentials) Search {
 	switch {
 	case etcd.Endpoint.Fallback.Address != "":
 		return Search{Attempts: 2, Stagger: m.timings.DialTimeout / 2, Alive: true, Fallback: true}
+	case etcd.Endpoint.Others != "":
+		return Search{Attempts: 1 + etcd.Endpoint.Others.count(), Stagger: addressStagger, Alive: true, Addresses: true}
 	case l.member != nil, p.retry && !p.urgent:
 		return Search{Attempts: 1}
 	default:
@@ -73,7 +93,7 @@ func (s Search) After(attempt int, err error) Sequel {
 	switch reason := failure.Reason; {
 	case s.Fallback && failure.Target == remoteerr.Etcd && attempt == 0 && (reason == remoteerr.Refused || aboutCredentials(failure)):
 		return Stop // The tunnel has reached the member's port.
-	case s.Fallback:
+	case s.Fallback, s.Addresses:
 		return NextAtOnce
 	case reason == remoteerr.StorageUnavailable:
 		return NextInTurn
@@ -96,6 +116,15 @@ func (s Search) Failure(errs []error) error {
 		return failure
 	}
 	// A server that has named its fault says more than one that hangs up.
-	named := slices.IndexFunc(errs, func(err error) bool { return remoteerr.Classify(err) == remoteerr.StorageUnavailable })
-	return errs[max(named, 0)]
+	telling := []remoteerr.Reason{remoteerr.StorageUnavailable}
+	if s.Addresses {
+		// A refusal means that the member is down, so it counts only if every address refuses.
+		telling = []remoteerr.Reason{remoteerr.Unauthorized, remoteerr.Untrusted, remoteerr.Timeout, remoteerr.Unreachable}
+	}
+	for _, reason := range telling {
+		if i := slices.IndexFunc(errs, func(err error) bool { return remoteerr.Classify(err) == reason }); i >= 0 {
+			return errs[i]
+		}
+	}
+	return errs[0]
 }

@@ -22,6 +22,10 @@ type View struct {
 	UsesAPI bool
 	// APIHistory counts the times that the cluster was replaced or restored.
 	APIHistory int
+	// EtcdClusterID is the etcd that is taken for the cluster's, or 0. EtcdAccepted is set
+	// if that is the user's choice.
+	EtcdClusterID uint64
+	EtcdAccepted  bool
 
 	// RefreshErr is why what the Secrets hold now is not in use, while older
 	// credentials are.
@@ -33,7 +37,6 @@ type View struct {
 	kubeconfig    *kubeconfig.API // in use, or nil
 	etcdTLS       *kubeconfig.Etcd
 	etcdScope     Scope
-	etcdClusterID uint64
 	etcdRead      bool // with whatever result
 	etcdWithdrawn *Error
 	listNeedsAPI  bool // the route has pods, and no fallback to name the members in their place
@@ -71,6 +74,8 @@ type LinkView struct {
 	// These are set for an etcd member only.
 	Endpoint Endpoint
 	Facts    Facts
+	// ByTunnel is set if its facts are sure to have come through a tunnel.
+	ByTunnel bool
 	// Issuer stands for the CA of its latest connection. The driver adds it to a status.
 	Issuer uint64
 
@@ -90,7 +95,7 @@ func (m *Machine) View() View {
 		RefreshErr: cmp.Or(m.api.secret.unusable(), m.api.link.rejected, m.etcd.secret.unusable()),
 		kubeconfig: inUse.Kubeconfig, etcdTLS: m.etcd.inUse(), Rotations: m.rotations.count, HeadStart: m.headStart(),
 
-		etcdScope: m.scope(remoteerr.Etcd), etcdClusterID: m.etcd.clusterID,
+		etcdScope: m.scope(remoteerr.Etcd), EtcdClusterID: m.etcd.clusterID, EtcdAccepted: m.etcd.rejectedID != 0,
 		etcdRead: m.etcd.secret.newest != nil || m.etcd.withdrawal() != nil, etcdWithdrawn: m.etcd.withdrawal(),
 		listNeedsAPI: m.etcd.pods != nil && len(m.etcd.fallback) == 0, listed: m.etcd.listed, listErr: m.etcd.listErr,
 	}
@@ -122,6 +127,8 @@ func (m *Machine) viewOf(l *link) LinkView {
 		v.Defragmenting = m.defragmenting()
 	} else {
 		v.Endpoint, v.Facts, v.Defragmenting = l.member.endpoint, l.member.facts, l.defragmenting()
+		s, serves := l.phase.(*serving)
+		v.ByTunnel = serves && s.isTunnel() || !serves && l.needsAPI()
 	}
 	return v
 }

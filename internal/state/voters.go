@@ -73,7 +73,7 @@ func (v *View) linkTo(id uint64) (found *LinkView) {
 
 // isStray reports whether a member belongs to another etcd cluster than ours.
 func (v *View) isStray(l *LinkView) bool {
-	return l.Facts.ClusterID != 0 && l.Facts.ClusterID != v.etcdClusterID
+	return l.Facts.ClusterID != 0 && l.Facts.ClusterID != v.EtcdClusterID
 }
 
 // HasLeader reports whether a serving voter last said that it had a leader.

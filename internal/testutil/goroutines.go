@@ -30,7 +30,7 @@ var corePackages = []string{
 	"internal/admission", "internal/apicache", "internal/apiclient", "internal/apiconn", "internal/cluster",
 	"internal/discovery", "internal/errtree", "internal/etcdclient", "internal/etcdconn", "internal/events", "internal/execplugin",
 	"internal/kubehttp", "internal/lengthy", "internal/mapper", "internal/metrics", "internal/podexec", "internal/printable",
-	"internal/stable", "internal/state", "internal/task", "internal/tunnel", "internal/unlisted", "internal/upgrade", "internal/vote",
+	"internal/recheck", "internal/stable", "internal/state", "internal/task", "internal/tunnel", "internal/unlisted", "internal/upgrade", "internal/vote",
 }
 
 // CoreFrames returns, for [GoroutineBaseline], what the stacks of the pool's own
