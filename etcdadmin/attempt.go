@@ -36,8 +36,15 @@ type attempt struct {
 	what  string
 	// onDatabase is set if it needs the databaseTurn too.
 	onDatabase bool
-	// cluster is the ID in the first reading.
+	proof      proof
+	// cluster is the ID in the first reading, and latest is the latest reading.
 	cluster uint64
+	latest  Report
+	// prepared is set once the call is known to have a request to send. From then on
+	// each reading is made under the lock, and after the writes of the proof. unproven is
+	// why the latest reading had none.
+	prepared bool
+	unproven error
 	// outdated is set once the latest reading is known to be worth repeating.
 	outdated bool
 	// hold is set once the Admin's lock has been taken.
@@ -57,10 +64,14 @@ func (c *attempt) run(ctx context.Context, step func(Report) error) error {
 	turn := c.admin.newTurn(c.key, c.what, kinds...)
 	defer turn.end()
 	err := c.repeat(ctx, turn, step)
-	if errors.Is(err, errUnlocked) {
+	if !errors.Is(err, errUnprepared) {
+		return err
+	}
+	c.prepared = true
+	if c.admin.locker != nil {
 		return c.repeatLocked(ctx, turn, step)
 	}
-	return err
+	return c.repeat(ctx, turn, step)
 }
 
 // repeatLocked is repeat under the lock. That is left to run out while a request may
@@ -88,6 +99,9 @@ func (c *attempt) repeat(ctx context.Context, turn *turn, step func(Report) erro
 		}
 		c.outdated = false
 		err = c.once(ctx, turn, step)
+		if _, refused := errors.AsType[*UnsafeError](err); refused && ctx.Err() != nil {
+			return c.notYet(fmt.Errorf("the time ran out before the members had answered: %w", ctx.Err()))
+		}
 		if err == nil || !c.outdated {
 			break
 		}
@@ -96,19 +110,20 @@ func (c *attempt) repeat(ctx context.Context, turn *turn, step func(Report) erro
 }
 
 func (c *attempt) once(ctx context.Context, turn *turn, step func(Report) error) error {
-	r, err := turn.inspect(ctx)
+	r, err := c.read(ctx, turn)
 	if err != nil {
 		return err
 	}
+	c.latest = r
 	if c.cluster == 0 {
 		c.cluster = r.ClusterID
 	}
 	if err := c.sameCluster(r.ClusterID); err != nil {
 		return c.unsafe(err.Error())
 	}
-	switch {
-	case r.disagrees(ClusterIDMismatch):
-		return c.unsafe(r.conflict(0))
+	switch doubt := r.identityInDoubt(); {
+	case doubt != "":
+		return c.unsafe(doubt)
 	case !r.Quorum:
 		return c.unsafe(noQuorumSeen)
 	case !r.Linearizable:
@@ -119,14 +134,11 @@ func (c *attempt) once(ctx context.Context, turn *turn, step func(Report) error)
 	err = step(r)
 	// News of a change takes a moment to reach every member.
 	if refusal := (*UnsafeError)(nil); errors.As(err, &refusal) {
-		c.outdated = r.disagrees(MemberListMismatch) ||
-			slices.ContainsFunc(r.Members, func(m Member) bool { return m.Answered && m.Leader != r.Leader })
+		c.outdated = r.disagrees(MemberListMismatch) || slices.ContainsFunc(r.Members, func(m Member) bool {
+			return m.Answered && m.Health != Unhealthy && (m.Leader != r.Leader || errors.Is(m.Cause, errJustPromoted))
+		})
 	}
 	return err
-}
-
-func (r Report) disagrees(kind DisagreementKind) bool {
-	return slices.ContainsFunc(r.Disagreements, func(d Disagreement) bool { return d.Kind == kind })
 }
 
 func (c *attempt) sameCluster(id uint64) error {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"google.golang.org/grpc/codes"
@@ -15,8 +16,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// defragmentFloor is the least gain that is worth a defragmentation. A fresh
-// file has a few free pages too, so without it the work would never end.
+// defragmentFloor is the least gain that is worth a defragmentation.
 const defragmentFloor = 256 << 10
 
 // DefragmentOption changes a default of [Admin.Defragment].
@@ -26,6 +26,48 @@ type defragmentRule struct {
 	percent  int
 	size     int64
 	handOver bool
+	futile   futileDefragmentations
+}
+
+// futileDefragmentations has, by member ID, the latest defragmentation if that gained
+// nothing. A fresh file can hold megabytes of free pages, and only trying tells those
+// from space that can be gained.
+type futileDefragmentations map[uint64]futileDefragmentation
+
+// futileDefragmentation is the file's size afterwards, and the gain that was expected.
+type futileDefragmentation struct{ size, gain int64 }
+
+// gain returns how much smaller a defragmentation should make a voter's file.
+func (rule defragmentRule) gain(r Report, m Member) int64 {
+	gain := r.freeSpace(m)
+	if rule.isFresh(m) {
+		gain -= rule.futile[m.ID].gain
+	}
+	return gain
+}
+
+// isFresh reports whether a member's file is as a futile defragmentation has left it.
+func (rule defragmentRule) isFresh(m Member) bool {
+	last, tried := rule.futile[m.ID]
+	return tried && max(m.DBSize-last.size, last.size-m.DBSize) < defragmentFloor
+}
+
+func (r Report) isFull() bool {
+	return slices.ContainsFunc(r.Alarms, func(a Alarm) bool { return a.Type == AlarmNoSpace })
+}
+
+// freeSpace returns how much of a voter's file is unused.
+func (r Report) freeSpace(m Member) int64 {
+	free := m.DBSize - m.DBSizeInUse
+	for _, other := range r.Members {
+		// etcd counts freed pages only at a later write, and a full cluster
+		// makes none. The member that served the compaction has made one,
+		// and all hold the same data, give or take a tenth for its layout.
+		if r.isFull() && !other.Learner {
+			free = max(free, m.DBSize-other.DBSizeInUse*11/10)
+		}
+	}
+	return free
 }
 
 // WithThresholds makes a member due once at least percent of its database file
@@ -51,7 +93,8 @@ type DefragmentResult struct {
 
 // Defragment defragments at most one member: of those that are due (see
 // [WithThresholds]), the one with the largest file, and the leader last.
-// Learners are left out, since etcd does not let them be defragmented.
+// Learners are left out, since etcd does not let them be defragmented. So is a member
+// from which this Admin has just tried in vain to gain the same space.
 //
 // The member serves nothing meanwhile, so all members must be Healthy and agree
 // on the cluster's ID and members, or the error is an [UnsafeError]. Even so, a
@@ -75,8 +118,9 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 	}
 
 	var result DefragmentResult
-	c := &attempt{admin: a, key: key, what: change, onDatabase: true}
+	c := &attempt{admin: a, key: key, what: change, onDatabase: true, proof: ofVoters}
 	err := c.run(ctx, func(r Report) error {
+		rule.futile = a.memory.of(key).futile
 		due, unsafe := rule.plan(r)
 		if unsafe != "" {
 			return c.unsafe(unsafe)
@@ -92,7 +136,7 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 			}
 			return c.again(errLeaderMoving)
 		}
-		if err := c.defragment(ctx, m); err != nil {
+		if _, err := c.defragment(ctx, r, m); err != nil {
 			return err
 		}
 		result = DefragmentResult{Member: m, Remaining: len(due) - 1}
@@ -101,10 +145,17 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 	return result, err
 }
 
-func (c *attempt) defragment(ctx context.Context, m *Member) error {
-	return c.sendWithin(ctx, noLimit, m, func(ctx context.Context, client *etcdpool.EtcdClient) error {
-		_, err := client.Defragment(ctx, m.Node)
-		return err
+// defragment reports whether it was in vain, and remembers that.
+func (c *attempt) defragment(ctx context.Context, r Report, m *Member) (futile bool, err error) {
+	var size int64
+	err = c.sendWithin(ctx, noLimit, m, func(ctx context.Context, client *etcdpool.EtcdClient) error {
+		if _, err := client.Defragment(ctx, m.Node); err != nil {
+			return err
+		}
+		if after, err := client.Status(ctx, m.Node); err == nil { // The work is done either way.
+			size, futile = after.DbSize, m.DBSize-after.DbSize < defragmentFloor
+		}
+		return nil
 	}, func(err error) error {
 		err = fmt.Errorf("member %s: %w", m.label(), err)
 		if answer, ok := status.FromError(err); ok && answer.Code() == codes.Unknown && !errors.Is(err, remoteerr.ErrConnection) {
@@ -114,6 +165,19 @@ func (c *attempt) defragment(ctx context.Context, m *Member) error {
 		}
 		return c.explain(err)
 	})
+	if err != nil {
+		return false, err
+	}
+	c.admin.memory.update(c.key, func(known *recollection) {
+		all := futileDefragmentations{}
+		maps.Copy(all, known.futile)
+		maps.DeleteFunc(all, func(id uint64, _ futileDefragmentation) bool { return id == m.ID || r.memberWithID(id) == nil })
+		if futile {
+			all[m.ID] = futileDefragmentation{size: size, gain: r.freeSpace(*m)}
+		}
+		known.futile = all
+	})
+	return futile, nil
 }
 
 // plan returns the members that are due, in order, or why it is unsafe to start.
@@ -126,19 +190,8 @@ func (rule defragmentRule) plan(r Report) (due []Member, unsafe string) {
 			return nil, notAllHealthy(m)
 		}
 	}
-	voters := slices.DeleteFunc(slices.Clone(r.Members), func(m Member) bool { return m.Learner })
-	full := slices.ContainsFunc(r.Alarms, func(a Alarm) bool { return a.Type == AlarmNoSpace })
-	for _, m := range voters {
-		gain := m.DBSize - m.DBSizeInUse
-		if full {
-			// etcd counts freed pages only at a later write, and a full cluster
-			// makes none. The member that served the compaction has made one,
-			// and all hold the same data, give or take a tenth for its layout.
-			for _, other := range voters {
-				gain = max(gain, m.DBSize-other.DBSizeInUse*11/10)
-			}
-		}
-		if gain >= defragmentFloor && (full || m.DBSize >= rule.size && gain*100 >= m.DBSize*int64(rule.percent)) {
+	for _, m := range r.filter(func(m Member) bool { return !m.Learner }) {
+		if gain := rule.gain(r, m); gain >= defragmentFloor && (r.isFull() || m.DBSize >= rule.size && gain*100 >= m.DBSize*int64(rule.percent)) {
 			due = append(due, m)
 		}
 	}
@@ -150,13 +203,15 @@ func notAllHealthy(m Member) string {
 	return fmt.Sprintf("member %s is %v; wait until all are Healthy, or remove it", m.label(), m.Health)
 }
 
-func (r Report) leaderLast(a, b Member) int {
-	switch r.Leader {
-	case a.ID:
-		return 1
-	case b.ID:
+func (r Report) leaderLast(a, b Member) int { return trueFirst(a.ID != r.Leader, b.ID != r.Leader) }
+
+func trueFirst(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case a:
 		return -1
 	default:
-		return 0
+		return 1
 	}
 }

@@ -1,14 +1,14 @@
 // Package etcdadmin looks after the etcd of the clusters in a pool.
 //
 // [Admin.Inspect] asks every member about itself, in parallel, and returns a
-// [Report]. It tells a member that is known to be broken ([Unhealthy]) from one
-// that could not be asked ([Unknown]), so that a broken tunnel is never taken
-// for a reason to replace a machine.
+// [Report]. A member is [Healthy] if it has just done its job, and [Unhealthy] if it
+// is known to be broken. Without proof it is [Unknown], so that neither a stalled
+// disk is counted on, nor a broken tunnel taken for a reason to replace a machine.
 //
 // [Report.MayRemove], [Report.MayAdd] and [Report.NextLeader] apply the quorum
 // rules to a report. [Admin.Remove], [Admin.MoveLeader], [Admin.AddLearner] and
-// [Admin.Promote] apply them to a fresh one and then act. They take turns on each
-// cluster, and can be repeated after any error.
+// [Admin.Promote] apply them to one from after a new entry in the log, and then act.
+// They take turns on each cluster, and can be repeated after any error.
 //
 // [Report.MemberOn], [Report.Unaccounted] and [Admin.RemoveNode] go by the names of
 // machines' nodes, also when those are dead.

@@ -20,6 +20,10 @@ import (
 // if no majority follows.
 const minorityGraces = 3
 
+// readSlack is how much longer than twice a status a linearizable list may take before
+// the member is asked for its own copy too.
+const readSlack = 20 * time.Millisecond
+
 var errLate = fmt.Errorf("the member did not answer in time for the inspection: %w", context.DeadlineExceeded)
 
 // cutoff is a context whose deadline is decided while calls are under way.
@@ -40,7 +44,8 @@ type callKind int
 const (
 	statusCall callKind = iota
 	listCall
-	confirmCall
+	readCall
+	anyVoterCall
 )
 
 // finished says that a call has returned, and hands its fields of the findings
@@ -52,49 +57,63 @@ type finished struct {
 
 // pass is one round of calls, which all start at once.
 type pass struct {
-	pool Pool
-	key  types.NamespacedName
+	pool  Pool
+	key   types.NamespacedName
+	grace time.Duration
+	// readsFirst is set if the members are known to list locally, so that a list is
+	// linearizable only after a linearizable read.
+	readsFirst bool
 	findings
 	calls sync.WaitGroup
 	done  chan finished // has room for every call
 
 	// Only the goroutine that runs the pass uses the rest.
-	progress                    []progress // by node
-	answered                    []uint64   // the members that have given their status
-	surplus                     int        // nodes that lead to one of those a second time, or to an unlisted member
-	refusals                    int
-	listed, led, confirmIsEnded bool
+	progress                []progress // by node
+	answered                []uint64   // the members that have given their status
+	surplus                 int        // nodes that lead to one of those a second time, or to an unlisted member
+	refusals                int
+	listed, anyVoterIsEnded bool
 }
 
 type progress struct {
 	// missed is when the node missed a wait, if it has not been heard from since.
-	missed                     time.Time
-	statusIsEnded, listIsEnded bool
+	missed                                  time.Time
+	statusIsEnded, listIsEnded, readIsEnded bool
 }
 
-// gather returns once all the calls that it started have.
-func (a *Admin) gather(ctx context.Context, key types.NamespacedName, nodes []string) *findings {
-	p := &pass{pool: a.pool, key: key, done: make(chan finished, 2*len(nodes)+1), progress: make([]progress, len(nodes))}
+// gather returns once all the calls that it started have. The nodes in listed are
+// asked for their status even if the pool takes their members for removed.
+func (a *Admin) gather(ctx context.Context, key types.NamespacedName, nodes, listed []string) *findings {
+	known := a.memory.of(key)
+	p := &pass{
+		pool: a.pool, key: key, grace: a.grace, readsFirst: known.listsLocally,
+		done: make(chan finished, 3*len(nodes)+1), progress: make([]progress, len(nodes)),
+	}
 	p.nodes = make([]nodeFindings, len(nodes))
-	p.recall(nodes, a.laggards.get(key))
+	p.recall(nodes, known.missed)
 
 	inner, end := context.WithCancelCause(ctx)
-	var calls context.Context = cutoff{inner}
-	p.calls.Go(func() { p.confirm(calls) })
+	p.calls.Go(func() {
+		_, p.anyVoterErr = p.pool.Etcd(cutoff{inner}, key) // It sends nothing.
+		p.done <- finished{kind: anyVoterCall}
+	})
 	for i, node := range nodes {
 		p.nodes[i].name = node
 		lagging := !p.progress[i].missed.IsZero()
-		p.calls.Go(func() { p.ask(calls, i, lagging) })
+		p.calls.Go(func() { p.ask(inner, i, lagging, slices.Contains(listed, node)) })
 	}
-	p.wait(a.grace)
+	p.wait()
 	ended := time.Now()
 	end(errLate)
 	p.calls.Wait()
 
-	missed := p.markLate(ended)
-	if ctx.Err() == nil { // If the caller gave up early, the members were not to blame.
-		a.laggards.set(key, missed)
-	}
+	missed, local := p.markLate(ended), p.sortOutLists()
+	a.memory.update(key, func(r *recollection) {
+		r.listsLocally = local
+		if ctx.Err() == nil { // If the caller gave up early, the members were not to blame.
+			r.missed = missed
+		}
+	})
 	p.identify()
 	return &p.findings
 }
@@ -113,48 +132,85 @@ func (p *pass) recall(nodes []string, missed map[string]time.Time) {
 	}
 }
 
-// confirm gets the linearizable list, which proves a quorum even if most
-// members are out of our reach.
-func (p *pass) confirm(ctx context.Context) {
-	client, err := p.pool.Etcd(ctx, p.key)
-	if err == nil {
-		p.confirmed, err = client.MemberList(clientv3.WithRequireLeader(ctx))
-	}
-	p.confirmedErr = err
-	p.done <- finished{kind: confirmCall}
-}
-
-// ask gets a node's status and its own copy of the list.
-func (p *pass) ask(ctx context.Context, i int, lagging bool) {
+// ask gets a node's status and its list. The nodes that lag are asked for their status
+// first: one that defragments gives a list, and would seem to the pool to have recovered.
+func (p *pass) ask(inner context.Context, i int, lagging, listed bool) {
+	var ctx context.Context = cutoff{inner}
 	n := &p.nodes[i]
 	client, err := p.pool.EtcdMember(ctx, p.key, n.name)
 	if err != nil {
-		n.statusErr, n.listErr = err, err
+		n.statusErr, n.listErr, n.readErr = err, err, err
 		p.done <- finished{statusCall, i}
 		p.done <- finished{listCall, i}
+		p.done <- finished{readCall, i}
 		return
 	}
-	list := func() {
-		n.list, n.listErr = client.MemberList(ctx, clientv3.WithSerializable())
-		p.done <- finished{listCall, i}
-	}
+	overdue := time.NewTimer(p.grace / 2)
 	if !lagging {
-		p.calls.Go(list)
+		p.calls.Go(func() { p.list(inner, client, i, overdue.C) })
+	}
+	if !listed {
+		ctx = unlisted.Skip(ctx)
 	}
 	began := time.Now()
-	n.status, n.statusErr = client.Status(unlisted.Skip(ctx), n.name)
+	n.status, n.statusErr = client.Status(ctx, n.name)
 	n.latency = time.Since(began)
+	overdue.Reset(min(n.latency+readSlack, p.grace/2))
 	p.done <- finished{statusCall, i}
 	if lagging {
-		// A member that defragments gives its list and not its status. Asked
-		// for the list first, it would seem to the pool to have recovered.
-		list()
+		p.list(inner, client, i, overdue.C)
 	}
+}
+
+// list has a member serve a linearizable list. If that fails or is overdue, it also gets
+// the member's own copy.
+func (p *pass) list(inner context.Context, client *etcdpool.EtcdClient, i int, overdue <-chan time.Time) {
+	n, served := &p.nodes[i], make(chan bool, 1)
+	p.calls.Go(func() {
+		// Not the cutoff: a call that waits for a quorum says nothing about the connection.
+		if p.readsFirst {
+			n.readErr = catchUp(inner, client)
+		}
+		if n.readErr == nil {
+			n.read, n.readErr = client.MemberList(inner)
+		}
+		ok := n.read != nil
+		p.done <- finished{readCall, i}
+		served <- ok
+	})
+	var hasList bool
+	select {
+	case hasList = <-served:
+	case <-overdue:
+	}
+	if !hasList {
+		n.list, n.listErr = client.MemberList(cutoff{inner}, clientv3.WithSerializable())
+	}
+	p.done <- finished{listCall, i}
+}
+
+// sortOutLists settles which members have shown that they are current, and reports
+// whether any lists locally.
+func (p *pass) sortOutLists() (local bool) {
+	known := false
+	for i := range p.nodes {
+		if status := p.nodes[i].status; status != nil {
+			known, local = true, local || listsLocally.include(status.Version)
+		}
+	}
+	p.mustReadFirst = local && !p.readsFirst
+	for i := range p.nodes {
+		if n := &p.nodes[i]; n.read != nil {
+			n.list, n.listErr, n.current = n.read, nil, p.readsFirst || known && !local
+		}
+	}
+	return local || !known && p.readsFirst
 }
 
 // wait returns when nothing more is worth waiting for. Until the first answer
 // it relies on the pool's bounds.
-func (p *pass) wait(grace time.Duration) {
+func (p *pass) wait() {
+	grace := p.grace
 	var deadline time.Time
 	timer := time.NewTimer(grace)
 	timer.Stop()
@@ -174,7 +230,7 @@ func (p *pass) wait(grace time.Duration) {
 		}
 		awaited := p.awaitsNodes()
 		switch {
-		case !awaited && !p.awaitsConfirmation():
+		case !awaited && !p.awaitsQuorum():
 			return
 		case len(p.answered) > p.size()/2, !awaited && p.listed:
 			within(grace)
@@ -193,33 +249,60 @@ func (p *pass) note(call finished) {
 			p.surplus++
 		case n.status != nil:
 			p.answered = append(p.answered, n.status.Header.GetMemberId())
-			p.led = p.led || n.status.Leader != 0
 		case refused(n.statusErr):
 			p.refusals++
 		}
 	case listCall:
 		p.progress[call.node].listIsEnded = true
 		p.listed = p.listed || p.nodes[call.node].list != nil
-	case confirmCall:
-		p.confirmIsEnded = true
-		p.listed = p.listed || p.confirmed != nil
+	case readCall:
+		p.progress[call.node].readIsEnded = true
+		p.listed = p.listed || p.nodes[call.node].read != nil
+	case anyVoterCall:
+		p.anyVoterIsEnded = true
 	}
 }
 
 // size is how many members the nodes may lead to.
 func (p *pass) size() int { return len(p.nodes) - p.surplus }
 
-// awaitsNodes leaves out the laggards, unless there is no report without them.
+// awaitsNodes leaves out the laggards that have given no status, unless there is no
+// report without them.
 func (p *pass) awaitsNodes() bool {
-	return slices.ContainsFunc(p.progress, func(n progress) bool {
-		return (!n.statusIsEnded || !n.listIsEnded) && (n.missed.IsZero() || !p.listed || len(p.answered) == 0)
-	})
+	for i, n := range p.progress {
+		lags := !n.missed.IsZero() && (!n.statusIsEnded || p.nodes[i].status == nil)
+		if (!n.statusIsEnded || !n.listIsEnded) && (!lags || !p.listed || len(p.answered) == 0) {
+			return true
+		}
+	}
+	return false
 }
 
-// awaitsConfirmation gives up on the linearizable list if no quorum is likely,
-// since etcd takes seconds to say so.
-func (p *pass) awaitsConfirmation() bool {
-	return !p.confirmIsEnded && (!p.listed || p.led && 2*p.refusals < p.size())
+// awaitsQuorum reports whether a call that needs a quorum is worth waiting for. It
+// is not if none is likely, since etcd takes seconds to say so.
+func (p *pass) awaitsQuorum() bool {
+	for i, progress := range p.progress {
+		if progress.statusIsEnded && progress.listIsEnded && !progress.readIsEnded && p.mayHaveQuorum(&p.nodes[i]) {
+			return true
+		}
+	}
+	return !p.anyVoterIsEnded && !p.listed // Its error says why there is no list.
+}
+
+// mayHaveQuorum reports whether a voter has a leader, and most of the voters that it
+// lists may be running. One that was left out may be on the other side of a split.
+func (p *pass) mayHaveQuorum(n *nodeFindings) bool {
+	if n.list == nil || !n.leftOut() && (n.status == nil || n.status.Leader == 0) {
+		return false
+	}
+	voters := 0
+	for _, m := range n.list.Members {
+		if !m.GetIsLearner() {
+			voters++
+		}
+	}
+	// A route may have nodes with no member, which refuse too.
+	return min(voters, max(voters, p.size())-p.refusals) > voters/2
 }
 
 // markLate gives the nodes that were cut off their cause, and returns them.
@@ -244,18 +327,26 @@ func (p *pass) markLate(ended time.Time) map[string]time.Time {
 	return missed
 }
 
-// identify finds each node's member ID, asking the pool only if one was silent.
+// identify finds each node's member ID, and the clusters' IDs.
 func (p *pass) identify() {
-	var status etcdpool.Status
+	status := p.pool.Status(p.key)
 	for i := range p.nodes {
 		n := &p.nodes[i]
+		known := memberStatus(status, n.name)
+		n.id, n.byTunnel = known.ID, known.ByTunnel
 		if n.status != nil {
 			n.id = n.status.Header.GetMemberId()
-			continue
 		}
-		if status.Members == nil {
-			status = p.pool.Status(p.key)
-		}
-		n.id = memberStatus(status, n.name).ID
 	}
+	p.expectedID, p.accepted = status.EtcdClusterID, status.EtcdAccepted
+	p.clusterID = p.commonClusterID()
+}
+
+func memberStatus(status etcdpool.Status, node string) etcdpool.MemberStatus {
+	for _, m := range status.Members {
+		if m.Node == node {
+			return m
+		}
+	}
+	return etcdpool.MemberStatus{}
 }

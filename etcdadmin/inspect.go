@@ -3,24 +3,24 @@ package etcdadmin
 import (
 	"context"
 	"errors"
-	"fmt"
-	"slices"
+	"sync"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/recheck"
 	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Inspect asks all members for their status and their member list. On held
-// connections that takes one round trip and writes nothing to etcd's log. It
-// takes a second one, which does write, only to list alarms that a status has
-// hinted at.
+// Inspect asks all members for their status, and has each voter serve a linearizable
+// read of the member list. On held connections that takes one round trip, and it writes
+// nothing to etcd's log.
+//
+// It asks further only where the answers settle too little. It asks a voter that is slow
+// with that list for its own copy, gives a learner that is behind the grace period to
+// catch up, has a member that has refused connections dialled again, and looks twice
+// before it reports a split. On etcd 3.4 a linearizable list takes two round trips.
 //
 // A member that the newest list known to the pool lacks is not asked for its
 // status, which would make it panic if it has been removed and is still running.
@@ -28,8 +28,8 @@ import (
 //
 // Once a majority has answered, Inspect waits for the others for the grace
 // period (see [WithGrace]), and with only a minority for three times that. A
-// member that misses the wait is Unknown, and is not waited for again until
-// the pool has heard from it.
+// member that misses the wait is Unknown. If it gave no status, it is not waited
+// for again until the pool has heard from it.
 //
 // Sick members and a lost quorum are findings, not errors. The error is non-nil
 // if there is no member list, and is a connection error if that is because
@@ -41,122 +41,73 @@ func (a *Admin) Inspect(ctx context.Context, key types.NamespacedName) (Report, 
 		return Report{}, err
 	}
 	began := time.Now()
-	f := a.gather(ctx, key, nodes)
-	if f.leftOutAMember() && ctx.Err() == nil {
-		f = a.gather(ctx, key, nodes)
+	f := a.gather(ctx, key, nodes, nil)
+	started, listed := a.redial(ctx, key, f), f.wronglyLeftOut()
+	if (started || len(listed) > 0 || f.mustReadFirst) && ctx.Err() == nil {
+		f = a.gather(ctx, key, nodes, listed)
 	}
-	if node := f.alarmSource(); node != "" {
-		f.alarms, f.alarmsErr = a.listAlarms(ctx, key, node, time.Since(began)+minorityGraces*a.grace)
-	}
+	a.awaitLearners(ctx, key, f)
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return Report{}, ctx.Err()
 	}
-	report, listed := judge(f, Report{Naming: a.named}.naming())
-	report.Naming = a.named
-	if !listed {
+	report, hasList := judge(f, a.named)
+	if !hasList {
 		return report, f.whyNoList(key)
 	}
+	known := a.memory.update(key, func(m *recollection) { m.stalls = m.stalls.after(report, began) })
+	known.stalls.condemn(&report, began, stallGraces*a.grace)
 	return report, nil
 }
 
-func (a *Admin) listAlarms(ctx context.Context, key types.NamespacedName, node string, limit time.Duration) (*clientv3.AlarmResponse, error) {
-	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), limit)
-	defer cancel()
-	client, err := a.pool.EtcdMember(ctx, key, node)
-	if err != nil {
-		return nil, err
-	}
-	return client.AlarmList(ctx)
+// patience bounds a request that a working member answers at once.
+func (a *Admin) patience(latency time.Duration) time.Duration {
+	return latency + minorityGraces*a.grace
 }
 
-// findings are all that one pass gathered. A nil response means that none came.
-type findings struct {
-	nodes        []nodeFindings // sorted
-	confirmed    *clientv3.MemberListResponse
-	confirmedErr error
-	alarms       *clientv3.AlarmResponse
-	alarmsErr    error
-}
-
-type nodeFindings struct {
-	name      string
-	status    *clientv3.StatusResponse
-	statusErr error
-	latency   time.Duration
-	list      *clientv3.MemberListResponse
-	listErr   error
-	// id is what the node reports, or else what it last reported, or 0.
-	id uint64
-}
-
-// in reports whether the node answered as a member of a cluster.
-func (n *nodeFindings) in(cluster uint64) bool {
-	return n.status != nil && n.status.Header.GetClusterId() == cluster
-}
-
-// leftOut reports whether the node's member was not asked, because a list lacked it.
-func (n *nodeFindings) leftOut() bool { return errors.Is(n.statusErr, unlisted.Err) }
-
-// leftOutAMember reports whether the confirmed list has a member that was left out.
-func (f *findings) leftOutAMember() bool {
-	return f.confirmed != nil && slices.ContainsFunc(f.confirmed.Members, func(m *pb.Member) bool {
-		return slices.ContainsFunc(f.nodes, func(n nodeFindings) bool { return n.leftOut() && n.id == m.GetID() })
-	})
-}
-
-// alarmed reports whether the node's status hints at an alarm. The wording of
-// those hints varies between etcd versions, so they are not read.
-func (n *nodeFindings) alarmed() bool {
-	return n.status != nil && slices.ContainsFunc(n.status.Errors, func(text string) bool { return text != rpctypes.ErrNoLeader.Error() })
-}
-
-// alarmSource returns the node to ask for the alarms, if there is need and hope.
-func (f *findings) alarmSource() string {
-	cluster, needed := f.clusterID(), false
-	var source string
+// redial renews the refusals that the pool has only repeated, and reports whether
+// one of those members has started since.
+func (a *Admin) redial(ctx context.Context, key types.NamespacedName, f *findings) (started bool) {
+	var dials sync.WaitGroup
 	for i := range f.nodes {
-		if n := &f.nodes[i]; n.in(cluster) {
-			needed = needed || n.alarmed()
-			if !n.status.IsLearner && n.status.Leader != 0 && (source == "" || n.status.Leader == n.id) {
-				source = n.name
+		n := &f.nodes[i]
+		if failure, _ := remoteerr.Find(n.statusErr); !refused(n.statusErr) || !failure.BreakerOpen {
+			continue
+		}
+		dials.Go(func() {
+			ctx, cancel := context.WithTimeout(recheck.Mark(ctx), a.patience(0))
+			defer cancel()
+			_, n.statusErr = a.pool.EtcdMember(ctx, key, n.name)
+		})
+	}
+	dials.Wait()
+	for i := range f.nodes {
+		if n := &f.nodes[i]; n.status == nil && n.statusErr == nil {
+			n.statusErr, started = errJustStarted, true
+		}
+	}
+	return started
+}
+
+// awaitLearners does for learners what the linearizable read does for voters: it
+// waits until each has applied what the voters had committed during the pass.
+func (a *Admin) awaitLearners(ctx context.Context, key types.NamespacedName, f *findings) {
+	committed := f.committed()
+	var waits sync.WaitGroup
+	for i := range f.nodes {
+		n := &f.nodes[i]
+		if !n.in(f.clusterID) || !n.status.IsLearner || n.status.RaftAppliedIndex >= committed {
+			continue
+		}
+		waits.Go(func() {
+			ctx, cancel := context.WithTimeout(unlisted.Skip(ctx), n.latency+a.grace)
+			defer cancel()
+			client, err := a.pool.EtcdMember(ctx, key, n.name)
+			for pause := time.Millisecond; err == nil && n.status.RaftAppliedIndex < committed && pauseFor(ctx, pause); pause = min(2*pause, firstPause) {
+				if status, err := client.Status(ctx, n.name); err == nil && status.Header.GetMemberId() == n.id {
+					n.status = status
+				}
 			}
-		}
+		})
 	}
-	if !needed {
-		return ""
-	}
-	return source
-}
-
-// whyNoList prefers the pool's error for "any voter", which has every cause.
-func (f *findings) whyNoList(key types.NamespacedName) error {
-	causes := []error{f.confirmedErr}
-	for i := range f.nodes {
-		causes = append(causes, f.nodes[i].listErr)
-	}
-	for _, cause := range causes {
-		if errors.Is(cause, remoteerr.ErrConnection) {
-			return cause
-		}
-	}
-	if err := errors.Join(causes...); err != nil {
-		return fmt.Errorf("cluster %s: listing the etcd members: %w", key, err)
-	}
-	return fmt.Errorf("cluster %s: listing the etcd members: the only lists came from another etcd cluster; check the endpoints", key)
-}
-
-func memberStatus(status etcdpool.Status, node string) etcdpool.MemberStatus {
-	for _, m := range status.Members {
-		if m.Node == node {
-			return m
-		}
-	}
-	return etcdpool.MemberStatus{}
-}
-
-// refused reports whether err shows that a member's host was reached and etcd
-// does not listen there.
-func refused(err error) bool {
-	failure, ok := remoteerr.Find(err)
-	return ok && failure.Target == remoteerr.Etcd && failure.Reason == remoteerr.Refused
+	waits.Wait()
 }

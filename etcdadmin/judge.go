@@ -2,30 +2,19 @@ package etcdadmin
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-
-	"github.com/goetcdpool/go-etcdpool/internal/vote"
-)
-
-var (
-	errNeverStarted = errors.New("the member was added and has never started: start it or remove it")
-	errNoNode       = errors.New("the member is on none of the known nodes, so it cannot be asked")
-	errNoLeader     = errors.New("the member has no leader")
-	errNoQuorum     = errors.New("too few voters follow the member's leader to make a quorum")
-	errUnconfirmed  = errors.New("the member has a leader, but too few voters answered to confirm it")
-	errNoList       = errors.New("the member answered, but there is no member list to judge it by")
-	errCorrupt      = errors.New("the member has a CORRUPT alarm")
 )
 
 // judgement is a report in the making. Nothing in it does I/O or reads a clock.
 type judgement struct {
 	*findings
 	Report
+	split bool
 	// on holds, for each of Members, its node or nil.
 	on []*nodeFindings
 	// leadsTo holds the member of each node that has one. Several may have the same.
@@ -33,16 +22,17 @@ type judgement struct {
 }
 
 // judge turns findings into a report, and says whether they had a member list.
+// named is nil for the default rule.
 func judge(f *findings, named func(member, node string) bool) (Report, bool) {
-	j := judgement{findings: f, Report: Report{ClusterID: f.clusterID()}}
+	j := judgement{findings: f, Report: Report{ClusterID: f.clusterID, Naming: named}, split: f.isSplit()}
 	list := j.chooseList()
 	if list == nil {
 		j.describeNodes()
 		return j.Report, false
 	}
-	j.Linearizable = list == f.confirmed
+	j.Linearizable = list == f.confirmed() && f.isExpected() && !j.split
 	j.listMembers(list)
-	j.place(named)
+	j.place()
 	j.findLeader()
 	j.listAlarms()
 
@@ -51,7 +41,7 @@ func judge(f *findings, named func(member, node string) bool) (Report, bool) {
 		m := &j.Members[i]
 		m.describe(j.on[i])
 		m.Health, m.Cause = j.health(m, j.on[i])
-		if m.Health == Healthy && !m.Learner {
+		if m.isHealthyVoter() {
 			healthy++
 		}
 	}
@@ -60,50 +50,38 @@ func judge(f *findings, named func(member, node string) bool) (Report, bool) {
 	return j.Report, true
 }
 
-// clusterID returns the ID that most members report in their status. A tie goes
-// to the cluster that the pool sends calls to, and then to the first node's. If no
-// node has given its status, the ID comes from a member list.
-func (f *findings) clusterID() uint64 {
-	var served uint64
-	if f.confirmed != nil {
-		served = f.confirmed.Header.GetClusterId()
-	}
-	var reported []uint64
-	var listed uint64
-	for i := range f.nodes {
-		if n := &f.nodes[i]; n.status != nil && !slices.ContainsFunc(f.nodes[:i], n.sameAnswerer) {
-			reported = append(reported, n.status.Header.GetClusterId())
-		} else if n.list != nil {
-			listed = cmp.Or(listed, n.list.Header.GetClusterId())
-		}
-	}
-	return cmp.Or(vote.Count(served, reported).Winner, listed)
-}
-
-// sameAnswerer reports whether one member has given the status of both nodes.
-func (n *nodeFindings) sameAnswerer(other nodeFindings) bool {
-	return n.id != 0 && n.id == other.id && other.in(n.status.Header.GetClusterId())
-}
-
-func (j *judgement) ours(list *clientv3.MemberListResponse) bool {
-	return list != nil && list.Header.GetClusterId() == j.ClusterID && len(list.Members) > 0
-}
-
-// chooseList returns the confirmed list, or else the copy of the member that
-// has applied the most.
+// chooseList returns the confirmed list, or else the copy of the member that has
+// applied the most. For a split it has the members of both sides.
 func (j *judgement) chooseList() *clientv3.MemberListResponse {
-	if j.ours(j.confirmed) {
-		return j.confirmed
+	if j.split {
+		return j.allLists()
+	}
+	if confirmed := j.confirmed(); confirmed != nil {
+		return confirmed
 	}
 	var best *clientv3.MemberListResponse
 	var most uint64
 	for i := range j.nodes {
 		n := &j.nodes[i]
-		if applied := (*pb.StatusResponse)(n.status).GetRaftAppliedIndex(); j.ours(n.list) && (best == nil || applied > most) {
+		if applied := (*pb.StatusResponse)(n.status).GetRaftAppliedIndex(); n.lists(j.ClusterID) && (best == nil || applied > most) {
 			best, most = n.list, applied
 		}
 	}
 	return best
+}
+
+func (j *judgement) allLists() *clientv3.MemberListResponse {
+	all := &clientv3.MemberListResponse{}
+	for i := range j.nodes {
+		if n := &j.nodes[i]; n.lists(j.ClusterID) {
+			for _, m := range n.list.Members {
+				if !hasMember(all, m.GetID()) {
+					all.Members = append(all.Members, m)
+				}
+			}
+		}
+	}
+	return all
 }
 
 // describeNodes stands in for the members when nobody has listed them.
@@ -145,37 +123,31 @@ func (j *judgement) voters(test func(*nodeFindings) bool) int {
 
 func (j *judgement) majority() int { return j.voters(func(*nodeFindings) bool { return true })/2 + 1 }
 
-func (j *judgement) follows(n *nodeFindings, leader uint64) bool {
-	return n != nil && n.in(j.ClusterID) && n.status.Leader == leader
-}
-
-// findLeader takes the leader that a majority names. If too few answered for
-// that and a quorum is proven all the same, it takes the latest term's.
+// findLeader takes the leader of the latest term, if a quorum is proven. It is no
+// proof that most members name one leader: a member whose disk has stalled names its last.
 func (j *judgement) findLeader() {
-	j.Quorum = j.Linearizable
+	j.Quorum = j.confirmed() != nil && !j.split
 	var term uint64
 	for _, n := range j.on {
-		if n == nil || !n.in(j.ClusterID) || n.status.Leader == 0 {
-			continue
-		}
-		leader := n.status.Leader
-		if j.voters(func(other *nodeFindings) bool { return j.follows(other, leader) }) >= j.majority() {
-			j.Leader, j.Quorum = leader, true
-			return
-		}
-		if j.Linearizable && n.status.RaftTerm >= term {
-			j.Leader, term = leader, n.status.RaftTerm
+		if j.Quorum && n != nil && n.in(j.ClusterID) && n.status.Leader != 0 && n.status.RaftTerm >= term {
+			j.Leader, term = n.status.Leader, n.status.RaftTerm
 		}
 	}
 }
 
+// listAlarms takes them from the member that has applied the most. They are raised
+// and disarmed through the log.
 func (j *judgement) listAlarms() {
-	if j.alarms == nil {
+	var newest *clientv3.StatusResponse
+	for _, n := range j.on {
+		if n != nil && n.in(j.ClusterID) && (newest == nil || n.status.RaftAppliedIndex > newest.RaftAppliedIndex) {
+			newest = n.status
+		}
+	}
+	if newest == nil {
 		return
 	}
-	for _, a := range j.alarms.Alarms {
-		j.Alarms = append(j.Alarms, Alarm{MemberID: a.GetMemberID(), Type: AlarmType(a.GetAlarm().String())})
-	}
+	j.Alarms, _ = alarmsIn(newest) // A text that cannot be read keeps its member from being Healthy.
 	slices.SortFunc(j.Alarms, func(a, b Alarm) int { return cmp.Or(cmp.Compare(a.MemberID, b.MemberID), cmp.Compare(a.Type, b.Type)) })
 	for _, a := range j.Alarms {
 		for i := range j.Members {
@@ -191,49 +163,15 @@ func (m *Member) describe(n *nodeFindings) {
 	if n == nil {
 		return
 	}
-	m.Node = n.name
+	m.Node, m.ByTunnel = n.name, n.byTunnel
 	if s := n.status; s != nil {
 		m.Answered, m.Version, m.Leader, m.Latency = true, s.Version, s.Leader, n.latency
 		m.DBSize, m.DBSizeInUse, m.DBSizeQuota = s.DbSize, s.DbSizeInUse, s.DbSizeQuota
+		if m.DBSizeQuota == 0 && hidesDefaultQuota.include(m.Version) {
+			m.DBSizeQuota = defaultQuota
+		}
 		m.RaftTerm, m.RaftIndex, m.RaftAppliedIndex = s.RaftTerm, s.RaftIndex, s.RaftAppliedIndex
 	}
-}
-
-func (j *judgement) health(m *Member, n *nodeFindings) (Health, error) {
-	switch {
-	case slices.Contains(m.Alarms, AlarmCorrupt):
-		return Unhealthy, errCorrupt
-	case m.Name == "" && !m.Answered:
-		return Unhealthy, errNeverStarted
-	case n == nil:
-		return Unknown, errNoNode
-	case refused(n.statusErr):
-		return Unhealthy, n.statusErr
-	case !m.Answered:
-		return Unknown, n.statusErr
-	case !n.in(j.ClusterID):
-		return Unhealthy, errors.New(j.foreign(n))
-	case m.Leader == 0:
-		return Unhealthy, errNoLeader
-	case j.Leader == 0 && j.mayLead(m.Leader):
-		return Unknown, errUnconfirmed
-	case j.Leader == 0:
-		return Unhealthy, errNoQuorum
-	case m.Leader != j.Leader:
-		return Unhealthy, fmt.Errorf("the member follows %x, and the majority follows %x", m.Leader, j.Leader)
-	case n.alarmed() && j.alarms == nil:
-		return Unknown, fmt.Errorf("the member reports an alarm, and the alarms could not be listed: %w", cmp.Or(j.alarmsErr, errNoQuorum))
-	default:
-		return Healthy, nil
-	}
-}
-
-// mayLead reports whether a leader has a majority if all the voters that could
-// not be asked follow it.
-func (j *judgement) mayLead(leader uint64) bool {
-	return j.voters(func(n *nodeFindings) bool {
-		return n == nil || n.status == nil && !refused(n.statusErr) || j.follows(n, leader)
-	}) >= j.majority()
 }
 
 func (j *judgement) foreign(n *nodeFindings) string {
@@ -243,6 +181,12 @@ func (j *judgement) foreign(n *nodeFindings) string {
 func (j *judgement) findDisagreements(list *clientv3.MemberListResponse) {
 	add := func(kind DisagreementKind, node string, id uint64, message string) {
 		j.Disagreements = append(j.Disagreements, Disagreement{Kind: kind, Node: node, MemberID: id, Message: message})
+	}
+	if j.split {
+		add(ClusterSplit, "", 0, "the members have split into clusters with the same ID, as after --force-new-cluster: "+j.sides())
+	}
+	if j.isReplaced() {
+		add(ClusterReplaced, "", 0, fmt.Sprintf("etcd cluster %x answers and the known one, %x, does not: etcd was restored or replaced, or the route leads to another", j.ClusterID, j.expectedID))
 	}
 	for i := range j.nodes {
 		n := &j.nodes[i]
@@ -254,7 +198,7 @@ func (j *judgement) findDisagreements(list *clientv3.MemberListResponse) {
 		}
 		if n.status != nil && !n.in(j.ClusterID) {
 			add(ClusterIDMismatch, n.name, id, j.foreign(n))
-		} else if j.ours(n.list) && !sameMembers(n.list.Members, list.Members) {
+		} else if !j.split && n.lists(j.ClusterID) && !sameMembers(n.list.Members, list.Members) {
 			add(MemberListMismatch, n.name, id, fmt.Sprintf("the etcd on node %s has a different member list", n.name))
 		}
 	}
@@ -271,11 +215,19 @@ func (j *judgement) findDisagreements(list *clientv3.MemberListResponse) {
 	})
 }
 
-func sameMembers(these, those []*pb.Member) bool {
-	for _, a := range these {
-		if !slices.ContainsFunc(those, func(b *pb.Member) bool { return a.GetID() == b.GetID() && a.GetIsLearner() == b.GetIsLearner() }) {
-			return false
+// sides names the nodes that have each list.
+func (j *judgement) sides() string {
+	var sides []string
+	for i := range j.nodes {
+		var nodes []string
+		for k := range j.nodes {
+			if a, b := &j.nodes[i], &j.nodes[k]; a.lists(j.ClusterID) && b.lists(j.ClusterID) && sameMembers(a.list.Members, b.list.Members) {
+				nodes = append(nodes, b.name)
+			}
+		}
+		if side := strings.Join(nodes, ", "); side != "" && !slices.Contains(sides, side) {
+			sides = append(sides, side)
 		}
 	}
-	return len(these) == len(those)
+	return "one on " + strings.Join(sides, "; one on ")
 }

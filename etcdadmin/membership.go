@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/url"
 	"slices"
+	"strings"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	etcdtypes "go.etcd.io/etcd/client/pkg/v3/types"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -20,7 +22,8 @@ var (
 )
 
 // Remove takes a member out of the cluster, if [Report.MayRemove] allows that
-// on a fresh inspection. A leader first hands over to [Report.NextLeader]; see
+// on a fresh inspection. Before that inspection it makes writes that change no key,
+// so only members that have just stored one count. A leader first hands over to [Report.NextLeader]; see
 // [WithOptionalHandover] for one that cannot be reached. The request goes
 // through another member.
 //
@@ -29,7 +32,7 @@ var (
 // and returns an [UnsafeError], a [NotYetError], an [OutcomeUnknownError] or a
 // connection error where a later try may succeed.
 func (a *Admin) Remove(ctx context.Context, key types.NamespacedName, id uint64, options ...ChangeOption) error {
-	c := &attempt{admin: a, key: key, what: fmt.Sprintf("remove etcd member %x", id)}
+	c := &attempt{admin: a, key: key, what: fmt.Sprintf("remove etcd member %x", id), proof: forMembership}
 	if id == 0 { // It is not listed, and would pass for removed.
 		return c.failed(errZeroID)
 	}
@@ -47,7 +50,7 @@ func (a *Admin) Remove(ctx context.Context, key types.NamespacedName, id uint64,
 				return c.unsafe(verdict.Reason)
 			}
 			if !m.Answered {
-				return c.unsafe("it leads, and cannot be reached to hand over: restore the path to it, or pass WithOptionalHandover")
+				return c.unsafe("it leads, and does not answer to hand over: repair it or the path to it, or pass WithOptionalHandover")
 			}
 			if err := c.handOver(ctx, m, next); err != nil {
 				return err
@@ -72,7 +75,7 @@ func (a *Admin) Remove(ctx context.Context, key types.NamespacedName, id uint64,
 // Healthy voter, and the present leader must be within reach. To choose the
 // member, use [Report.NextLeader]. The errors are those of [Admin.Remove].
 func (a *Admin) MoveLeader(ctx context.Context, key types.NamespacedName, to uint64) error {
-	c := &attempt{admin: a, key: key, what: fmt.Sprintf("move leadership to etcd member %x", to)}
+	c := &attempt{admin: a, key: key, what: fmt.Sprintf("move leadership to etcd member %x", to), proof: ofVoters}
 	return c.run(ctx, func(r Report) error {
 		m, leader := r.memberWithID(to), r.memberWithID(r.Leader)
 		switch conflict := r.conflict(0); {
@@ -97,11 +100,14 @@ func (a *Admin) MoveLeader(ctx context.Context, key types.NamespacedName, to uin
 
 // AddLearner adds a learner with a peer URL, such as "https://10.0.0.4:2380",
 // if [Report.MayAdd] allows that on a fresh inspection, and returns its ID. If
-// a learner or voter has that URL already, it returns that member's ID. Start
-// the member and then call [Admin.Promote]. The errors are those of
+// a member that is healthy or has never started has that URL already, it returns
+// that member's ID. Any other member at that address is in the way of a new one:
+// remove it first.
+//
+// Start the member and then call [Admin.Promote]. The errors are those of
 // [Admin.Remove].
 func (a *Admin) AddLearner(ctx context.Context, key types.NamespacedName, peerURL string, options ...ChangeOption) (uint64, error) {
-	c := &attempt{admin: a, key: key, what: "add an etcd learner"}
+	c := &attempt{admin: a, key: key, what: "add an etcd learner", proof: forMembership}
 	urls, err := etcdtypes.NewURLs([]string{peerURL})
 	if err != nil || urls[0].User != nil { // err would quote a password.
 		return 0, c.failed(errors.New("the peer URL must have the form https://host:port"))
@@ -111,9 +117,9 @@ func (a *Admin) AddLearner(ctx context.Context, key types.NamespacedName, peerUR
 
 	var id uint64
 	err = c.run(ctx, func(r Report) error {
-		if i := slices.IndexFunc(r.Members, func(m Member) bool { return slices.Contains(m.PeerURLs, peerURL) }); i >= 0 {
+		if i := slices.IndexFunc(r.Members, func(m Member) bool { return m.hasPeerAt(urls[0].Host) }); i >= 0 {
 			id = r.Members[i].ID
-			return nil
+			return c.isAdded(r, &r.Members[i], peerURL, termsOf(options))
 		}
 		if verdict := r.MayAdd(options...); !verdict.Allowed {
 			return c.unsafe(verdict.Reason)
@@ -122,7 +128,7 @@ func (a *Admin) AddLearner(ctx context.Context, key types.NamespacedName, peerUR
 		if err != nil {
 			return err
 		}
-		return c.send(ctx, via, func(ctx context.Context, client *etcdpool.EtcdClient) error {
+		err = c.send(ctx, via, func(ctx context.Context, client *etcdpool.EtcdClient) error {
 			added, err := client.MemberAddAsLearner(ctx, []string{peerURL})
 			if err != nil {
 				return err
@@ -130,6 +136,11 @@ func (a *Admin) AddLearner(ctx context.Context, key types.NamespacedName, peerUR
 			id = added.Member.GetID()
 			return c.sameCluster(added.Header.GetClusterId())
 		})
+		// A learner that does not work is never promoted, so its place does not come free by itself.
+		if ailing := r.filter(func(m Member) bool { return m.Learner && (m.Health == Unhealthy || !m.Answered) }); len(ailing) > 0 && errors.Is(err, rpctypes.ErrTooManyLearners) {
+			return c.unsafe(fmt.Sprintf("etcd allows no further learner, and learner %x is %v: repair or remove it first", ailing[0].ID, ailing[0].Health))
+		}
+		return err
 	})
 	if err != nil {
 		return 0, err
@@ -137,28 +148,55 @@ func (a *Admin) AddLearner(ctx context.Context, key types.NamespacedName, peerUR
 	return id, nil
 }
 
+// isAdded returns nil if a member at the address of a new one can be that one, from an
+// earlier call. One that has started and does not work may be a former machine's, and
+// etcd lets no machine start afresh as a member that has started before.
+func (c *attempt) isAdded(r Report, m *Member, peerURL string, t terms) error {
+	switch {
+	case !slices.Contains(m.PeerURLs, peerURL):
+		return c.unsafe(fmt.Sprintf("member %x has another peer URL with the same host and port: remove it first, or give its URL", m.ID))
+	case m.Name == "", r.countsAsHealthy(m, t):
+		return nil
+	case m.Learner && m.Health == Unknown:
+		return c.notYet(fmt.Errorf("learner %s (%x) has that peer URL and has started; if its machine is gone, remove it first: %w", m.label(), m.ID, m.Cause))
+	default:
+		return c.unsafe(fmt.Sprintf("member %s (%x) has that peer URL and is %v, so it may be a former machine's: remove it first", m.label(), m.ID, m.Health))
+	}
+}
+
+// hasPeerAt reports whether one of the member's peer URLs is at "host:port".
+func (m *Member) hasPeerAt(address string) bool {
+	return slices.ContainsFunc(m.PeerURLs, func(text string) bool {
+		u, err := url.Parse(text)
+		return err == nil && strings.EqualFold(u.Host, address)
+	})
+}
+
 // Promote makes a learner a voter, unless it is one already. It returns a
-// [NotYetError] until the learner is healthy and has caught up. The healthy
-// voters, the learner included, must be a majority of the new size. The other
-// errors are those of [Admin.Remove].
+// [NotYetError] until the learner is healthy and has caught up. To see that the
+// leader also hears from it, Promote has it follow some 500 new entries of the log,
+// which change no key. The healthy voters, the learner included, must be a majority
+// of the new size. The other errors are those of [Admin.Remove].
 func (a *Admin) Promote(ctx context.Context, key types.NamespacedName, id uint64, options ...ChangeOption) error {
-	c := &attempt{admin: a, key: key, what: fmt.Sprintf("promote etcd member %x", id)}
+	c := &attempt{admin: a, key: key, what: fmt.Sprintf("promote etcd member %x", id), proof: forPromotion}
 	t := termsOf(options)
 	return c.run(ctx, func(r Report) error {
 		m := r.memberWithID(id)
 		switch conflict := r.conflict(0); {
 		case m == nil:
 			return c.failed(errNotListed)
+		case !m.Learner && m.Name == "":
+			return c.notYet(errNeverStarted)
 		case !m.Learner:
 			return nil
 		case conflict != "":
 			return c.unsafe(conflict)
 		case !r.countsAsHealthy(m, t):
 			// etcd would promote a learner that caught up and then died.
+			c.nudge(ctx)
 			return c.notYet(fmt.Errorf("the learner is %v: %w", m.Health, m.Cause))
 		}
-		voters, healthy := r.countVoters(t, 0)
-		if verdict := majorityOf(voters+1, healthy+1); !verdict.Allowed {
+		if verdict := r.mayGainHealthyVoter(t); !verdict.Allowed {
 			return c.unsafe(verdict.Reason)
 		}
 		via, err := c.agent(r, 0)
@@ -207,7 +245,7 @@ func (c *attempt) confirmGone(ctx context.Context, via *Member, id uint64) error
 			if err := c.sameCluster(list.Header.GetClusterId()); err != nil {
 				return c.unknown(err)
 			}
-			if !slices.ContainsFunc(list.Members, func(m *pb.Member) bool { return m.GetID() == id }) {
+			if !hasMember(list, id) {
 				return nil
 			}
 			err = errStillListed

@@ -37,7 +37,7 @@ func (p *tap) EtcdMember(ctx context.Context, key types.NamespacedName, node str
 		return nil, err
 	}
 	c := tapped{client.Cluster, client.Maintenance, p, node}
-	return &etcdpool.EtcdClient{Cluster: c, Maintenance: c}, nil
+	return &etcdpool.EtcdClient{KV: client, Watcher: client, Cluster: c, Maintenance: c}, nil
 }
 
 func (c tapped) note(request string) error {

@@ -15,38 +15,41 @@ import (
 
 // MemberOn returns a node's member. That is the one whose Node it is, or else the
 // only one that is named after it (see [WithNaming]) and is on no other node. So
-// it is found also when the node's pod is gone, and with it [Member.Node].
+// it is found also when the node's pod is gone, and with it [Member.Node]. A member
+// that is named as another such node would be is not returned: the node's address
+// may have passed to another machine. To remove a node's member use [Admin.RemoveNode],
+// which refuses at any doubt about the name.
 //
 // False does not prove that the node has no member: one may have no name yet, or
 // two may fit. [Admin.RemoveNode] tells these cases apart.
 func (r Report) MemberOn(node string) (Member, bool) {
-	if i := slices.IndexFunc(r.Members, func(m Member) bool { return node != "" && m.Node == node }); i >= 0 {
-		return r.Members[i], true
+	for _, least := range []claim{certain, likely} {
+		found := r.filter(func(m Member) bool { return r.claimOf(node, m) >= least })
+		if i := slices.IndexFunc(found, func(m Member) bool { return m.isOn(node) }); i >= 0 {
+			return found[i], true
+		}
+		if len(found) == 1 {
+			return found[0], true
+		}
 	}
-	namesakes := r.filter(func(m Member) bool { return r.isNamedAfter(m, node) && !m.isPlaced() })
-	if len(namesakes) != 1 {
-		return Member{}, false
-	}
-	return namesakes[0], true
+	return Member{}, false
 }
 
 // Unaccounted returns the members that none of the machines accounts for, given
 // the node of each machine. They are what deleted machines have left behind.
 //
-// It errs on the side of returning too few. Pass "" for a machine that has no
-// node yet: any member may be that one's, so none is returned. While a node has
-// no member, those that may be its own are left out, such as a learner that has
-// not started.
+// It never returns one that may be a listed machine's. Pass "" for a machine that
+// has no node yet: any member may be that one's, so none is returned. Until a node
+// is seen to run its own member, all that may be its own are left out, such as a
+// learner that has not started.
 func (r Report) Unaccounted(nodes ...string) []Member {
-	if slices.Contains(nodes, "") {
-		return nil
-	}
 	return r.filter(func(m Member) bool {
 		return !slices.ContainsFunc(nodes, func(node string) bool {
-			if own, found := r.MemberOn(node); found {
-				return own.ID == m.ID
+			own, found := r.MemberOn(node)
+			if found && own.Node != "" && (own.Answered || own.Cause == nil) && r.claimOf(node, own) == certain {
+				return own.ID == m.ID || m.isOn(node)
 			}
-			return r.mayBeOn(m, node)
+			return r.claimOf(node, m) != ruledOut
 		})
 	})
 }
@@ -58,14 +61,14 @@ func (r Report) Unaccounted(nodes ...string) []Member {
 // It removes at most one member, and returns nil only once a linearizable list has
 // none left that could be the node's, which may be so from the start. It fails
 // with an [UnsafeError] if two could be, or if it cannot tell, as with a member
-// that has no name yet. If the route's nodes are addresses, it needs [WithNaming].
+// that has no name yet, or whose name and Node disagree. If the route's nodes are addresses, it needs [WithNaming].
 // Any error may come from the check that follows the removal: repeat the call.
 //
 // Where a new machine can take an old one's node name, a late call would remove
 // the new member. There, store the member's ID and call [Admin.Remove].
 func (a *Admin) RemoveNode(ctx context.Context, key types.NamespacedName, node string, options ...ChangeOption) error {
 	c := &attempt{admin: a, key: key, what: fmt.Sprintf("remove the etcd member of node %q", node)}
-	if node == "" {
+	if strings.TrimSpace(node) == "" {
 		return c.failed(errors.New("the node has no name: remove the member by its ID"))
 	}
 	id, err := c.find(ctx, node)
@@ -98,63 +101,27 @@ func (c *attempt) find(ctx context.Context, node string) (id uint64, err error) 
 // onlyMemberOn returns the ID of the one member that could be a node's, 0 if none
 // could, or why there is doubt.
 func (r Report) onlyMemberOn(node string) (id uint64, doubt string) {
-	own, _ := r.MemberOn(node)
-	others := r.filter(func(m Member) bool { return m.ID != own.ID && r.mayBeOn(m, node) })
-	if len(others) == 0 {
-		return own.ID, ""
+	candidates := r.filter(func(m Member) bool { return r.claimOf(node, m) != ruledOut })
+	if len(candidates) == 0 {
+		return 0, ""
 	}
-	switch other := others[0]; {
-	case other.Name == "":
-		return 0, fmt.Sprintf("member %x has no name yet, so it may be the node's: start it, or remove it by its ID", other.ID)
-	case !r.isNamedAfter(other, node):
-		return 0, fmt.Sprintf("member %s is on no known node, and nothing shows that members are named after their nodes: give a rule with WithNaming, or remove it by its ID", other.label())
-	case own.ID == 0 && len(others) == 1:
-		return 0, fmt.Sprintf("member %s is named after the node, and is on node %s: remove it by its ID if it is meant", other.label(), other.Node)
-	case own.ID == 0:
-		own = others[1]
+	unsure := slices.IndexFunc(candidates, func(m Member) bool { return r.claimOf(node, m) != certain })
+	if unsure < 0 && len(candidates) == 1 {
+		return candidates[0].ID, ""
 	}
-	return 0, fmt.Sprintf("both member %x and member %x may be the node's: remove the right one by its ID", others[0].ID, own.ID)
-}
-
-// mayBeOn reports whether nothing rules out that a member is a node's.
-func (r Report) mayBeOn(m Member, node string) bool {
-	switch {
-	case m.Node == node, r.isNamedAfter(m, node):
-		return true
+	switch m := candidates[max(unsure, 0)]; {
+	case unsure < 0, len(candidates) > 1 && r.isNamedAfter(m, node):
+		return 0, fmt.Sprintf("both member %x and member %x may be the node's: remove the right one by its ID", candidates[0].ID, candidates[1].ID)
+	case m.Name == "":
+		return 0, fmt.Sprintf("member %x has no name yet, so it may be the node's: start it, or remove it by its ID", m.ID)
+	case m.isOn(node):
+		return 0, fmt.Sprintf("the route leads from the node to member %s (%x), which is not named after it, so the address may have passed to another machine: "+
+			"correct the route, give a rule with WithNaming, or remove the member by its ID", m.label(), m.ID)
 	case m.isPlaced():
-		return false
+		return 0, fmt.Sprintf("member %s (%x) seems to be the node's, and is on node %s: remove it by its ID if it is meant", m.label(), m.ID, m.Node)
+	case !r.namesTell():
+		return 0, fmt.Sprintf("member %s (%x) is on no known node, and nothing shows that members are named after their nodes: give a rule with WithNaming, or remove it by its ID", m.label(), m.ID)
 	default:
-		return m.Name == "" || !r.namesTell()
+		return 0, fmt.Sprintf("member %s (%x) is on no known node, and its name does not rule this one out: give a rule with WithNaming, or remove it by its ID", m.label(), m.ID)
 	}
-}
-
-// namesTell reports whether a member's name can rule a node out. The caller or a
-// member whose node is known must vouch for the rule, and no such member break it.
-func (r Report) namesTell() bool {
-	witnesses := r.filter(func(m Member) bool { return m.isPlaced() && m.Name != "" })
-	return (r.Naming != nil || len(witnesses) > 0) && !slices.ContainsFunc(witnesses, func(m Member) bool { return !r.isNamedAfter(m, m.Node) })
-}
-
-func (r Report) isNamedAfter(m Member, node string) bool {
-	return m.Name != "" && node != "" && r.naming()(m.Name, node)
-}
-
-func (r Report) naming() func(member, node string) bool {
-	if r.Naming == nil {
-		return namedAfter
-	}
-	return r.Naming
-}
-
-// isPlaced reports whether the member is known to be on a node. An endpoint that
-// goes by its "host:port" says nothing of the machine behind it.
-func (m Member) isPlaced() bool { return m.Node != "" && !strings.Contains(m.Node, ":") }
-
-func (r Report) filter(keep func(Member) bool) (kept []Member) {
-	for _, m := range r.Members {
-		if keep(m) {
-			kept = append(kept, m)
-		}
-	}
-	return kept
 }

@@ -1,6 +1,7 @@
 package etcdadmin_test
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -33,6 +34,10 @@ func TestMemberOn(t *testing.T) {
 		"a@a b@c":                     0,
 		"a@a b-2@":                    0,
 		"a@a @":                       0,
+		"a@a B@":                      2,
+		"a@a B-0123ABCD@":             2,
+		"a@a b.example.com@b":         2,
+		"a@a b.example.com@":          0,
 	} {
 		if m, found := reportOf(members).MemberOn("b"); m.ID != want || found != (want != 0) {
 			t.Errorf("%s: got member %d and %v, want %d", members, m.ID, found, want)
@@ -40,6 +45,25 @@ func TestMemberOn(t *testing.T) {
 	}
 	if m, found := reportOf("a@ @").MemberOn(""); found {
 		t.Errorf("no node has member %d", m.ID)
+	}
+}
+
+func TestTheRouteDecidesWhereNamesAreNotTheNodes(t *testing.T) {
+	for members, node := range map[string]string{
+		"prod-etcd-1@prod-cp-1 prod-etcd-2@prod-cp-2": "prod-cp-2",
+		"etcd1@etcd01 etcd2@etcd02":                   "etcd02",
+		"etcd1@master1 etcd2@master2":                 "master2",
+	} {
+		if m, _ := reportOf(members).MemberOn(node); m.ID != 2 {
+			t.Errorf("%s: got member %d", members, m.ID)
+		}
+	}
+	// These are named as nodes are, and not as their own.
+	for _, members := range []string{"cp-4@cp-1 cp-5@cp-2", "c-cp-b7k2p@c-cp-xbcdf", "ip-10-0-1-5@ip-10-0-2-7"} {
+		r := reportOf(members)
+		if m, found := r.MemberOn(r.Members[0].Node); found {
+			t.Errorf("%s: got member %d", members, m.ID)
+		}
 	}
 }
 
@@ -53,6 +77,11 @@ func TestUnaccounted(t *testing.T) {
 		{"a machine is dead", "a@a b@", []string{"a", "b"}, "[]"},
 		{"a machine is deleted", "a@a b@", []string{"a"}, "[2]"},
 		{"its pod is still there", "a@a b@b", []string{"a"}, "[2]"},
+		{"the kubelet has lowered a name", "a@a B@", []string{"a", "b"}, "[]"},
+		{"or has cut its domain off", "a@a b.example.com@", []string{"a", "b"}, "[]"},
+		{"a name that no node could have", "a@a my_etcd@", []string{"a", "b"}, "[]"},
+		{"a dead machine is made again under its name", "a@a b@ @", []string{"a", "b"}, "[]"},
+		{"an address has passed on", "cp-1@cp-1 cp-4@cp-3", []string{"cp-1", "cp-4"}, "[]"},
 		{"a machine has no node yet", "a@a b@b", []string{"a", ""}, "[]"},
 		{"a learner's machine is starting", "a@a @ c@", []string{"a", "b"}, "[3]"},
 		{"a learner has no machine", "a@a @", []string{"a"}, "[2]"},
@@ -71,6 +100,23 @@ func TestUnaccounted(t *testing.T) {
 			t.Errorf("%s: got %s, want %s", tc.name, got, tc.want)
 		}
 	}
+}
+
+func TestALearnerMayBeThatOfAMachineWhoseOldMemberIsSilent(t *testing.T) {
+	r := reportOf("a@a b@b @")
+	r.Members[1].Cause = errors.New("its kubelet is not up")
+	if strays := r.Unaccounted("a", "b"); len(strays) > 0 {
+		t.Errorf("got %+v", strays)
+	}
+}
+
+func TestATunnelShowsWhoseAMemberIsWhateverItsName(t *testing.T) {
+	t.Parallel()
+	c := testutil.NewTestCluster(t, testutil.ClusterOptions{Key: key, Etcd: testutil.EtcdOptions{Members: 3, NameSuffix: "0", SkipReconfigCheck: true}})
+	admin := etcdadmin.New(newPool(t, testutil.NewSecretStore(c.Secrets()...), etcdpool.PortForward{Selector: c.Selector()}))
+	awaitHealthy(t, admin, 3)
+	testutil.Eventually(t, "the removal", func() error { return admin.RemoveNode(t.Context(), key, c.Node(2).Name) })
+	wantMembers(t, c.Node(0).Member, 2)
 }
 
 func TestInitialCluster(t *testing.T) {

@@ -10,16 +10,16 @@ import (
 
 // place puts members on nodes: by the ID reported now or last, then by name,
 // and then by address.
-func (j *judgement) place(named func(member, node string) bool) {
+func (j *judgement) place() {
 	j.on, j.leadsTo = make([]*nodeFindings, len(j.Members)), map[*nodeFindings]*Member{}
 	for i := range j.Members {
 		for k := range j.nodes {
 			if n := &j.nodes[k]; n.id == j.Members[i].ID {
-				j.put(i, n, named)
+				j.put(i, n)
 			}
 		}
 	}
-	j.placeByName(named)
+	j.placeByName()
 
 	// A silent node may be a second way to a member that has its place already.
 	for k := range j.nodes {
@@ -29,12 +29,12 @@ func (j *judgement) place(named func(member, node string) bool) {
 		}
 		var candidates []int
 		for i := range j.Members {
-			if m := &j.Members[i]; j.on[i] != nil && m.Name != "" && named(m.Name, n.name) || m.hasAddress(n.name) {
+			if m := &j.Members[i]; j.on[i] != nil && j.isNamedAfter(*m, n.name) || m.hasAddress(n.name) {
 				candidates = append(candidates, i)
 			}
 		}
 		if len(candidates) == 1 {
-			j.put(candidates[0], n, named)
+			j.put(candidates[0], n)
 		}
 	}
 
@@ -51,7 +51,7 @@ func (j *judgement) place(named func(member, node string) bool) {
 // placeByName places the members that have no node yet. A node that answers for
 // this cluster has said who is on it. One that answers for another is where its
 // namesake ought to be.
-func (j *judgement) placeByName(named func(member, node string) bool) {
+func (j *judgement) placeByName() {
 	type match struct {
 		member int
 		node   *nodeFindings
@@ -62,14 +62,14 @@ func (j *judgement) placeByName(named func(member, node string) bool) {
 			continue
 		}
 		for k := range j.nodes {
-			if n := &j.nodes[k]; !n.in(j.ClusterID) && !n.leftOut() && j.leadsTo[n] == nil && named(j.Members[i].Name, n.name) {
+			if n := &j.nodes[k]; !n.in(j.ClusterID) && !n.leftOut() && j.leadsTo[n] == nil && j.isNamedAfter(j.Members[i], n.name) {
 				matches = append(matches, match{i, n})
 			}
 		}
 	}
 	for _, m := range matches {
 		if !slices.ContainsFunc(matches, func(rival match) bool { return rival != m && (rival.member == m.member || rival.node == m.node) }) {
-			j.put(m.member, m.node, named)
+			j.put(m.member, m.node)
 		}
 	}
 }
@@ -77,10 +77,10 @@ func (j *judgement) placeByName(named func(member, node string) bool) {
 // put records that a node leads to a member. The member is on the node that
 // tells the most about it and, of equals, on the one that it is named after, or else
 // on its own address.
-func (j *judgement) put(member int, n *nodeFindings, named func(member, node string) bool) {
+func (j *judgement) put(member int, n *nodeFindings) {
 	m, rival := &j.Members[member], j.on[member]
 	j.leadsTo[n] = m
-	isItsOwn := m.Name != "" && named(m.Name, n.name) || m.hasAddress(n.name) && (rival == nil || !named(m.Name, rival.name))
+	isItsOwn := j.isNamedAfter(*m, n.name) || m.hasAddress(n.name) && (rival == nil || !j.isNamedAfter(*m, rival.name))
 	if rival == nil || j.evidence(n) > j.evidence(rival) || j.evidence(n) == j.evidence(rival) && isItsOwn {
 		j.on[member] = n
 	}

@@ -2,6 +2,7 @@ package etcdadmin
 
 import (
 	"cmp"
+	"slices"
 	"strconv"
 	"time"
 
@@ -13,15 +14,16 @@ import (
 type Health int
 
 const (
-	// Unknown means that the member could not be asked, or that its answer
-	// could not be confirmed. It may well be working.
+	// Unknown means that the member could not be asked, or has answered and not shown
+	// that it works. It may well be working, or only slow.
 	Unknown Health = iota
-	// Healthy means that the member answered with the cluster's ID and the
-	// majority's leader, and has no CORRUPT alarm. It may be a learner, or have
-	// a NOSPACE alarm.
+	// Healthy means that the member has just done its job, and has no CORRUPT alarm.
+	// A voter has served a linearizable read, and a learner has applied all that the
+	// voters had committed. It may have a NOSPACE alarm.
 	Healthy
 	// Unhealthy means that the member is known not to work: nothing listens on
-	// its port, it has never started, or its answer shows a fault.
+	// its port, it has never started, its answer shows a fault, or it has stood still
+	// through several inspections while it had no leader or was behind.
 	Unhealthy
 )
 
@@ -41,14 +43,14 @@ func (h Health) String() string {
 type Report struct {
 	// ClusterID is the ID that most members reported.
 	ClusterID uint64
-	// Leader is the ID of the majority's leader, or 0 if none is known.
+	// Leader is the ID of the quorum's leader, or 0 if none is known.
 	Leader uint64
-	// Quorum is set if a majority of the voters named the same leader, or if
-	// Linearizable is. If it is not set and voters are Unknown, the cluster may
-	// have a quorum that could not be seen.
+	// Quorum is set if a voter has just served a linearizable call. Otherwise the
+	// cluster may have a quorum that could not be seen: see [Report.QuorumIsLost].
 	Quorum bool
 	// Linearizable is set if a quorum confirmed the member list. Otherwise the
-	// list is one member's copy, and may be out of date.
+	// list is one member's copy, and may be out of date. It is never set beside the
+	// disagreements ClusterSplit and ClusterReplaced.
 	Linearizable bool
 	// FaultTolerance is how many Healthy voters can fail with the remaining
 	// ones still a majority.
@@ -66,6 +68,35 @@ type Report struct {
 	Naming func(member, node string) bool `json:"-" yaml:"-"`
 }
 
+// QuorumIsLost reports whether there is known to be no quorum: so many voters are
+// down or have no leader that the rest, also those out of reach, are no majority.
+// That is so for a moment in an election.
+func (r Report) QuorumIsLost() bool {
+	voters := r.filter(func(m Member) bool { return !m.Learner })
+	possible := r.filter(func(m Member) bool { return !m.Learner && (m.Leader != 0 || !m.Answered && !m.isDown()) })
+	return !r.Quorum && !r.disagrees(ClusterSplit) && len(voters) > 0 && len(possible) <= len(voters)/2
+}
+
+func (r Report) disagrees(kind DisagreementKind) bool {
+	return slices.ContainsFunc(r.Disagreements, func(d Disagreement) bool { return d.Kind == kind })
+}
+
+func (r Report) memberWithID(id uint64) *Member {
+	if i := slices.IndexFunc(r.Members, func(m Member) bool { return m.ID == id }); i >= 0 {
+		return &r.Members[i]
+	}
+	return nil
+}
+
+func (r Report) filter(keep func(Member) bool) (kept []Member) {
+	for _, m := range r.Members {
+		if keep(m) {
+			kept = append(kept, m)
+		}
+	}
+	return kept
+}
+
 // Member is one etcd member.
 type Member struct {
 	ID uint64
@@ -75,7 +106,10 @@ type Member struct {
 	// several lead to the member, it is one through which the member answered.
 	// It is empty once the node's pod is gone: to find a node's member, use
 	// [Report.MemberOn].
-	Node                 string
+	Node string
+	// ByTunnel is set if the way to the member is a tunnel to a pod on Node. Otherwise it
+	// is an address, which may have passed to another machine.
+	ByTunnel             bool
 	PeerURLs, ClientURLs []string
 	// Learner is false for a voter.
 	Learner bool
@@ -100,6 +134,14 @@ type Member struct {
 	// Latency is how long the answer took, not counting the time to connect.
 	Latency time.Duration
 }
+
+// isDown reports whether a member that has not answered is known not to run. One with
+// a CORRUPT alarm is Unhealthy, and may still vote.
+func (m Member) isDown() bool {
+	return m.Health == Unhealthy && !slices.Contains(m.Alarms, AlarmCorrupt)
+}
+
+func (m Member) isHealthyVoter() bool { return m.Health == Healthy && !m.Learner }
 
 // label names the member in a message.
 func (m Member) label() string { return cmp.Or(printable.Name(m.Name), strconv.FormatUint(m.ID, 16)) }
@@ -127,6 +169,14 @@ type DisagreementKind string
 const (
 	// ClusterIDMismatch means that a node's etcd belongs to another cluster.
 	ClusterIDMismatch DisagreementKind = "ClusterIDMismatch"
+	// ClusterReplaced means that another etcd answers, and the one that the pool knows
+	// does not, as after a restore. The report describes the one that answers. If that
+	// is the right one, call [etcdpool.Pool.AcceptEtcd].
+	ClusterReplaced DisagreementKind = "ClusterReplaced"
+	// ClusterSplit means that members with one cluster ID form two clusters, as after
+	// --force-new-cluster on one while the others live. The report has the members of
+	// both, none of them Healthy, and no quorum.
+	ClusterSplit DisagreementKind = "ClusterSplit"
 	// MemberListMismatch means that a node's etcd lists other voters or
 	// learners than the report. That is normal for a moment after a change.
 	MemberListMismatch DisagreementKind = "MemberListMismatch"
@@ -142,7 +192,7 @@ const (
 // Disagreement is one thing that does not add up.
 type Disagreement struct {
 	Kind DisagreementKind
-	// Node and MemberID say what it concerns. One of them may be zero.
+	// Node and MemberID say what it concerns. Either or both may be zero.
 	Node     string
 	MemberID uint64
 	// Message holds no ports or timings, so it stays the same between reports.

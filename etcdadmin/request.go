@@ -14,9 +14,9 @@ import (
 
 // This file is the one way out for a request that changes or holds up a member.
 
-// errUnlocked ends a step that has a request to send, and was given a report from
-// before the lock was taken. It never reaches the caller.
-var errUnlocked = errors.New("the lock has not been taken")
+// errUnprepared ends a step that has a request to send, and was given a report from
+// before the lock and the proof. It never reaches the caller.
+var errUnprepared = errors.New("the change has not been prepared")
 
 type request func(context.Context, *etcdpool.EtcdClient) error
 
@@ -51,14 +51,19 @@ func (c *attempt) sendWithin(ctx context.Context, limit time.Duration, via *Memb
 	return nil
 }
 
-// cover is [hold.cover], also for an Admin with no lock.
+// cover lets a request out only if the latest reading was a prepared one. It is then
+// [hold.cover], also for an Admin with no lock.
 func (c *attempt) cover(ctx context.Context, limit time.Duration) (_ context.Context, end func() error, _ error) {
 	switch {
+	case !c.prepared && (c.admin.locker != nil || c.proof != proof{}):
+		return nil, nil, errUnprepared
+	case isForbidden(c.unproven):
+		return nil, nil, c.failed(c.unproven)
+	case c.unproven != nil:
+		return nil, nil, c.again(c.unproven)
 	case c.admin.locker == nil:
 		ctx, cancel := withLimit(ctx, limit)
 		return ctx, func() error { cancel(); return nil }, nil
-	case c.hold == nil:
-		return nil, nil, errUnlocked
 	}
 	covered, end, err := c.hold.cover(ctx, limit)
 	if err != nil {

@@ -7,18 +7,20 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
-
-	"github.com/goetcdpool/go-etcdpool/internal/vote"
 )
 
 var errSnapshotDamaged = errors.New("the data does not match etcd's checksum, so it is damaged or cut short")
 
 // SnapshotOption changes a default of [Admin.Snapshot].
-type SnapshotOption func(*snapshotCopier)
+type SnapshotOption func(*snapshotRequest)
+
+type snapshotRequest struct {
+	snapshotCopier
+	// from is nil unless the caller has chosen the member.
+	from *uint64
+}
 
 // WithProgress has report called after each write, on the goroutine that called
 // [Admin.Snapshot], with the bytes written so far and the expected total. That
@@ -26,12 +28,17 @@ type SnapshotOption func(*snapshotCopier)
 // never less than written. The last call of a snapshot that succeeds has the
 // two equal.
 func WithProgress(report func(written, total int64)) SnapshotOption {
-	return func(c *snapshotCopier) {
+	return func(r *snapshotRequest) {
 		if report != nil {
-			c.progress = report
+			r.progress = report
 		}
 	}
 }
+
+// FromMember takes the snapshot from the member with this ID, and from no other. It
+// only has to answer: it may be corrupt, differ from the others, or be on one side of
+// a split. The result is then not Linearizable.
+func FromMember(id uint64) SnapshotOption { return func(r *snapshotRequest) { r.from = &id } }
 
 // SnapshotResult describes a snapshot that was written and verified.
 type SnapshotResult struct {
@@ -39,6 +46,9 @@ type SnapshotResult struct {
 	Member Member
 	// Size is the number of bytes written, with the checksum.
 	Size int64
+	// Revision is the member's revision just before the snapshot began. The snapshot
+	// holds every revision up to it and, on a busy cluster, a few later ones.
+	Revision int64
 	// Linearizable is set if a quorum confirmed that the snapshot holds every
 	// write acknowledged before the call. Otherwise it may lack some.
 	Linearizable bool
@@ -50,102 +60,56 @@ type SnapshotResult struct {
 //
 // It reads from the Healthy voter that has applied the most. If there is none,
 // as without a quorum, it reads from the member that has applied the most of
-// those that answer, leaving out any that is known to be corrupt or to belong
-// to another cluster. Without a quorum etcd cannot list CORRUPT alarms. Unless
-// most of the nodes that answer are of one cluster, the error is an
-// [UnsafeError].
+// those that answer. It passes over any that has a CORRUPT alarm, or whose data
+// differs from the others'. That shows in their revisions and hashes, and in this
+// Admin's latest [Admin.Verify]. A database of up to 100 MiB is hashed afresh. For a
+// larger one that would hold up writes, so the hashes from its last compaction serve.
+// At most one member that has none, as just after a restart, is hashed all the same.
+//
+// The error is an [UnsafeError] if no member is left, or if it is not known which
+// etcd is the cluster's. [FromMember] then lets the caller choose.
 //
 // The pool's EtcdTimeout bounds each chunk, and only ctx bounds the whole. While
 // another snapshot or a defragmentation of the cluster lasts, the error is a
 // [NotYetError]. Other changes go on meanwhile.
 func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Writer, options ...SnapshotOption) (SnapshotResult, error) {
-	const change = "take a snapshot of etcd"
-	copier := snapshotCopier{progress: func(int64, int64) {}}
+	c := &attempt{admin: a, key: key, what: "take a snapshot of etcd"}
+	request := snapshotRequest{snapshotCopier: snapshotCopier{progress: func(int64, int64) {}}}
 	for _, option := range options {
-		option(&copier)
+		option(&request)
 	}
-	turn := a.newTurn(key, change, databaseTurn)
+	turn := a.newTurn(key, c.what, databaseTurn)
 	defer turn.end()
 	report, err := turn.inspect(ctx)
 	if err != nil {
 		return SnapshotResult{}, err
 	}
-	if !report.outnumbersForeigners() {
-		return SnapshotResult{}, &UnsafeError{Name: key.String(), Change: change, Reason: "the nodes that answer may be of another etcd cluster; stop the foreign etcd or take its node out of the route"}
-	}
-	m, found := snapshotSource(report)
-	if !found {
-		return SnapshotResult{}, &UnsafeError{Name: key.String(), Change: change, Reason: "every member is silent, corrupt or of another cluster; bring a sound one back first"}
+	m, sound, err := c.snapshotSource(ctx, report, request.from)
+	if err != nil {
+		return SnapshotResult{}, err
 	}
 	client, err := a.pool.EtcdMember(ctx, key, m.Node)
 	if err != nil {
 		return SnapshotResult{}, err
 	}
-	result := SnapshotResult{Member: m}
-	if report.Quorum {
-		// A member answers a linearizable call only once it has caught up.
-		bounded, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), m.Latency+minorityGraces*a.grace)
-		_, err := client.MemberList(bounded)
-		cancel()
-		result.Linearizable = err == nil
+	status, err := statusOf(ctx, client, report, m)
+	if err != nil {
+		return SnapshotResult{}, c.failed(err)
 	}
+	// A Healthy voter has caught up with a quorum since the call began.
+	result := SnapshotResult{Member: m, Revision: status.Header.GetRevision(), Linearizable: report.Linearizable && m.isHealthyVoter() && sound}
 
 	ctx, cancel := context.WithCancel(ctx) // Closing the reader does not end the stream.
 	defer cancel()
 	stream, err := client.SnapshotWithVersion(ctx)
 	if err == nil {
 		defer func() { _ = stream.Snapshot.Close() }()
-		result.Size, err = copier.copy(w, stream.Snapshot, m.DBSize+sha256.Size)
+		result.Size, err = request.copy(w, stream.Snapshot, m.DBSize+sha256.Size)
 	}
 	if err != nil {
 		return SnapshotResult{}, fmt.Errorf("cluster %s: the snapshot of etcd member %s failed after %d bytes; discard them and take another: %w", key, m.label(), result.Size, err)
 	}
 	return result, nil
-}
-
-// outnumbersForeigners reports whether the members that answered for the report's
-// cluster are more than the nodes of all other etcd clusters together. It is
-// true if no node is of another cluster.
-func (r Report) outnumbersForeigners() bool {
-	foreign := map[string]bool{}
-	for _, d := range r.Disagreements {
-		// Suppose that the real cluster is down and a stray one answers. The report
-		// then describes the stray one, and only two things give that away: it has
-		// a quorum but the pool confirms no list through it, and the real
-		// cluster's nodes have no member. So those nodes count against it.
-		if d.Kind == ClusterIDMismatch || d.Kind == NodeWithoutMember && r.Quorum && !r.Linearizable {
-			foreign[d.Node] = true
-		}
-	}
-	// A report does not hold the IDs of other clusters, so they vote as one.
-	const own, other uint64 = 1, 2
-	votes := slices.Repeat([]uint64{other}, len(foreign))
-	for _, m := range r.Members {
-		if m.Answered && !foreign[m.Node] {
-			votes = append(votes, own)
-		}
-	}
-	// As the incumbent, the other side wins a tie.
-	return len(foreign) == 0 || vote.Count(other, votes).Winner == own
-}
-
-// snapshotSource chooses the member to read from.
-func snapshotSource(r Report) (best Member, found bool) {
-	sound := func(m Member) bool { return m.Health == Healthy && !m.Learner }
-	for _, m := range r.Members {
-		foreign := slices.ContainsFunc(r.Disagreements, func(d Disagreement) bool { return d.Kind == ClusterIDMismatch && d.Node == m.Node })
-		if !m.Answered || foreign || slices.Contains(m.Alarms, AlarmCorrupt) {
-			continue
-		}
-		better := sound(m)
-		if sound(m) == sound(best) { // A tie spares the leader.
-			better = m.RaftAppliedIndex > best.RaftAppliedIndex || m.RaftAppliedIndex == best.RaftAppliedIndex && best.ID == r.Leader
-		}
-		if better || !found {
-			best, found = m, true
-		}
-	}
-	return best, found
 }
 
 type snapshotCopier struct {

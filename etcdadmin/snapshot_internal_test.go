@@ -2,22 +2,25 @@ package etcdadmin
 
 import "testing"
 
-func TestSnapshotSource(t *testing.T) {
-	at := func(node string, health Health, applied uint64, alarms ...AlarmType) Member {
-		return Member{ID: uint64(node[0]), Node: node, Health: health, Answered: applied > 0, RaftAppliedIndex: applied, Alarms: alarms}
+func TestBestSourceOfASnapshot(t *testing.T) {
+	at := func(node string, health Health, applied uint64) Member {
+		return Member{ID: uint64(node[0]), Node: node, Health: health, RaftAppliedIndex: applied}
 	}
 	for name, test := range map[string]struct {
-		members []Member // "a" leads, and "f" is of another cluster
+		members []Member // "a" leads
+		digests map[uint64]digest
 		want    string
 	}{
-		"healthy before ahead": {[]Member{at("a", Healthy, 5), at("b", Unhealthy, 9), at("c", Healthy, 4)}, "a"},
-		"a tie spares leader":  {[]Member{at("a", Healthy, 5), at("b", Healthy, 5)}, "b"},
-		"no quorum":            {[]Member{at("b", Unhealthy, 4), at("c", Unhealthy, 5), at("d", Unknown, 0)}, "c"},
-		"none is sound":        {[]Member{at("b", Unhealthy, 4, AlarmCorrupt), at("d", Unknown, 0), at("f", Unhealthy, 9)}, ""},
+		"healthy before ahead": {members: []Member{at("a", Healthy, 5), at("b", Unhealthy, 9), at("c", Healthy, 4)}, want: "a"},
+		"a tie spares leader":  {members: []Member{at("a", Healthy, 5), at("b", Healthy, 5)}, want: "b"},
+		"no quorum":            {members: []Member{at("b", Unhealthy, 4), at("c", Unhealthy, 5)}, want: "c"},
+		"confirmed before ahead": {
+			members: []Member{at("a", Healthy, 5), at("b", Healthy, 9), at("c", Healthy, 5)},
+			digests: map[uint64]digest{'a': {hash: 1}, 'b': {compacted: 7, hash: 2}, 'c': {hash: 1}}, want: "c",
+		},
 	} {
-		got, found := snapshotSource(Report{Leader: 'a', Members: test.members, Disagreements: []Disagreement{{Kind: ClusterIDMismatch, Node: "f"}}})
-		if got.Node != test.want || found != (test.want != "") {
-			t.Errorf("%s: got %q, %v, want %q", name, got.Node, found, test.want)
+		if got := (Report{Leader: 'a'}).bestSource(test.members, comparison{digests: test.digests}); got.Node != test.want {
+			t.Errorf("%s: got %q, want %q", name, got.Node, test.want)
 		}
 	}
 }

@@ -79,7 +79,7 @@ func (p snapshotEditor) EtcdMember(ctx context.Context, key types.NamespacedName
 	if err != nil {
 		return nil, err
 	}
-	return &etcdpool.EtcdClient{Cluster: client, Maintenance: editedSnapshots{client, p.edit}}, nil
+	return &etcdpool.EtcdClient{KV: client, Cluster: client, Maintenance: editedSnapshots{client, p.edit}}, nil
 }
 
 type editedSnapshots struct {

@@ -24,7 +24,14 @@ const spaceMargin = 10
 // takes up to three. A full cluster makes none, but any request to compact does.
 const recounts = 4
 
-var errSpaceRecounted = errors.New("etcd is still counting its free space")
+// fewRevisions is the most whose compaction is a step only if it frees space. While leases
+// run out, a full cluster always has a few more revisions to compact.
+const fewRevisions = 100
+
+var (
+	errSpaceRecounted = errors.New("etcd is still counting its free space")
+	errNothingGained  = errors.New("a defragmentation has gained nothing")
+)
 
 // SpaceOption tells [Admin.RecoverSpace] what only the caller knows.
 type SpaceOption func(*spaceRule)
@@ -33,6 +40,7 @@ type spaceRule struct {
 	quota   int64
 	compact bool
 	keep    int64
+	futile  futileDefragmentations
 }
 
 // WithQuota gives the members' --quota-backend-bytes, which is 2 GiB by default.
@@ -55,8 +63,9 @@ type SpaceResult struct {
 }
 
 // RecoverSpace takes one step out of a NOSPACE alarm: it compacts, defragments one
-// member, or disarms. It keeps no state, so call it on each pass of a reconciler
-// until it is done. Without such an alarm it does nothing.
+// member, or disarms. It needs no state, so call it on each pass of a reconciler
+// until it is done. A defragmentation or a small compaction that gains nothing is no
+// step: the same call goes on to the next, or fails. Without such an alarm it does nothing.
 //
 // It compacts only with [WithCompaction], and only once defragmenting has not been enough.
 // It disarms only when every member's file, learners' too, is at least 10% under
@@ -64,7 +73,7 @@ type SpaceResult struct {
 // the error is an [UnsafeError] that says what to do. The other conditions, time
 // limits and errors are those of [Admin.Defragment].
 func (a *Admin) RecoverSpace(ctx context.Context, key types.NamespacedName, options ...SpaceOption) (SpaceResult, error) {
-	c := &attempt{admin: a, key: key, what: "recover etcd from NOSPACE", onDatabase: true}
+	c := &attempt{admin: a, key: key, what: "recover etcd from NOSPACE", onDatabase: true, proof: ofVoters}
 	var rule spaceRule
 	for _, option := range options {
 		option(&rule)
@@ -85,25 +94,31 @@ func (a *Admin) RecoverSpace(ctx context.Context, key types.NamespacedName, opti
 }
 
 func (c *attempt) takeStep(ctx context.Context, r Report, rule spaceRule) (SpaceResult, error) {
+	rule.futile = c.admin.memory.of(c.key).futile
 	plan := rule.plan(r)
 	if plan.compact {
-		for range recounts {
-			revision, err := c.compact(ctx, r.memberWithID(r.Leader), rule.keep)
-			if revision != 0 || err != nil {
-				return SpaceResult{Step: fmt.Sprintf("compacted up to revision %d", revision)}, err
-			}
+		revision, many, err := c.compact(ctx, r.memberWithID(r.Leader), rule.keep)
+		compacted := SpaceResult{Step: fmt.Sprintf("compacted up to revision %d", revision)}
+		if many || err != nil {
+			return compacted, err
 		}
 		later, err := c.admin.Inspect(ctx, c.key)
-		if err != nil {
+		switch helped := !rule.plan(later).compact; {
+		case err != nil:
 			return SpaceResult{}, err
-		}
-		if rule.plan(later).defragment != nil {
+		case helped && revision != 0:
+			return compacted, nil
+		case helped:
 			return SpaceResult{}, c.again(errSpaceRecounted)
 		}
 	}
 	switch {
 	case plan.defragment != nil:
-		return SpaceResult{Step: "defragmented member " + plan.defragment.label()}, c.defragment(ctx, plan.defragment)
+		futile, err := c.defragment(ctx, r, plan.defragment)
+		if futile {
+			err = c.again(errNothingGained)
+		}
+		return SpaceResult{Step: "defragmented member " + plan.defragment.label()}, err
 	case plan.stuck != "":
 		return SpaceResult{}, c.unsafe(plan.stuck)
 	case len(plan.disarm) == 0:
@@ -127,11 +142,12 @@ type spacePlan struct {
 
 func (rule spaceRule) plan(r Report) (plan spacePlan) {
 	alarms := slices.DeleteFunc(slices.Clone(r.Alarms), func(a Alarm) bool { return a.Type != AlarmNoSpace })
-	// A Healthy voter has listed any alarm that it knows of.
-	if len(alarms) == 0 && slices.ContainsFunc(r.Members, func(m Member) bool { return !m.Learner && m.Health == Healthy }) {
+	// A Healthy voter has named every alarm.
+	if len(alarms) == 0 && slices.ContainsFunc(r.Members, Member.isHealthyVoter) {
 		return plan
 	}
-	due, unsafe := defragmentRule{}.plan(r)
+	defragmenting := defragmentRule{futile: rule.futile}
+	due, unsafe := defragmenting.plan(r)
 	if unsafe != "" {
 		return spacePlan{stuck: unsafe}
 	}
@@ -143,7 +159,9 @@ func (rule spaceRule) plan(r Report) (plan spacePlan) {
 		return spacePlan{disarm: alarms}
 	}
 
-	if i := slices.IndexFunc(due, func(m Member) bool { return !rule.fits(m, m.DBSize) }); i >= 0 {
+	// If one fresh file is too large, there is no use in stalling the other members.
+	hopeless := slices.ContainsFunc(tooLarge, func(m Member) bool { return defragmenting.isFresh(m) && defragmenting.gain(r, m) < defragmentFloor })
+	if i := slices.IndexFunc(due, func(m Member) bool { return !rule.fits(m, m.DBSize) }); i >= 0 && !hopeless {
 		plan.defragment = &due[i]
 	}
 	voters := slices.DeleteFunc(slices.Clone(tooLarge), func(m Member) bool { return m.Learner })
@@ -168,33 +186,35 @@ func (rule spaceRule) fits(m Member, size int64) bool {
 }
 
 // compact returns the revision that it has compacted up to, or 0 if that was done already.
-func (c *attempt) compact(ctx context.Context, leader *Member, keep int64) (int64, error) {
+// many is set if that has discarded more than fewRevisions.
+func (c *attempt) compact(ctx context.Context, leader *Member, keep int64) (compacted int64, many bool, err error) {
 	if leader == nil {
-		return 0, c.again(errLeaderMoving)
+		return 0, false, c.again(errLeaderMoving)
 	}
 	client, err := c.clientOf(ctx, leader)
 	if err != nil {
-		return 0, err
+		return 0, false, err
 	}
 	status, err := client.Status(ctx, leader.Node)
 	if err != nil {
-		return 0, c.failed(err)
+		return 0, false, c.failed(err)
 	}
 	revision := status.Header.GetRevision() - keep
 	if revision <= 1 {
-		return 0, nil
+		return 0, false, nil
 	}
-	err = c.sendWithin(ctx, noLimit, leader, func(ctx context.Context, client *etcdpool.EtcdClient) error {
-		// A physical compaction returns when the pages are free.
-		_, err := client.Compact(lengthy.Mark(clientv3.WithRequireLeader(ctx)), revision, clientv3.WithCompactPhysical())
-		if errors.Is(err, rpctypes.ErrCompacted) {
-			revision = 0
-			return nil
-		}
-		return err
-	}, c.explain)
-	if err != nil {
-		return 0, err
+	few := c.admin.hasCompacted(ctx, c.key, *leader, max(1, revision-fewRevisions))
+	for i := 0; i <= recounts && !many && err == nil; i++ {
+		err = c.sendWithin(ctx, noLimit, leader, func(ctx context.Context, client *etcdpool.EtcdClient) error {
+			// A physical compaction returns when the pages are free.
+			_, err := client.Compact(lengthy.Mark(clientv3.WithRequireLeader(ctx)), revision, clientv3.WithCompactPhysical())
+			if err == nil {
+				compacted, many = revision, !few
+			} else if errors.Is(err, rpctypes.ErrCompacted) {
+				return nil
+			}
+			return err
+		}, c.explain)
 	}
-	return revision, nil
+	return compacted, many, err
 }

@@ -3,9 +3,13 @@ package etcdadmin
 import (
 	"fmt"
 	"slices"
+
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
 )
 
-// Verdict says whether a change is safe, as of one report.
+// Verdict says whether a change is safe, as of one report. A member of an idle cluster
+// can be Healthy with a dead disk, since it has had nothing to write. So an [Admin]
+// makes a change only on a report from after a write of its own.
 type Verdict struct {
 	Allowed bool
 	// Reason says why or why not. It holds no ports or timings.
@@ -21,10 +25,10 @@ type terms struct {
 	withoutHandover     bool
 }
 
-// WithAssumedHealthy counts these members as healthy if they are Unknown, for
-// instance because their kubelets are dead. It has no effect on an Unhealthy
-// member, nor on a report that is not Linearizable. Vouching for a member that
-// is in fact down can cost the quorum.
+// WithAssumedHealthy counts these members as healthy if they could not be asked, for
+// instance because their kubelets are dead. It has no effect on a member that is
+// Unhealthy or has answered, nor on a report that is not Linearizable. Vouching for
+// a member that is in fact down can cost the quorum.
 func WithAssumedHealthy(ids ...uint64) ChangeOption {
 	return func(t *terms) { t.vouched = append(t.vouched, ids...) }
 }
@@ -96,9 +100,13 @@ func (r Report) MayRemove(id uint64, options ...ChangeOption) Verdict {
 // learner. It may if the healthy voters are a majority of the new size without
 // the newcomer, or if the only voter is healthy. It may not without a quorum,
 // while a member has never started, or while cluster IDs or member lists
-// disagree.
+// disagree. Before etcd 3.5.30 and 3.6.11 it may only if every voter is healthy,
+// since etcd adds no member otherwise.
 func (r Report) MayAdd(options ...ChangeOption) Verdict {
-	voters, healthy := r.countVoters(termsOf(options), 0)
+	t := termsOf(options)
+	voters, healthy := r.countVoters(t, 0)
+	ailing := r.filter(func(m Member) bool { return !m.Learner && !r.countsAsHealthy(&m, t) })
+	strict := r.filter(func(m Member) bool { return !m.Learner && addsOnlyIfAllConnected.include(m.Version) })
 	unstarted := slices.IndexFunc(r.Disagreements, func(d Disagreement) bool { return d.Kind == MemberNeverStarted })
 	switch conflict := r.conflict(0); {
 	case conflict != "":
@@ -109,8 +117,16 @@ func (r Report) MayAdd(options ...ChangeOption) Verdict {
 		return deny("member %x has never started: start it or remove it first", r.Disagreements[unstarted].MemberID)
 	case voters == 1 && healthy == 1:
 		return allow("the only voter is healthy")
+	case len(ailing) > 0 && len(strict) > 0:
+		return deny("member %x is %v, and etcd %s adds no member while a voter is down: repair or remove it first", ailing[0].ID, ailing[0].Health, printable.Name(strict[0].Version))
 	}
 	return majorityOf(voters+1, healthy)
+}
+
+// mayGainHealthyVoter says whether a healthy learner may be promoted.
+func (r Report) mayGainHealthyVoter(t terms) Verdict {
+	voters, healthy := r.countVoters(t, 0)
+	return majorityOf(voters+1, healthy+1)
 }
 
 // NextLeader says who should lead once the member leaving, which may be 0, has
@@ -125,7 +141,7 @@ func (r Report) NextLeader(leaving uint64, options ...ChangeOption) (uint64, Ver
 	if !r.Quorum {
 		return 0, deny(noQuorumSeen)
 	}
-	eligible := func(m *Member) bool { return m != nil && m.ID != leaving && !m.Learner && m.Health == Healthy }
+	eligible := func(m *Member) bool { return m != nil && m.ID != leaving && m.isHealthyVoter() }
 	for _, id := range termsOf(options).successors {
 		if eligible(r.memberWithID(id)) {
 			return id, allow("member %x is the first preferred successor that is a healthy voter", id)
@@ -158,13 +174,35 @@ func majorityOf(voters, healthy int) Verdict {
 // about who they are. A member cut off from its peers has an old list for good,
 // and removing it is the cure, so the list of the one leaving does not count.
 func (r Report) conflict(leaving uint64) string {
+	if doubt := r.identityInDoubt(); doubt != "" {
+		return doubt
+	}
 	for _, d := range r.Disagreements {
-		excused := leaving != 0 && d.MemberID == leaving && r.Linearizable
-		if d.Kind == ClusterIDMismatch || d.Kind == MemberListMismatch && !excused {
-			return fmt.Sprintf("the members disagree (%s): %s", d.Kind, d.Message)
+		if excused := leaving != 0 && d.MemberID == leaving && r.Linearizable; d.Kind == MemberListMismatch && !excused {
+			return d.reason()
 		}
 	}
 	return ""
+}
+
+// identityInDoubt returns why it is not known which etcd is the cluster's. No
+// member's word counts then, not even that there is nothing to do.
+func (r Report) identityInDoubt() string {
+	for _, d := range r.Disagreements {
+		switch d.Kind {
+		case ClusterIDMismatch:
+			return d.reason()
+		case ClusterReplaced:
+			return fmt.Sprintf("%s (%s); if it is the right one, call Pool.AcceptEtcd with the report's ClusterID", d.Message, d.Kind)
+		case ClusterSplit:
+			return fmt.Sprintf("%s (%s); stop the side that is wrong", d.Message, d.Kind)
+		}
+	}
+	return ""
+}
+
+func (d Disagreement) reason() string {
+	return fmt.Sprintf("the members disagree (%s): %s", d.Kind, d.Message)
 }
 
 // countVoters counts the voters other than leaving, and the healthy among them.
@@ -181,12 +219,5 @@ func (r Report) countVoters(t terms, leaving uint64) (voters, healthy int) {
 }
 
 func (r Report) countsAsHealthy(m *Member, t terms) bool {
-	return m.Health == Healthy || m.Health == Unknown && r.Linearizable && slices.Contains(t.vouched, m.ID)
-}
-
-func (r Report) memberWithID(id uint64) *Member {
-	if i := slices.IndexFunc(r.Members, func(m Member) bool { return m.ID == id }); i >= 0 {
-		return &r.Members[i]
-	}
-	return nil
+	return m.Health == Healthy || m.Health == Unknown && !m.Answered && r.Linearizable && slices.Contains(t.vouched, m.ID)
 }

@@ -15,21 +15,20 @@ func TestTheReportIsOfTheClusterWithMostNodes(t *testing.T) {
 		return nodeFindings{status: &clientv3.StatusResponse{Header: &pb.ResponseHeader{ClusterId: id}}}
 	}
 	for _, tc := range []struct {
-		name      string
-		confirmed *clientv3.MemberListResponse
-		nodes     []nodeFindings
-		want      uint64
+		name     string
+		expected uint64
+		nodes    []nodeFindings
+		want     uint64
 	}{
-		{"most nodes beat the confirmed list", list(1), []nodeFindings{in(1), in(2), in(2)}, 2},
-		{"a tie goes to the confirmed list", list(2), []nodeFindings{in(1), in(2)}, 2},
-		{"another tie goes to the first node", nil, []nodeFindings{{}, in(2), in(1)}, 2},
-		{"a status beats a list", nil, []nodeFindings{{list: list(1)}, {list: list(1)}, in(2)}, 2},
-		{"no status, and a confirmed list", list(2), []nodeFindings{{list: list(1)}}, 2},
-		{"only the nodes' own lists", nil, []nodeFindings{{}, {list: list(1)}, {list: list(2)}}, 1},
-		{"no answer", nil, []nodeFindings{{}}, 0},
+		{"most nodes beat the pool's choice", 1, []nodeFindings{in(1), in(2), in(2)}, 2},
+		{"a tie goes to the pool's choice", 2, []nodeFindings{in(1), in(2)}, 2},
+		{"another tie goes to the first node", 0, []nodeFindings{{}, in(2), in(1)}, 2},
+		{"a status beats a list", 0, []nodeFindings{{list: list(1)}, {list: list(1)}, in(2)}, 2},
+		{"only the nodes' own lists", 0, []nodeFindings{{}, {list: list(1)}, {list: list(2)}}, 1},
+		{"no answer", 0, []nodeFindings{{}}, 0},
 	} {
-		f := findings{confirmed: tc.confirmed, nodes: tc.nodes}
-		if got := f.clusterID(); got != tc.want {
+		f := findings{expectedID: tc.expected, nodes: tc.nodes}
+		if got := f.commonClusterID(); got != tc.want {
 			t.Errorf("%s: got %d, want %d", tc.name, got, tc.want)
 		}
 	}
@@ -53,7 +52,7 @@ func TestASnapshotNeedsMoreOwnNodesThanForeign(t *testing.T) {
 		for _, node := range tc.foreign {
 			r.Disagreements = append(r.Disagreements, Disagreement{Kind: ClusterIDMismatch, Node: string(node)})
 		}
-		if got := r.outnumbersForeigners(); got != tc.want {
+		if got := r.snapshotInDoubt() == ""; got != tc.want {
 			t.Errorf("%q answered and %q are foreign: got %v", tc.answered, tc.foreign, got)
 		}
 	}

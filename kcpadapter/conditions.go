@@ -73,7 +73,8 @@ type ConditionInput struct {
 	// Previous is the last pass's result. Parts that are missing count as never set.
 	Previous Conditions
 	// Connection is [etcdpool.Pool.Status]. It dates an outage for which
-	// Previous has no DownSince. Default: such an outage begins Now.
+	// Previous has no DownSince. With neither, an outage has no grace period:
+	// nothing would show that it is over.
 	Connection etcdpool.Status
 	// Generation becomes the cluster condition's ObservedGeneration.
 	Generation int64
@@ -104,8 +105,12 @@ func EtcdConditions(in ConditionInput) (conditions Conditions, graceLeft time.Du
 	if shed {
 		out.DownSince = in.Previous.DownSince.DeepCopy()
 	} else if in.inOutage() {
-		out.DownSince = new(metav1.NewTime(in.outageStart()).Rfc3339Copy())
-		graceLeft = max(0, out.DownSince.Add(cmp.Or(in.Grace, defaultConditionGrace)).Sub(in.Now))
+		// With no date, each pass would begin the grace again.
+		start := in.outageStart()
+		out.DownSince = new(metav1.NewTime(cmp.Or(start, in.Now)).Rfc3339Copy())
+		if !start.IsZero() {
+			graceLeft = max(0, out.DownSince.Add(cmp.Or(in.Grace, defaultConditionGrace)).Sub(in.Now))
+		}
 	}
 	settle := func(kind string, f finding, previous metav1.Condition, generation int64) metav1.Condition {
 		if f.outage && (graceLeft > 0 || shed) && previous.Status != "" {
@@ -142,7 +147,7 @@ func (in *ConditionInput) inOutage() bool {
 
 // outageStart prefers the stored time, the only one to outlive the process.
 // LastTransitionTime cannot serve: on a cluster that has long been healthy it
-// would end the grace at once.
+// would end the grace at once. The result is zero if nothing dates the outage.
 func (in *ConditionInput) outageStart() time.Time {
 	var start time.Time
 	if !in.Previous.DownSince.IsZero() {
@@ -157,11 +162,11 @@ func (in *ConditionInput) outageStart() time.Time {
 				start = m.LastSuccess
 			}
 		}
-		if in.Connection.State == etcdpool.StateDown && (start.IsZero() || answering) {
+		if start.IsZero() || answering && in.Connection.State == etcdpool.StateDown {
 			start = in.Connection.Since
 		}
 	}
-	if start.IsZero() || start.After(in.Now) { // Another replica's clock may be ahead.
+	if start.After(in.Now) { // Another replica's clock may be ahead.
 		return in.Now
 	}
 	return start

@@ -56,57 +56,52 @@ func unanswered(what string, err error) finding {
 	}
 }
 
-// roster pairs the expected members with the reported ones.
+// roster pairs the expected members with the reported ones, as the report says.
 type roster struct {
 	report   etcdadmin.Report
 	err      error
 	expected []ExpectedMember // sorted
-	// on holds the member of each expected node that has one.
-	on map[string]*etcdadmin.Member
-	// adrift holds the members that have started and are on no known node, and
-	// extra the others that nobody expects.
-	adrift, extra []*etcdadmin.Member
-	// vacant counts the expected nodes that have no member.
-	vacant int
+	// nodes are those of the expected members that have one.
+	nodes []string
 }
 
 func newRoster(report etcdadmin.Report, err error, expected []ExpectedMember) *roster {
-	r := &roster{report: report, err: err, expected: slices.Clone(expected), on: map[string]*etcdadmin.Member{}}
+	r := &roster{report: report, err: err, expected: slices.Clone(expected)}
 	slices.SortFunc(r.expected, func(a, b ExpectedMember) int { return cmp.Compare(a.Name, b.Name) })
-	for i := range report.Members {
-		m := &report.Members[i]
-		// A member whose pod is gone has no node, and still has its name.
-		node := cmp.Or(m.Node, m.Name)
-		taken := m.Node == "" && (r.on[node] != nil || slices.ContainsFunc(report.Members, func(other etcdadmin.Member) bool { return other.Node == node }))
-		switch {
-		case node != "" && !taken && slices.ContainsFunc(expected, func(e ExpectedMember) bool { return e.Node == node }):
-			r.on[node] = m
-		case m.Node == "" && m.Name != "":
-			r.adrift = append(r.adrift, m)
-		default:
-			r.extra = append(r.extra, m)
-		}
-	}
-	for _, e := range expected {
-		if e.Node != "" && r.on[e.Node] == nil {
-			r.vacant++
+	for _, e := range r.expected {
+		if e.Node != "" {
+			r.nodes = append(r.nodes, e.Node)
 		}
 	}
 	return r
 }
 
+// unmatched returns the members that are no expected node's for sure, and counts the
+// expected nodes that have no member for sure.
+func (r *roster) unmatched() (members []etcdadmin.Member, vacant int) {
+	members = slices.Clone(r.report.Members)
+	for _, node := range r.nodes {
+		if own, found := r.report.MemberOn(node); found {
+			members = slices.DeleteFunc(members, func(m etcdadmin.Member) bool { return m.ID == own.ID && m.Node == own.Node })
+		} else {
+			vacant++
+		}
+	}
+	return members, vacant
+}
+
 func (r *roster) member(e ExpectedMember) finding {
-	m, what := r.on[e.Node], "the etcd member on node "+e.Node
+	m, found := r.report.MemberOn(e.Node)
 	switch {
 	case e.Deleting:
 		return finding{status: metav1.ConditionFalse, reason: ReasonDeleting, message: "The member is being deleted"}
 	case e.Node == "":
 		return uninspected("The member has no node yet")
-	case r.err != nil && (m == nil || m.Health != etcdadmin.Unhealthy):
+	case r.err != nil && m.Health != etcdadmin.Unhealthy:
 		return r.failure()
-	case m == nil && (len(r.adrift) > 0 || !r.report.Linearizable):
+	case !found && (len(r.report.Unaccounted(e.Node)) < len(r.report.Members) || !r.report.Linearizable):
 		return uninspected("Could not tell whether node " + e.Node + " has an etcd member")
-	case m == nil:
+	case !found:
 		return notHealthy("Node " + e.Node + " has no etcd member")
 	case len(m.Alarms) > 0:
 		return notHealthy(fmt.Sprintf("The member has alarms: %s", slices.Sorted(slices.Values(m.Alarms))))
@@ -117,11 +112,11 @@ func (r *roster) member(e ExpectedMember) finding {
 	case m.Health == etcdadmin.Healthy:
 		return healthy()
 	case m.Node == "":
-		return uninspected("There is no route to " + what)
+		return uninspected("There is no route to the etcd member on node " + e.Node)
 	case m.Answered:
 		return uninspected("The member answered, but its health could not be confirmed")
 	default:
-		return unanswered(what, m.Cause)
+		return unanswered("the etcd member on node "+e.Node, m.Cause)
 	}
 }
 
@@ -131,7 +126,7 @@ func (r *roster) failure() finding {
 	return f
 }
 
-func (r *roster) fault(m *etcdadmin.Member) string {
+func (r *roster) fault(m etcdadmin.Member) string {
 	failure, unreached := remoteerr.Find(m.Cause)
 	switch {
 	case unreached:
@@ -142,6 +137,8 @@ func (r *roster) fault(m *etcdadmin.Member) string {
 		return d.Kind == etcdadmin.ClusterIDMismatch && d.Node == m.Node
 	}):
 		return "The member belongs to another etcd cluster"
+	case m.Leader != 0 && m.Leader == r.report.Leader:
+		return "The member has stopped following the leader's log"
 	default:
 		// One text for all ways to lack a leader, which alternate in an election.
 		return "The member does not follow a leader that has a quorum"
@@ -180,24 +177,28 @@ func (r *roster) cluster(members map[string]metav1.Condition) finding {
 }
 
 func (r *roster) clusterFaults() (faults []string) {
+	unmatched, vacant := r.unmatched()
 	if r.err != nil { // The report's members are then only nodes.
-		for _, m := range r.extra {
+		for _, m := range unmatched {
 			if m.Health == etcdadmin.Unhealthy {
 				faults = append(faults, r.fault(m))
 			}
 		}
 		return faults
 	}
-	unexpected := r.extra
-	if len(r.adrift) > r.vacant { // Otherwise they may be those of the vacant nodes.
-		unexpected = slices.Concat(r.extra, r.adrift)
-	}
-	for _, m := range unexpected {
-		faults = append(faults, fmt.Sprintf("Member %x (%s) matches no expected member", m.ID, cmp.Or(printable.Name(m.Name), "never started")))
+	unaccounted := r.report.Unaccounted(r.nodes...)
+	for _, m := range unmatched {
+		// Any other may well be the member of a vacant node.
+		if len(unmatched) > vacant || m.Health == etcdadmin.Unhealthy || slices.ContainsFunc(unaccounted, func(u etcdadmin.Member) bool { return u.ID == m.ID }) {
+			faults = append(faults, fmt.Sprintf("Member %x (%s) matches no expected member", m.ID, cmp.Or(printable.Name(m.Name), "never started")))
+		}
 	}
 	for _, d := range r.report.Disagreements {
-		if d.Kind == etcdadmin.ClusterIDMismatch || d.Kind == etcdadmin.MemberListMismatch {
+		switch d.Kind {
+		case etcdadmin.ClusterIDMismatch, etcdadmin.MemberListMismatch, etcdadmin.ClusterSplit:
 			faults = append(faults, "The members disagree: "+d.Message)
+		case etcdadmin.ClusterReplaced:
+			faults = append(faults, "The cluster has another etcd: "+d.Message)
 		}
 	}
 	for _, a := range r.report.Alarms {

@@ -111,7 +111,21 @@ func TestConditionsFollowTheReport(t *testing.T) {
 		{"an odd cause", silent(etcdadmin.Unknown, errors.New("at 127.0.0.1:1")), unknown, "cp-c"},
 		{"one behind a dead API server", silent(etcdadmin.Unknown, down(0)), "HealthUnknown: Healthy Healthy ConnectionDown", "API server"},
 		{"its pod is gone", func(_ *input, m *member) { *m = member{ID: 3, Name: "cp-c"} }, unknown, "no route"},
-		{"its pod is gone and its name differs", func(_ *input, m *member) { *m = member{ID: 3, Name: "cp-c-0a1b2c3d"} }, unknown, "Could not tell"},
+		{"its pod is gone and its name differs", func(_ *input, m *member) { *m = member{ID: 3, Name: "cp-c-0a1b2c3d"} }, unknown, "no route"},
+		{"its pod is gone and its name is no node's", func(_ *input, m *member) { *m = member{ID: 3, Name: "my_etcd"} }, unknown, "Could not tell"},
+		{"members are discovered by their addresses", func(in *input, _ *member) {
+			for i := range in.Report.Members {
+				in.Report.Members[i].Node += ".db.svc:2379"
+			}
+		}, "Healthy: Healthy Healthy Healthy", ""},
+		{"its address has passed to another machine", func(_ *input, m *member) { m.Name = "cp-d" }, unknown, "Could not tell"},
+		{"stalled", func(_ *input, m *member) { m.Health = etcdadmin.Unhealthy }, sick, "stopped following"},
+		{"a split", func(in *input, _ *member) {
+			in.Report.Disagreements = []etcdadmin.Disagreement{{Kind: etcdadmin.ClusterSplit, Message: "split"}}
+		}, stray, "split"},
+		{"another etcd", func(in *input, _ *member) {
+			in.Report.Disagreements = []etcdadmin.Disagreement{{Kind: etcdadmin.ClusterReplaced, Message: "restored"}}
+		}, stray, "restored"},
 		{"not listed", func(in *input, _ *member) { in.Report.Members = in.Report.Members[:2] }, sick, "no etcd member"},
 		{"not on a list that may be old", func(in *input, _ *member) {
 			in.Report.Members, in.Report.Linearizable = in.Report.Members[:2], false
@@ -175,6 +189,7 @@ func TestConditionsStandForTheGracePeriod(t *testing.T) {
 	tunnels.Members = []etcdpool.MemberStatus{{}, {ConnectionStatus: etcdpool.ConnectionStatus{LastSuccess: noon.Add(-m)}}}
 	answering := downSince(-2 * m)
 	answering.Members = []etcdpool.MemberStatus{{ConnectionStatus: etcdpool.ConnectionStatus{State: etcdpool.StateDegraded, LastSuccess: noon}}}
+	connected := etcdpool.Status{ConnectionStatus: etcdpool.ConnectionStatus{State: etcdpool.StateConnected, Since: noon}, Members: []etcdpool.MemberStatus{{}}}
 	type step struct {
 		at         time.Duration
 		err, cause error
@@ -187,6 +202,7 @@ func TestConditionsStandForTheGracePeriod(t *testing.T) {
 		name     string
 		grace    time.Duration
 		unstored bool
+		undated  bool
 		steps    []step
 	}{
 		{name: "through restarts", steps: []step{
@@ -211,6 +227,10 @@ func TestConditionsStandForTheGracePeriod(t *testing.T) {
 			{err: unreached(remoteerr.Etcd, remoteerr.Timeout), want: well, left: 5 * m}, {at: 5 * m, err: unreached(remoteerr.Etcd, remoteerr.Timeout), want: odd},
 		}},
 		{name: "when the operator stops", steps: []step{{err: context.Canceled, want: well, left: 5 * m}}},
+		{name: "from the start of a pool that reaches no member", unstored: true, steps: []step{
+			{err: api, connection: connected, want: well, left: 5 * m}, {at: 5 * m, err: api, connection: connected, want: gone},
+		}},
+		{name: "not with no date", unstored: true, undated: true, steps: []step{{err: api, want: gone}, {at: 24 * 60 * m, err: api, want: gone}}},
 		{name: "not with a negative grace", grace: -1, steps: []step{{err: api, want: gone}}},
 		{name: "not for other errors", steps: []step{{err: errors.New("forbidden"), want: odd}}},
 		{name: "not for one broken tunnel", steps: []step{{cause: unreached(remoteerr.Etcd, remoteerr.TunnelFailed), want: "HealthUnknown: Healthy Healthy InspectionFailed"}}},
@@ -222,6 +242,9 @@ func TestConditionsStandForTheGracePeriod(t *testing.T) {
 			for _, s := range tc.steps {
 				in := threeHealthy()
 				in.Now, in.Grace, in.Connection, in.Previous = noon.Add(s.at), tc.grace, s.connection, stored(t, last)
+				if s.connection.State == "" && !tc.undated {
+					in.Connection = downSince(s.at)
+				}
 				if tc.unstored {
 					in.Previous.DownSince = nil
 				}
@@ -274,6 +297,7 @@ func TestConditionsCarryTheGenerationThatTheyWereFoundAt(t *testing.T) {
 	in.Generation, in.Expected[0].Generation = 7, 3
 	in.Previous, _ = kcpadapter.EtcdConditions(in)
 	in.Generation, in.Expected[0].Generation, in.Report, in.Err = 8, 4, etcdadmin.Report{}, down(0)
+	in.Connection.Since = noon
 	got, _ := kcpadapter.EtcdConditions(in)
 	if cluster, member := got.Cluster.ObservedGeneration, got.Members["a"].ObservedGeneration; cluster != 7 || member != 3 {
 		t.Errorf("generations %d and %d, want 7 and 3", cluster, member)

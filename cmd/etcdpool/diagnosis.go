@@ -25,7 +25,7 @@ func reachedEtcd(err error) bool {
 func memberRemedy(cause error, p plan) string {
 	switch {
 	case !errors.Is(cause, remoteerr.ErrConnection):
-		return "Read the member's logs. Start or remove one that has never joined, and replace one that is corrupt."
+		return "Read the member's logs. Start or remove one that has never joined, and replace one that is corrupt or stays behind."
 	case failedWith(cause, remoteerr.Untrusted):
 		return "Give the CA that signed etcd's serving certificates, and check that those have not expired and name the address."
 	case failedWith(cause, remoteerr.Unauthorized):
@@ -43,19 +43,15 @@ func memberRemedy(cause error, p plan) string {
 	}
 }
 
-// voters sorts a report's voters by what is known of them.
-type voters struct {
-	answering, down, silent []string
-	// led is set if one that answers has a leader whom the silent ones may follow too.
-	led bool
-}
+// voters has the names of a report's voters, by what is known of them.
+type voters struct{ answering, down, silent []string }
 
-func countVoters(report etcdadmin.Report) (v voters) {
+func sortVoters(report etcdadmin.Report) (v voters) {
 	for _, m := range report.Members {
 		switch {
 		case m.Learner:
 		case m.Answered:
-			v.answering, v.led = append(v.answering, memberName(m)), v.led || m.Health == etcdadmin.Unknown
+			v.answering = append(v.answering, memberName(m))
 		case m.Health == etcdadmin.Unhealthy:
 			v.down = append(v.down, memberName(m))
 		default:
@@ -68,18 +64,19 @@ func countVoters(report etcdadmin.Report) (v voters) {
 func (v voters) total() int  { return len(v.answering) + len(v.down) + len(v.silent) }
 func (v voters) needed() int { return v.total()/2 + 1 }
 
-// lost tells a quorum that is gone from one that cannot be seen from here.
-func (v voters) lost() bool {
-	return len(v.answering) > 0 && !v.led || v.total()-len(v.down) < v.needed()
+func isSplit(report etcdadmin.Report) bool {
+	return slices.ContainsFunc(report.Disagreements, func(d etcdadmin.Disagreement) bool { return d.Kind == etcdadmin.ClusterSplit })
 }
 
 // diagnose is empty if there is a quorum.
 func diagnose(report etcdadmin.Report) string {
-	if report.Quorum {
+	v, text := sortVoters(report), "etcd's quorum cannot be confirmed."
+	switch {
+	case report.Quorum:
 		return ""
-	}
-	v, text := countVoters(report), "etcd's quorum cannot be confirmed."
-	if v.lost() {
+	case isSplit(report):
+		text = "etcd has split into two clusters."
+	case report.QuorumIsLost():
 		text = "etcd has lost its quorum."
 	}
 	for _, group := range []struct {
@@ -94,17 +91,23 @@ func diagnose(report etcdadmin.Report) string {
 }
 
 func judgeQuorum(report etcdadmin.Report) finding {
-	v := countVoters(report)
+	const restore = "Save a snapshot now. Then bring members back; if too few can return, restore from the snapshot."
+	v := sortVoters(report)
 	count := fmt.Sprintf("%d of %d voters answering, %d needed", len(v.answering), v.total(), v.needed())
-	switch {
+	switch lost, enough := report.QuorumIsLost(), len(v.answering) >= v.needed(); {
 	case report.Quorum:
 		return fine(fmt.Sprintf("%s; voters that can fail: %d", count, report.FaultTolerance))[0]
-	case !v.lost():
-		return unhealthy("not confirmed: "+count, "The quorum may hold. Mend the way to the members that are out of reach, or ask on their machines.")[0]
-	case len(v.answering) >= v.needed():
-		return unhealthy("lost: "+count+", and they agree on no leader", "Check the network and the certificates between the members, on their peer port.")[0]
+	case isSplit(report):
+		return unhealthy("split: each side may take writes that the other lacks",
+			"Save a snapshot of each side with --member. Then stop the members of the side that is wrong, and add them again with no data.")[0]
+	case lost && enough:
+		return unhealthy("lost: "+count+", and they agree on no leader", "Check the members' disks, and the network and the certificates between them, on their peer port.")[0]
+	case lost:
+		return unhealthy("lost: "+count, restore)[0]
+	case enough:
+		return unhealthy("not confirmed: "+count+", and none serves a linearizable read", "Check the members' disks and load, and the network between them.")[0]
 	default:
-		return unhealthy("lost: "+count, "Save a snapshot now. Then bring members back; if too few can return, restore from the snapshot.")[0]
+		return unhealthy("not confirmed: "+count, "The quorum may hold among the members that are out of reach: mend the way to them, or ask on their machines. If they are down: "+restore)[0]
 	}
 }
 
@@ -140,7 +143,11 @@ func judgeMembers(report etcdadmin.Report, p plan, reported []string) (found []f
 		add("alarms", unhealthy(string(alarm.Type)+" on member "+hex(alarm.MemberID), remedy))
 	}
 	for _, d := range report.Disagreements {
-		add("membership", unhealthy(d.Message, "Unless a rollout is under way, make the member list and the machines agree."))
+		remedy := "Unless a rollout is under way, make the member list and the machines agree."
+		if d.Kind == etcdadmin.ClusterSplit {
+			remedy = "" // The quorum has given it.
+		}
+		add("membership", unhealthy(d.Message, remedy))
 	}
 	return found
 }

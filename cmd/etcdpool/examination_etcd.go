@@ -132,13 +132,24 @@ func (e *examination) data(ctx context.Context) []finding {
 		// It was asked for, so it must not pass unchecked.
 		return unhealthy("not compared: "+causeText(err), "The data can be compared once every voter answers and has caught up: try again then.")
 	case len(verification.Odd) > 0:
-		return unhealthy("these members differ from the majority: "+names(verification.Odd), "Save a snapshot, and replace the members that differ.")
+		return unhealthy("these members differ from the majority: "+names(verification.Odd),
+			"Save a snapshot with --member "+soundVoter(*e.report, verification)+". Then remove the members that differ, and add new ones.")
 	case !verification.Consistent:
-		return unhealthy("the members differ, and no majority was seen to agree", "Compare again. If none is named then, restore the cluster from a snapshot.")
+		return unhealthy("the members differ, and no majority was seen to agree", "Save a snapshot of each member with --member, and restore the cluster from the right one, or from a backup.")
 	}
 	detail := fmt.Sprintf("the voters hold the same data at revision %d", verification.Revision)
 	if len(verification.Unchecked) > 0 {
 		detail += "; etcd does not let learners be compared: " + names(verification.Unchecked)
 	}
 	return fine(detail)
+}
+
+// soundVoter returns the ID of a voter in the majority. Unlike a name, that is safe to paste.
+func soundVoter(report etcdadmin.Report, verification etcdadmin.Verification) string {
+	for _, m := range report.Members {
+		if !m.Learner && !slices.ContainsFunc(verification.Odd, func(odd etcdadmin.Member) bool { return odd.ID == m.ID }) {
+			return hex(m.ID)
+		}
+	}
+	return "ID"
 }

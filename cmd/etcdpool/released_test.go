@@ -52,6 +52,7 @@ func TestReleasedFlagsStay(t *testing.T) {
 		t.Run(name, func(t *testing.T) { wantReleased(t, "flags-common.txt", facts[name]) })
 	}
 	wantReleased(t, "flags-status.txt", facts["status"])
+	wantReleased(t, "flags-doctor.txt", facts["doctor"])
 	wantReleased(t, "flags-snapshot.txt", facts["snapshot"])
 }
 
@@ -67,7 +68,7 @@ func TestReleasedExitCodesAndFieldsStay(t *testing.T) {
 	snapshot := func(cluster string) string { return "snapshot " + cluster + " " + filepath.Join(t.TempDir(), "db") }
 
 	wantStatus(0, "prod", "status-healthy.txt")
-	s.run(0, "doctor prod")
+	wantReleased(t, "doctor-healthy.txt", jsonFacts(t, "", s.run(0, "doctor -o json prod")))
 	s.run(0, snapshot("prod"))
 
 	s.run(1, "status --no-such-flag")
@@ -76,6 +77,7 @@ func TestReleasedExitCodesAndFieldsStay(t *testing.T) {
 
 	wantStatus(3, "absent", "status-unreachable.txt")
 	s.run(3, "doctor absent")
+	wantReleased(t, "status-no-etcd.txt", jsonFacts(t, "", s.run(0, "status -o json --no-etcd prod prod")))
 	s.run(3, snapshot("absent"))
 
 	// A learner that never starts and an alarm fill the fields that are otherwise left out.
@@ -86,7 +88,7 @@ func TestReleasedExitCodesAndFieldsStay(t *testing.T) {
 			&pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: m.ID(), Alarm: pb.AlarmType_NOSPACE}))
 	}
 	wantStatus(2, "prod", "status-unhealthy.txt")
-	s.run(2, "doctor prod")
+	wantReleased(t, "doctor-unhealthy.txt", jsonFacts(t, "", s.run(2, "doctor -o json prod")))
 }
 
 // jsonFacts gives the path and the type of every value in a document, and for

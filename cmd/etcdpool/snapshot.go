@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"time"
 
@@ -21,6 +22,7 @@ import (
 
 func newSnapshot(t *target) *cobra.Command {
 	var force bool
+	var member string
 	command := &cobra.Command{
 		Use:   "snapshot CLUSTER FILE",
 		Short: "Save a verified snapshot of a cluster's etcd",
@@ -37,12 +39,16 @@ code is 0: the checksum comes last.`,
 			if err := checkDestination(path, force, command.OutOrStdout()); err != nil {
 				return err
 			}
+			if command.Flags().Changed("member") && strings.TrimSpace(member) == "" {
+				return errors.New("--member is empty: give a member's name, node or ID, or leave it out")
+			}
 			return t.with(command, args, func(f *fleet, key types.NamespacedName) error {
-				return f.snapshot(command.Context(), key, path, force, command.OutOrStdout(), command.ErrOrStderr())
+				return f.snapshot(command.Context(), key, path, force, strings.TrimSpace(member), command.OutOrStdout(), command.ErrOrStderr())
 			})
 		},
 	}
 	command.Flags().BoolVar(&force, "force", false, "Replace FILE if it exists")
+	command.Flags().StringVar(&member, "member", "", "Read from the member with this name, node or ID, even if its data differs from the others'")
 	return command
 }
 
@@ -81,33 +87,67 @@ func createPartial(path string) (*os.File, error) {
 	return os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*.partial")
 }
 
-func (f *fleet) snapshot(ctx context.Context, key types.NamespacedName, path string, replace bool, stdout, stderr io.Writer) (err error) {
+func (f *fleet) snapshot(ctx context.Context, key types.NamespacedName, path string, replace bool, member string, stdout, stderr io.Writer) (err error) {
 	var result etcdadmin.SnapshotResult
 	bar, messages := newProgressBar(stderr), stdout
+	options := []etcdadmin.SnapshotOption{etcdadmin.WithProgress(bar.show)}
+	if member != "" {
+		report, err := f.admin.Inspect(ctx, key)
+		if err != nil {
+			return err
+		}
+		id, err := findMember(report, member)
+		if err != nil {
+			return err
+		}
+		options = append(options, etcdadmin.FromMember(id))
+	}
 	if path == toStdout {
 		messages, path = stderr, "standard output"
-		result, err = f.admin.Snapshot(ctx, key, stdout, etcdadmin.WithProgress(bar.show))
+		result, err = f.admin.Snapshot(ctx, key, stdout, options...)
 	} else {
-		result, err = f.save(ctx, key, path, replace, bar.show)
+		result, err = f.save(ctx, key, path, replace, options)
 	}
 	bar.clear()
 	if err != nil {
 		return err
 	}
-	if !result.Linearizable {
+	switch {
+	case result.Linearizable:
+	case member != "":
+		say(stderr, "warning: no quorum confirmed this member's data, so the snapshot may lack writes, or differ from the others'")
+	default:
 		say(stderr, "warning: no quorum confirmed this snapshot, so it may lack the latest writes")
 	}
-	_, err = fmt.Fprintf(messages, "Saved %s from member %s to %s\n", size(result.Size), printable.Line(result.Member.Name), path)
+	_, err = fmt.Fprintf(messages, "Saved %s from member %s to %s, at revision %d\n", size(result.Size), printable.Line(result.Member.Name), path, result.Revision)
 	return err
 }
 
-func (f *fleet) save(ctx context.Context, key types.NamespacedName, path string, replace bool, progress func(written, total int64)) (etcdadmin.SnapshotResult, error) {
+// findMember returns the ID of the one member that has text as its ID, name or node.
+func findMember(report etcdadmin.Report, text string) (uint64, error) {
+	id, _ := strconv.ParseUint(strings.TrimPrefix(text, "0x"), 16, 64) // No member has the ID 0.
+	own, _ := report.MemberOn(text)
+	var found []uint64
+	var all []string
+	for _, m := range report.Members {
+		all = append(all, fmt.Sprintf("%s (%x)", printable.Name(memberName(m)), m.ID))
+		if m.ID == id || m.ID == own.ID || m.Name == text {
+			found = append(found, m.ID)
+		}
+	}
+	if len(found) != 1 {
+		return 0, fmt.Errorf("--member %q stands for %d members, not one: give the name or ID of one of %s", text, len(found), strings.Join(all, ", "))
+	}
+	return found[0], nil
+}
+
+func (f *fleet) save(ctx context.Context, key types.NamespacedName, path string, replace bool, options []etcdadmin.SnapshotOption) (etcdadmin.SnapshotResult, error) {
 	partial, err := createPartial(path)
 	if err != nil {
 		return etcdadmin.SnapshotResult{}, err
 	}
 	defer func() { _ = os.Remove(partial.Name()) }()
-	result, err := f.admin.Snapshot(ctx, key, partial, etcdadmin.WithProgress(progress))
+	result, err := f.admin.Snapshot(ctx, key, partial, options...)
 	if err == nil {
 		err = partial.Sync()
 	}

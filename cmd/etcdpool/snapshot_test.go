@@ -64,7 +64,7 @@ func TestASnapshotToStandardOutput(t *testing.T) {
 	}}))
 	defer pool.Close()
 	stderr.Reset()
-	err = (&fleet{admin: etcdadmin.New(pool)}).snapshot(t.Context(), standaloneKey, "-", false, io.Discard, &stderr)
+	err = (&fleet{admin: etcdadmin.New(pool)}).snapshot(t.Context(), standaloneKey, "-", false, "", io.Discard, &stderr)
 	if err == nil || !strings.Contains(err.Error(), "checksum") || stderr.Len() > 0 {
 		t.Errorf("a damaged snapshot gave %v and %q", err, &stderr)
 	}

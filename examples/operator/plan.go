@@ -73,8 +73,14 @@ func strays(machines []machine, report etcdadmin.Report) (steps []step) {
 		nodes, owned[member.ID] = append(nodes, m.Node), true
 	}
 	for _, member := range report.Members {
-		if member.Health == etcdadmin.Healthy && !owned[member.ID] {
+		switch {
+		case owned[member.ID]:
+		case member.Health == etcdadmin.Healthy:
 			steps = append(steps, step{action: refuse, member: member.ID})
+		case member.Name == "": // No name tells whose it is, and no machine has its peer URL.
+			steps = append(steps, step{action: removeMember, member: member.ID})
+		case slices.ContainsFunc(machines, func(m machine) bool { return slices.Contains(member.PeerURLs, m.PeerURL) }): // Its address has passed on.
+			steps = append(steps, step{action: removeMember, member: member.ID})
 		}
 	}
 	for _, member := range report.Unaccounted(nodes...) {
@@ -109,10 +115,11 @@ func unfinished(machines []machine, report etcdadmin.Report) (steps []step) {
 	return steps
 }
 
-// memberOf goes by the peer URL first, since a member has no name until it starts.
+// memberOf goes by the peer URL first, since a member has no name until it starts. One
+// that has started before this machine did is that of an earlier machine at its address.
 func memberOf(m machine, report etcdadmin.Report) (etcdadmin.Member, bool) {
 	for _, member := range report.Members {
-		if slices.Contains(member.PeerURLs, m.PeerURL) {
+		if slices.Contains(member.PeerURLs, m.PeerURL) && (member.Name == "" || m.Started) {
 			return member, true
 		}
 	}

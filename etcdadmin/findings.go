@@ -1,0 +1,208 @@
+package etcdadmin
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
+	"github.com/goetcdpool/go-etcdpool/internal/vote"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// findings are all that an inspection gathered. A nil response means that none came.
+type findings struct {
+	nodes []nodeFindings // sorted
+	// anyVoterErr is why the pool has no voter to send a call to.
+	anyVoterErr error
+	// mustReadFirst is set if the members have turned out to list locally, and the pass
+	// did not know that. It then proves nothing.
+	mustReadFirst bool
+	// expectedID is the etcd that the pool takes for the cluster's, or 0. clusterID is
+	// the one that the report describes.
+	expectedID, clusterID uint64
+	// accepted is set if the user has chosen the expected one.
+	accepted bool
+}
+
+type nodeFindings struct {
+	name      string
+	status    *clientv3.StatusResponse
+	statusErr error
+	latency   time.Duration
+	// read is the answer to the request for a linearizable list. list is that, or else
+	// the member's own copy.
+	read, list       *clientv3.MemberListResponse
+	readErr, listErr error
+	// current is set if its list is linearizable. For that a quorum confirms the leader's
+	// log, and the member applies all of it.
+	current bool
+	// id is what the node reports, or else what it last reported, or 0.
+	id       uint64
+	byTunnel bool
+}
+
+// in reports whether the node gave its status as a member of a cluster.
+func (n *nodeFindings) in(cluster uint64) bool {
+	return n.status != nil && n.status.Header.GetClusterId() == cluster
+}
+
+// lists reports whether the node gave its list as a member of a cluster.
+func (n *nodeFindings) lists(cluster uint64) bool {
+	return n.list != nil && n.list.Header.GetClusterId() == cluster && len(n.list.Members) > 0
+}
+
+// leftOut reports whether the node's member was not asked, because a list lacked it.
+func (n *nodeFindings) leftOut() bool { return errors.Is(n.statusErr, unlisted.Err) }
+
+// confirmed returns a linearizable list, the leader's if there is a choice, or nil.
+func (f *findings) confirmed() (list *clientv3.MemberListResponse) {
+	for i := range f.nodes {
+		if n := &f.nodes[i]; n.current && n.lists(f.clusterID) && (list == nil || n.status != nil && n.status.Leader == n.id) {
+			list = n.list
+		}
+	}
+	return list
+}
+
+// wronglyLeftOut returns the nodes that the pool may leave out although their member has
+// not been removed: the confirmed list has it, or one side of a split does.
+func (f *findings) wronglyLeftOut() (nodes []string) {
+	confirmed, split := f.confirmed(), f.isSplit()
+	for i := range f.nodes {
+		if n := &f.nodes[i]; n.leftOut() && hasMember(confirmed, n.id) || split && hasMember(n.list, n.id) {
+			nodes = append(nodes, n.name)
+		}
+	}
+	return nodes
+}
+
+func hasMember(list *clientv3.MemberListResponse, id uint64) bool {
+	return list != nil && slices.ContainsFunc(list.Members, func(m *pb.Member) bool { return m.GetID() == id })
+}
+
+// commonClusterID returns the ID that most members report in their status, unless one
+// answers for the etcd that the user has accepted. A tie goes to the expected cluster,
+// and then to the first node's. If no node has given its status, the ID comes from a
+// member list.
+func (f *findings) commonClusterID() uint64 {
+	if f.accepted && f.expectedAnswers() {
+		return f.expectedID
+	}
+	var reported []uint64
+	var listed uint64
+	for i := range f.nodes {
+		if n := &f.nodes[i]; n.status != nil && !slices.ContainsFunc(f.nodes[:i], n.sameAnswerer) {
+			reported = append(reported, n.status.Header.GetClusterId())
+		} else if n.list != nil {
+			listed = cmp.Or(listed, n.list.Header.GetClusterId())
+		}
+	}
+	if len(reported) == 0 {
+		return listed
+	}
+	return vote.Count(f.expectedID, reported).Winner
+}
+
+// sameAnswerer reports whether one member has given the status of both nodes.
+func (n *nodeFindings) sameAnswerer(other nodeFindings) bool {
+	return n.id != 0 && n.id == other.id && other.in(n.status.Header.GetClusterId())
+}
+
+func (f *findings) isExpected() bool { return f.expectedID == 0 || f.expectedID == f.clusterID }
+
+// isReplaced reports whether another etcd answers, and the expected one does not.
+func (f *findings) isReplaced() bool { return !f.isExpected() && !f.expectedAnswers() }
+
+func (f *findings) expectedAnswers() bool {
+	return slices.ContainsFunc(f.nodes, func(n nodeFindings) bool { return n.in(f.expectedID) || n.lists(f.expectedID) })
+}
+
+// isSplit reports whether members with one cluster ID form two clusters, as after
+// --force-new-cluster on one of them.
+func (f *findings) isSplit() bool {
+	for i := range f.nodes {
+		for k := range i {
+			a, b := &f.nodes[i], &f.nodes[k]
+			if a.lists(f.clusterID) && b.lists(f.clusterID) && !sameMembers(a.list.Members, b.list.Members) &&
+				!followTheSameLeader(a, b) && f.hasOwnQuorum(a) && f.hasOwnQuorum(b) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// followTheSameLeader tells two members that only differ in how far they have come
+// through a change of membership.
+func followTheSameLeader(a, b *nodeFindings) bool {
+	return a.status != nil && b.status != nil && a.status.Leader != 0 && a.status.Leader == b.status.Leader && a.status.RaftTerm == b.status.RaftTerm
+}
+
+// hasOwnQuorum reports whether a member has a quorum by its own list, or could elect
+// one from those that answer with the same list. One that was cut off and then
+// removed has an old list too, but no quorum.
+func (f *findings) hasOwnQuorum(n *nodeFindings) bool {
+	voters, agreeing := 0, 0
+	for _, m := range n.list.Members {
+		if m.GetIsLearner() {
+			continue
+		}
+		voters++
+		if slices.ContainsFunc(f.nodes, func(other nodeFindings) bool {
+			return other.lists(f.clusterID) && other.list.Header.GetMemberId() == m.GetID() && sameMembers(other.list.Members, n.list.Members)
+		}) {
+			agreeing++
+		}
+	}
+	return n.current || agreeing > voters/2
+}
+
+func sameMembers(these, those []*pb.Member) bool {
+	for _, a := range these {
+		if !slices.ContainsFunc(those, func(b *pb.Member) bool { return a.GetID() == b.GetID() && a.GetIsLearner() == b.GetIsLearner() }) {
+			return false
+		}
+	}
+	return len(these) == len(those)
+}
+
+// committed returns how far the log is known to be committed, or 0 without a quorum.
+func (f *findings) committed() (index uint64) {
+	for i := range f.nodes {
+		if n := &f.nodes[i]; n.current && n.in(f.clusterID) {
+			index = max(index, n.status.RaftIndex)
+		}
+	}
+	return index
+}
+
+// whyNoList prefers the pool's error for "any voter", which has every cause.
+func (f *findings) whyNoList(key types.NamespacedName) error {
+	causes := []error{f.anyVoterErr}
+	for i := range f.nodes {
+		causes = append(causes, f.nodes[i].listErr)
+	}
+	for _, cause := range causes {
+		if errors.Is(cause, remoteerr.ErrConnection) {
+			return cause
+		}
+	}
+	if err := errors.Join(causes...); err != nil {
+		return fmt.Errorf("cluster %s: listing the etcd members: %w", key, err)
+	}
+	return fmt.Errorf("cluster %s: listing the etcd members: the only lists came from another etcd cluster; check the endpoints", key)
+}
+
+// refused reports whether err shows that a member's host was reached and etcd
+// does not listen there.
+func refused(err error) bool {
+	failure, ok := remoteerr.Find(err)
+	return ok && failure.Target == remoteerr.Etcd && failure.Reason == remoteerr.Refused
+}

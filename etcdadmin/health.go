@@ -1,0 +1,99 @@
+package etcdadmin
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+)
+
+// This file judges one member. Both Healthy and Unhealthy need proof. stalls.go has
+// the proof that takes several inspections.
+
+var (
+	errNeverStarted   = errors.New("the member was added and has never started: start it or remove it")
+	errNotSeenToStart = errors.New("the member had not started when the list was made, which may be old")
+	errNoNode         = errors.New("the member is on none of the known nodes, so it cannot be asked")
+	errNoLeader       = errors.New("the member has no leader")
+	errNoQuorum       = errors.New("too few voters are running to make a quorum")
+	errNotCurrent     = errors.New("the member has not caught up with a quorum")
+	errJustPromoted   = errors.New("the member has yet to hear of its promotion")
+	errJustStarted    = errors.New("the member has begun to accept connections during the inspection")
+	errNoList         = errors.New("the member answered, but there is no member list to judge it by")
+	errCorrupt        = errors.New("the member has a CORRUPT alarm")
+	errSplit          = errors.New("the members have split into two clusters, and nothing shows which is the right one")
+)
+
+// health judges a member by what its node, which may be nil, has said.
+func (j *judgement) health(m *Member, n *nodeFindings) (Health, error) {
+	switch {
+	case slices.Contains(m.Alarms, AlarmCorrupt):
+		return Unhealthy, errCorrupt
+	case m.Name == "" && !m.Answered && j.listMayBeOld():
+		return Unknown, errNotSeenToStart
+	case m.Name == "" && !m.Answered:
+		return Unhealthy, errNeverStarted
+	case n == nil:
+		return Unknown, errNoNode
+	case refused(n.statusErr) && j.mayBeRunning(m):
+		return Unknown, fmt.Errorf("the quorum shows that the member may be running, so something on the way may be what refuses: %w", n.statusErr)
+	case refused(n.statusErr):
+		return Unhealthy, n.statusErr
+	case !m.Answered:
+		return Unknown, n.statusErr
+	case !n.in(j.ClusterID):
+		return Unhealthy, errors.New(j.foreign(n))
+	case j.split:
+		return Unknown, errSplit
+	}
+	cause := j.whyNotWorking(m, n)
+	switch {
+	case cause == nil:
+		return Healthy, nil
+	case j.Quorum || !j.mostVotersAreDown():
+		return Unknown, cause
+	case m.Leader == 0:
+		return Unhealthy, errNoLeader
+	default:
+		return Unhealthy, errNoQuorum
+	}
+}
+
+// whyNotWorking returns nil if a member that has answered has also done its job. A
+// voter's is to serve a linearizable read. A learner's is to keep up with the log,
+// since it serves no such read, and names its last leader for ever.
+func (j *judgement) whyNotWorking(m *Member, n *nodeFindings) error {
+	_, unread := alarmsIn(n.status)
+	switch committed := j.committed(); {
+	case unread != nil:
+		return unread
+	case n.current, m.Learner && committed > 0 && m.Leader == j.Leader && m.RaftAppliedIndex >= committed:
+		return nil
+	case m.Leader == 0:
+		return errNoLeader
+	case m.Learner:
+		return fmt.Errorf("%w: it is not seen to follow the leader's log; check its disk, and the network to its peers", errNotCurrent)
+	case isLearnersRefusal(n.readErr):
+		return errJustPromoted
+	case j.Quorum:
+		return fmt.Errorf("%w: it serves no linearizable read in time; check its disk and its load, and the network to its peers", errNotCurrent)
+	default:
+		return fmt.Errorf("%w: it names a leader, and no voter serves a linearizable read", errNotCurrent)
+	}
+}
+
+// mayBeRunning reports whether the quorum casts doubt on the refusal of a member's port,
+// which may be a firewall's. It does if the member is the leader, or if there could be
+// no quorum with all those down that refuse.
+func (j *judgement) mayBeRunning(m *Member) bool {
+	return j.Quorum && !m.Learner && (m.ID == j.Leader || j.mostVotersAreDown())
+}
+
+// listMayBeOld reports whether the voters that have not answered could be a quorum
+// that has gone on without the others.
+func (j *judgement) listMayBeOld() bool {
+	return !j.Linearizable && j.voters(func(n *nodeFindings) bool { return n == nil || n.status == nil && !refused(n.statusErr) }) >= j.majority()
+}
+
+func (j *judgement) mostVotersAreDown() bool {
+	return j.voters(func(n *nodeFindings) bool { return n == nil || !refused(n.statusErr) }) < j.majority()
+}

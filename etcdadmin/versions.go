@@ -1,0 +1,50 @@
+package etcdadmin
+
+import (
+	"slices"
+
+	"k8s.io/apimachinery/pkg/util/version"
+)
+
+// This file has what differs between etcd's releases, and the limits of etcd's that
+// no member reports. "make test-etcd" tries each on real servers.
+
+var (
+	// listsLocally: MemberList ignores the request to be linearizable, and gives the
+	// member's own copy. That field of the request is new in 3.5.
+	listsLocally = releases{between("3.0.0", "3.5.0")}
+	// addsOnlyIfAllConnected: no member is added, not even a learner, while a voter is
+	// down. https://github.com/etcd-io/etcd/pull/21641 ended that.
+	addsOnlyIfAllConnected = releases{between("3.0.0", "3.5.30"), between("3.6.0", "3.6.11")}
+	// hidesDefaultQuota: a status has the quota 0 in place of defaultQuota.
+	// https://github.com/etcd-io/etcd/pull/20786 ended that. Before 3.6 a status has no
+	// quota at all, so there 0 may stand for any.
+	hidesDefaultQuota = releases{between("3.6.0", "3.6.6")}
+)
+
+const (
+	// defaultQuota is DefaultQuotaBytes in etcd's server/storage/quota.go.
+	defaultQuota = 2 << 30
+	// maxUnacknowledged is how many appends a leader sends to a member without hearing
+	// back from it: maxInflightMsgs in etcd's server/etcdserver/raft.go.
+	maxUnacknowledged = 512
+	// keptEntries is how much of its log a leader keeps for members that lag:
+	// DefaultSnapshotCatchUpEntries in etcd's server/etcdserver/server.go.
+	keptEntries = 5000
+)
+
+// releases are some of etcd's versions.
+type releases []span
+
+// span has its first version, and not its end.
+type span struct{ first, end *version.Version }
+
+func between(first, end string) span {
+	return span{version.MustParseGeneric(first), version.MustParseGeneric(end)}
+}
+
+// include is false for text that is no version.
+func (r releases) include(text string) bool {
+	v, err := version.ParseGeneric(text)
+	return err == nil && slices.ContainsFunc(r, func(s span) bool { return v.AtLeast(s.first) && v.LessThan(s.end) })
+}
