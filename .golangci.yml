@@ -2,7 +2,7 @@ version: "2"
 
 run:
   tests: true
-  build-tags: [oldetcd, soak, e2e, kcppatch]
+  build-tags: [etcdproc, soak, e2e, kcppatch]
   allow-serial-runners: true
 
 linters:
@@ -63,6 +63,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/etcdpool
             - github.com/goetcdpool/go-etcdpool/remoteerr
             - github.com/goetcdpool/go-etcdpool/internal/lengthy
+            - github.com/goetcdpool/go-etcdpool/internal/recheck
             - github.com/goetcdpool/go-etcdpool/internal/unlisted
             - github.com/goetcdpool/go-etcdpool/internal/vote
             - github.com/goetcdpool/go-etcdpool/internal/printable
@@ -120,6 +121,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/task
             - github.com/goetcdpool/go-etcdpool/internal/lengthy
+            - github.com/goetcdpool/go-etcdpool/internal/recheck
             - github.com/goetcdpool/go-etcdpool/internal/unlisted
             - github.com/goetcdpool/go-etcdpool/internal/tunnel
             - github.com/goetcdpool/go-etcdpool/remoteerr
@@ -250,13 +252,13 @@ linters:
       - path: _test\.go$
         linters: [forbidigo]
       # Tests and the rig run programs, write throwaway keys and dial loopback.
-      - path: (_test\.go$|(^|/)internal/testutil/)
+      - path: (_test\.go$|(^|/)internal/(testutil|etcdproc)/)
         linters: [bodyclose, gosec, noctx, unparam]
-      - path: (_test\.go$|(^|/)internal/testutil/)
+      - path: (_test\.go$|(^|/)internal/(testutil|etcdproc)/)
         linters: [errcheck]
         text: (Close|Fprint[fl]?n?)` is not checked
       # A helper takes its testing.TB first.
-      - path: (_test\.go$|(^|/)internal/testutil/)
+      - path: (_test\.go$|(^|/)internal/(testutil|etcdproc)/)
         linters: [revive]
         text: ^(context-as-argument|unused-parameter)
       # Examples show log.Fatal beside defer, as the standard library's do.

@@ -9,6 +9,14 @@ RIGS ?= standalone,stacked
 SEEDS ?= 2,3,4,5,6,7
 FAULTS ?= 250
 SOAKFLAGS ?=
+# The etcd releases of make test-etcd. A plus makes a mixed cluster.
+ETCD ?= 3.4.16 3.5.21 3.5.37 3.6.5 3.6.14 3.7.5 3.5.21+3.6.5
+# The schedules of make explore: the first one's seed, and how many calls they make in all.
+SEED ?= 1
+CALLS ?= 1000
+EXPLOREFLAGS ?=
+# The latest release.
+BASE ?= 4f67231
 # Which parsers make fuzz tries, as a regular expression, and for how long each.
 FUZZ ?= .
 FUZZTIME ?= 10m
@@ -18,7 +26,7 @@ TEST = -race -vet off -parallel 4 -timeout $(TIMEOUT) $(TESTFLAGS)
 
 WITH_APISERVER = apiserver=$$(hack/kube-apiserver.sh) && KUBEBUILDER_ASSETS=$$(dirname "$$apiserver")
 
-.PHONY: help demo test test-old-etcd test-alerts test-latest test-install test-cluster-api lint apidiff e2e soak test-soak fuzz bench bench-fleet
+.PHONY: help demo test test-etcd test-alerts test-latest test-install test-cluster-api lint apidiff e2e soak test-soak explore test-explore fuzz bench bench-fleet
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -28,15 +36,16 @@ demo: ## Take a real cluster through outages, on loopback
 	@$(WITH_APISERVER) go run ./examples/demo
 
 # Fewer collections, in the tests and their servers, save about a tenth of the time.
-test test-latest soak test-soak: export GOGC = 400
+test test-etcd test-latest soak test-soak explore test-explore: export GOGC = 400
 
 # The soak comes last, because it needs the CPUs to itself.
 test: ## Run the tests of every module, with the race detector
 	@$(WITH_APISERVER) hack/each-module.sh go test $(TEST) ./...
 	@$(WITH_APISERVER) go test $(TEST) -tags soak ./internal/soak
 
-test-old-etcd: ## Test against an etcd 3.4 server
-	@etcd=$$(hack/old-etcd.sh) && $(WITH_APISERVER) OLD_ETCD=$$etcd go test $(TEST) -tags oldetcd ./internal/compat
+test-etcd: ## Test on etcd's own programs, under grey faults, for each of ETCD
+	@$(WITH_APISERVER) hack/each-etcd.sh '$(ETCD)' go test $(TEST) -tags etcdproc -count 1 ./internal/compat
+	@hack/each-etcd.sh '$(ETCD)' go test -run GreyFault $(TEST) -tags etcdproc -count 1 ./cmd/etcdpool
 
 test-alerts: ## Test the example alert rules with promtool
 	@promtool=$$(hack/promtool.sh) && "$$promtool" test rules docs/alerts_test.yaml
@@ -50,12 +59,12 @@ test-install: ## Follow the README in empty folders, from a module zip and from 
 test-cluster-api: ## Run Cluster API's own suites on capi, and test the patch; PARTS=suites, patch or measure
 	@TIMEOUT='$(TIMEOUT)' hack/test-cluster-api.sh $(PARTS)
 
-apidiff: ## List incompatible API changes since the commit BASE
+apidiff: ## List incompatible API changes since the commit BASE, by default the release
 	@hack/apidiff.sh $(BASE)
 
 # -race lets both tools reuse the packages that the tests compiled.
 lint: ## Run go vet and golangci-lint in every module
-	@hack/each-module.sh go vet -race -tags oldetcd,soak,e2e,kcppatch ./...
+	@hack/each-module.sh go vet -race -tags etcdproc,soak,e2e,kcppatch ./...
 	@linter=$$(hack/golangci-lint.sh) && GOFLAGS="$$(go env GOFLAGS) -race" \
 		hack/each-module.sh "$$linter" run --config "$(CURDIR)/.golangci.yml" ./...
 
@@ -65,8 +74,18 @@ e2e: ## Test on a real kubeadm cluster, as root; CASES=regexp picks cases, KEEP=
 soak: ## Run FAULTS faults under load for each of SEEDS on each of RIGS, with the race detector
 	@$(WITH_APISERVER) go test -race -tags soak -count 1 -v -timeout 0 ./internal/soak -args -rigs $(RIGS) -seeds $(SEEDS) -faults $(FAULTS) $(SOAKFLAGS)
 
-test-soak: ## Plant each bug in hack/bugs, and check that the soak catches it
-	@$(WITH_APISERVER) hack/test-soak.sh
+# This schedule has long calm spells, lost replies and stalled members, which are what the bugs need in order to show.
+BUGS_SOAK = go test -race -tags soak -vet off -count 1 -run '^TestSoak$$' ./internal/soak -args -rigs standalone -seeds 5 -faults 60
+
+test-soak: ## Plant each bug in hack/bugs/soak, and check that the soak catches it
+	@$(WITH_APISERVER) $(BUGS_SOAK)
+	@$(WITH_APISERVER) hack/test-bugs.sh hack/bugs/soak $(BUGS_SOAK)
+
+explore: ## Make CALLS calls of etcdadmin under seeded faults, on each of ETCD in turn, and judge them from outside
+	@hack/explore.sh '$(ETCD)' -seed $(SEED) -calls $(CALLS) $(EXPLOREFLAGS)
+
+test-explore: ## Plant each bug in hack/bugs/explore, and check that the explorer finds it
+	@hack/test-bugs.sh hack/bugs/explore hack/explore.sh 3.6.14 -seed 1 -calls 1000 -stop
 
 fuzz: ## Fuzz each parser for FUZZTIME
 	@hack/fuzz.sh '$(FUZZ)' $(FUZZTIME)
