@@ -26,7 +26,7 @@ type defragmentRule struct {
 	percent  int
 	size     int64
 	handOver bool
-	futile   futileDefragmentations
+	futile   *futileDefragmentations
 }
 
 // futileDefragmentations has, by member ID, the latest defragmentation if that gained
@@ -41,14 +41,17 @@ type futileDefragmentation struct{ size, gain int64 }
 func (rule defragmentRule) gain(r Report, m Member) int64 {
 	gain := r.freeSpace(m)
 	if rule.isFresh(m) {
-		gain -= rule.futile[m.ID].gain
+		gain -= (*rule.futile)[m.ID].gain
 	}
 	return gain
 }
 
 // isFresh reports whether a member's file is as a futile defragmentation has left it.
 func (rule defragmentRule) isFresh(m Member) bool {
-	last, tried := rule.futile[m.ID]
+	if rule.futile == nil {
+		return false
+	}
+	last, tried := (*rule.futile)[m.ID]
 	return tried && max(m.DBSize-last.size, last.size-m.DBSize) < defragmentFloor
 }
 
@@ -120,7 +123,8 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 	var result DefragmentResult
 	c := &attempt{admin: a, key: key, what: change, onDatabase: true, proof: ofVoters}
 	err := c.run(ctx, func(r Report) error {
-		rule.futile = a.memory.of(key).futile
+		known := a.memory.of(key)
+		rule.futile = &known.futile
 		due, unsafe := rule.plan(r)
 		if unsafe != "" {
 			return c.unsafe(unsafe)

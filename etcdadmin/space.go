@@ -40,7 +40,7 @@ type spaceRule struct {
 	quota   int64
 	compact bool
 	keep    int64
-	futile  futileDefragmentations
+	futile  *futileDefragmentations
 }
 
 // WithQuota gives the members' --quota-backend-bytes, which is 2 GiB by default.
@@ -94,7 +94,8 @@ func (a *Admin) RecoverSpace(ctx context.Context, key types.NamespacedName, opti
 }
 
 func (c *attempt) takeStep(ctx context.Context, r Report, rule spaceRule) (SpaceResult, error) {
-	rule.futile = c.admin.memory.of(c.key).futile
+	known := c.admin.memory.of(c.key)
+	rule.futile = &known.futile
 	plan := rule.plan(r)
 	if plan.compact {
 		revision, many, err := c.compact(ctx, r.memberWithID(r.Leader), rule.keep)
