@@ -19,7 +19,7 @@ import (
 //
 // It asks further only where the answers settle too little. It asks a voter that is slow
 // with that list for its own copy, gives a learner that is behind the grace period to
-// catch up, has a member that has refused connections dialled again, and looks twice
+// catch up, waits for a new dial to a member that has refused connections, and looks twice
 // before it reports a split. On etcd 3.4 a linearizable list takes two round trips.
 //
 // A member that the newest list known to the pool lacks is not asked for its
@@ -66,6 +66,10 @@ func (a *Admin) patience(latency time.Duration) time.Duration {
 
 // redial renews the refusals that the pool has only repeated, and reports whether
 // one of those members has started since.
+//
+// It waits as long as the pool does, since a tunnel may first have to get round the API
+// server that has died with the member. A silent node costs that wait only once: its
+// timeout takes the place of the refusal.
 func (a *Admin) redial(ctx context.Context, key types.NamespacedName, f *findings) (started bool) {
 	var dials sync.WaitGroup
 	for i := range f.nodes {
@@ -73,11 +77,7 @@ func (a *Admin) redial(ctx context.Context, key types.NamespacedName, f *finding
 		if failure, _ := remoteerr.Find(n.statusErr); !refused(n.statusErr) || !failure.BreakerOpen {
 			continue
 		}
-		dials.Go(func() {
-			ctx, cancel := context.WithTimeout(recheck.Mark(ctx), a.patience(0))
-			defer cancel()
-			_, n.statusErr = a.pool.EtcdMember(ctx, key, n.name)
-		})
+		dials.Go(func() { _, n.statusErr = a.pool.EtcdMember(recheck.Mark(ctx), key, n.name) })
 	}
 	dials.Wait()
 	for i := range f.nodes {

@@ -92,11 +92,13 @@ func keepsAMembersVerdict(t *testing.T, s stack) {
 	s.etcd.Member(2).Stop()
 	testutil.EventuallyEqual(t, "the member's health", func() etcdadmin.Health { return s.healthOf(2) }, etcdadmin.Unhealthy)
 
-	s.Balancer.Force(s.Servers[2].Addr(), s.Servers[0].Addr(), s.Servers[1].Addr())
+	// The first two attempts at a tunnel stall on that server, and so does a trial between them.
+	dead, live := s.Servers[2].Addr(), s.Servers[0].Addr()
+	s.Balancer.Force(dead, dead, dead, live, live, live, live, live)
 	failures := s.status().Members[2].Failures
-	testutil.EventuallyEqual(t, "several more dials", func() bool {
+	testutil.EventuallyEqual(t, "further dials", func() bool {
 		wantEqual(t, "the member's health", s.healthOf(2), etcdadmin.Unhealthy)
-		return s.status().Members[2].Failures > failures+4
+		return s.status().Members[2].Failures > failures+1
 	}, true)
 }
 

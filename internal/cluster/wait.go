@@ -144,23 +144,23 @@ func (c *Cluster) Member(ctx context.Context, node string, tried []state.ID) (*L
 }
 
 // Redial has a member that has refused connections dialled now, and waits for the outcome.
-// It returns an error only if ctx ends first.
+// It returns an error only if the wait ends without one.
 func (c *Cluster) Redial(ctx context.Context, node string) error {
-	now, outdated := time.Now(), false
-	c.WaitUntil(ctx, func(s *Snapshot) bool {
-		l := s.Member(node)
-		asked := outdated
-		if outdated = l != nil && l.RefusedBefore(now); outdated && !asked {
-			c.Send(state.ConnectRequested{Link: l.ID})
-		}
-		return !outdated
-	})
-	if !outdated || ctx.Err() == nil {
-		return nil
-	}
 	scope := c.Scope(remoteerr.Etcd)
 	scope.Node = node
-	return GaveUp(ctx, scope, "a new connection")
+	now, asked := time.Now(), false
+	_, err := await(ctx, c, scope, "a new connection", func(s *Snapshot) (*Snapshot, *state.Error) {
+		l := s.Member(node)
+		if l == nil || !l.RefusedBefore(now) {
+			return s, nil
+		}
+		if !asked {
+			asked = true
+			c.Send(state.ConnectRequested{Link: l.ID})
+		}
+		return nil, nil
+	})
+	return err
 }
 
 // MemberWithID returns the link on which a member has reported an ID. It waits
