@@ -26,7 +26,6 @@ type defragmentRule struct {
 	percent  int
 	size     int64
 	handOver bool
-	futile   *futileDefragmentations
 }
 
 // futileDefragmentations has, by member ID, the latest defragmentation if that gained
@@ -38,20 +37,17 @@ type futileDefragmentations map[uint64]futileDefragmentation
 type futileDefragmentation struct{ size, gain int64 }
 
 // gain returns how much smaller a defragmentation should make a voter's file.
-func (rule defragmentRule) gain(r Report, m Member) int64 {
+func (futile futileDefragmentations) gain(r Report, m Member) int64 {
 	gain := r.freeSpace(m)
-	if rule.isFresh(m) {
-		gain -= (*rule.futile)[m.ID].gain
+	if futile.isFresh(m) {
+		gain -= futile[m.ID].gain
 	}
 	return gain
 }
 
 // isFresh reports whether a member's file is as a futile defragmentation has left it.
-func (rule defragmentRule) isFresh(m Member) bool {
-	if rule.futile == nil {
-		return false
-	}
-	last, tried := (*rule.futile)[m.ID]
+func (futile futileDefragmentations) isFresh(m Member) bool {
+	last, tried := futile[m.ID]
 	return tried && max(m.DBSize-last.size, last.size-m.DBSize) < defragmentFloor
 }
 
@@ -62,11 +58,11 @@ func (r Report) isFull() bool {
 // freeSpace returns how much of a voter's file is unused.
 func (r Report) freeSpace(m Member) int64 {
 	free := m.DBSize - m.DBSizeInUse
-	for _, other := range r.Members {
+	if r.isFull() {
 		// etcd counts freed pages only at a later write, and a full cluster
 		// makes none. The member that served the compaction has made one,
 		// and all hold the same data, give or take a tenth for its layout.
-		if r.isFull() && !other.Learner {
+		for _, other := range r.voters() {
 			free = max(free, m.DBSize-other.DBSizeInUse*11/10)
 		}
 	}
@@ -123,9 +119,7 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 	var result DefragmentResult
 	c := &attempt{admin: a, key: key, what: change, onDatabase: true, proof: ofVoters}
 	err := c.run(ctx, func(r Report) error {
-		known := a.memory.of(key)
-		rule.futile = &known.futile
-		due, unsafe := rule.plan(r)
+		due, unsafe := rule.plan(r, a.memory.of(key).futile)
 		if unsafe != "" {
 			return c.unsafe(unsafe)
 		}
@@ -185,7 +179,7 @@ func (c *attempt) defragment(ctx context.Context, r Report, m *Member) (futile b
 }
 
 // plan returns the members that are due, in order, or why it is unsafe to start.
-func (rule defragmentRule) plan(r Report) (due []Member, unsafe string) {
+func (rule defragmentRule) plan(r Report, futile futileDefragmentations) (due []Member, unsafe string) {
 	if conflict := r.conflict(0); conflict != "" {
 		return nil, conflict
 	}
@@ -194,8 +188,8 @@ func (rule defragmentRule) plan(r Report) (due []Member, unsafe string) {
 			return nil, notAllHealthy(m)
 		}
 	}
-	for _, m := range r.filter(func(m Member) bool { return !m.Learner }) {
-		if gain := rule.gain(r, m); gain >= defragmentFloor && (r.isFull() || m.DBSize >= rule.size && gain*100 >= m.DBSize*int64(rule.percent)) {
+	for _, m := range r.voters() {
+		if gain := futile.gain(r, m); gain >= defragmentFloor && (r.isFull() || m.DBSize >= rule.size && gain*100 >= m.DBSize*int64(rule.percent)) {
 			due = append(due, m)
 		}
 	}

@@ -22,7 +22,7 @@ func TestDefragmentationOrder(t *testing.T) {
 		"full, free pages not counted":    {[]Member{sized("a", 20, 1), sized("b", 20, 20)}, full, "ba"},
 		"full of data, layouts differing": {[]Member{sized("a", 100, 100), sized("b", 105, 105), learner}, full, ""},
 	} {
-		due, unsafe := defragmentRule{percent: 45, size: 100 << 20}.plan(Report{Quorum: true, Leader: 'a', Members: test.members, Alarms: test.alarms})
+		due, unsafe := defragmentRule{percent: 45, size: 100 << 20}.plan(Report{Quorum: true, Leader: 'a', Members: test.members, Alarms: test.alarms}, nil)
 		got := ""
 		for _, m := range due {
 			got += m.Name

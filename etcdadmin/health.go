@@ -91,9 +91,9 @@ func (j *judgement) mayBeRunning(m *Member) bool {
 // listMayBeOld reports whether the voters that have not answered could be a quorum
 // that has gone on without the others.
 func (j *judgement) listMayBeOld() bool {
-	return !j.Linearizable && j.voters(func(n *nodeFindings) bool { return n == nil || n.status == nil && !refused(n.statusErr) }) >= j.majority()
+	return !j.Linearizable && j.countVoters(func(n *nodeFindings) bool { return n == nil || n.status == nil && !refused(n.statusErr) }) >= j.majority()
 }
 
 func (j *judgement) mostVotersAreDown() bool {
-	return j.voters(func(n *nodeFindings) bool { return n == nil || !refused(n.statusErr) }) < j.majority()
+	return j.countVoters(func(n *nodeFindings) bool { return n == nil || !refused(n.statusErr) }) < j.majority()
 }

@@ -110,8 +110,8 @@ func (j *judgement) listMembers(list *clientv3.MemberListResponse) {
 	})
 }
 
-// voters counts the voters whose node, which may be nil, passes a test.
-func (j *judgement) voters(test func(*nodeFindings) bool) int {
+// countVoters counts the voters whose node, which may be nil, passes a test.
+func (j *judgement) countVoters(test func(*nodeFindings) bool) int {
 	count := 0
 	for i, n := range j.on {
 		if !j.Members[i].Learner && test(n) {
@@ -121,7 +121,9 @@ func (j *judgement) voters(test func(*nodeFindings) bool) int {
 	return count
 }
 
-func (j *judgement) majority() int { return j.voters(func(*nodeFindings) bool { return true })/2 + 1 }
+func (j *judgement) majority() int {
+	return j.countVoters(func(*nodeFindings) bool { return true })/2 + 1
+}
 
 // findLeader takes the leader of the latest term, if a quorum is proven. It is no
 // proof that most members name one leader: a member whose disk has stalled names its last.

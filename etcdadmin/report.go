@@ -72,7 +72,7 @@ type Report struct {
 // down or have no leader that the rest, also those out of reach, are no majority.
 // That is so for a moment in an election.
 func (r Report) QuorumIsLost() bool {
-	voters := r.filter(func(m Member) bool { return !m.Learner })
+	voters := r.voters()
 	possible := r.filter(func(m Member) bool { return !m.Learner && (m.Leader != 0 || !m.Answered && !m.isDown()) })
 	return !r.Quorum && !r.disagrees(ClusterSplit) && len(voters) > 0 && len(possible) <= len(voters)/2
 }
@@ -87,6 +87,8 @@ func (r Report) memberWithID(id uint64) *Member {
 	}
 	return nil
 }
+
+func (r Report) voters() []Member { return r.filter(func(m Member) bool { return !m.Learner }) }
 
 func (r Report) filter(keep func(Member) bool) (kept []Member) {
 	for _, m := range r.Members {

@@ -40,7 +40,6 @@ type spaceRule struct {
 	quota   int64
 	compact bool
 	keep    int64
-	futile  *futileDefragmentations
 }
 
 // WithQuota gives the members' --quota-backend-bytes, which is 2 GiB by default.
@@ -94,9 +93,8 @@ func (a *Admin) RecoverSpace(ctx context.Context, key types.NamespacedName, opti
 }
 
 func (c *attempt) takeStep(ctx context.Context, r Report, rule spaceRule) (SpaceResult, error) {
-	known := c.admin.memory.of(c.key)
-	rule.futile = &known.futile
-	plan := rule.plan(r)
+	futile := c.admin.memory.of(c.key).futile
+	plan := rule.plan(r, futile)
 	if plan.compact {
 		revision, many, err := c.compact(ctx, r.memberWithID(r.Leader), rule.keep)
 		compacted := SpaceResult{Step: fmt.Sprintf("compacted up to revision %d", revision)}
@@ -104,7 +102,7 @@ func (c *attempt) takeStep(ctx context.Context, r Report, rule spaceRule) (Space
 			return compacted, err
 		}
 		later, err := c.admin.Inspect(ctx, c.key)
-		switch helped := !rule.plan(later).compact; {
+		switch helped := !rule.plan(later, futile).compact; {
 		case err != nil:
 			return SpaceResult{}, err
 		case helped && revision != 0:
@@ -115,8 +113,8 @@ func (c *attempt) takeStep(ctx context.Context, r Report, rule spaceRule) (Space
 	}
 	switch {
 	case plan.defragment != nil:
-		futile, err := c.defragment(ctx, r, plan.defragment)
-		if futile {
+		inVain, err := c.defragment(ctx, r, plan.defragment)
+		if inVain {
 			err = c.again(errNothingGained)
 		}
 		return SpaceResult{Step: "defragmented member " + plan.defragment.label()}, err
@@ -141,14 +139,13 @@ type spacePlan struct {
 	disarm     []Alarm
 }
 
-func (rule spaceRule) plan(r Report) (plan spacePlan) {
+func (rule spaceRule) plan(r Report, futile futileDefragmentations) (plan spacePlan) {
 	alarms := slices.DeleteFunc(slices.Clone(r.Alarms), func(a Alarm) bool { return a.Type != AlarmNoSpace })
 	// A Healthy voter has named every alarm.
 	if len(alarms) == 0 && slices.ContainsFunc(r.Members, Member.isHealthyVoter) {
 		return plan
 	}
-	defragmenting := defragmentRule{futile: rule.futile}
-	due, unsafe := defragmenting.plan(r)
+	due, unsafe := defragmentRule{}.plan(r, futile)
 	if unsafe != "" {
 		return spacePlan{stuck: unsafe}
 	}
@@ -161,7 +158,7 @@ func (rule spaceRule) plan(r Report) (plan spacePlan) {
 	}
 
 	// If one fresh file is too large, there is no use in stalling the other members.
-	hopeless := slices.ContainsFunc(tooLarge, func(m Member) bool { return defragmenting.isFresh(m) && defragmenting.gain(r, m) < defragmentFloor })
+	hopeless := slices.ContainsFunc(tooLarge, func(m Member) bool { return futile.isFresh(m) && futile.gain(r, m) < defragmentFloor })
 	if i := slices.IndexFunc(due, func(m Member) bool { return !rule.fits(m, m.DBSize) }); i >= 0 && !hopeless {
 		plan.defragment = &due[i]
 	}

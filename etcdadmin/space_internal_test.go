@@ -38,7 +38,7 @@ func TestTheNextStepOutOfNoSpace(t *testing.T) {
 		for i := range r.Members {
 			r.Members[i].ID, r.Members[i].Name = uint64(i+1), string(rune('a'+i))
 		}
-		plan := tc.rule.plan(r)
+		plan := tc.rule.plan(r, nil)
 		var got string
 		if plan.compact {
 			got = "compact "

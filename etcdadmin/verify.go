@@ -93,7 +93,7 @@ func (c *attempt) votersToCompare(r Report) ([]Member, error) {
 	if conflict := r.conflict(0); conflict != "" {
 		return nil, c.unsafe(conflict)
 	}
-	voters := r.filter(func(m Member) bool { return !m.Learner })
+	voters := r.voters()
 	for _, m := range voters {
 		switch {
 		case m.Health == Healthy, m.Answered && errors.Is(m.Cause, errCorrupt):

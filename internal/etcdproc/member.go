@@ -19,9 +19,6 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
@@ -55,12 +52,7 @@ type run struct {
 }
 
 func newAdmin(t testing.TB, address string, config *tls.Config) *clientv3.Client {
-	client, err := clientv3.New(clientv3.Config{
-		Endpoints: []string{"https://" + address}, TLS: config.Clone(), Logger: zap.NewNop(),
-		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff: backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.5, MaxDelay: 250 * time.Millisecond}, MinConnectTimeout: 20 * time.Second,
-		})},
-	})
+	client, err := testutil.NewAdmin(config, "https://"+address)
 	testutil.NoError(t, err)
 	client.Maintenance = clientv3.NewMaintenanceFromMaintenanceClient(clientv3.RetryMaintenanceClient(client, client.ActiveConnection()), client)
 	t.Cleanup(func() { _ = client.Close() })

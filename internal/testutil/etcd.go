@@ -99,7 +99,7 @@ func (e *Etcd) create(ctx context.Context) (err error) {
 	if err := e.bootstrap(ctx); err != nil {
 		return err
 	}
-	e.admin, err = e.newAdmin(e.directURLs()...)
+	e.admin, err = NewAdmin(e.adminTLS, e.directURLs()...)
 	return err
 }
 
@@ -132,10 +132,11 @@ func (e *Etcd) collect(field func(*Member) string) []string {
 	return values
 }
 
-func (e *Etcd) newAdmin(endpoints ...string) (*clientv3.Client, error) {
+// NewAdmin returns a plain etcd client that soon finds a member that has restarted.
+func NewAdmin(config *tls.Config, endpoints ...string) (*clientv3.Client, error) {
 	return clientv3.New(clientv3.Config{
 		Endpoints: endpoints,
-		TLS:       e.adminTLS.Clone(),
+		TLS:       config.Clone(),
 		Logger:    zap.NewNop(),
 		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.5, MaxDelay: 250 * time.Millisecond},

@@ -102,7 +102,7 @@ func (m *Member) Admin() *clientv3.Client {
 	defer m.mu.Unlock()
 	if m.admin == nil {
 		// This dials in the background, and fails only on a malformed configuration.
-		m.admin = Must(m.etcd.newAdmin(m.directURL()))
+		m.admin = Must(NewAdmin(m.etcd.adminTLS, m.directURL()))
 	}
 	return m.admin
 }
