@@ -37,7 +37,7 @@ type call struct {
 func (w *world) makeACall() {
 	voters, learners := len(w.members(false)), len(w.members(true))
 	// A removal is most dangerous where the member is sound, and another is not.
-	spared := slices.DeleteFunc(w.members(false), func(m *machine) bool { return w.struck[m] || len(w.struck) == 0 })
+	spared := w.sparedVoters()
 	type choice struct {
 		weight int
 		make   func() call

@@ -56,10 +56,14 @@ func (w *world) run() {
 		switch roll := w.rand.IntN(100); {
 		case w.outcomes.failed.Load() && *stop:
 			return
-		case len(w.faults) == 0 && len(w.members(true)) == 0 && (roll >= 80 || len(w.list) == 1 && roll >= 30):
+		case len(w.faults) == 0 && len(w.members(true)) == 0 && (roll >= 80 || len(w.list) == 1 && roll >= 15):
 			w.replaceOldFirst()
+		case len(w.faults) == 0 && w.chance(35), w.hasUnstruckLearner() && w.chance(60):
+			if w.ambush() {
+				made++
+			}
 		case len(w.faults) == 0 && roll < 60, w.hasUnstruckLearner() && roll < 50, w.split == nil && w.writable && roll < 15:
-			w.strike()
+			w.strike(faults)
 		case len(w.faults) > 0 && (roll >= 92 || !w.writable && roll >= 50):
 			w.heal()
 			if !w.writable || w.chance(50) {

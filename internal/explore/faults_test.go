@@ -28,8 +28,12 @@ func always(strike func(*etcdproc.Member)) func(*world, *machine) bool {
 	}
 }
 
-// quickFaults is how many of the first faults need no word from the cluster.
-const quickFaults = 13
+const (
+	// greyFaults is how many of the first faults leave a member answering.
+	greyFaults = 7
+	// quickFaults is how many of them need no word from the cluster.
+	quickFaults = 13
+)
 
 var faults = []fault{
 	{"a stalled log", 4, always(func(m *etcdproc.Member) { m.StallDisk(etcdproc.LogFiles) })},
@@ -105,18 +109,40 @@ func (w *world) hasUnstruckLearner() bool {
 	return w.writable && w.split == nil && slices.ContainsFunc(w.members(true), func(m *machine) bool { return m.Running() && !w.struck[m] })
 }
 
-// strike brings a fault on a member. A learner is the likeliest, since it is soon promoted.
-func (w *world) strike() {
-	victims := w.members(w.hasUnstruckLearner() && w.chance(70))
-	m, f := pick(w, slices.DeleteFunc(victims, func(m *machine) bool { return !m.Running() || w.struck[m] })), pickWeighted(w, faults, func(f fault) int { return f.weight })
+// ambush brings a grey fault on a member, and makes a change that would count on that
+// member: its promotion, or another voter's removal. It reports whether it could.
+func (w *world) ambush() bool {
+	m := w.strike(faults[:greyFaults])
+	switch other := pick(w, w.sparedVoters()); {
+	case m != nil && slices.Contains(w.members(true), m):
+		_ = w.judge(w.promote(w.idOf(m)), false)
+	case m != nil && other != nil:
+		_ = w.judge(w.remove(w.idOf(other)), false)
+	default:
+		return false
+	}
+	return true
+}
+
+// sparedVoters returns those with no fault, if another member has one.
+func (w *world) sparedVoters() []*machine {
+	return slices.DeleteFunc(w.members(false), func(m *machine) bool { return w.struck[m] || len(w.struck) == 0 })
+}
+
+// strike brings one of the faults on a member, which it returns, or nil if that was not
+// possible. A learner is the likeliest, since it is soon promoted.
+func (w *world) strike(among []fault) *machine {
+	victims := w.members(w.hasUnstruckLearner() && w.chance(85))
+	m, f := pick(w, slices.DeleteFunc(victims, func(m *machine) bool { return !m.Running() || w.struck[m] })), pickWeighted(w, among, func(f fault) int { return f.weight })
 	if m == nil || !f.strike(w, m) {
-		return
+		return nil
 	}
 	w.noteFault(f.name, f.name+" on "+m.Node)
 	// A write would show a stalled disk, so often none is tried where the outcome is certain.
 	if !w.mustBeWritable() || w.chance(30) {
 		w.writable = w.takesWrites(3*promptly) && !w.hidesStalledDatabase()
 	}
+	return m
 }
 
 // hidesStalledDatabase reports whether the cluster has taken a write only because that has
