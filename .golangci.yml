@@ -103,6 +103,7 @@ linters:
           allow:
             - github.com/goetcdpool/go-etcdpool/internal/apiclient
             - github.com/goetcdpool/go-etcdpool/internal/cluster
+            - github.com/goetcdpool/go-etcdpool/internal/follow
             - github.com/goetcdpool/go-etcdpool/internal/mapper
             - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/task
@@ -116,6 +117,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/cluster
             - github.com/goetcdpool/go-etcdpool/internal/apiconn
             - github.com/goetcdpool/go-etcdpool/internal/etcdconn
+            - github.com/goetcdpool/go-etcdpool/internal/follow
             - github.com/goetcdpool/go-etcdpool/internal/mapper
             - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
@@ -173,11 +175,11 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/task
             - github.com/goetcdpool/go-etcdpool/remoteerr
-        # The machine is pure. This list keeps locks, chance and I/O out of it,
+        # The machines are pure. This list keeps locks, chance and I/O out of them,
         # and forbidigo does the same for the impure parts of these packages.
         state:
           list-mode: strict
-          files: ["${config-path}/internal/state/*.go", "${config-path}/internal/vote/*.go", "!$test"]
+          files: ["${config-path}/internal/state/*.go", "${config-path}/internal/follow/*.go", "${config-path}/internal/vote/*.go", "!$test"]
           allow:
             - cmp$
             - context$
@@ -185,6 +187,7 @@ linters:
             - fmt$
             - maps$
             - slices$
+            - strconv$
             - strings$
             - time$
             - k8s.io/apimachinery/pkg/api/errors$
@@ -246,8 +249,8 @@ linters:
       require-specific: true
   exclusions:
     rules:
-      # forbidigo guards the machine alone.
-      - path-except: (^|/)internal/(state|vote)/
+      # forbidigo guards the machines alone.
+      - path-except: (^|/)internal/(state|follow|vote)/
         linters: [forbidigo]
       - path: _test\.go$
         linters: [forbidigo]

@@ -24,11 +24,14 @@ import (
 // for it. A marker stands in: a Watch whose handler does nothing, and which lasts
 // exactly as long as those informers. It is the registration's key, so new
 // informers get a new registration at once, and its Done channel says when the
-// registration is over.
+// registration is over. The registration also ends if its informer is removed, as when
+// a CRD comes back with another scope.
 type registration struct {
 	start  func() error // runs once
 	marker *etcdpool.Watch
 	failed atomic.Bool
+	// given is the informer that the Watcher has got, or nil.
+	given atomic.Pointer[cache.Informer]
 }
 
 // ended is true before the cluster can have other informers.
@@ -37,7 +40,8 @@ func (r *registration) ended() bool {
 	case <-r.marker.Done():
 		return true
 	default:
-		return r.failed.Load()
+		given := r.given.Load()
+		return r.failed.Load() || given != nil && (*given).IsStopped()
 	}
 }
 
@@ -81,7 +85,7 @@ func (c *ClusterCache) informers(ctx context.Context, cluster client.ObjectKey, 
 func (c *ClusterCache) register(marker etcdpool.Watch, informers cache.Cache, watcher clustercache.Watcher) *registration {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if r := c.watches[marker]; r != nil {
+	if r := c.watches[marker]; r != nil && !r.ended() {
 		return r
 	}
 	r := &registration{marker: &marker}
@@ -134,6 +138,9 @@ func (r *registration) informer(get func() (cache.Informer, error)) (cache.Infor
 	if !r.ended() {
 		informer, err := get()
 		if !r.ended() {
+			if err == nil {
+				r.given.Store(&informer)
+			}
 			return informer, mark(err)
 		}
 	}

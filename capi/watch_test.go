@@ -227,3 +227,23 @@ func TestAWatcherGetsNoInformerOfTheLifeAfterAnEviction(t *testing.T) {
 		}
 	}
 }
+
+// The pool removes the informer of a CRD that has come back with another scope.
+func TestAWatcherIsStartedAgainWhenItsInformerIsRemoved(t *testing.T) {
+	r, ctx := newRig(t, apiOnly), t.Context()
+	c := r.manage(clustercache.Options{}, quickRetries)
+	r.start()
+	r.awaitHost(c, r.Relay().URL())
+	var informers cache.Cache
+	var latest cache.Informer
+	w := &hookedWatcher{countingWatcher: countingWatcher{name: "w"}}
+	w.watch = func(given cache.Cache) { informers, latest = given, testutil.Must(given.GetInformer(ctx, w.Object())) }
+	testutil.NoError(t, c.Watch(ctx, r.Key, w))
+
+	testutil.NoError(t, informers.RemoveInformer(ctx, w.Object()))
+	testutil.EventuallyEqual(t, "the informer has stopped", latest.IsStopped, true)
+	testutil.NoError(t, c.Watch(ctx, r.Key, w))
+	if latest.IsStopped() {
+		t.Error("the watcher is left on an informer that has stopped")
+	}
+}

@@ -60,8 +60,8 @@ func newActiveCluster(h *handle) *activeCluster {
 }
 
 // WatchPods implements [cluster.Owner].
-func (a *activeCluster) WatchPods(ctx context.Context, job state.WatchPods, done func()) {
-	discovery.Watch(ctx, a.api, job, done)
+func (a *activeCluster) WatchPods(ctx context.Context, job state.WatchPods) {
+	discovery.Watch(ctx, a.api, job)
 }
 
 // ReadProfile implements [cluster.Owner].

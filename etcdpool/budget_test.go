@@ -73,6 +73,8 @@ func TestRetryAfterIsFollowedForAsLongAsTheCallHasTime(t *testing.T) {
 				b.connect(forCallers(func(w http.ResponseWriter, r *http.Request) {
 					if n := sent.Add(1); tc.servedAfter == 0 || n <= tc.servedAfter {
 						puttingOff(tc.status, tc.seconds)(w, r)
+					} else {
+						w.Header().Set("Audit-Id", "1")
 					}
 				}))
 				ctx := t.Context()

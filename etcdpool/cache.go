@@ -16,8 +16,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/apicache"
 )
 
-// CacheOptions shape the informers behind [Pool.Client], in every cluster. They
-// do not affect how the pool finds etcd's pods.
+// CacheOptions shape the informers behind [Pool.Client], in every cluster. Only
+// MaxStaleness also applies to the watch on etcd's pods.
 type CacheOptions struct {
 	// Uncached lists the kinds that Client reads from the server. Secrets and
 	// ConfigMaps are always among them, unless ByObject names them.
@@ -26,7 +26,7 @@ type CacheOptions struct {
 	ByObject map[client.Object]cache.ByObject
 	// DefaultTransform serves the kinds that have none in ByObject.
 	DefaultTransform toolscache.TransformFunc
-	// Indexes are the field indexes.
+	// Indexes are the field indexes. A kind that is not cached can have none.
 	Indexes []Index
 	// SyncPeriod is how often handlers are given every object again. Default:
 	// controller-runtime's, about 10 h.
@@ -34,6 +34,16 @@ type CacheOptions struct {
 	// ListTimeout bounds each request of an informer's list. A reader waits for
 	// the list only for APITimeout; the list goes on without it. Default: 5 min.
 	ListTimeout time.Duration
+	// MaxStaleness bounds how old a cached read can be: one that succeeds has every
+	// write that was acknowledged longer than this before it began. An informer's watches
+	// last 5 s less, and each costs two requests, so a longer bound saves requests. With
+	// less than 8 s, reads at times wait for a second or two. Default: twice
+	// ProbeInterval, counted as at least 1 s, plus ProbeTimeout, which makes 25 s.
+	MaxStaleness time.Duration
+	// ReadOwnWrites makes a cached read wait until it sees the writes to its kind that
+	// had ended before it began, by any client of this pool. That usually takes a moment.
+	// After a delete, or a write that the kind's selector hides, it can take two seconds.
+	ReadOwnWrites bool
 }
 
 // Index lets cached lists of Object's kind select by Field.
@@ -51,7 +61,7 @@ type caching struct {
 
 func newCaching(o *Options) (*caching, error) {
 	c := &caching{Options: apicache.Options{
-		Scheme: o.Scheme, ListTimeout: o.Cache.ListTimeout,
+		Scheme: o.Scheme, ListTimeout: o.Cache.ListTimeout, Uncached: map[schema.GroupVersionKind]bool{},
 		Defaults: cache.ByObject{Transform: o.Cache.DefaultTransform}, ByKind: map[schema.GroupVersionKind]cache.ByObject{},
 	}}
 	if o.Cache.SyncPeriod > 0 {
@@ -67,23 +77,24 @@ func newCaching(o *Options) (*caching, error) {
 		}
 		c.ByKind[kind.GroupVersionKind] = by
 	}
-	for _, index := range o.Cache.Indexes {
-		if err := c.addIndex(index); err != nil {
-			return nil, fmt.Errorf("Options.Cache.Indexes: %q: %w", index.Field, err)
-		}
-	}
 	for _, object := range o.Cache.Uncached {
-		if _, err := c.KindOf(object); err != nil {
+		kind, err := c.KindOf(object)
+		if err != nil {
 			return nil, fmt.Errorf("Options.Cache.Uncached: %w", err)
 		}
-		c.uncached = append(c.uncached, object)
+		c.uncached, c.Uncached[kind.GroupVersionKind] = append(c.uncached, object), true
 	}
 	for _, name := range []string{"Secret", "ConfigMap"} {
 		kind := schema.GroupVersionKind{Version: "v1", Kind: name}
 		if _, named := c.ByKind[kind]; !named {
 			object := &unstructured.Unstructured{} // The scheme need not know it.
 			object.SetGroupVersionKind(kind)
-			c.uncached = append(c.uncached, object)
+			c.uncached, c.Uncached[kind] = append(c.uncached, object), true
+		}
+	}
+	for _, index := range o.Cache.Indexes {
+		if err := c.addIndex(index); err != nil {
+			return nil, fmt.Errorf("Options.Cache.Indexes: %q: %w", index.Field, err)
 		}
 	}
 	return c, nil
@@ -102,8 +113,9 @@ func (c *caching) addIndex(index Index) error {
 			return errors.New("it is listed twice")
 		}
 	}
-	c.Indexes = append(c.Indexes, apicache.Index{Kind: kind, Field: index.Field, Extract: index.Extract})
-	return nil
+	added := apicache.Index{Kind: kind, Field: index.Field, Extract: index.Extract}
+	c.Indexes = append(c.Indexes, added)
+	return c.CheckIndex(added)
 }
 
 // Client returns a client that reads from informers and writes to the server.
@@ -111,8 +123,8 @@ func (c *caching) addIndex(index Index) error {
 //
 // A read waits until the informer holds the whole list, and fails with the
 // reason CacheNotSynced if that takes longer than APITimeout. While the cluster
-// is down it fails, instead of serving old data. Like any cache it can lag
-// behind the server. After an outage a read waits for the events that were missed.
+// is down it fails, instead of serving old data. It lags behind the server by
+// [CacheOptions.MaxStaleness] at most, and after an outage it waits for what was missed.
 func (p *Pool) Client(ctx context.Context, key types.NamespacedName) (client.Client, error) {
 	h, err := p.connected(ctx, key)
 	if err != nil {

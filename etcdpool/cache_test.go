@@ -254,11 +254,13 @@ func TestNewNamesTheBadCacheOption(t *testing.T) {
 	t.Parallel()
 	index := etcdpool.Index{Object: &corev1.Node{}, Field: "f", Extract: func(client.Object) []string { return nil }}
 	for says, options := range map[string]etcdpool.CacheOptions{
-		"Node is listed twice": {ByObject: map[client.Object]cache.ByObject{&corev1.Node{}: {}, new(corev1.Node): {}}},
-		"it is listed twice":   {Indexes: []etcdpool.Index{index, index}},
-		"Extract function":     {Indexes: []etcdpool.Index{{Object: &corev1.Node{}, Field: "f"}}},
-		"the object is nil":    {Uncached: []client.Object{nil}},
-		"Cache.ListTimeout":    {ListTimeout: -1},
+		"Node is listed twice":      {ByObject: map[client.Object]cache.ByObject{&corev1.Node{}: {}, new(corev1.Node): {}}},
+		"it is listed twice":        {Indexes: []etcdpool.Index{index, index}},
+		"Extract function":          {Indexes: []etcdpool.Index{{Object: &corev1.Node{}, Field: "f"}}},
+		"the object is nil":         {Uncached: []client.Object{nil}},
+		"Cache.ListTimeout":         {ListTimeout: -1},
+		"Cache.MaxStaleness":        {MaxStaleness: -1},
+		"name it in Cache.ByObject": {Indexes: []etcdpool.Index{{Object: &corev1.ConfigMap{}, Field: "f", Extract: index.Extract}}},
 	} {
 		_, err := etcdpool.New(etcdpool.Options{Credentials: kubeconfig.Secrets{Reader: testutil.NewSecretStore()}, Cache: options})
 		if err == nil || !strings.Contains(err.Error(), says) {

@@ -92,6 +92,16 @@ func (f cacheFixture) watch() *mirror {
 	return m
 }
 
+// resumable returns a cached client whose informer has had an event, from which it can resume after a break.
+func (f cacheFixture) resumable() client.Client {
+	f.t.Helper()
+	cached := f.cached()
+	testutil.NoError(f.t, cached.List(f.t.Context(), &corev1.ServiceAccountList{}))
+	f.create("first-event")
+	f.awaitCached(cached, "first-event")
+	return cached
+}
+
 // converge waits until a cached list and a mirror hold just what a server does.
 func (f cacheFixture) converge(api *testutil.APIServer, reader client.Reader, m *mirror) {
 	f.t.Helper()

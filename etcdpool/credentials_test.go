@@ -302,10 +302,10 @@ func TestAGatewayCannotEchoTheTokenIntoAnError(t *testing.T) {
 	k := f.TokenKubeconfig()
 	f.secrets.Set(f.kubeconfig(k))
 	f.serve(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Audit-Id", "1")
 		if r.URL.Path == "/api/v1/nodes" {
 			http.Error(w, r.Header.Get("Authorization"), http.StatusInternalServerError)
 		}
-		w.Header().Set("Audit-Id", "1")
 	})
 	_, err := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().Nodes().List(t.Context(), metav1.ListOptions{})
 	if err == nil || !strings.Contains(err.Error(), "Bearer [redacted]") {

@@ -19,7 +19,7 @@ import (
 //
 // Watches and keep-alives wait out an outage and resume, on another voter if
 // they may. They end when the cluster is forgotten, and when its etcd turns out
-// to have been replaced or restored. Watcher.Close ends only this client's
+// to have been replaced or restored; a keep-alive may instead find its lease gone. Watcher.Close ends only this client's
 // watches, and Lease.Close only its keep-alives.
 type EtcdClient struct {
 	clientv3.KV

@@ -24,6 +24,11 @@ type ExecOptions struct {
 	// Stdout and Stderr get its output, from the goroutine that called Exec, so they
 	// may be the same. Nothing interrupts a Write. Default: the output is dropped.
 	Stdout, Stderr io.Writer
+	// AllowFalseSuccess lets a command with Stdin run where a gateway or RBAC turns SPDY
+	// down. The API server then translates a WebSocket, and reports success if its own
+	// link to the kubelet is cut, so check the command's output. Default: such a command
+	// is refused before it starts.
+	AllowFalseSuccess bool
 }
 
 // Exec runs a command in a pod, at most once, and blocks until it has ended.
@@ -32,15 +37,14 @@ type ExecOptions struct {
 // a CodeExitError of k8s.io/client-go/util/exec, and a command that the runtime
 // could not run is a StatusError. A failure to get through is a connection error as
 // from [Pool.DialPod], and so is a stream that breaks. That has MaybeSent if the
-// command may have started. docs/tools.md has the one case in which an API server
-// hides such a break.
+// command may have started.
 //
 // Only ctx limits how long the command runs. When it ends, Exec returns and closes
 // the stream, but most runtimes leave the command running.
 func (p *Pool) Exec(ctx context.Context, key, pod types.NamespacedName, options ExecOptions) error {
 	command := podexec.Command{
 		Pod: pod, Container: options.Container, Args: options.Command,
-		Stdin: options.Stdin, Stdout: options.Stdout, Stderr: options.Stderr,
+		Stdin: options.Stdin, Stdout: options.Stdout, Stderr: options.Stderr, AllowFalseSuccess: options.AllowFalseSuccess,
 	}
 	if err := command.Check(); err != nil {
 		return fmt.Errorf("etcdpool: Exec: %w", err)

@@ -86,6 +86,7 @@ func newExecRig(t *testing.T, options ...option) *execRig {
 }
 
 func (r *execRig) exec(ctx context.Context, options etcdpool.ExecOptions) error {
+	options.AllowFalseSuccess = true // for input on both protocols
 	return r.pool.Exec(ctx, r.Key, r.pod(0), options)
 }
 
@@ -226,6 +227,8 @@ func TestExecSaysWhetherTheCommandMayHaveStarted(t *testing.T) {
 		var used atomic.Bool
 		return only(func(*http.Request) bool { return !used.Swap(true) }, hook)
 	}
+	// notRunning is a kubelet's answer, which the API server passes on as it is.
+	notRunning := answers(500, "text/plain", `container not found ("etcd")`)
 	var webSockets atomic.Int32
 	for name, tc := range map[string]struct {
 		spdy, webSocket testutil.Hook
@@ -236,13 +239,16 @@ func TestExecSaysWhetherTheCommandMayHaveStarted(t *testing.T) {
 		says            string
 		webSockets      int32
 	}{
-		"no such pod":                {pod: "nonesuch", reason: remoteerr.TunnelFailed, says: "not found"},
-		"no such container":          {container: "nonesuch", reason: remoteerr.TunnelFailed, says: "not valid for pod"},
-		"forbidden":                  {spdy: answersStatus(403, "no create"), webSocket: answersStatus(403, "no get"), reason: remoteerr.TunnelFailed, says: "no get", webSockets: 1},
-		"the answer to SPDY is lost": {spdy: losesTheAnswer, webSockets: 1},
-		"it is lost once":            {spdy: once(answers(502, "text/plain", "no upstream"))},
-		"it is lost, with input":     {spdy: answers(502, "text/plain", "no upstream"), stdin: strings.NewReader(""), reason: remoteerr.Unreachable, says: "502"},
-		"both answers are lost":      {spdy: losesTheAnswer, webSocket: losesTheAnswer, reason: remoteerr.Unreachable, maybeSent: true, says: "502", webSockets: 1},
+		"no such pod":                  {pod: "nonesuch", reason: remoteerr.TunnelFailed, says: "not found"},
+		"no such container":            {container: "nonesuch", reason: remoteerr.TunnelFailed, says: "not valid for pod"},
+		"forbidden":                    {spdy: answersStatus(403, "no create"), webSocket: answersStatus(403, "no get"), reason: remoteerr.TunnelFailed, says: "no get", webSockets: 1},
+		"the answer to SPDY is lost":   {spdy: losesTheAnswer, webSockets: 1},
+		"it is lost once":              {spdy: once(answers(502, "text/plain", "no upstream"))},
+		"it is lost, with input":       {spdy: answers(502, "text/plain", "no upstream"), stdin: strings.NewReader(""), reason: remoteerr.Unreachable, says: "502"},
+		"input, and no SPDY":           {spdy: refusesSPDY, stdin: strings.NewReader(""), reason: remoteerr.TunnelFailed, says: "AllowFalseSuccess"},
+		"the container is not running": {spdy: once(notRunning), reason: remoteerr.TunnelFailed, says: "container not found"},
+		"the same, with no SPDY":       {spdy: refusesSPDY, webSocket: notRunning, reason: remoteerr.TunnelFailed, says: "container not found", webSockets: 1},
+		"both answers are lost":        {spdy: losesTheAnswer, webSocket: losesTheAnswer, reason: remoteerr.Unreachable, maybeSent: true, says: "502", webSockets: 1},
 	} {
 		r.runs.Store(0)
 		webSockets.Store(0)

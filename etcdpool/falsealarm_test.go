@@ -104,7 +104,7 @@ func TestTroubleThatIsNoOutageDoesNotMakeTheClusterDown(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			f := newCacheFixture(t, behindGateway(0), watchful, func(o *etcdpool.Options) { o.APITimeout, o.ProbeTimeout = 2*short, short })
-			testutil.NoError(t, f.cached().List(t.Context(), &corev1.ServiceAccountList{}))
+			f.resumable()
 			f.neverDown(func() {
 				disturb(f)
 				f.Front.Intercept(nil)

@@ -1,6 +1,7 @@
 package etcdpool_test
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"strings"
@@ -79,6 +80,7 @@ var gatewayFaults = map[string]struct {
 	"530 as HTML": {answers(530, "text/html", "<html>origin down</html>"), remoteerr.Unreachable, "origin down"},
 	"403 as JSON": {answers(403, "application/json", `{"Message": "the token has expired"}`), remoteerr.Unauthorized, "the token has expired"},
 	"403 Status":  {answersStatus(403, "access denied"), remoteerr.Unauthorized, "access denied"},
+	"200 as JSON": {answers(200, "application/json", `{"healthy": true}`), remoteerr.Unreachable, "check the kubeconfig's server"},
 	"404 as text": {answers(404, "text/plain", "no such cluster"), remoteerr.Unreachable, "check the kubeconfig's server"},
 }
 
@@ -95,7 +97,7 @@ func TestAGatewayThatAnswersForItselfIsAnOutage(t *testing.T) {
 
 				f.Front.Intercept(tc.answer)
 				if activity == "busy" {
-					wantEqual(t, "the first call fails", readAPI(t.Context(), live) != nil, true)
+					wantEqual(t, "the first call is a connection error", errors.Is(readAPI(t.Context(), live), remoteerr.ErrConnection), true)
 				}
 				f.awaitState(etcdpool.StateDown)
 				wantReason(t, readAPI(t.Context(), live), tc.reason, tc.says)

@@ -2,7 +2,6 @@ package etcdpool_test
 
 import (
 	"context"
-	"errors"
 	"net/http"
 	"sync"
 	"sync/atomic"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 func isWatch(r *http.Request) bool { return r.URL.Query().Get("watch") == "true" }
@@ -43,9 +43,7 @@ func holdsHeaders(w http.ResponseWriter, r *http.Request, next http.Handler) {
 // awaitCached waits until a cached read finds an account.
 func (f cacheFixture) awaitCached(cached client.Client, name string) {
 	f.t.Helper()
-	testutil.Eventually(f.t, "the cache has "+name, func() error {
-		return cached.Get(f.t.Context(), client.ObjectKey{Namespace: f.namespace, Name: name}, &corev1.ServiceAccount{})
-	})
+	testutil.Eventually(f.t, "the cache has "+name, func() error { return f.get(cached, name) })
 }
 
 func TestACacheStaysCurrentWhateverAGatewayDoesToItsWatch(t *testing.T) {
@@ -98,102 +96,35 @@ func TestACallersWatchOutwaitsHeadersThatAreHeld(t *testing.T) {
 	w.Stop()
 }
 
-// silencesFirst answers one watch with its headers alone, and passes the others on.
-func silencesFirst() testutil.Hook {
-	var silenced atomic.Bool
-	return func(w http.ResponseWriter, r *http.Request, next http.Handler) {
-		if !isWatch(r) || silenced.Swap(true) {
-			next.ServeHTTP(w, r)
-			return
-		}
-		w.Header().Set("Content-Type", "application/json")
-		w.(http.Flusher).Flush()
-		<-r.Context().Done()
-	}
-}
-
-func TestAWatchThatGoesSilentWhileProbesPassIsResumed(t *testing.T) {
+func TestReadsWaitWhileNothingProvesTheCache(t *testing.T) {
 	t.Parallel()
-	for name, become := range map[string]func(cacheFixture){
-		"on a socket of its own": func(f cacheFixture) { f.Front.SpeakOnlyHTTP1() },
-		"behind a gateway":       func(f cacheFixture) { testutil.NoError(f.t, f.Front.ShowOwnName(f.API.CA)) },
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			f := newCacheFixture(t, behindGateway(0), impatient, watchful)
-			become(f)
-			f.Front.Intercept(silencesFirst())
-			cached := f.cached()
-			testutil.NoError(t, cached.List(t.Context(), &corev1.ServiceAccountList{}))
-			f.create("new")
-			f.awaitCached(cached, "new")
-			wantEqual(t, "lists", f.lists(), 1)
-		})
-	}
-}
-
-func (f cacheFixture) readWaits(cached client.Client) bool {
-	ctx, cancel := context.WithTimeout(f.t.Context(), short/10)
-	defer cancel()
-	return errors.Is(cached.List(ctx, &corev1.ServiceAccountList{}), context.DeadlineExceeded)
-}
-
-func TestReadsWaitWhileTheNextWatchIsPutOff(t *testing.T) {
-	t.Parallel()
-	f := newCacheFixture(t, behindGateway(0), impatient, watchful)
-	first, endFirst := context.WithCancel(t.Context())
-	defer endFirst()
-	var refusals atomic.Int32
-	f.Front.Intercept(only(isWatch, func(w http.ResponseWriter, r *http.Request, next http.Handler) {
-		switch {
-		case first.Err() == nil:
-			w.Header().Set("Content-Type", "application/json")
-			w.(http.Flusher).Flush()
-			<-first.Done()
-		case refusals.Add(1) <= 4:
-			w.Header().Set("Retry-After", "1")
-			answersStatus(http.StatusTooManyRequests, "storage is (re)initializing")(w, r, next)
-		default:
+	f := newCacheFixture(t, behindGateway(0), fresh, func(o *etcdpool.Options) { o.APITimeout = time.Hour })
+	f.Front.Intercept(only(isWatch, silent))
+	cached := f.cached()
+	testutil.NoError(t, cached.List(t.Context(), &corev1.ServiceAccountList{}))
+	passes := make(chan struct{})
+	f.Front.Intercept(only(pathHas("/serviceaccounts"), func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		select {
+		case <-passes:
 			next.ServeHTTP(w, r)
+		case <-r.Context().Done():
 		}
 	}))
-	cached := f.cached()
-	testutil.NoError(t, cached.List(t.Context(), &corev1.ServiceAccountList{}))
 	f.create("new")
-	endFirst()
 
-	awaitAtLeast(t, "refusals", &refusals, 3)
-	wantEqual(t, "a read waits", f.readWaits(cached), true)
-	f.awaitCached(cached, "new")
-}
-
-func TestReadsWaitWhileASilentWatchCannotBeRenewed(t *testing.T) {
-	t.Parallel()
-	f := newCacheFixture(t, behindGateway(0), impatient, watchful, func(o *etcdpool.Options) { o.APITimeout = time.Hour })
-	testutil.NoError(t, f.Front.ShowOwnName(f.API.CA))
-	silence, renewable := silencesFirst(), make(chan struct{})
-	f.Front.Intercept(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
-		if r.URL.Path == "/api/v1/namespaces" { // A renewal first asks how far the cluster has got.
-			select {
-			case <-renewable:
-			case <-r.Context().Done():
-			}
-		}
-		silence(w, r, next)
+	testutil.Eventually(t, "a read waits", func() error {
+		ctx, cancel := context.WithTimeout(t.Context(), short/10)
+		defer cancel()
+		return hasReason(cached.List(ctx, &corev1.ServiceAccountList{}), remoteerr.CacheNotSynced)
 	})
-	cached := f.cached()
-	testutil.NoError(t, cached.List(t.Context(), &corev1.ServiceAccountList{}))
-	f.create("new")
-
-	testutil.EventuallyEqual(t, "a read waits", func() bool { return f.readWaits(cached) }, true)
 	wantEqual(t, "state", f.status().State, etcdpool.StateConnected)
-	close(renewable)
-	testutil.NoError(t, cached.Get(t.Context(), client.ObjectKey{Namespace: f.namespace, Name: "new"}, &corev1.ServiceAccount{}))
+	close(passes)
+	testutil.NoError(t, f.get(cached, "new"))
 }
 
 func TestAWatchDoesNotStayOnASocketThatNoProbeUses(t *testing.T) {
 	t.Parallel()
-	f := newCacheFixture(t, behindGateway(0), watchful)
+	f := newCacheFixture(t, behindGateway(0), watchful, fresh)
 	f.Front.SpeakOnlyHTTP1()
 	var sockets sync.Map
 	var watches atomic.Int32

@@ -41,7 +41,8 @@ type Options struct {
 	// It keeps the pool from dialling by returning an error from
 	// [remoteerr.New] with the reason NotReady or NotManaged, and makes it
 	// forget the cluster with Closed. Any other error leaves working
-	// connections alone. Call [Pool.Refresh] when its answer has changed.
+	// connections alone, unless their Secrets are deleted. Call [Pool.Refresh]
+	// when its answer has changed.
 	ProfileFor func(ctx context.Context, cluster types.NamespacedName) (Profile, error)
 
 	// Scheme serves the controller-runtime clients. Default: client-go's.
@@ -129,7 +130,7 @@ func (o Options) complete() (Options, error) {
 	}
 	o.UserAgent = cmp.Or(o.UserAgent, rest.DefaultKubernetesUserAgent())
 	o.QPS = cmp.Or(o.QPS, 20)
-	return o, errors.Join(
+	err := errors.Join(
 		positive("Burst", &o.Burst, 30),
 		positive("DialTimeout", &o.DialTimeout, 10*time.Second),
 		positive("APITimeout", &o.APITimeout, 10*time.Second),
@@ -143,6 +144,10 @@ func (o Options) complete() (Options, error) {
 		positive("ConcurrentDials", &o.ConcurrentDials, 64),
 		positive("RefreshQPS", &o.RefreshQPS, 10),
 	)
+	// Each part is capped, so that the sum cannot overflow.
+	staleness := 2*min(max(o.ProbeInterval, time.Second), task.Never/2) + min(o.ProbeTimeout, task.Never)
+	err = errors.Join(err, positive("Cache.MaxStaleness", &o.Cache.MaxStaleness, staleness))
+	return o, err
 }
 
 // positive gives an unset option its default.
@@ -162,6 +167,7 @@ func (o *Options) settings() *cluster.Settings {
 			Jitter: task.Jitter,
 		},
 		APITimeout: o.APITimeout, EtcdTimeout: o.EtcdTimeout, Breaker: o.Breaker,
+		MaxStaleness: o.Cache.MaxStaleness, ReadOwnWrites: o.Cache.ReadOwnWrites,
 		UserAgent: o.UserAgent, QPS: o.QPS, Burst: o.Burst, WrapTransport: o.WrapTransport, EtcdDialOptions: o.EtcdDialOptions,
 		Slots: admission.NewSlots(o.ConcurrentDials), Rereads: admission.NewRate(o.RefreshQPS, max(1, int(2*o.RefreshQPS))),
 		Hub: events.NewHub(), Logger: o.Logger,

@@ -165,11 +165,13 @@ func TestRotationsUnderLoadFailNoCallAndLeaveNothing(t *testing.T) {
 			stop()
 			testutil.EventuallyEqual(t, "sockets", r.sockets, 2)
 			testutil.Eventually(t, "goroutines to end", goroutines.Check)
-			wantEqual(t, "lists of pods", f.API.Count(testutil.Request{User: f.User, Verb: "list", Resource: "pods"}), 1)
+			lists := f.API.Count(testutil.Request{User: f.User, Verb: "list", Resource: "pods"})
+			wantEqual(t, "there is at most a list of pods for each rotation", lists <= 1+rotationsPerPart*len(tc.parts), true)
 			if !tc.newTunnels {
 				wantEqual(t, "tunnels", f.Node(0).Member.Relay.Accepted(), 1)
 			}
 			if name == "token" || name == "etcd CA" || name == "etcd pair" {
+				wantEqual(t, "lists of pods", lists, 1)
 				wantEqual(t, "watches on pods", f.API.Count(testutil.Request{User: f.User, Verb: "watch"}), 1)
 			}
 			wantEqual(t, "log lines", len(f.logs.Lines()), 1)

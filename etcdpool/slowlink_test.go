@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/base64"
-	"errors"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -13,7 +12,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
@@ -63,7 +61,7 @@ func TestABacklogOnASlowLinkDoesNotPassForCurrent(t *testing.T) {
 	}{
 		"HTTP/2": {objects: 4, rate: slowLink},
 		"HTTP/1": {objects: 4, rate: slowLink, http1: true},
-		// One TLS record takes longer than a lull.
+		// The one event takes longer than a short watch.
 		"a link that crawls": {objects: 1, rate: slowLink / 8},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -72,21 +70,14 @@ func TestABacklogOnASlowLinkDoesNotPassForCurrent(t *testing.T) {
 			if tc.http1 {
 				f.Front.SpeakOnlyHTTP1()
 			}
-			cached := f.cached()
-			testutil.NoError(t, cached.List(t.Context(), &corev1.ServiceAccountList{}))
+			cached := f.resumable()
 			f.cutOff()
 			f.awaitState(etcdpool.StateDown)
 			f.createLarge(tc.objects)
 			f.create("new")
 			f.Relay().Heal()
 			f.Relay().Throttle(tc.rate)
-			testutil.Eventually(t, "a cached read", func() error {
-				err := cached.Get(t.Context(), client.ObjectKey{Namespace: f.namespace, Name: "new"}, &corev1.ServiceAccount{})
-				if err != nil && !errors.Is(err, remoteerr.ErrConnection) {
-					t.Fatalf("the cache has answered from before the outage: %v", err)
-				}
-				return err
-			})
+			f.awaitWithNoOldAnswer(cached, "new")
 		})
 	}
 }

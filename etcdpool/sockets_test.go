@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/tls"
+	"errors"
 	"io"
 	"net"
 	"net/http"
@@ -270,6 +271,9 @@ func TestAMutationIsSentAgainOnlyIfHTTP2SaysThatItWasNotProcessed(t *testing.T) 
 		"PROTOCOL_ERROR": {refuse: resets(http2.ErrCodeProtocol)},
 		"INTERNAL_ERROR": {refuse: resets(http2.ErrCodeInternal)},
 		"REFUSED_STREAM": {refuse: resets(http2.ErrCodeRefusedStream), repeated: true},
+		"a GOAWAY for this stream, with REFUSED_STREAM": {refuse: func(framer *http2.Framer, stream uint32) error {
+			return errors.Join(framer.WriteGoAway(stream, http2.ErrCodeRefusedStream, nil), io.EOF) // The error closes the socket.
+		}},
 		"a GOAWAY for an earlier stream": {repeated: true, refuse: func(framer *http2.Framer, stream uint32) error {
 			return framer.WriteGoAway(stream-2, http2.ErrCodeNo, nil)
 		}},

@@ -70,8 +70,7 @@ func (s stack) healthOf(i int) etcdadmin.Health {
 
 func leavesAServerWithNoEtcd(t *testing.T, s stack) {
 	s.connectTo(2)
-	cached := s.cached()
-	testutil.NoError(t, cached.List(t.Context(), &corev1.ServiceAccountList{}))
+	cached := s.resumable()
 	testutil.NoError(t, s.etcd.MoveLeader(t.Context(), s.etcd.Member(0)))
 
 	s.neverDown(func() {

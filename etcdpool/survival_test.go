@@ -92,7 +92,7 @@ func TestWatchesLoseNoEventAndListNothing(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			f := newCacheFixture(t, fronted(0), impatient, func(o *etcdpool.Options) { o.ProbeInterval = time.Second })
+			f := newCacheFixture(t, fronted(0), impatient, func(o *etcdpool.Options) { o.ProbeInterval, o.Cache.MaxStaleness = time.Second, time.Hour })
 			k := f.TokenKubeconfig()
 			f.secrets.Set(f.kubeconfig(k))
 			cached, m := f.cached(), f.watch()
@@ -102,6 +102,7 @@ func TestWatchesLoseNoEventAndListNothing(t *testing.T) {
 				testutil.EventuallyEqual(t, "writes", func() bool { return written() >= target }, true)
 			}
 			someWrites()
+			testutil.EventuallyEqual(t, "a first event, to resume from", func() bool { return m.count() > 0 }, true)
 			tc.disturb(f, k.Token, someWrites)
 			someWrites()
 			stop()
@@ -118,7 +119,7 @@ func TestWatchesLoseNoEventAndListNothing(t *testing.T) {
 func TestProbesRebuildNothing(t *testing.T) {
 	t.Parallel()
 	f := newCacheFixture(t, members(1), func(o *etcdpool.Options) {
-		o.ProbeInterval, o.RefreshInterval = 20*time.Millisecond, 200*time.Millisecond
+		o.ProbeInterval, o.RefreshInterval, o.Cache.MaxStaleness = 20*time.Millisecond, 200*time.Millisecond, time.Hour
 	})
 	f.watch()
 	f.etcd()
@@ -218,6 +219,10 @@ func TestCachesFollowAClusterWhoseHistoryIsLost(t *testing.T) {
 // serveNodes stands in for an API server that is at version 9. Its nth list of
 // Nodes is empty and has the version n.
 func (f *fixture) serveNodes(watch func(w http.ResponseWriter, version string)) {
+	f.serveNodesWith(func() string { return "" }, watch)
+}
+
+func (f *fixture) serveNodesWith(items func() string, watch func(w http.ResponseWriter, version string)) {
 	var lists atomic.Int32
 	f.serve(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Audit-Id", "1")
@@ -225,10 +230,10 @@ func (f *fixture) serveNodes(watch func(w http.ResponseWriter, version string)) 
 		switch {
 		case r.URL.Path == "/api/v1":
 			fmt.Fprint(w, `{"resources": [{"name": "nodes", "kind": "Node"}]}`)
-		case r.URL.Path != "/api/v1/nodes":
+		case r.URL.Path != "/api/v1/nodes", testutil.IsMark(r):
 			fmt.Fprint(w, `{"metadata": {"resourceVersion": "9"}}`)
 		case !r.URL.Query().Has("watch"):
-			fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "NodeList", "metadata": {"resourceVersion": "%d"}}`, lists.Add(1))
+			fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "NodeList", "metadata": {"resourceVersion": "%d"}, "items": [%s]}`, lists.Add(1), items())
 		default:
 			w.(http.Flusher).Flush()
 			watch(w, r.URL.Query().Get("resourceVersion"))
@@ -240,27 +245,6 @@ func (f *fixture) serveNodes(watch func(w http.ResponseWriter, version string)) 
 }
 
 const nodeAdded = `{"type": "ADDED", "object": {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "new", "uid": "1", "resourceVersion": "9"}}}`
-
-func TestReadsResumeOnlyAfterTheBacklogOfAnOutage(t *testing.T) {
-	t.Parallel()
-	f := newCacheFixture(t, members(0))
-	var resumed atomic.Bool
-	f.serveNodes(func(w http.ResponseWriter, _ string) {
-		if resumed.Load() {
-			time.Sleep(100 * time.Millisecond) // well within a round trip
-			fmt.Fprint(w, nodeAdded)
-		}
-	})
-	cached := f.cached()
-	testutil.NoError(t, cached.List(t.Context(), &corev1.NodeList{}))
-	f.cutOff()
-	f.awaitState(etcdpool.StateDown)
-	resumed.Store(true)
-	f.Relay().Heal()
-	f.Relay().Delay(200 * time.Millisecond)
-	f.awaitState(etcdpool.StateConnected)
-	testutil.NoError(t, cached.Get(t.Context(), client.ObjectKey{Name: "new"}, &corev1.Node{}))
-}
 
 func TestAnEventThatCannotBeDecodedJamsNothing(t *testing.T) {
 	t.Parallel()

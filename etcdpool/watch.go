@@ -13,10 +13,10 @@ import (
 )
 
 // Watch is a handler on one kind of object in one cluster. It lasts through
-// outages and rotations, and misses no change, until it is stopped, the cluster
-// is forgotten, or its Secrets have been gone for the IdleTimeout. If the
-// cluster is replaced or restored, the handler gets the events that lead from
-// the old state to the new.
+// outages and rotations, until it is stopped, the cluster is forgotten, or its
+// Secrets have been gone for the IdleTimeout. Where the informer has to list
+// again, as after a restore, the handler gets the events that lead from the old
+// state to the new.
 type Watch struct{ inner *apicache.Watch }
 
 // Watch gives handler the events of object's kind, beginning with an add for

@@ -2,12 +2,15 @@ package etcdpool_test
 
 import (
 	"context"
+	"errors"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 
 	"google.golang.org/grpc"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
@@ -106,4 +109,26 @@ func TestEtcdCredentialsThatAreDeletedDuringADialReachNoLaterMember(t *testing.T
 		t.Fatal("the later member was reached, which only the withdrawn credentials can do")
 	}
 	wantReason(t, err, remoteerr.Untrusted)
+}
+
+func TestADeletedSecretIsWithdrawnWhileProfileForFails(t *testing.T) {
+	t.Parallel()
+	var failing atomic.Bool
+	f := newFixture(t, members(0), func(o *etcdpool.Options) {
+		o.ProfileFor = func(context.Context, types.NamespacedName) (etcdpool.Profile, error) {
+			if failing.Load() {
+				return etcdpool.Profile{}, errors.New("the object that describes the cluster is gone")
+			}
+			return etcdpool.Profile{NoEtcd: true}, nil
+		}
+	})
+	live := f.live()
+	failing.Store(true)
+	f.pool.Refresh(f.Key)
+	testutil.Eventually(t, "the failure is reported", func() error { return hasReason(f.status().RefreshErr, remoteerr.CredentialsMissing, "ProfileFor") })
+	testutil.NoError(t, readAPI(t.Context(), live))
+
+	f.secrets.Delete(f.KubeconfigSecret())
+	testutil.Eventually(t, "calls are refused", func() error { return hasReason(readAPI(t.Context(), live), remoteerr.CredentialsMissing) })
+	testutil.EventuallyEqual(t, "sockets", f.Relay().Open, 0)
 }

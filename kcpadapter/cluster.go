@@ -26,20 +26,24 @@ import (
 // Add it to a manager, or call its Start, so that its handlers and event recorders
 // end with that. Everything works before Start too.
 //
-// A cluster that is down or forgotten holds up no manager, and ends none. Indexes,
-// informers and handlers can be added in an outage, and take effect after it.
+// Indexes, informers and handlers can be added in an outage, and take effect after it.
+// A read waits for a whole list, or fails.
 //
-// For that, the cache's WaitForCacheSync returns at once, and a handler's registration
-// counts as synced once the cluster is found to be down. An informer's own HasSynced
-// is true only after a whole list, and a read waits for one or fails.
+// An informer, a handler or the cache has synced only after a whole list. So a controller with a
+// source.Kind on this cache does not start while the cluster is down, and after its
+// CacheSyncTimeout the manager stops with an error. [NewWatcher] holds up no controller.
 func Cluster(pool *etcdpool.Pool, key types.NamespacedName) cluster.Cluster {
 	config := pool.StableConfig(key)
 	parts := stable.PartsOf(config)
+	standing := apicache.NewStanding(parts.Cache)
 	inner, innerErr := cluster.New(config, func(o *cluster.Options) {
 		o.Scheme = parts.Scheme
 		o.MapperProvider = func(*rest.Config, *http.Client) (meta.RESTMapper, error) { return parts.Mapper, nil }
-		o.NewCache = func(*rest.Config, cache.Options) (cache.Cache, error) { return apicache.NewStanding(parts.Cache), nil }
-		o.NewClient = func(*rest.Config, client.Options) (client.Client, error) { return parts.Client() }
+		o.NewCache = func(*rest.Config, cache.Options) (cache.Cache, error) { return standing, nil }
+		o.NewClient = func(*rest.Config, client.Options) (client.Client, error) {
+			shared, err := parts.Client()
+			return standing.Client(shared), err
+		}
 	})
 	reader, readerErr := parts.LiveClient()
 	if err := errors.Join(innerErr, readerErr); err != nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -81,15 +82,23 @@ func TestToolsWorkThroughARotationAMoveAndAnOutage(t *testing.T) {
 		}),
 	}))
 	testutil.NoError(t, c.Watch(source.Kind(remote.GetCache(), &corev1.ServiceAccount{}, &handler.TypedEnqueueRequestForObject[*corev1.ServiceAccount]{})))
-	testutil.NoError(t, c.Watch(kcpadapter.Events(r.pool)))
 	r.start()
-	reconciled.await(t, "the controller, whose workers wait for its sources,", r.Key.Name)
+	await(t, "the manager starts", r.mgr.Elected())
 
 	informer := testutil.Must(remote.GetCache().GetInformer(ctx, &corev1.ServiceAccount{}))
 	if err := remote.GetClient().List(ctx, &corev1.ServiceAccountList{}); informer.HasSynced() || !errors.Is(err, remoteerr.ErrConnection) {
 		t.Errorf("with no list, HasSynced is %t and a read gives %v", informer.HasSynced(), err)
 	}
-	var indexed names
+	var indexed, handled names
+	registration := testutil.Must(informer.AddEventHandler(handled.handler()))
+	existing := r.createAccount("existing")
+	failures := r.pool.Status(r.Key).Failures
+	testutil.EventuallyEqual(t, "further dials", func() bool { return r.pool.Status(r.Key).Failures > failures+1 }, true)
+	briefly, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
+	defer cancel()
+	if registration.HasSynced() || remote.GetCache().WaitForCacheSync(briefly) {
+		t.Error("a handler or the cache has synced with no list")
+	}
 	testutil.NoError(t, informer.AddIndexers(toolscache.Indexers{"name": func(object any) ([]string, error) {
 		indexed.add(object.(client.Object).GetName())
 		return nil, nil
@@ -151,7 +160,7 @@ func TestToolsWorkThroughARotationAMoveAndAnOutage(t *testing.T) {
 		testutil.Must(served.ServerGroups())
 		testutil.NoError(t, remote.GetAPIReader().Get(ctx, client.ObjectKey{Namespace: "default", Name: name}, &corev1.ServiceAccount{}))
 	}
-	testutil.EventuallyEqual(t, "the informer has synced", informer.HasSynced, true)
+	testutil.EventuallyEqual(t, "the informer and the handler have synced", func() bool { return informer.HasSynced() && registration.HasSynced() && handled.has(existing) }, true)
 
 	lists := func(agent string) int {
 		return r.API.Count(testutil.Request{User: r.User, UserAgent: agent, Verb: "list", Resource: "serviceaccounts"})
@@ -173,9 +182,15 @@ func TestAClustersHandlersLastUntilItStops(t *testing.T) {
 	stopped := make(chan error, 1)
 	go func() { stopped <- remote.Start(running) }()
 
-	var kept, removed names
+	var kept, removed, deleted names
 	informer := testutil.Must(remote.GetCache().GetInformer(ctx, &corev1.ServiceAccount{}))
 	testutil.Must(informer.AddEventHandler(kept.handler()))
+	testutil.Must(informer.AddEventHandler(toolscache.ResourceEventHandlerFuncs{
+		AddFunc:    func(object any) { deleted.add("added " + object.(client.Object).GetName()) },
+		DeleteFunc: func(object any) { deleted.add(object.(client.Object).GetName()) },
+	}))
+	doomed := r.createAccount("doomed")
+	deleted.await(t, "the handler", "added "+doomed)
 	testutil.NoError(t, informer.RemoveEventHandler(testutil.Must(informer.AddEventHandler(removed.handler()))))
 
 	// With its Secrets gone a cluster is evicted, and the pool's own watches end.
@@ -185,7 +200,9 @@ func TestAClustersHandlersLastUntilItStops(t *testing.T) {
 	if err := witness.WaitForSync(ctx); !errors.Is(err, remoteerr.ErrConnection) || remoteerr.IsNotOurs(err) {
 		t.Errorf("an eviction is worth another try, and gave %v", err)
 	}
+	testutil.NoError(t, r.API.Client.CoreV1().ServiceAccounts("default").Delete(ctx, doomed, metav1.DeleteOptions{}))
 	r.create(r.KubeconfigSecret())
+	deleted.await(t, "the handler of deletions", doomed)
 	name := r.createAccount("after-eviction")
 	kept.await(t, "the handler", name)
 	if removed.has(name) {
@@ -194,9 +211,6 @@ func TestAClustersHandlersLastUntilItStops(t *testing.T) {
 
 	if limits := testutil.Must(remote.GetCache().GetInformer(ctx, &corev1.LimitRange{})); !limits.HasSynced() {
 		t.Error("GetInformer did not wait for the list")
-	}
-	for range 2 {
-		testutil.NoError(t, kcpadapter.Cluster(r.pool, r.Key).GetFieldIndexer().IndexField(ctx, &corev1.ServiceAccount{}, "name", byName))
 	}
 
 	var account corev1.ServiceAccount
@@ -214,29 +228,27 @@ func TestAClustersHandlersLastUntilItStops(t *testing.T) {
 	testutil.EventuallyEqual(t, "nothing holds the cluster", func() etcdpool.State { return r.pool.Status(r.Key).State }, etcdpool.StateIdle)
 }
 
-func TestAForgottenClusterLetsItsControllerStart(t *testing.T) {
+func TestEachClusterHasItsOwnIndexes(t *testing.T) {
 	t.Parallel()
-	for _, when := range []string{"before the start", "during the first dial"} {
-		r := newRig(t, testutil.ClusterOptions{NoEtcd: true})
-		r.manage(r.API.AdminConfig(), manager.Options{}, kcpadapter.Options{})
-		r.Relay().Freeze()
+	r, ctx := newRig(t, testutil.ClusterOptions{NoEtcd: true}), t.Context()
+	r.manage(r.API.AdminConfig(), manager.Options{}, kcpadapter.Options{})
+	name := r.createAccount("indexed")
+	for _, prefix := range []string{"first-", "second-"} {
 		remote := kcpadapter.Cluster(r.pool, r.Key)
-		testutil.NoError(t, r.mgr.Add(remote))
-		kind := source.Kind(remote.GetCache(), &corev1.Node{}, &handler.TypedEnqueueRequestForObject[*corev1.Node]{})
-		if when == "before the start" {
-			r.pool.Forget(r.Key)
+		index := func(object client.Object) error {
+			return remote.GetFieldIndexer().IndexField(ctx, object, "owner", func(o client.Object) []string { return []string{prefix + o.GetName()} })
 		}
-		r.start()
-		testutil.NoError(t, kind.Start(t.Context(), nil))
-		if when == "during the first dial" {
-			testutil.EventuallyEqual(t, "the dial", func() bool { return r.Relay().Accepted() > 0 }, true)
-			r.pool.Forget(r.Key)
+		testutil.NoError(t, index(&corev1.ServiceAccount{}))
+		for _, reader := range []client.Reader{remote.GetClient(), remote.GetCache()} {
+			var found corev1.ServiceAccountList
+			if err := reader.List(ctx, &found, client.MatchingFields{"owner": prefix + name}); err != nil || len(found.Items) != 1 {
+				t.Errorf("a list by the %sindex gives %d objects and %v", prefix, len(found.Items), err)
+			}
 		}
-		synced := make(chan error, 1)
-		go func() { synced <- kind.WaitForSync(t.Context()) }()
-		testutil.NoError(t, await(t, "the source of a cluster that is forgotten "+when+" lets its controller start", synced))
-		if err := remote.GetClient().List(t.Context(), &corev1.NodeList{}); !remoteerr.IsNotOurs(err) {
-			t.Errorf("a read gave %v", err)
+		for says, object := range map[string]client.Object{"already": &corev1.ServiceAccount{}, "Cache.ByObject": &corev1.ConfigMap{}} {
+			if err := index(object); err == nil || !strings.Contains(err.Error(), says) {
+				t.Errorf("want %q, got %v", says, err)
+			}
 		}
 	}
 }

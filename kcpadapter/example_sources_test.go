@@ -14,7 +14,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
-	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // A controller of Cluster API's Clusters that follows their Nodes, for one shard
@@ -47,9 +46,6 @@ func ExampleNewWatcher() {
 			return ctrl.Result{}, err
 		}
 		remote, err := pool.Client(ctx, req.NamespacedName)
-		if remoteerr.IsNotOurs(err) {
-			return ctrl.Result{}, nil
-		}
 		if err != nil {
 			return ctrl.Result{}, err
 		}

@@ -31,9 +31,6 @@ func Example() {
 			return ctrl.Result{}, client.IgnoreNotFound(err)
 		}
 		etcd, err := pool.Etcd(ctx, req.NamespacedName)
-		if remoteerr.IsNotOurs(err) {
-			return ctrl.Result{}, nil
-		}
 		if err != nil {
 			return ctrl.Result{}, err
 		}

@@ -25,11 +25,18 @@ import (
 // Aggregate, at any depth. If err holds any other error as well, result and err
 // are returned as they are.
 //
-// A cluster that is gone or filtered out is requeued like any other. To let go of
-// it, test for [remoteerr.IsNotOurs] first.
+// A cluster that is gone or filtered out (see [remoteerr.IsNotOurs]) is let go: the
+// result is empty and the error nil. If it comes back, [Events] wakes the controller.
+// One whose profile only lacks etcd, or a kubeconfig, keeps the reconciler's own result.
 //
 // Result logs nothing: see [Wrap].
 func Result(result reconcile.Result, err error) (reconcile.Result, error) {
+	if remoteerr.IsNotOurs(err) {
+		if _, stillOurs := errors.AsType[noSuchTarget](err); stillOurs {
+			return result, nil
+		}
+		return reconcile.Result{}, nil
+	}
 	wait, ok := retryAfter(err)
 	if !ok {
 		return result, err
@@ -38,6 +45,12 @@ func Result(result reconcile.Result, err error) (reconcile.Result, error) {
 		result.RequeueAfter = wait
 	}
 	return result, nil
+}
+
+// noSuchTarget is the cause of a NotManaged for a part that a cluster does not have.
+type noSuchTarget interface {
+	error
+	NoSuchTarget()
 }
 
 const (

@@ -9,12 +9,15 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
+	"k8s.io/apimachinery/pkg/types"
 	kerrors "k8s.io/apimachinery/pkg/util/errors"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -54,6 +57,9 @@ func TestResultAbsorbsWhatIsWorthWaitingOutAndNothingElse(t *testing.T) {
 		{name: "an aggregate of one", err: aggregate(down(s)), want: s},
 		{name: "nested", err: wrapped(aggregate(down(3*s), errors.Join(wrapped(aggregate(down(2*s)))))), want: 2 * s},
 		{name: "a cause that is itself joined", err: remoteerr.New(remoteerr.Etcd, remoteerr.Timeout, errors.Join(other, other)), want: 5 * s},
+		{name: "gone", own: s, err: wrapped(remoteerr.New(remoteerr.APIServer, remoteerr.Closed, other))},
+		{name: "filtered out", err: remoteerr.New(remoteerr.APIServer, remoteerr.NotManaged, other)},
+		{name: "one gone and one down", err: errors.Join(remoteerr.New(remoteerr.APIServer, remoteerr.Closed, other), down(s)), want: s},
 		{name: "overload", err: wrapped(&remoteerr.OverloadError{RetryAfter: 7 * s, Err: context.DeadlineExceeded}), want: 7 * s},
 		{name: "unsafe", err: wrapped(&etcdadmin.UnsafeError{}), want: 20 * s},
 		{name: "not yet", err: &etcdadmin.NotYetError{Err: other}, want: 5 * s},
@@ -73,6 +79,9 @@ func TestResultAbsorbsWhatIsWorthWaitingOutAndNothingElse(t *testing.T) {
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			priority := new(7)
+			if remoteerr.IsNotOurs(tc.err) {
+				priority = nil
+			}
 			got, err := kcpadapter.Result(reconcile.Result{RequeueAfter: tc.own, Priority: priority}, tc.err)
 			if want := (reconcile.Result{RequeueAfter: tc.want, Priority: priority}); got != want {
 				t.Errorf("result = %+v, want %+v", got, want)
@@ -120,4 +129,15 @@ func TestWrapLogsAnOutageOnceAndThenReminds(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestAClusterWithNoEtcdKeepsItsReconcilersOwnWait(t *testing.T) {
+	pool := testutil.Must(etcdpool.New(etcdpool.Options{Credentials: kubeconfig.Secrets{Reader: testutil.NewSecretStore()}, Profile: etcdpool.Profile{NoEtcd: true}}))
+	defer pool.Close()
+	_, cause := pool.Etcd(t.Context(), types.NamespacedName{Namespace: "default", Name: "c1"})
+	for _, own := range []reconcile.Result{{}, {RequeueAfter: time.Minute}} {
+		if got, err := kcpadapter.Result(own, cause); cause == nil || got != own || err != nil {
+			t.Errorf("%v gives %+v and %v, want %+v", cause, got, err, own)
+		}
+	}
 }

@@ -38,11 +38,14 @@ type outage struct {
 func (w *wrapper[request]) Reconcile(ctx context.Context, req request) (reconcile.Result, error) {
 	result, cause := w.inner.Reconcile(ctx, req)
 	result, err := Result(result, cause)
-	if cause == nil || err != nil {
+	logger := log.FromContext(ctx)
+	if cause != nil && err == nil && result.RequeueAfter == 0 {
+		logger.Info("Letting go of the remote cluster", "cause", cause.Error())
+	}
+	if cause == nil || err != nil || result.RequeueAfter == 0 {
 		w.forget(req)
 		return result, err
 	}
-	logger := log.FromContext(ctx)
 	attempts, due := w.count(req)
 	if !due {
 		logger = logger.V(4)

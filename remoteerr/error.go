@@ -37,7 +37,8 @@ const (
 	CredentialsMissing Reason = "CredentialsMissing"
 	// CredentialsInvalid means that the Secret is there and cannot be used.
 	CredentialsInvalid Reason = "CredentialsInvalid"
-	// Unauthorized means that the server rejected our token or certificate.
+	// Unauthorized means that the server rejected our token or certificate, or
+	// forbids every request.
 	Unauthorized Reason = "Unauthorized"
 	// Untrusted means that the server's certificate did not verify.
 	Untrusted Reason = "Untrusted"
@@ -45,8 +46,8 @@ const (
 	// it also covers a tunnel whose far end says so.
 	Refused Reason = "Refused"
 	// Unreachable covers DNS failures, no route, a reset, a balancer with no
-	// ready server, a gateway that has lost the cluster, and a cluster with no
-	// known etcd member.
+	// ready server, a gateway that has lost the cluster, an answer that is not
+	// the API server's, and a cluster with no known etcd member.
 	Unreachable Reason = "Unreachable"
 	// Timeout means that no answer came in time.
 	Timeout Reason = "Timeout"
@@ -64,8 +65,8 @@ const (
 	// NotManaged means that the cluster is filtered out of this pool, or is
 	// configured to have no such target.
 	NotManaged Reason = "NotManaged"
-	// Closed means that the cluster was forgotten or deleted, or that the pool
-	// was closed.
+	// Closed means that the cluster was forgotten, deleted, evicted, replaced or
+	// restored, or that the pool was closed.
 	Closed Reason = "Closed"
 )
 

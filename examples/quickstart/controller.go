@@ -11,7 +11,6 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
-	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // Setup checks the etcd of each object of a kind, such as Cluster API's Cluster.
@@ -29,12 +28,9 @@ type reconciler[T client.Object] struct{ admin *etcdadmin.Admin }
 
 func (r reconciler[T]) Reconcile(ctx context.Context, cluster T) (ctrl.Result, error) {
 	report, err := r.admin.Inspect(ctx, client.ObjectKeyFromObject(cluster))
-	if remoteerr.IsNotOurs(err) { // It is gone, or another replica's.
-		return ctrl.Result{}, nil
-	}
 	for _, m := range report.Members {
 		ctrl.LoggerFrom(ctx).Info("etcd member", "node", m.Node, "health", m.Health)
 	}
-	// Any other connection error becomes a requeue.
+	// A connection error becomes a requeue, unless the cluster is gone.
 	return kcpadapter.Result(ctrl.Result{RequeueAfter: time.Minute}, err)
 }

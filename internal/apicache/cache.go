@@ -47,24 +47,24 @@ func (c *Cache) find(object runtime.Object) (*Store, Kind, error) {
 	return s, kind, err
 }
 
-// read runs a read of a whole informer, and runs it again if a new list began meanwhile.
+// read runs a read of a whole informer, and runs it again if the proof was withdrawn meanwhile.
 func (c *Cache) read(ctx context.Context, into runtime.Object, read func(client.Reader) error) error {
 	s, kind, err := c.find(into)
 	if err != nil {
 		return err
 	}
 	ctx = s.api.WithBudget(ctx)
-	for {
-		e, err := s.synced(ctx, kind)
+	for n := s.needNow(); ; {
+		e, err := s.serving(ctx, kind, n)
 		if err != nil {
 			return err
 		}
-		relists := e.relists.Load()
-		if ok, _ := e.readable(); !ok {
+		withdrawals := e.withdrawals.Load()
+		if ok, _ := e.readable(n); !ok {
 			continue
 		}
 		err = read(e.cache)
-		if e.relists.Load() == relists {
+		if e.withdrawals.Load() == withdrawals {
 			return err
 		}
 	}
@@ -144,6 +144,9 @@ func (e indexTakenError) Error() string {
 
 // addIndex gives an index to the kind's informer, and to all that it will have.
 func (c *Cache) addIndex(ctx context.Context, index Index) error {
+	if err := c.options.CheckIndex(index); err != nil {
+		return err
+	}
 	s, err := c.resolve()
 	if err != nil {
 		return err
@@ -174,6 +177,13 @@ func (c *Cache) addIndex(ctx context.Context, index Index) error {
 		return nil //nolint:nilerr // The next informer gets the index.
 	}
 	return e.addIndex(ctx, index)
+}
+
+// dropIndex keeps an index from the informers that the kind will have.
+func (c *Cache) dropIndex(index Index) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.indexes = slices.DeleteFunc(c.indexes, func(other Index) bool { return other.Kind == index.Kind && other.Field == index.Field })
 }
 
 // Start only waits for ctx or the cluster to end: the pool runs the informers.

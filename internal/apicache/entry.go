@@ -8,13 +8,17 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
+	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/runtime"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
+	"github.com/goetcdpool/go-etcdpool/internal/follow"
+	"github.com/goetcdpool/go-etcdpool/internal/mapper"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
@@ -26,8 +30,10 @@ type entry struct {
 	ctx     context.Context
 	stop    context.CancelFunc
 	changed task.Signal
-	relists atomic.Int64 // lets a reader see that a list began under it
-	lent    sync.Once
+	// withdrawals counts the times that a feed's proof was withdrawn. It lets a reader see
+	// that the informer may have been in the midst of a new list.
+	withdrawals atomic.Int64
+	lent        sync.Once
 	// hasIndexes is set, under the store's lock, once it has taken the indexes
 	// that there are. The rest of its build waits for nothing.
 	hasIndexes bool
@@ -38,8 +44,8 @@ type entry struct {
 	cache    cache.Cache
 	informer cache.Informer
 	feeds    []*feed
-	// unstarted counts the feeds whose informer the cache has yet to ask for.
-	unstarted sync.WaitGroup
+	// namespaced is the kind's scope.
+	namespaced bool
 }
 
 // lend keeps the cluster from eviction for as long as the informer runs,
@@ -59,34 +65,16 @@ func (e *entry) run() {
 	}
 	close(e.built)
 
-	// The cache serves reads once it has been started. Left to run the informers
-	// too, it would keep three more goroutines for each.
-	ended, end := context.WithCancel(e.ctx)
-	end()
-	_ = e.cache.Start(ended) // It fails only if it is started twice.
-	e.unstarted.Wait()
+	s.running.Add(len(e.feeds)) // for their informers, which the cache runs
 	for _, f := range e.feeds {
-		s.running.Go(func() { f.informer.RunWithContext(log.IntoContext(e.ctx, log.Log.WithName("cache"))) })
-		s.running.Add(1)
-		s.api.Follow(e.ctx, apiclient.Follower{Source: f.source, Sink: f, ListTimeout: s.options.ListTimeout}, s.running.Done)
+		s.running.Go(f.follow)
 	}
+	_ = e.cache.Start(e.ctx) // It fails only if it is started twice.
 }
-
-// lentInformer is an informer as the cache gets it, which cannot run it.
-type lentInformer struct {
-	toolscache.SharedIndexInformer
-	asked func()
-}
-
-func (i lentInformer) RunWithContext(context.Context) { i.asked() }
 
 func (e *entry) build() error {
 	s := e.store
-	object, err := s.options.empty(e.kind)
-	if err != nil {
-		return err
-	}
-	mapper, err := s.mapper.Only(apiclient.Own(e.ctx), e.kind.GroupVersionKind)
+	mapping, err := s.mapper.Mapping(apiclient.Own(e.ctx), e.kind.GroupVersionKind)
 	if err != nil {
 		return err
 	}
@@ -95,22 +83,9 @@ func (e *entry) build() error {
 	e.hasIndexes = true
 	s.mu.Unlock()
 
-	config, httpClient := apiclient.Configure(s.api, s.api.UserAgent)
-	options := s.options.forKind(e.kind)
-	options.HTTPClient, options.Mapper, options.NewInformer = httpClient, mapper, e.newFeed
-	if e.cache, err = cache.New(config, options); err != nil {
+	e.namespaced = mapping.Scope.Name() == meta.RESTScopeNameNamespace
+	if e.cache, err = e.newCache(mapping, e.newFeed); err != nil {
 		return err
-	}
-	// A read makes the informer of its namespace; see spanning for why not GetInformer.
-	namespaces := slices.Collect(maps.Keys(options.DefaultNamespaces))
-	if len(namespaces) == 0 {
-		namespaces = []string{cache.AllNamespaces}
-	}
-	for _, namespace := range namespaces {
-		err := e.cache.Get(e.ctx, client.ObjectKey{Namespace: namespace}, object)
-		if _, made := errors.AsType[*cache.ErrCacheNotStarted](err); !made {
-			return err
-		}
 	}
 	e.informer = span(e.ctx, e.feeds)
 	for _, index := range indexes {
@@ -124,6 +99,41 @@ func (e *entry) build() error {
 	return nil
 }
 
+// informerMaker makes the informer of one collection.
+type informerMaker func(collection, runtime.Object, time.Duration, toolscache.Indexers) toolscache.SharedIndexInformer
+
+// newCache returns a cache that has not started, and has an informer for each collection.
+func (e *entry) newCache(mapping *meta.RESTMapping, newInformer informerMaker) (cache.Cache, error) {
+	s := e.store
+	object, err := s.options.empty(e.kind)
+	if err != nil {
+		return nil, err
+	}
+	config, httpClient := apiclient.Configure(s.api, s.api.UserAgent)
+	options := s.options.forKind(e.kind)
+	var namespace string
+	options.HTTPClient, options.Mapper = httpClient, mapper.Only(mapping)
+	options.NewInformer = func(source toolscache.ListerWatcher, object runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
+		return newInformer(collection{toolscache.ToListerWatcherWithContext(source), mapping.Resource, namespace}, object, resync, indexers)
+	}
+	c, err := cache.New(config, options)
+	if err != nil {
+		return nil, err
+	}
+	// A read makes the informer of its namespace; see spanning for why not GetInformer.
+	namespaces := slices.Sorted(maps.Keys(options.DefaultNamespaces))
+	if len(namespaces) == 0 {
+		namespaces = []string{cache.AllNamespaces}
+	}
+	for _, namespace = range namespaces {
+		err := c.Get(e.ctx, client.ObjectKey{Namespace: namespace}, object)
+		if _, made := errors.AsType[*cache.ErrCacheNotStarted](err); !made {
+			return nil, err
+		}
+	}
+	return c, nil
+}
+
 func (e *entry) addIndex(ctx context.Context, index Index) error {
 	if index.Raw != nil {
 		return e.informer.AddIndexers(toolscache.Indexers{index.Field: index.Raw})
@@ -135,16 +145,40 @@ func (e *entry) addIndex(ctx context.Context, index Index) error {
 	return e.cache.IndexField(ctx, object, index.Field, index.Extract)
 }
 
-// readable reports whether the informer is whole and follows the server. If
-// not, an error means that waiting is no use.
-func (e *entry) readable() (bool, error) {
-	if refusal := e.store.api.APIRefusal(); refusal != nil {
+// need is what one read needs of an informer.
+type need struct {
+	// since is the time before which it must have every write.
+	since time.Time
+	// own are the pool's own writes, for each feed. They are known once the informer has been built.
+	own []follow.Writes
+}
+
+func (s *Store) needNow() *need { return &need{since: time.Now().Add(-s.api.MaxStaleness)} }
+
+// readable reports whether the informer has a proof that serves a read. If not, an
+// error means that waiting is no use.
+func (e *entry) readable(n *need) (bool, error) {
+	api := e.store.api
+	if refusal := api.APIRefusal(); refusal != nil {
 		return false, refusal
 	}
-	for _, f := range e.feeds {
-		if state := f.state.Load(); !state.trust.Holds() {
-			return false, state.err
+	if len(n.own) != len(e.feeds) {
+		n.own = make([]follow.Writes, len(e.feeds))
+		for i, f := range e.feeds {
+			n.own[i] = f.writes()
 		}
 	}
-	return true, nil
+	l, readable := api.Snapshot().APILink(), true
+	for i, f := range e.feeds {
+		switch currency := f.currency.Load(); {
+		case l == nil, currency.Breaks != l.Breaks:
+			return false, nil
+		case currency.Err != nil:
+			return false, currency.Err
+		case !currency.Proof.Allows(n.since, n.own[i]):
+			readable = false
+			f.await()
+		}
+	}
+	return readable, nil
 }

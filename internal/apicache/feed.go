@@ -2,6 +2,7 @@ package apicache
 
 import (
 	"context"
+	"reflect"
 	"strconv"
 	"sync/atomic"
 	"time"
@@ -23,30 +24,31 @@ import (
 // sees one list and one watch that never ends, so its reflector never backs off
 // or logs. A later list reaches it as the events that make up the difference.
 type feed struct {
-	entry    *entry
-	source   toolscache.ListerWatcherWithContext // the server
-	informer toolscache.SharedIndexInformer
-	first    chan runtime.Object
-	rejected chan error // why the informer did not take the first list
-	events   chan watch.Event
-	state    atomic.Pointer[feedState]
+	entry      *entry
+	collection atomic.Pointer[collection]
+	currency   atomic.Pointer[apiclient.Currency]
+	awaited    chan struct{}
 
-	// The follower's own.
-	listed, stale bool
-	barriers      int
-	backlog       string // the version of the last event that came while reads were held back
+	informer  toolscache.SharedIndexInformer
+	transform toolscache.TransformFunc // may be nil
+	first     chan runtime.Object
+	rejected  chan error // why the informer did not take the first list
+	events    chan watch.Event
+	// dropped is the transform's error for an event, which the informer then drops.
+	dropped atomic.Pointer[error]
+
+	// The rest is the follower's own.
+	listed   bool
+	barriers int
+	// version is that of the latest list or event, and unflushed is set if the store may lack that.
+	version   string
+	unflushed bool
 }
 
-// feedState says whether the informer may be read: if it is whole and its watch
-// is trusted. Otherwise err may say why not.
-type feedState struct {
-	trust *apiclient.Trust
-	err   error
-}
-
-func (e *entry) newFeed(source toolscache.ListerWatcher, object runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
-	f := &feed{entry: e, source: toolscache.ToListerWatcherWithContext(source), first: make(chan runtime.Object, 1), rejected: make(chan error, 1), events: make(chan watch.Event)}
-	f.state.Store(&feedState{})
+func (e *entry) newFeed(c collection, object runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
+	f := &feed{entry: e, awaited: make(chan struct{}, 1), first: make(chan runtime.Object, 1), rejected: make(chan error, 1), events: make(chan watch.Event)}
+	f.collection.Store(&c)
+	f.currency.Store(&apiclient.Currency{})
 	f.informer = toolscache.NewSharedIndexInformer(informerSource{&toolscache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
 			select {
@@ -68,8 +70,34 @@ func (e *entry) newFeed(source toolscache.ListerWatcher, object runtime.Object, 
 		}
 	})
 	e.feeds = append(e.feeds, f)
-	e.unstarted.Add(1)
-	return lentInformer{SharedIndexInformer: f.informer, asked: e.unstarted.Done}
+	return fedInformer{SharedIndexInformer: f.informer, feed: f}
+}
+
+// fedInformer is a feed's informer as controller-runtime's cache gets it.
+type fedInformer struct {
+	toolscache.SharedIndexInformer
+	feed *feed
+}
+
+// RunWithContext lets the store wait for the informer, which a cache of several namespaces does not.
+func (i fedInformer) RunWithContext(ctx context.Context) {
+	defer i.feed.entry.store.running.Done()
+	i.SharedIndexInformer.RunWithContext(ctx)
+}
+
+// SetTransform lets the feed use the transform too, and see its errors.
+func (i fedInformer) SetTransform(transform toolscache.TransformFunc) error {
+	if transform == nil {
+		return nil
+	}
+	i.feed.transform = transform
+	return i.SharedIndexInformer.SetTransform(func(object any) (any, error) {
+		transformed, err := transform(object)
+		if err != nil {
+			i.feed.dropped.Store(&err)
+		}
+		return transformed, err
+	})
 }
 
 type informerSource struct{ *toolscache.ListWatch }
@@ -77,43 +105,42 @@ type informerSource struct{ *toolscache.ListWatch }
 // IsWatchListSemanticsUnSupported makes the reflector begin with a list.
 func (informerSource) IsWatchListSemanticsUnSupported() bool { return true }
 
-func (f *feed) publish(state feedState) {
-	f.state.Store(&state)
-	f.entry.changed.Broadcast()
-}
-
-func (f *feed) Stale() {
-	f.stale = true
-	f.publish(feedState{})
-	f.entry.relists.Add(1)
-}
-
-func (f *feed) Watching(trust *apiclient.Trust) {
-	if f.backlog != "" {
-		f.catchUp()
-		f.bookmark(f.backlog)
-		f.backlog = ""
-	}
-	f.publish(feedState{trust: trust})
-}
-
-func (f *feed) Failed(err error) {
-	if apierrors.IsNotFound(err) {
-		// It is the resource that is gone. A reader must not take it for its object.
+// Publish implements [apiclient.Sink].
+func (f *feed) Publish(currency apiclient.Currency) {
+	resourceIsGone := apierrors.IsNotFound(currency.Err)
+	if resourceIsGone { // A reader must not take that for its object's NotFound.
 		kind := f.entry.kind
-		err = &meta.NoKindMatchError{GroupKind: kind.GroupKind(), SearchedVersions: []string{kind.Version}}
-		if f.stale && f.listed {
-			f.reconcile(nil, "0")
-		}
+		currency.Err = &meta.NoKindMatchError{GroupKind: kind.GroupKind(), SearchedVersions: []string{kind.Version}}
 	}
-	f.publish(feedState{err: err})
+	if before := f.currency.Swap(&currency); currency.Proof.At.IsZero() || currency.Breaks != before.Breaks {
+		f.entry.withdrawals.Add(1)
+	}
+	f.entry.changed.Broadcast()
+	if resourceIsGone && f.listed {
+		f.reconcile(nil)
+	}
 }
 
+// Apply implements [apiclient.Sink].
 func (f *feed) Apply(event watch.Event) {
-	if object, ok := event.Object.(client.Object); ok && !f.state.Load().trust.Holds() {
-		f.backlog = object.GetResourceVersion()
+	if object, ok := event.Object.(client.Object); ok {
+		f.version = object.GetResourceVersion()
 	}
+	f.unflushed = true
 	f.send(event)
+}
+
+// Flush implements [apiclient.Sink].
+func (f *feed) Flush() error {
+	if f.unflushed {
+		f.catchUp()
+		f.bookmark(f.version)
+		f.unflushed = false
+	}
+	if err := f.dropped.Swap(nil); err != nil {
+		return *err
+	}
+	return f.entry.ctx.Err()
 }
 
 func (f *feed) send(event watch.Event) {
@@ -123,34 +150,33 @@ func (f *feed) send(event watch.Event) {
 	}
 }
 
-// Replace returns once the informer's store holds the list.
-func (f *feed) Replace(list runtime.Object) error {
+// Replace implements [apiclient.Sink].
+func (f *feed) Replace(list runtime.Object) (err error) {
+	if f.version, err = meta.NewAccessor().ResourceVersion(list); err != nil {
+		return err
+	}
 	if f.listed {
 		items, err := meta.ExtractListWithAlloc(list)
-		if err != nil {
-			return err
+		if err == nil {
+			f.reconcile(items)
 		}
-		version, err := meta.NewAccessor().ResourceVersion(list)
-		if err != nil {
-			return err
-		}
-		f.reconcile(items, version)
-	} else {
-		f.first <- list
-		select {
-		case err := <-f.rejected: // by a transform
-			return err
-		case <-f.informer.HasSyncedChecker().Done():
-		case <-f.entry.ctx.Done():
-		}
+		return err
 	}
-	f.listed, f.stale = true, false
+	f.first <- list
+	select {
+	case err := <-f.rejected: // by a transform
+		f.dropped.Store(nil)
+		return err
+	case <-f.informer.HasSyncedChecker().Done():
+		f.listed = true
+	case <-f.entry.ctx.Done():
+	}
 	return f.entry.ctx.Err()
 }
 
-// reconcile makes the store hold items. An object whose name has passed to
-// another is deleted first, so that handlers do not take the two for one.
-func (f *feed) reconcile(items []runtime.Object, version string) {
+// reconcile sends the events that make the store hold items. An object whose name has
+// passed to another is deleted first, so that handlers do not take the two for one.
+func (f *feed) reconcile(items []runtime.Object) {
 	fresh := make(map[types.NamespacedName]client.Object, len(items))
 	for _, item := range items {
 		if object, ok := item.(client.Object); ok {
@@ -158,6 +184,8 @@ func (f *feed) reconcile(items []runtime.Object, version string) {
 		}
 	}
 	f.catchUp()
+	f.unflushed = true
+	f.dropped.Store(nil) // Whatever was dropped is sent again.
 	for _, item := range f.informer.GetStore().List() {
 		held, ok := item.(client.Object)
 		if !ok {
@@ -167,15 +195,38 @@ func (f *feed) reconcile(items []runtime.Object, version string) {
 		switch object := fresh[key]; {
 		case object == nil, held.GetUID() != "" && held.GetUID() != object.GetUID(): // A transform may erase the UID.
 			f.send(watch.Event{Type: watch.Deleted, Object: held.DeepCopyObject()})
-		case held.GetUID() != "" && held.GetResourceVersion() == object.GetResourceVersion():
+		case held.GetResourceVersion() != object.GetResourceVersion():
+		case f.becomes(object, held):
 			delete(fresh, key)
+		default:
+			// A restore has given the version to other content. An informer takes an update
+			// with an unchanged version for a resync, which most handlers are not given.
+			between, _ := object.DeepCopyObject().(client.Object)
+			between.SetResourceVersion(staleVersion)
+			f.send(watch.Event{Type: watch.Modified, Object: between})
 		}
 	}
 	for _, object := range fresh {
 		f.send(watch.Event{Type: watch.Modified, Object: object}) // Handlers get an add if it is new.
 	}
-	f.catchUp()
-	f.bookmark(version)
+}
+
+// staleVersion is one that no object has, so an update that is based on it conflicts.
+const staleVersion = "1"
+
+// becomes reports whether the store would hold an object from the server just as it holds another.
+func (f *feed) becomes(object, held client.Object) bool {
+	stored := object.DeepCopyObject()
+	if f.transform != nil {
+		transformed, err := f.transform(stored)
+		var ok bool
+		if stored, ok = transformed.(runtime.Object); err != nil || !ok {
+			return false
+		}
+	}
+	// A typed object has its kind if it came in a list, and not if it came by a watch.
+	stored.GetObjectKind().SetGroupVersionKind(held.GetObjectKind().GroupVersionKind())
+	return reflect.DeepEqual(stored, held)
 }
 
 // catchUp waits until the store has taken in all events so far, by sending a

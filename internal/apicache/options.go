@@ -31,6 +31,17 @@ type Options struct {
 	Defaults cache.ByObject
 	ByKind   map[schema.GroupVersionKind]cache.ByObject
 	Indexes  []Index
+	// Uncached has the kinds that clients read from the server.
+	Uncached map[schema.GroupVersionKind]bool
+}
+
+// CheckIndex refuses a field index that a client's lists would not find.
+func (o *Options) CheckIndex(index Index) error {
+	if index.Raw == nil && o.Uncached[index.Kind.GroupVersionKind] {
+		return fmt.Errorf("a client reads each %s from the server, which knows no index %q: "+
+			"to cache the kind, name it in Cache.ByObject and not in Cache.Uncached", index.Kind.Kind, index.Field)
+	}
+	return nil
 }
 
 // Index is a field index on one kind.
@@ -119,7 +130,6 @@ func (o *Options) forKind(kind Kind) cache.Options {
 		DefaultFieldSelector:         by.Field,
 		DefaultTransform:             by.Transform,
 		DefaultUnsafeDisableDeepCopy: by.UnsafeDisableDeepCopy,
-		DefaultEnableWatchBookmarks:  by.EnableWatchBookmarks,
 		SyncPeriod:                   by.SyncPeriod,
 	}
 }

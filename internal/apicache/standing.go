@@ -2,7 +2,8 @@ package apicache
 
 import (
 	"context"
-	"errors"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,6 +23,8 @@ type Standing struct {
 	ctx     context.Context
 	stop    context.CancelFunc
 	started atomic.Bool
+	// indexNames gives, for the indexName of each of its indexes, the name that the informer has for it.
+	indexNames sync.Map
 
 	mu        sync.Mutex
 	informers map[Kind]*standingInformer
@@ -42,9 +45,24 @@ func (s *Standing) Start(ctx context.Context) error {
 	return nil
 }
 
-// WaitForCacheSync waits for nothing, because a manager starts no controller until
-// it has returned. Each read waits for its own informer.
-func (*Standing) WaitForCacheSync(ctx context.Context) bool { return ctx.Err() == nil }
+// WaitForCacheSync waits, through outages too, until each informer that was got from s has
+// had a whole list. A manager calls it before it starts its controllers, when there is usually none.
+func (s *Standing) WaitForCacheSync(ctx context.Context) bool {
+	s.mu.Lock()
+	informers := slices.Collect(maps.Values(s.informers))
+	s.mu.Unlock()
+	for _, i := range informers {
+		select {
+		case <-i.synced.done:
+		case <-i.ended:
+		case <-ctx.Done():
+		}
+		if !i.HasSynced() {
+			return false
+		}
+	}
+	return ctx.Err() == nil
+}
 
 // GetInformer implements cache.Informers. Once s has started it waits for the first
 // list, but not for a cluster that is down.
@@ -89,20 +107,6 @@ func (s *Standing) awaitList(ctx context.Context, kind Kind) (listed bool, _ err
 			return false, nil
 		}
 	}
-}
-
-// IndexField implements client.FieldIndexer.
-func (s *Standing) IndexField(ctx context.Context, object client.Object, field string, extract client.IndexerFunc) error {
-	return ignoreTaken(s.Cache.IndexField(ctx, object, field, extract))
-}
-
-// ignoreTaken lets the same set-up run again: an index is the cluster's, and outlasts
-// the Standing and the informer that it was added to.
-func ignoreTaken(err error) error {
-	if _, taken := errors.AsType[indexTakenError](err); taken {
-		return nil
-	}
-	return err
 }
 
 func (s *Standing) informerOf(kind Kind) (*standingInformer, error) {

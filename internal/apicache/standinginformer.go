@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -29,7 +30,7 @@ type standingInformer struct {
 func newStandingInformer(ctx context.Context, c *Cache, kind Kind) (*standingInformer, error) {
 	i := &standingInformer{cache: c, kind: kind, handlers: map[*order]bool{}}
 	var err error
-	i.order, err = i.place(ctx, toolscache.ResourceEventHandlerFuncs{}, toolscache.HandlerOptions{}, false)
+	i.order, err = i.place(ctx, toolscache.ResourceEventHandlerFuncs{}, toolscache.HandlerOptions{})
 	return i, err
 }
 
@@ -60,11 +61,8 @@ func (i *standingInformer) AddEventHandlerWithResyncPeriod(handler toolscache.Re
 	return i.AddEventHandlerWithOptions(handler, toolscache.HandlerOptions{ResyncPeriod: &period})
 }
 
-// AddEventHandlerWithOptions returns a registration that also counts as synced once
-// the cluster is found to be down or forgotten. A controller would otherwise wait for it, and
-// then end its manager with an error.
 func (i *standingInformer) AddEventHandlerWithOptions(handler toolscache.ResourceEventHandler, options toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
-	o, err := i.place(i.ctx, handler, options, true)
+	o, err := i.place(i.ctx, handler, options)
 	if err != nil {
 		return nil, err
 	}
@@ -86,9 +84,14 @@ func (i *standingInformer) RemoveEventHandler(registration toolscache.ResourceEv
 	return nil
 }
 
+// AddIndexers lets the same set-up run again. No list can go by such an index, unless its name
+// is one that controller-runtime gives to a field's, so it does not matter whose function runs.
 func (i *standingInformer) AddIndexers(indexers toolscache.Indexers) (err error) {
 	for name, function := range indexers {
-		err = errors.Join(err, ignoreTaken(i.cache.addIndex(i.ctx, Index{Kind: i.kind, Field: name, Raw: function})))
+		failure := i.cache.addIndex(i.ctx, Index{Kind: i.kind, Field: name, Raw: function})
+		if _, taken := errors.AsType[indexTakenError](failure); !taken || strings.HasPrefix(name, "field:") {
+			err = errors.Join(err, failure)
+		}
 	}
 	return err
 }
@@ -104,15 +107,16 @@ type order struct {
 // orders numbers the orders, for the names of their watches.
 var orders atomic.Uint64
 
-func (i *standingInformer) place(ctx context.Context, handler toolscache.ResourceEventHandler, options toolscache.HandlerOptions, syncedIfDown bool) (*order, error) {
+func (i *standingInformer) place(ctx context.Context, handler toolscache.ResourceEventHandler, options toolscache.HandlerOptions) (*order, error) {
 	if ctx.Err() != nil {
 		return nil, fmt.Errorf("the informer of %s has stopped", i.kind.Kind)
 	}
 	name := fmt.Sprintf("handler#%d", orders.Add(1))
+	recipient := newRecipient(handler)
 	// It returns no watch, and no error, if the cluster has been forgotten.
 	watch := func() (*Watch, error) {
 		for {
-			w, err := i.cache.watch(name, i.kind, handler, options)
+			w, err := i.cache.watch(name, i.kind, recipient, options)
 			if remoteerr.IsNotOurs(err) {
 				return nil, nil
 			}
@@ -129,10 +133,9 @@ func (i *standingInformer) place(ctx context.Context, handler toolscache.Resourc
 	o.ctx, o.cancel = context.WithCancel(ctx)
 	go func() {
 		defer close(o.ended)
-		markSynced := sync.OnceFunc(func() { close(o.synced.done) })
 		for ; w != nil; w, _ = watch() { // Only the first can fail.
-			if !o.HasSynced() && awaitSync(o.ctx, w, syncedIfDown) {
-				markSynced()
+			if !o.HasSynced() && awaitSync(o.ctx, w) {
+				close(o.synced.done)
 			}
 			task.Pause(o.ctx, task.Never, w.Done())
 			w.Stop()
@@ -140,15 +143,12 @@ func (i *standingInformer) place(ctx context.Context, handler toolscache.Resourc
 				return
 			}
 		}
-		if syncedIfDown {
-			markSynced()
-		}
 	}()
 	return o, nil
 }
 
 // awaitSync reports false if ctx or the watch has ended first.
-func awaitSync(ctx context.Context, w *Watch, orDown bool) bool {
+func awaitSync(ctx context.Context, w *Watch) bool {
 	ctx, cancel := task.Until(ctx, w.ctx)
 	defer cancel()
 	api := w.store.api
@@ -159,7 +159,7 @@ func awaitSync(ctx context.Context, w *Watch, orDown bool) bool {
 		case ctx.Err() != nil:
 			return false
 		case unreachable && failure.Reason == remoteerr.CacheNotSynced:
-		case err == nil, unreachable && orDown:
+		case err == nil:
 			return true
 		default:
 			task.Pause(ctx, api.Backoff(failures), api.Snapshot().Outdated())

@@ -109,13 +109,18 @@ func (s *Store) remove(e *entry) {
 
 // synced returns a kind's informer once it may be read.
 func (s *Store) synced(ctx context.Context, kind Kind) (*entry, error) {
+	return s.serving(ctx, kind, s.needNow())
+}
+
+// serving returns a kind's informer once it has what a read needs.
+func (s *Store) serving(ctx context.Context, kind Kind, n *need) (*entry, error) {
 	var limit <-chan time.Time
 	for {
 		e, err := s.entry(ctx, kind)
 		if err != nil {
 			return nil, err
 		}
-		if ok, err := e.readable(); ok || err != nil {
+		if ok, err := e.readable(n); ok || err != nil {
 			return e, err
 		}
 		if limit == nil {
@@ -123,7 +128,7 @@ func (s *Store) synced(ctx context.Context, kind Kind) (*entry, error) {
 			defer s.api.Awaited()()
 		}
 		fed, stepped := e.changed.Next(), s.api.Snapshot().Outdated()
-		if ok, err := e.readable(); ok || err != nil {
+		if ok, err := e.readable(n); ok || err != nil {
 			return e, err
 		}
 		select {

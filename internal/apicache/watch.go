@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"k8s.io/apimachinery/pkg/api/meta"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -21,7 +22,7 @@ type Watch struct {
 	store   *Store
 	name    string
 	kind    Kind
-	handler toolscache.ResourceEventHandler
+	handler *recipient
 	options toolscache.HandlerOptions
 	ctx     context.Context
 	stop    context.CancelCauseFunc
@@ -45,10 +46,10 @@ func (c *Cache) Watch(name string, object client.Object, handler toolscache.Reso
 	if err != nil {
 		return nil, err
 	}
-	return c.watch(name, kind, handler, toolscache.HandlerOptions{})
+	return c.watch(name, kind, newRecipient(handler), toolscache.HandlerOptions{})
 }
 
-func (c *Cache) watch(name string, kind Kind, handler toolscache.ResourceEventHandler, options toolscache.HandlerOptions) (*Watch, error) {
+func (c *Cache) watch(name string, kind Kind, handler *recipient, options toolscache.HandlerOptions) (*Watch, error) {
 	s, err := c.resolve()
 	if err != nil {
 		return nil, err
@@ -105,10 +106,15 @@ func (w *Watch) pause(d time.Duration, was *state.LinkView) {
 func (w *Watch) tryAttach() error {
 	s := w.store
 	e, err := s.entry(w.ctx, w.kind)
+	if meta.IsNoMatchError(err) { // Whatever the handler holds has gone with its kind.
+		delivery, _ := w.handler.begin()
+		delivery.listed()
+	}
 	if err != nil {
 		return err
 	}
-	registration, err := e.informer.AddEventHandlerWithOptions(w.handler, w.options)
+	delivery, resumes := w.handler.begin()
+	registration, err := e.informer.AddEventHandlerWithOptions(delivery, w.options)
 	if err != nil {
 		return err
 	}
@@ -116,6 +122,13 @@ func (w *Watch) tryAttach() error {
 	w.changed.Broadcast()
 
 	both, cancel := task.Until(w.ctx, e.ctx)
+	if resumes {
+		s.running.Go(func() {
+			if task.Pause(both, task.Never, registration.HasSyncedChecker().Done()) {
+				delivery.listed()
+			}
+		})
+	}
 	s.running.Add(1)
 	context.AfterFunc(both, func() {
 		defer s.running.Done()

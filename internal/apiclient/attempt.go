@@ -1,20 +1,17 @@
 package apiclient
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"net/http/httptrace"
 	"sync/atomic"
 	"time"
 
-	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
-	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -25,7 +22,10 @@ type attempt struct {
 	call    *cluster.Call
 	kind    requestKind
 	timeout time.Duration
-	flow    *flow // may be nil
+	// moved, if it is set, is touched whenever some of the response has arrived.
+	moved *task.Stamp
+	// drains is set if a watch is to go on when its connection no longer serves.
+	drains bool
 	// holds is kept from eviction by a stream. It is nil for the pool's own.
 	holds *cluster.Cluster
 }
@@ -41,7 +41,7 @@ type result struct {
 // send reads the response's body, unless it is a stream: client-go would log a
 // failure to read it, and lose its type.
 func (a attempt) send(req *http.Request) result {
-	caller := req.Context()
+	caller, target := req.Context(), *req.URL
 	var maybeSent atomic.Bool
 	ctx, cancel := context.WithCancelCause(httptrace.WithClientTrace(caller, &httptrace.ClientTrace{
 		GetConn: func(string) { maybeSent.Store(false) },
@@ -62,83 +62,63 @@ func (a attempt) send(req *http.Request) result {
 		if conn.OneSocket() {
 			timer.Stop()
 		}
-		defer context.AfterFunc(a.call.Conn.Serving(), func() { cancel(errReplaced) })()
+		defer context.AfterFunc(a.streamLife(), func() { cancel(errReplaced) })()
 	}
 
 	resp, err := conn.Send(req)
+	streams := err == nil && a.kind != plainRequest && resp.StatusCode == http.StatusOK
+	var got answer
 	if err == nil {
-		resp.Body = a.flow.measure(resp.Body)
-	}
-	if err == nil && a.kind != plainRequest && resp.StatusCode == http.StatusOK {
-		a.call.Answered()
-		a.releaseWhenEnded(ctx, cancel)
-		resp.Body = &stream{body: resp.Body, caller: caller, call: a.call, kind: a.kind, cancel: cancel}
-		return result{response: resp}
-	}
-	defer a.call.Release()
-	defer cancel(nil)
-
-	var reply state.Reply
-	if err == nil {
-		reply, err = buffer(resp)
+		got, err = a.judge(ctx, req.Method, &target, resp, streams)
 	}
 	if err != nil && ctx.Err() != nil && !errors.Is(err, remoteerr.ErrConnection) {
 		err = context.Cause(ctx)
 	}
+
+	var r result
 	switch {
 	case err == nil:
-		if reply.Doubtful() {
-			a.call.Abandon()
-			a.call.RequestProbe()
-		} else {
-			a.call.Answered()
-		}
-		return result{response: resp}
+		r = a.pass(caller, resp, got)
 	case remoteerr.Classify(err) == remoteerr.Unauthorized: // by a 401, or by TLS
 		a.call.Send(state.CredentialsRefused{Use: a.call.Use})
 		a.call.Abandon()
-		return result{err: a.call.Explain(caller, err, false), unauthorized: resp}
+		r = result{err: a.call.Explain(caller, err, false), unauthorized: resp}
 	default:
-		return result{err: a.call.Fail(caller, err, maybeSent.Load())}
+		r = result{err: a.call.Fail(caller, err, maybeSent.Load())}
 	}
+	if streams && r.err == nil {
+		a.releaseWhenEnded(ctx, cancel)
+		resp.Body = &stream{body: resp.Body, caller: caller, call: a.call, kind: a.kind, cancel: cancel}
+		return r
+	}
+	if streams {
+		_ = resp.Body.Close()
+	}
+	cancel(nil)
+	a.call.Release()
+	return r
+}
+
+// streamLife returns a context with which a stream ends. A caller's watch can be resumed, so it
+// ends as soon as its connection no longer serves. Any other stream keeps a draining connection open.
+func (a attempt) streamLife() context.Context {
+	if a.kind == watchRequest && !a.drains {
+		return a.call.Conn.Serving()
+	}
+	return a.call.Conn.Life()
 }
 
 // releaseWhenEnded keeps the connection for a stream until ctx, its request's
-// context, ends. A watch can be resumed, so it ends as soon as its connection
-// no longer serves. A log keeps a draining connection open.
+// context, ends.
 func (a attempt) releaseWhenEnded(ctx context.Context, cancel context.CancelCauseFunc) {
-	release, until := func() {}, a.call.Conn.Life()
+	release := func() {}
 	if a.holds != nil {
 		release = a.holds.Hold()
 	}
-	if a.kind == watchRequest {
-		until = a.call.Conn.Serving()
-	}
-	stop := context.AfterFunc(until, func() { cancel(nil) })
+	stop := context.AfterFunc(a.streamLife(), func() { cancel(nil) })
 	context.AfterFunc(ctx, func() {
 		stop()
 		a.call.Release()
 		release()
 	})
-}
-
-// buffer moves a response's body into memory, and describes it unless it is a
-// success. It returns an error if the response shows that the request did not
-// get through to the API.
-func buffer(resp *http.Response) (state.Reply, error) {
-	var body bytes.Buffer
-	body.Grow(int(min(max(resp.ContentLength, 0), 1<<20)) + bytes.MinRead)
-	_, err := body.ReadFrom(resp.Body)
-	_ = resp.Body.Close()
-	if err != nil {
-		return state.Reply{}, fmt.Errorf("reading the response: %w", err)
-	}
-	if resp.StatusCode < http.StatusMultipleChoices {
-		resp.Body = io.NopCloser(&body)
-		return state.Reply{}, nil
-	}
-	refusal := kubehttp.Redact(resp.Request, body.Bytes())
-	resp.Body = io.NopCloser(bytes.NewReader(refusal))
-	reply := apiconn.Describe(resp, refusal)
-	return reply, reply.Failure()
 }

@@ -17,6 +17,8 @@ type Client struct {
 	*cluster.Cluster
 	// Scope is what its failures are about.
 	Scope state.Scope
+
+	writes writeLog
 }
 
 // New returns the client of a cluster.

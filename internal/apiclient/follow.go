@@ -2,230 +2,239 @@ package apiclient
 
 import (
 	"context"
-	"errors"
-	"slices"
-	"strconv"
+	"sync"
 	"time"
 
 	"github.com/go-logr/logr"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	toolscache "k8s.io/client-go/tools/cache"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/follow"
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
-	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Sink receives what a Follower sees. Its methods are called one at a time,
-// and may block until the follower's context ends.
+// This file is the loop around a [follow.Machine]. It decides nothing.
+
+// Sink is the copy that a follower keeps. Its methods are called one at a time, and
+// may block until the follower's context ends.
 type Sink interface {
-	// Stale announces that what the sink holds is wrong until the next Replace.
-	Stale()
 	// Replace delivers the whole collection.
 	Replace(list runtime.Object) error
 	// Apply delivers one change.
 	Apply(event watch.Event)
-	// Watching announces that changes arrive for as long as trust holds.
-	Watching(trust *Trust)
-	// Failed reports why the list or the watch is not working. It will be tried again.
-	Failed(err error)
+	// Flush returns when all that was delivered can be read.
+	Flush() error
+	// Publish says how current the copy is.
+	Publish(Currency)
 }
 
-// Follower keeps a sink up to date with one collection, across connections.
-// Unlike a reflector it waits out an outage in silence, resumes the moment that
-// the cluster is back, and notices when it is no longer the same cluster.
+// Currency is how current a copy is.
+type Currency struct {
+	Proof follow.Proof
+	// Breaks is the count of the API server's link for which the proof holds.
+	Breaks int
+	// Err may say why there is no proof. The follower keeps trying.
+	Err error
+}
+
+// Follower keeps a sink up to date with one collection, across connections. Unlike a
+// reflector it waits out an outage in silence, resumes the moment that the cluster is
+// back, follows a restore, and knows how current the sink is.
 type Follower struct {
+	// Name is the collection's, for the log.
+	Name string
 	// Source must make its requests through the Client.
 	Source toolscache.ListerWatcherWithContext
 	Sink   Sink
+	// SpansNamespaces is set if the collection is that of a namespaced kind in all namespaces.
+	SpansNamespaces bool
+	// BeforeList, which may be nil, lets the source find out whether the collection has moved.
+	BeforeList func(context.Context)
 	// ListTimeout bounds each page of a list.
 	ListTimeout time.Duration
-	// FirstFromMemory lets the API server answer the first list from its
-	// memory, which may lag, and works while etcd has no quorum.
+	// FirstFromMemory lets the API server answer the first list from its memory. That
+	// works while etcd has no quorum, and may lag, so the sink must need no proof.
 	FirstFromMemory bool
+	// Small is set if another list costs less than keeping a connection after a rotation.
+	Small bool
+	// Awaited has a value when a reader waits for the writes that Writes returns. Both may be nil.
+	Awaited <-chan struct{}
+	Writes  func() follow.Writes
+}
 
+// following is a Follower at work. Its jobs have goroutines of their own, which use only
+// the Follower, the client and results.
+type following struct {
+	Follower
 	client  *Client
+	results chan jobResult
+
 	ctx     context.Context
-	done    func()
-	version string          // where to resume; empty if a list is needed
-	history context.Context // to which version belongs
-	// checked is the connection on which version is known to make sense, or 0.
-	checked  state.ID
-	failures int // of rounds in a row
+	machine *follow.Machine
+	// link is the latest, and watchLink the one on which the latest watch began.
+	link, watchLink *cluster.Link
+	listed          bool
+	jobs            map[follow.Job]context.CancelFunc
+	running         sync.WaitGroup
 }
 
-// round is a list, if one is needed, and a watch until that ends.
-type round struct {
-	link    *cluster.Link
-	resumed bool
-	// deferred is called, last first, when the round ends.
-	deferred []func()
-
-	// These are set once it asks for its watch.
-	watchCtx   context.Context
-	watchBegan time.Time
-	trust      *Trust
-	flow       *flow
-	events     watch.Interface
+// jobResult is an event, and the list or the change that it stands for.
+type jobResult struct {
+	event  follow.Event
+	list   runtime.Object
+	change watch.Event
+	// ends is the job whose last event it is, or 0.
+	ends follow.Job
 }
 
-func (r *round) atEnd(f func()) { r.deferred = append(r.deferred, f) }
-
-// Follow starts f, which calls done once ctx or the cluster has ended. It has no
-// goroutine while its watch is quiet.
-func (c *Client) Follow(ctx context.Context, f Follower, done func()) {
-	f.client, f.done = c, done
-	f.ctx = logr.NewContext(Own(ctx), logr.Discard()) // Failures go to the sink.
-	go f.run(nil)
-}
-
-// run goes on with a round that was resting, if it is given one, and then makes more.
-func (f *Follower) run(r *round) {
-	for {
-		var err error
-		if r == nil {
-			l := f.client.WaitForAPI(f.ctx)
-			if l == nil || f.ctx.Err() != nil {
-				f.done()
-				return
-			}
-			r = &round{link: l, resumed: f.version != ""}
-			err = f.begin(r)
-		}
-		if err == nil && r.events != nil {
-			var resting bool
-			if resting, err = f.receive(r); resting {
-				return
-			}
-		}
-		f.end(r, err)
-		r = nil
+// Follow runs a follower until ctx or the cluster has ended.
+func (c *Client) Follow(ctx context.Context, follower Follower) {
+	ctx, cancel := context.WithCancel(logr.NewContext(Own(ctx), logr.Discard())) // Failures go to the sink.
+	f := &following{
+		Follower: follower, client: c, results: make(chan jobResult), ctx: ctx, jobs: map[follow.Job]context.CancelFunc{},
+		machine: follow.New(follow.Timings{Bound: c.MaxStaleness, Backoff: c.Backoff}),
 	}
-}
-
-// end does what follows from the way in which a round has ended.
-func (f *Follower) end(r *round, err error) {
-	ctx, l := f.ctx, r.link
-	var watched time.Duration
-	if r.watchCtx != nil {
-		watched, err = time.Since(r.watchBegan), r.explainEnd(err)
-		r.trust.limit(time.Now().Add(f.client.ProbeInterval)) // Reads go on while it is renewed, but not for ever.
-	}
-	for _, deferred := range slices.Backward(r.deferred) {
-		deferred()
-	}
-	plan := state.FollowRound{End: f.classify(ctx, l, err), Lasted: watched, Resumed: r.resumed, Failures: f.failures}.Next()
-
-	if plan.Relist {
-		f.startOver()
-	}
-	if plan.Poll {
-		f.version = ""
-		f.Sink.Watching(&Trust{serving: l.Conn.Serving()}) // The last list is as current as it gets.
-	}
-	if plan.Recheck {
-		f.checked = 0
-	}
-	if plan.Probe {
-		l.Probe(ctx)
-	}
-	if plan.Report && !l.Conn.Superseded() {
-		f.Sink.Failed(err)
-	}
-	f.failures = plan.Failures
-	if plan.Backoff > 0 {
-		task.Pause(ctx, f.client.Backoff(plan.Backoff), l.Conn.Serving().Done())
-	}
-}
-
-func (f *Follower) classify(ctx context.Context, l *cluster.Link, err error) state.WatchEnd {
-	switch {
-	case ctx.Err() != nil, l.Conn.Superseded(), f.history.Err() != nil, errors.Is(err, errOffThePath):
-		return state.Interrupted
-	case err == nil:
-		return state.ServerEnded
-	case errors.Is(err, errWentSilent):
-		return state.WentSilent
-	case errors.Is(err, errUnwatchable):
-		return state.Unwatchable
-	case apierrors.IsResourceExpired(err), apierrors.IsGone(err):
-		return state.Expired
-	case errors.Is(err, remoteerr.ErrConnection):
-		return state.Unreached
-	default:
-		return state.Rejected
-	}
-}
-
-func (f *Follower) startOver() {
-	f.version = ""
-	f.Sink.Stale()
-}
-
-// begin takes a round as far as a watch that has caught up, unless it ends first.
-func (f *Follower) begin(r *round) error {
-	l := r.link
-	history, number := f.client.APIHistory()
-	if f.version != "" && history != f.history {
-		f.startOver()
-	}
-	f.history = history
-	inHistory, cancel := task.Until(f.ctx, history)
-	r.atEnd(cancel)
-	ctx, stop := task.Until(inHistory, l.Conn.Serving())
-	r.atEnd(stop)
-
-	var backlog uint64 // the version up to which events may be waiting
-	if f.version != "" && f.checked != l.Use.Connection {
-		var err error
-		backlog, err = f.liveVersion(pin{link: l, timeout: f.client.APITimeout}.onto(ctx), l)
-		if err != nil {
-			return err
-		}
-		if backlog < parseVersion(f.version) {
-			// One follower's position may show a restore that another's does
-			// not, and all of them must list afresh.
-			l.Send(state.APIRestored{History: number})
-			return nil
-		}
-	}
-	f.checked = l.Use.Connection
-	if f.version == "" {
-		if err := f.list(inHistory); err != nil || l.Conn.Superseded() {
-			return err
-		}
-	}
-	return f.watch(ctx, r, backlog)
-}
-
-// parseVersion returns 0 for a resourceVersion that is not a number.
-func parseVersion(version string) uint64 {
-	n, _ := strconv.ParseUint(version, 10, 64)
-	return n
-}
-
-// liveVersion returns the server's latest resourceVersion. If that is before
-// our position, the cluster has been restored.
-func (f *Follower) liveVersion(ctx context.Context, l *cluster.Link) (uint64, error) {
-	bounded, cancel := context.WithTimeout(ctx, f.client.APITimeout)
+	defer f.running.Wait()
 	defer cancel()
-	latest, err := l.Conn.API.LatestVersion(bounded)
-	if err != nil {
-		return 0, l.Scope.Wrap(err)
+
+	for {
+		if f.link = c.WaitForAPI(ctx); f.link == nil || ctx.Err() != nil {
+			return
+		}
+		f.step(jobResult{event: follow.Connected{}})
+		f.serve()
+		f.step(jobResult{event: follow.Disconnected{}})
 	}
-	if live := parseVersion(latest); live >= parseVersion(f.version) {
-		return live, nil
+}
+
+// serve steps the machine until there is a break. A result that comes with the break is
+// dropped, since the break ends every job.
+func (f *following) serve() {
+	timer := time.NewTimer(task.Never)
+	defer timer.Stop()
+	for {
+		timer.Stop()
+		if deadline := f.machine.Deadline(); !deadline.IsZero() {
+			timer.Reset(time.Until(deadline))
+		}
+		next := f.next(timer.C)
+		if f.ctx.Err() != nil || f.link.Conn.Superseded() && !f.followRotation() {
+			return
+		}
+		f.step(next)
 	}
-	// Namespaces are out of bounds, or this resource has a store of its own.
-	list, err := f.Source.ListWithContext(ctx, metav1.ListOptions{Limit: 1})
-	if err != nil {
-		return 0, err
+}
+
+// followRotation moves on to a connection that has taken over from a working one, and
+// reports false if none has. The watch stays where it is. Only its own bookmark can show
+// that it was still alive, and so that the next may go on from its position.
+func (f *following) followRotation() bool {
+	var next *cluster.Link
+	f.client.WaitUntil(f.ctx, func(s *cluster.Snapshot) bool {
+		next = s.APILink()
+		return next != nil || !s.API.Serving()
+	})
+	if f.Small || next == nil || next.Breaks != f.link.Breaks {
+		return false
 	}
-	version, err := meta.NewAccessor().ResourceVersion(list)
-	return parseVersion(version), err
+	f.link = next
+	f.step(jobResult{event: follow.Connected{}})
+	return true
+}
+
+// next prefers a result to a tick: if the sink has held the loop up, the job is not what is late.
+func (f *following) next(tick <-chan time.Time) jobResult {
+	select {
+	case <-f.Awaited:
+		return jobResult{event: follow.Awaited{Writes: f.Writes()}}
+	case r := <-f.results:
+		return r
+	default:
+	}
+	select {
+	case <-f.Awaited:
+		return jobResult{event: follow.Awaited{Writes: f.Writes()}}
+	case r := <-f.results:
+		return r
+	case <-tick:
+	case <-f.link.Conn.Serving().Done():
+	case <-f.ctx.Done():
+	}
+	return jobResult{event: follow.Tick{}}
+}
+
+func (f *following) step(r jobResult) {
+	f.cancel(r.ends)
+	for _, action := range f.machine.Step(time.Now(), r.event) {
+		if err := f.perform(action, r); err != nil {
+			f.step(jobResult{event: follow.Rejected{Err: err}}) // This takes the place of the step's Publish.
+			return
+		}
+	}
+}
+
+// perform fails only if the sink does.
+func (f *following) perform(action follow.Action, r jobResult) error {
+	l := f.link
+	switch a := action.(type) {
+	case follow.List:
+		fromMemory := f.FirstFromMemory && !f.listed
+		f.start(a.Job, func(ctx context.Context) jobResult { return f.list(ctx, a.Job, fromMemory) })
+	case follow.Mark:
+		watched := f.watchLink // The mark must reach the watch's server, to move its cache on.
+		f.start(a.Job, func(ctx context.Context) jobResult { return f.mark(ctx, a.Job, watched) })
+	case follow.Watch:
+		f.watchLink = l
+		f.start(a.Job, func(ctx context.Context) jobResult { return f.watch(ctx, a, l) })
+	case follow.Cancel:
+		f.cancel(a.Job)
+	case follow.Deliver:
+		if r.list != nil {
+			f.listed = true
+			return f.Sink.Replace(r.list)
+		}
+		f.Sink.Apply(r.change)
+	case follow.Publish:
+		if !a.Proof.At.IsZero() {
+			if err := f.Sink.Flush(); err != nil {
+				return err
+			}
+		}
+		f.Sink.Publish(Currency{Proof: a.Proof, Breaks: l.Breaks, Err: a.Err})
+	case follow.ReportPolling:
+		f.client.Log().Info("Listing again and again, since no watch shows that the copy is current", "collection", f.Name, "cause", printable.Compact(a.Cause))
+	}
+	return nil
+}
+
+func (f *following) start(job follow.Job, run func(context.Context) jobResult) {
+	if f.ctx.Err() != nil {
+		return
+	}
+	ctx, cancel := context.WithCancel(f.ctx)
+	f.jobs[job] = cancel
+	f.running.Go(func() {
+		defer cancel()
+		last := run(ctx)
+		last.ends = job
+		f.send(ctx, last)
+	})
+}
+
+func (f *following) cancel(job follow.Job) {
+	if cancel := f.jobs[job]; cancel != nil {
+		cancel()
+		delete(f.jobs, job)
+	}
+}
+
+// send gives the loop a job's result, unless the job is cancelled first.
+func (f *following) send(ctx context.Context, r jobResult) {
+	select {
+	case f.results <- r:
+	case <-ctx.Done():
+	}
 }

@@ -3,7 +3,10 @@ package apiclient
 import (
 	"context"
 	"errors"
+	"slices"
+	"sync/atomic"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
@@ -23,10 +26,21 @@ import (
 // share. So it gets a mapper that never asks the server. A call for a kind that
 // is not known yet fails before anything is sent, and is made again here.
 type objects struct {
+	// Client answers what needs no server.
 	client.Client
+	config  *rest.Config
+	options client.Options
+	// latest is for the mapper's present knowledge, since a client never forgets a kind.
+	latest   atomic.Pointer[knowingClient]
 	mapper   *mapper.Mapper
 	settings *cluster.Settings
 	scope    state.Scope
+}
+
+// knowingClient is a client, and the generation of the mapper's knowledge that it has.
+type knowingClient struct {
+	client.Client
+	generation int
 }
 
 // NewObjectClient is client.New for a cluster of the pool.
@@ -38,13 +52,48 @@ func NewObjectClient(
 	if err != nil {
 		return nil, err
 	}
-	return &objects{Client: inner, mapper: m, settings: settings, scope: state.Scope{Cluster: name, Target: remoteerr.APIServer}}, nil
+	o := &objects{Client: inner, config: config, options: options, mapper: m, settings: settings, scope: state.Scope{Cluster: name, Target: remoteerr.APIServer}}
+	o.latest.Store(&knowingClient{Client: inner, generation: m.Generation()})
+	return o, nil
 }
 
-func (o *objects) call(ctx context.Context, try func(context.Context) error) error {
+// current returns a client that knows nothing that the mapper has forgotten.
+func (o *objects) current() (client.Client, error) {
+	generation := o.mapper.Generation()
+	if latest := o.latest.Load(); latest.generation == generation {
+		return latest.Client, nil
+	}
+	inner, err := client.New(o.config, o.options)
+	if err == nil {
+		o.latest.Store(&knowingClient{Client: inner, generation: generation})
+	}
+	return inner, err
+}
+
+// lacksResource reports whether the server has no such resource, as opposed to no such
+// object. A CRD may have come back with another plural or scope.
+func lacksResource(err error) bool {
+	failure, isStatus := errors.AsType[*apierrors.StatusError](err)
+	if !isStatus || !apierrors.IsNotFound(err) {
+		return false
+	}
+	details := failure.ErrStatus.Details
+	return details == nil || details.Name == "" && details.Kind == "" || apierrors.IsUnexpectedServerError(err)
+}
+
+func (o *objects) call(ctx context.Context, try func(context.Context, client.Client) error) error {
 	ctx = o.settings.WithBudget(ctx)
-	for {
-		err := try(ctx)
+	for rediscovered := false; ; {
+		inner, err := o.current()
+		if err != nil {
+			return err
+		}
+		err = try(ctx, inner)
+		if lacksResource(err) && !rediscovered {
+			rediscovered = true
+			o.mapper.Reset()
+			continue
+		}
 		if err == context.DeadlineExceeded { //nolint:errorlint // client-go returns the bare one if it has not begun the request.
 			return cluster.GaveUp(ctx, o.scope, "an answer")
 		}
@@ -66,64 +115,97 @@ func (o *objects) IsObjectNamespaced(object runtime.Object) (bool, error) {
 }
 
 func (o *objects) Get(ctx context.Context, key client.ObjectKey, object client.Object, options ...client.GetOption) error {
-	return o.call(ctx, func(ctx context.Context) error { return o.Client.Get(ctx, key, object, options...) })
+	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.Get(ctx, key, object, options...) })
 }
 
 func (o *objects) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
-	return o.call(ctx, func(ctx context.Context) error { return o.Client.List(ctx, list, options...) })
+	err := o.list(ctx, list, options)
+	if err == nil && strays(list, new(client.ListOptions).ApplyOptions(options).Namespace) {
+		o.mapper.Reset()
+		return o.list(ctx, list, options)
+	}
+	return err
+}
+
+func (o *objects) list(ctx context.Context, list client.ObjectList, options []client.ListOption) error {
+	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.List(ctx, list, options...) })
+}
+
+// strays reports whether a list of one namespace has an object of another. The kind has then
+// become namespaced, and its former path leads to all namespaces.
+func strays(list client.ObjectList, namespace string) bool {
+	if namespace == "" {
+		return false
+	}
+	items, _ := meta.ExtractList(list) // The client has just filled it.
+	return slices.ContainsFunc(items, func(item runtime.Object) bool {
+		object, ok := item.(client.Object)
+		return ok && object.GetNamespace() != "" && object.GetNamespace() != namespace
+	})
 }
 
 func (o *objects) Apply(ctx context.Context, object runtime.ApplyConfiguration, options ...client.ApplyOption) error {
-	return o.call(ctx, func(ctx context.Context) error { return o.Client.Apply(ctx, object, options...) })
+	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.Apply(ctx, object, options...) })
 }
 
 func (o *objects) Create(ctx context.Context, object client.Object, options ...client.CreateOption) error {
-	return o.call(ctx, func(ctx context.Context) error { return o.Client.Create(ctx, object, options...) })
+	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.Create(ctx, object, options...) })
 }
 
 func (o *objects) Update(ctx context.Context, object client.Object, options ...client.UpdateOption) error {
-	return o.call(ctx, func(ctx context.Context) error { return o.Client.Update(ctx, object, options...) })
+	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.Update(ctx, object, options...) })
 }
 
 func (o *objects) Patch(ctx context.Context, object client.Object, patch client.Patch, options ...client.PatchOption) error {
-	return o.call(ctx, func(ctx context.Context) error { return o.Client.Patch(ctx, object, patch, options...) })
+	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.Patch(ctx, object, patch, options...) })
 }
 
 func (o *objects) Delete(ctx context.Context, object client.Object, options ...client.DeleteOption) error {
-	return o.call(ctx, func(ctx context.Context) error { return o.Client.Delete(ctx, object, options...) })
+	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.Delete(ctx, object, options...) })
 }
 
 func (o *objects) DeleteAllOf(ctx context.Context, object client.Object, options ...client.DeleteAllOfOption) error {
-	return o.call(ctx, func(ctx context.Context) error { return o.Client.DeleteAllOf(ctx, object, options...) })
+	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.DeleteAllOf(ctx, object, options...) })
 }
 
 func (o *objects) Status() client.SubResourceWriter { return o.SubResource("status") }
 
 func (o *objects) SubResource(name string) client.SubResourceClient {
-	return &subResource{SubResourceClient: o.Client.SubResource(name), objects: o}
+	return &subResource{SubResourceClient: o.Client.SubResource(name), name: name, objects: o}
 }
 
 type subResource struct {
 	client.SubResourceClient
+	name    string
 	objects *objects
 }
 
 func (s *subResource) Get(ctx context.Context, object, sub client.Object, options ...client.SubResourceGetOption) error {
-	return s.objects.call(ctx, func(ctx context.Context) error { return s.SubResourceClient.Get(ctx, object, sub, options...) })
+	return s.objects.call(ctx, func(ctx context.Context, c client.Client) error {
+		return c.SubResource(s.name).Get(ctx, object, sub, options...)
+	})
 }
 
 func (s *subResource) Create(ctx context.Context, object, sub client.Object, options ...client.SubResourceCreateOption) error {
-	return s.objects.call(ctx, func(ctx context.Context) error { return s.SubResourceClient.Create(ctx, object, sub, options...) })
+	return s.objects.call(ctx, func(ctx context.Context, c client.Client) error {
+		return c.SubResource(s.name).Create(ctx, object, sub, options...)
+	})
 }
 
 func (s *subResource) Update(ctx context.Context, object client.Object, options ...client.SubResourceUpdateOption) error {
-	return s.objects.call(ctx, func(ctx context.Context) error { return s.SubResourceClient.Update(ctx, object, options...) })
+	return s.objects.call(ctx, func(ctx context.Context, c client.Client) error {
+		return c.SubResource(s.name).Update(ctx, object, options...)
+	})
 }
 
 func (s *subResource) Patch(ctx context.Context, object client.Object, patch client.Patch, options ...client.SubResourcePatchOption) error {
-	return s.objects.call(ctx, func(ctx context.Context) error { return s.SubResourceClient.Patch(ctx, object, patch, options...) })
+	return s.objects.call(ctx, func(ctx context.Context, c client.Client) error {
+		return c.SubResource(s.name).Patch(ctx, object, patch, options...)
+	})
 }
 
 func (s *subResource) Apply(ctx context.Context, object runtime.ApplyConfiguration, options ...client.SubResourceApplyOption) error {
-	return s.objects.call(ctx, func(ctx context.Context) error { return s.SubResourceClient.Apply(ctx, object, options...) })
+	return s.objects.call(ctx, func(ctx context.Context, c client.Client) error {
+		return c.SubResource(s.name).Apply(ctx, object, options...)
+	})
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -17,6 +18,9 @@ func (c *Client) RoundTrip(req *http.Request) (resp *http.Response, err error) {
 		resp, err = c.sendPinned(req, kindOf(req), p)
 	} else {
 		resp, err = c.sendPatiently(req.WithContext(c.WithBudget(req.Context())), kindOf(req))
+	}
+	if c.ReadOwnWrites {
+		c.noteWrite(req, resp, err)
 	}
 	if err != nil {
 		return nil, reject(req, err)
@@ -140,7 +144,10 @@ func rewound(req *http.Request) *http.Request {
 type pin struct {
 	link    *cluster.Link
 	timeout time.Duration
-	flow    *flow // may be nil
+	moved   *task.Stamp // may be nil
+	// proves is set for a watch and its marks. They go on while their connection drains,
+	// and do not wait for the rate limit, since a late mark would cost a list.
+	proves bool
 }
 
 type pinKey struct{}
@@ -148,17 +155,17 @@ type pinKey struct{}
 func (p pin) onto(ctx context.Context) context.Context { return context.WithValue(ctx, pinKey{}, p) }
 
 func (c *Client) sendPinned(req *http.Request, kind requestKind, p pin) (*http.Response, error) {
-	if err := c.admit(req.Context(), kind); err != nil {
-		return nil, err
+	begin := p.link.BeginEvenIfDraining
+	if !p.proves {
+		if err := c.admit(req.Context(), kind); err != nil {
+			return nil, err
+		}
+		begin = p.link.Begin
 	}
-	call := p.link.Begin()
+	call := begin()
 	if call == nil {
 		return nil, c.Scope.Wrap(errReplaced)
 	}
-	if p.flow != nil {
-		p.flow.unanswered.Store(req)
-		defer p.flow.unanswered.Store(nil)
-	}
-	result := attempt{call: call, kind: kind, timeout: p.timeout, flow: p.flow}.send(req)
+	result := attempt{call: call, kind: kind, timeout: p.timeout, moved: p.moved, drains: p.proves}.send(req)
 	return result.response, result.err
 }

@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptrace"
+	"net/url"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -36,6 +37,7 @@ type Conn struct {
 	session *execplugin.Session
 	path    string        // for [state.Server]
 	secured chan struct{} // closed when the first socket is ready for requests
+	audited atomic.Bool
 }
 
 // login is the part of a Conn that a new token replaces.
@@ -130,11 +132,12 @@ func (c *Conn) configure(config *rest.Config, timings state.Timings) error {
 	}
 
 	c.sockets = newSockets(server, settings.Dial, timings.DialTimeout, &http.Transport{
-		Proxy:               settings.Proxy,
-		TLSClientConfig:     settings.TLS,
-		TLSHandshakeTimeout: timings.DialTimeout + timings.ProbeTimeout, // The dial's own limit comes first.
-		DisableCompression:  config.DisableCompression,
-		ForceAttemptHTTP2:   true,
+		Proxy:                  settings.Proxy,
+		OnProxyConnectResponse: proxyRefusal,
+		TLSClientConfig:        settings.TLS,
+		TLSHandshakeTimeout:    timings.DialTimeout + timings.ProbeTimeout, // The dial's own limit comes first.
+		DisableCompression:     config.DisableCompression,
+		ForceAttemptHTTP2:      true,
 		// Probes keep one socket busy. Pings look after any others.
 		HTTP2: &http.HTTP2Config{SendPingTimeout: 2 * timings.ProbeInterval, PingTimeout: timings.ProbeTimeout},
 	})
@@ -142,6 +145,14 @@ func (c *Conn) configure(config *rest.Config, timings state.Timings) error {
 	l.authenticated, err = settings.Wrap(l.base)
 	c.login.Store(l)
 	return err
+}
+
+// proxyRefusal names the proxy, and leaves out its own words: it may be anyone.
+func proxyRefusal(_ context.Context, proxy *url.URL, _ *http.Request, resp *http.Response) error {
+	if resp.StatusCode == http.StatusOK {
+		return nil
+	}
+	return fmt.Errorf("the proxy %s answered %d %s", proxy.Host, resp.StatusCode, http.StatusText(resp.StatusCode))
 }
 
 // Close closes all sockets, and ends the waits for an exec plugin. It waits

@@ -34,7 +34,7 @@ func (c *Conn) ListPods(ctx context.Context, route state.PodRoute) (*corev1.PodL
 	if err != nil {
 		return nil, err
 	}
-	if resp.StatusCode != http.StatusOK {
+	if resp.StatusCode != http.StatusOK || !Describe(resp, body).Kubernetes {
 		return nil, errors.New(resp.Status)
 	}
 	list := &corev1.PodList{}

@@ -7,7 +7,9 @@ import (
 	"encoding/json"
 	"io"
 	"net/http"
+	"net/url"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -54,7 +56,7 @@ func (c *Conn) ask(ctx context.Context, q state.Question) (state.Reply, error) {
 		Error      string               `json:"error"`
 		Details    metav1.StatusDetails `json:"details"`
 	}
-	isObject := json.Unmarshal(body, &object) == nil
+	_ = json.Unmarshal(body, &object) // Any other body has none of them.
 	reply.From = c.server.Host + c.server.Path
 	if reply.Code == http.StatusOK {
 		switch q {
@@ -63,8 +65,11 @@ func (c *Conn) ask(ctx context.Context, q state.Question) (state.Reply, error) {
 		case state.Version:
 			reply.Expected = object.GitVersion != ""
 		default:
-			reply.Expected, reply.Identity = isObject, object.Metadata.UID
+			reply.Expected, reply.Identity = object.Metadata.UID != "", object.Metadata.UID
 			c.sawIdentity(used, reply.Identity)
+		}
+		if reply.Expected {
+			c.audited.Store(reply.Audited)
 		}
 		return reply, nil
 	}
@@ -77,33 +82,14 @@ func (c *Conn) ask(ctx context.Context, q state.Question) (state.Reply, error) {
 	}
 	message = kubehttp.Redact(resp.Request, message)
 	reply.Message = printable.Compact(string(message[:min(len(message), maxMessage)]))
-	reply.AboutNamespace = isObject && object.Details.Name == metav1.NamespaceSystem
+	reply.AboutNamespace = object.Details.Name == metav1.NamespaceSystem
+	reply.AboutPath = strings.Contains(object.Message, " path ")
 	reply.Anonymous = reply.Code == http.StatusForbidden &&
 		(bytes.Contains(body, []byte("system:anonymous")) || bytes.Contains(body, []byte("system:unauthenticated")))
 	for _, match := range failedCheck.FindAllSubmatch(body, -1) {
 		reply.FailedChecks = append(reply.FailedChecks, string(match[1]))
 	}
 	return reply, nil
-}
-
-// LatestVersion returns the resourceVersion of the cluster's main store, or
-// nothing if the server declines to tell.
-func (c *Conn) LatestVersion(ctx context.Context) (string, error) {
-	resp, body, err := c.get(ctx, "/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system", runtime.ContentTypeJSON) //nolint:bodyclose // get does.
-	if err != nil {
-		return "", err
-	}
-	var list struct {
-		Metadata metav1.ListMeta `json:"metadata"`
-	}
-	_ = json.Unmarshal(body, &list) // A refusal has no resourceVersion.
-	return list.Metadata.ResourceVersion, Describe(resp, body).Failure()
-}
-
-// Ping makes a small request, and reports whether it has had any response.
-func (c *Conn) Ping(ctx context.Context) bool {
-	_, err := c.ask(ctx, state.Version)
-	return err == nil
 }
 
 // get returns a response whose body has been read and closed.
@@ -126,20 +112,60 @@ func readBody(resp *http.Response) ([]byte, error) {
 	return io.ReadAll(io.LimitReader(resp.Body, maxBody))
 }
 
+// Lacks reports whether discovery, at the path of a group and version, shows that a resource
+// is not served. Only the core group is sure to exist.
+func (c *Conn) Lacks(ctx context.Context, groupVersion, resource string) bool {
+	resp, body, err := c.get(ctx, (&url.URL{Path: groupVersion}).String(), runtime.ContentTypeJSON) //nolint:bodyclose // get does.
+	if err != nil || resp.StatusCode == http.StatusNotFound {
+		return err == nil && groupVersion != "/api/v1"
+	}
+	var served metav1.APIResourceList
+	return json.Unmarshal(body, &served) == nil && served.GroupVersion != "" &&
+		!slices.ContainsFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Name == resource })
+}
+
+// Audited reports whether the API server's answers on c come with their Audit-Id.
+func (c *Conn) Audited() bool { return c.audited.Load() }
+
 // Describe says what a response and its body show.
 func Describe(resp *http.Response, body []byte) state.Reply {
 	audited := resp.Header.Get("Audit-Id") != ""
+	hasForm := IsStatus
+	if resp.StatusCode < http.StatusMultipleChoices {
+		hasForm = isObject
+	}
 	return state.Reply{
 		Code:       resp.StatusCode,
 		Status:     strconv.Itoa(resp.StatusCode) + " " + http.StatusText(resp.StatusCode),
 		Audited:    audited,
-		Kubernetes: audited || IsStatus(resp, body),
+		Kubernetes: audited || hasForm(resp, body),
+		Specific:   !audited && resp.StatusCode >= http.StatusBadRequest && (isBinary(resp) || namesResource(body)),
 	}
 }
 
 // IsStatus reports whether the body of a failure is in Kubernetes' own form.
 func IsStatus(resp *http.Response, body []byte) bool {
-	var kind metav1.TypeMeta
-	return strings.HasPrefix(resp.Header.Get("Content-Type"), "application/vnd.kubernetes") ||
-		json.Unmarshal(body, &kind) == nil && kind.Kind == "Status"
+	return isBinary(resp) || kindOf(body) == "Status"
+}
+
+// isObject reports whether the body of a success is in Kubernetes' own form.
+func isObject(resp *http.Response, body []byte) bool {
+	return isBinary(resp) || strings.HasPrefix(resp.Header.Get("Content-Type"), runtime.ContentTypeYAML) || kindOf(body) != ""
+}
+
+func isBinary(resp *http.Response) bool {
+	contentType := resp.Header.Get("Content-Type")
+	return strings.HasPrefix(contentType, "application/vnd.kubernetes") || strings.HasPrefix(contentType, runtime.ContentTypeCBOR)
+}
+
+func namesResource(body []byte) bool {
+	var status metav1.Status
+	return json.Unmarshal(body, &status) == nil && status.Details != nil && status.Details.Kind != ""
+}
+
+// kindOf returns nothing for a body that is not a JSON object with a kind.
+func kindOf(body []byte) string {
+	var object metav1.TypeMeta
+	_ = json.Unmarshal(body, &object)
+	return object.Kind
 }

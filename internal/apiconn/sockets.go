@@ -2,7 +2,6 @@ package apiconn
 
 import (
 	"context"
-	"crypto/tls"
 	"errors"
 	"net"
 	"net/http"
@@ -13,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/net/http2"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/internal/task"
@@ -38,8 +38,6 @@ type sockets struct {
 	// oneShot is set if the server closes each socket after one response, which
 	// leaves no room for a check.
 	oneShot bool
-	// gateway is set if the other end passes requests on, over sockets of its own.
-	gateway bool
 	// identity is the first that a reply has shown, if any has.
 	identity types.UID
 }
@@ -101,21 +99,6 @@ func (s *sockets) OneSocket() bool {
 	return !s.http1 && len(s.ready) <= 1
 }
 
-// OnePath reports whether that one socket also reaches all the way to the API server.
-func (s *sockets) OnePath() bool {
-	s.mu.Lock()
-	gateway := s.gateway
-	s.mu.Unlock()
-	return !gateway && s.OneSocket()
-}
-
-// isGateway goes by what an API server has: no path, and a certificate for the name
-// by which its own pods know it.
-func isGateway(server *url.URL, secured *tls.ConnectionState) bool {
-	return strings.Trim(server.Path, "/") != "" || secured == nil ||
-		secured.PeerCertificates[0].VerifyHostname("kubernetes.default.svc") != nil
-}
-
 // RoundTrip sends a request once. As a Transport does, it calls the trace's
 // GotConn when the request may reach the server, and GetConn when it has not.
 func (s *sockets) RoundTrip(req *http.Request) (*http.Response, error) {
@@ -145,7 +128,7 @@ func (s *sockets) RoundTrip(req *http.Request) (*http.Response, error) {
 		trace.GotConn(httptrace.GotConnInfo{Conn: socket.wire})
 	}
 	resp, err := s.send(socket, req)
-	if err != nil && (turnedAway(err) || strings.Contains(err.Error(), "REFUSED_STREAM")) {
+	if err != nil && (turnedAway(err) || streamRefused(err)) {
 		notSent()
 	}
 	return resp, err
@@ -170,10 +153,15 @@ func (s *sockets) send(socket *socket, req *http.Request) (*http.Response, error
 		}
 		s.oneShot = resp.Close && (s.oneShot || !socket.used && resp.StatusCode == http.StatusOK)
 	}
-	if !socket.used {
-		socket.used, s.gateway = true, s.gateway || isGateway(s.server, resp.TLS)
-	}
+	socket.used = true
 	return resp, nil
+}
+
+// streamRefused reports whether the server has reset the request's own stream before acting
+// on it. A GOAWAY with the same code promises nothing about the streams that it covers.
+func streamRefused(err error) bool {
+	var reset http2.StreamError
+	return errors.As(err, &reset) && reset.Code == http2.ErrCodeRefusedStream
 }
 
 // turnedAway reports whether an HTTP/2 socket took no more requests, so that the

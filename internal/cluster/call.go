@@ -20,14 +20,20 @@ type Call struct {
 
 // Begin borrows the link's connection. If that has just ceased to serve it
 // returns nil, and the caller should look at the link again.
-func (l *Link) Begin() *Call {
+func (l *Link) Begin() *Call { return l.begin(l.Conn.borrow) }
+
+// BeginEvenIfDraining is Begin for a call that belongs to a stream on this very connection.
+// It returns nil if that has closed.
+func (l *Link) BeginEvenIfDraining() *Call { return l.begin(l.Conn.borrowIfOpen) }
+
+func (l *Link) begin(borrow func() bool) *Call {
 	count, open := l.circuit.Allow()
 	if open != nil {
 		// Another call has opened the breaker, and may not have said so yet.
 		l.reportFailure()
 		return nil
 	}
-	borrowed := l.Conn.borrow()
+	borrowed := borrow()
 	if !borrowed {
 		count(context.Canceled)
 		return nil

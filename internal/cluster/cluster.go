@@ -17,7 +17,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/go-logr/logr"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
 
 	"github.com/goetcdpool/go-etcdpool/internal/admission"
 	"github.com/goetcdpool/go-etcdpool/internal/events"
@@ -62,7 +64,7 @@ type Cluster struct {
 	callers  int          // who wait for the cluster
 	log      events.Log
 	// What callers hold open lasts as long as one of these.
-	tunnels, apiHistory, etcdHistory span
+	tunnels, etcdHistory span
 }
 
 // span is a context and its end.
@@ -84,7 +86,7 @@ func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapp
 		life: newSpan(context.Background()), log: events.NewLog(settings.Logger, key),
 		jobs: map[state.ID]*job{}, circuits: map[state.ID]*circuit{}, waiters: map[state.Waiter]chan<- state.Verdict{},
 	}
-	c.tunnels, c.apiHistory, c.etcdHistory = newSpan(c.life.ctx), newSpan(c.life.ctx), newSpan(c.life.ctx)
+	c.tunnels, c.etcdHistory = newSpan(c.life.ctx), newSpan(c.life.ctx)
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -98,6 +100,11 @@ func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapp
 // Context returns a context that ends with the cluster, and has the connection
 // error for that as its cause.
 func (c *Cluster) Context() context.Context { return c.life.ctx }
+
+// Log returns the user's logger, with the cluster's name. Call it under no lock.
+func (c *Cluster) Log() logr.Logger {
+	return c.Logger.WithValues("Cluster", klog.KRef(c.key.Namespace, c.key.Name))
+}
 
 // Scope returns what a failure to reach a target is about.
 func (c *Cluster) Scope(target remoteerr.Target) state.Scope {

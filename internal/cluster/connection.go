@@ -88,6 +88,16 @@ func (conn *Connection) borrow() bool {
 	return true
 }
 
+// borrowIfOpen reports false if the connection has closed. A draining one that loses its
+// last user at this moment closes all the same, and the call then fails.
+func (conn *Connection) borrowIfOpen() bool {
+	if conn.life.ctx.Err() != nil {
+		return false
+	}
+	conn.users.Add(1)
+	return true
+}
+
 func (conn *Connection) giveBack() {
 	left := conn.users.Add(-1)
 	if left == 0 {

@@ -28,8 +28,7 @@ func (c *Cluster) perform(action state.Action) state.Event {
 	case state.LoadEtcd:
 		c.startRead(a.ID, a.Urgent, func(ctx context.Context) { c.loadEtcd(ctx, a) })
 	case state.WatchPods:
-		c.running.Add(1)
-		c.start(a.ID, func(ctx context.Context) { c.owner.WatchPods(ctx, a, c.running.Done) })
+		c.start(a.ID, func(ctx context.Context) { c.owner.WatchPods(ctx, a) })
 	case state.Dial:
 		c.startDial(a)
 	case state.Probe:
@@ -60,7 +59,6 @@ func (c *Cluster) perform(action state.Action) state.Event {
 		c.renew(&c.tunnels, a.Cause)
 	case state.EndAPIHistory:
 		c.mapper.Reset()
-		c.renew(&c.apiHistory, context.Canceled)
 	case state.EndEtcdHistory:
 		c.renew(&c.etcdHistory, a.Cause)
 	case state.End:

@@ -23,6 +23,8 @@ import (
 type Settings struct {
 	state.Timings
 	APITimeout, EtcdTimeout time.Duration
+	MaxStaleness            time.Duration
+	ReadOwnWrites           bool
 	// CallLimit bounds a whole call that has no deadline, and QueueLimit its
 	// wait for the rate limit. QueueLimitWithDeadline is for one that has.
 	CallLimit, QueueLimit, QueueLimitWithDeadline time.Duration
@@ -61,8 +63,8 @@ func (s *Settings) Limited(wait time.Duration) time.Duration {
 type Owner interface {
 	// ReadProfile returns the cluster's profile, or a connection error.
 	ReadProfile(ctx context.Context) (*Profile, error)
-	// WatchPods begins to send the cluster the job's results, and calls done after the last.
-	WatchPods(ctx context.Context, job state.WatchPods, done func())
+	// WatchPods sends the cluster the job's results.
+	WatchPods(ctx context.Context, job state.WatchPods)
 }
 
 // Profile is how a cluster's credentials are read and its servers are reached.

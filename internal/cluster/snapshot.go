@@ -109,14 +109,6 @@ func (l *Link) ifUsable() *Link {
 	return l
 }
 
-// APIHistory returns a context that ends when the cluster does, or turns out to
-// have been replaced or restored, and the number for [state.APIRestored].
-func (c *Cluster) APIHistory() (context.Context, int) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.apiHistory.ctx, c.Snapshot().APIHistory
-}
-
 // EtcdHistory returns a context that ends when the cluster does, or its etcd
 // turns out to have been replaced or restored. Its cause says which.
 func (c *Cluster) EtcdHistory() context.Context {

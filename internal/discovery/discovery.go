@@ -1,6 +1,6 @@
 // Package discovery finds a cluster's etcd members by following their pods. It
-// keeps a few words about each and no informer, so users' cache options cannot
-// affect it.
+// keeps a few words about each and no informer, so users' selectors and transforms
+// cannot affect it.
 package discovery
 
 import (
@@ -27,24 +27,24 @@ type pods struct {
 	cluster *cluster.Cluster
 	job     state.WatchPods
 	byName  map[string]podFacts
+	// failing is set from a failure that was logged until the list works again.
+	failing bool
 }
 
-// Watch sends the cluster the results of a job until ctx ends, and then calls done.
-// It does not wait for that.
-func Watch(ctx context.Context, api *apiclient.Client, job state.WatchPods, done func()) {
+// Watch sends the cluster the results of a job until ctx ends.
+func Watch(ctx context.Context, api *apiclient.Client, job state.WatchPods) {
 	sink := &pods{cluster: api.Cluster, job: job}
 	core, err := corev1client.NewForConfigAndClient(apiclient.Configure(api, api.UserAgent))
 	if err != nil {
-		sink.Failed(err)
-		done()
+		sink.Publish(apiclient.Currency{Err: err})
 		return
 	}
 	client := core.Pods(job.Route.Namespace)
 	api.Follow(ctx, apiclient.Follower{
-		Sink: sink, ListTimeout: api.APITimeout, FirstFromMemory: true,
+		Name: "etcd's pods", Sink: sink, ListTimeout: api.APITimeout, FirstFromMemory: true, Small: true,
 		Source: &toolscache.ListWatch{
 			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-				if l := api.Snapshot().APILink(); l != nil {
+				if l := api.Snapshot().APILink(); l != nil && options.ResourceVersion == "0" {
 					if list := l.Conn.PodsAhead(ctx, job.Route); list != nil {
 						return list, nil
 					}
@@ -57,24 +57,32 @@ func Watch(ctx context.Context, api *apiclient.Client, job state.WatchPods, done
 				return client.Watch(ctx, options)
 			},
 		},
-	}, done)
+	})
 }
 
-// Stale and Watching do nothing. The members that are known stay in use until a
-// list says otherwise, because open tunnels work without the API server.
-func (p *pods) Stale()                    {}
-func (p *pods) Watching(*apiclient.Trust) {}
+// Flush has nothing to wait for.
+func (p *pods) Flush() error { return nil }
 
-func (p *pods) Failed(err error) {
+// Publish heeds only failures. The members that are known stay in use until a list
+// says otherwise, because open tunnels work without the API server.
+func (p *pods) Publish(currency apiclient.Currency) {
+	err := currency.Err
+	if err == nil {
+		return
+	}
 	if !errors.Is(err, remoteerr.ErrConnection) {
 		err = remoteerr.New(remoteerr.Etcd, remoteerr.TunnelFailed,
 			fmt.Errorf("listing the pods %q in %s: %w", p.job.Route.Selector, p.job.Route.Namespace, err))
 	}
 	p.cluster.Send(state.PodsFailed{ID: p.job.ID, Err: err})
+	if p.byName != nil && !p.failing { // Before the first list, the error is the cluster's own.
+		p.failing = true
+		p.cluster.Log().Info("Keeping the etcd members that are known, since their pods cannot be listed", "err", err)
+	}
 }
 
 func (p *pods) Replace(list runtime.Object) error {
-	p.byName = map[string]podFacts{}
+	p.byName, p.failing = map[string]podFacts{}, false
 	err := meta.EachListItem(list, func(object runtime.Object) error {
 		p.note(watch.Event{Type: watch.Added, Object: object})
 		return nil

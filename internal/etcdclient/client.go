@@ -6,6 +6,7 @@ package etcdclient
 import (
 	"context"
 	"maps"
+	"sync"
 	"sync/atomic"
 	"weak"
 
@@ -23,6 +24,8 @@ type Client struct {
 	// stubs are by node. The map is replaced, never changed. They are quick to
 	// make and take 5 KiB each, so they last only while callers use them.
 	stubs atomic.Pointer[map[string]weak.Pointer[Stubs]]
+	// trails has a *trail for the context of each watch stream.
+	trails sync.Map
 }
 
 // Resolver finds a cluster's current Client. Callers' clients hold one, so they

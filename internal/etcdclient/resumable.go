@@ -1,6 +1,7 @@
 package etcdclient
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -31,6 +32,8 @@ type resumable struct {
 	grpc.EmptyCallOption
 	client  *Client // nil if the cluster has ended for good
 	history context.Context
+	// isWatch is set if the stream resumes from a revision.
+	isWatch bool
 }
 
 // resumableStream is a watch or a keep-alive. clientv3 opens it again and
@@ -41,6 +44,7 @@ type resumableStream struct {
 	stream
 	resumable
 	anyVoter, waitsForLeader bool
+	trail                    *trail // nil for a keep-alive
 }
 
 func (r resumable) open(caller context.Context, node string, request etcdconn.Stream) (grpc.ClientStream, error) {
@@ -51,6 +55,9 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 	defer c.Hold()() // also while it waits
 	s := &resumableStream{resumable: r, anyVoter: node == state.AnyVoter}
 	s.waitsForLeader = s.anyVoter && !requiresLeader(caller)
+	if r.isWatch {
+		s.trail = c.trailOf(caller)
+	}
 	ctx := caller
 	if s.waitsForLeader {
 		// A member that is cut off from the others would stay silent for ever.
@@ -68,8 +75,21 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 			c.WaitUntil(waiting, func(now *cluster.Snapshot) bool { return now.MemberLink(node, nil) != nil })
 			continue
 		}
-		s.stream, err = c.openStream(ctx, call, request, r.history, call.Conn.Serving())
-		if err == nil && r.history.Err() == nil {
+		lost := false
+		if s.trail != nil {
+			lost, err = s.trail.isLost(waiting, c, call)
+		}
+		if lost || err != nil {
+			call.Abandon()
+			call.Release()
+		} else {
+			s.stream, err = c.openStream(ctx, call, request, r.history, call.Conn.Serving())
+		}
+		switch {
+		case err != nil, r.history.Err() != nil:
+		case lost:
+			return nil, c.Scope.EtcdRestored()
+		default:
 			return s, nil
 		}
 		call.Probe(waiting)
@@ -99,9 +119,16 @@ func requiresLeader(ctx context.Context) bool {
 }
 
 func (s *resumableStream) RecvMsg(message any) error {
+	if s.trail != nil && s.trail.begin(s.caller, s.client, s.call) != nil {
+		s.cancel()
+		return cmp.Or(s.caller.Err(), errResume)
+	}
 	err := s.ClientStream.RecvMsg(message)
 	if err == nil {
 		s.call.Conn.Etcd.Saw(message)
+		if s.trail != nil {
+			s.trail.saw(message)
+		}
 		return nil
 	}
 	defer s.cancel()

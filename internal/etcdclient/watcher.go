@@ -31,6 +31,7 @@ func (w *Watcher) Watch(ctx context.Context, key string, options ...clientv3.OpO
 // stops by itself, after telling its watches why.
 func (w *Watcher) current() clientv3.Watcher {
 	now := w.Stubs.resumable()
+	now.isWatch = true
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.inner == nil || w.history != now.history && !w.closed {

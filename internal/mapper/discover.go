@@ -43,16 +43,13 @@ func (o offline) RESTMapping(kind schema.GroupKind, versions ...string) (*meta.R
 }
 
 // Only returns a mapper that knows one kind and its list for good, and never asks the server.
-func (m *Mapper) Only(ctx context.Context, kind schema.GroupVersionKind) (meta.RESTMapper, error) {
-	mapping, err := m.mapping(ctx, kind)
-	if err != nil {
-		return nil, err
-	}
+func Only(mapping *meta.RESTMapping) meta.RESTMapper {
+	kind := mapping.GroupVersionKind
 	only := meta.NewDefaultRESTMapper([]schema.GroupVersion{mapping.GroupVersionKind.GroupVersion()})
 	for _, name := range []string{kind.Kind + "List", kind.Kind} {
 		only.AddSpecific(mapping.GroupVersionKind.GroupVersion().WithKind(name), mapping.Resource, mapping.Resource, mapping.Scope)
 	}
-	return only, nil
+	return only
 }
 
 // Discover makes a kind known. Callers take turns, so that a crowd makes one
@@ -72,7 +69,7 @@ func (m *Mapper) Discover(ctx context.Context, kind schema.GroupVersionKind, pat
 			return nil
 		}
 	}
-	_, err := m.mapping(ctx, kind)
+	_, err := m.Mapping(ctx, kind)
 	return err
 }
 
@@ -103,7 +100,8 @@ func (m *Mapper) lookup(kind schema.GroupVersionKind) (*knowledge, *meta.RESTMap
 	return m.known, nil
 }
 
-func (m *Mapper) mapping(ctx context.Context, kind schema.GroupVersionKind) (*meta.RESTMapping, error) {
+// Mapping returns the resource of a kind, and asks the server if that is not known.
+func (m *Mapper) Mapping(ctx context.Context, kind schema.GroupVersionKind) (*meta.RESTMapping, error) {
 	known, mapping := m.lookup(kind)
 	if mapping != nil {
 		return mapping, nil

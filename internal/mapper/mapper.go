@@ -5,6 +5,7 @@ import (
 	"context"
 	"net/http"
 	"sync"
+	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -25,6 +26,8 @@ type Mapper struct {
 	known *knowledge
 	// turns has each kind that a Discover is asking for.
 	turns map[schema.GroupVersionKind]chan struct{}
+
+	resets atomic.Int64
 }
 
 // knowledge is what a Mapper has discovered since its last Reset. An answer is
@@ -50,7 +53,11 @@ func (m *Mapper) Reset() {
 		mappings: map[schema.GroupVersionKind]meta.RESTMapping{},
 		full:     sync.OnceValues(func() (meta.RESTMapper, error) { return apiutil.NewDynamicRESTMapper(m.config, m.client) }),
 	}
+	m.resets.Add(1)
 }
+
+// Generation changes with each Reset.
+func (m *Mapper) Generation() int { return int(m.resets.Load()) }
 
 func ask[T any](m *Mapper, question func(meta.RESTMapper) (T, error)) (T, error) {
 	m.mu.Lock()
@@ -87,7 +94,7 @@ func (m *Mapper) ResourcesFor(input schema.GroupVersionResource) ([]schema.Group
 // RESTMapping implements meta.RESTMapper.
 func (m *Mapper) RESTMapping(kind schema.GroupKind, versions ...string) (*meta.RESTMapping, error) {
 	if len(versions) == 1 && versions[0] != "" {
-		return m.mapping(context.Background(), kind.WithVersion(versions[0]))
+		return m.Mapping(context.Background(), kind.WithVersion(versions[0]))
 	}
 	return ask(m, func(i meta.RESTMapper) (*meta.RESTMapping, error) { return i.RESTMapping(kind, versions...) })
 }

@@ -24,6 +24,8 @@ type Command struct {
 	Args           []string
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
+	// AllowFalseSuccess lets a command with Stdin run over WebSocket.
+	AllowFalseSuccess bool
 }
 
 // maxQuery is half of what an API server takes for a request's URL and headers.

@@ -72,13 +72,22 @@ func Prepare(ctx context.Context, config *rest.Config, command Command) (*Sessio
 			break
 		}
 	}
-	// With input, a WebSocket can hide a break, so a mere fault is no reason for one.
-	if upgrade.Declined(err) && (command.Stdin == nil || !upgrade.ServerFailed(err)) {
+	switch {
+	case err == nil:
+		return s, nil
+	case !upgrade.Declined(err):
+	case command.Stdin == nil:
 		s.declined = err
-	} else if err != nil {
-		return nil, dialer.Explain(ctx, command.target(), err)
+		return s, nil
+	case upgrade.ServerFailed(err): // A mere fault is no reason to take the risk.
+	case command.AllowFalseSuccess:
+		s.declined = err
+		return s, nil
+	default:
+		err = fmt.Errorf("a command with Stdin needs SPDY, since over WebSocket the API server can report a false success; "+
+			"allow SPDY, or set AllowFalseSuccess: %w", err)
 	}
-	return s, nil
+	return nil, dialer.Explain(ctx, command.target(), err)
 }
 
 // Close ends a session that is not going to be run.

@@ -35,7 +35,7 @@ const (
 	// others run beside those. It would go on to list alarms, but no fault raises one.
 	inspectBound = 7 * callBound
 
-	// staleBound is the formula in docs/caches.md, which gives 25 s at the defaults.
+	// staleBound is the default of MaxStaleness, which is 25 s with the default probes.
 	staleBound = 2*probeInterval + probeTimeout
 
 	// wakeUp is how long a call whose time is up may take to be scheduled and

@@ -5,7 +5,6 @@ package soak
 import (
 	"net/http"
 	"net/http/httptest"
-	"strings"
 	"sync"
 	"time"
 
@@ -23,10 +22,9 @@ const (
 
 // gateway is the faults of a site's fronts.
 type gateway struct {
-	mu        sync.Mutex
-	mode      gatewayMode
-	frozenAt  time.Time // watches from before it pass on nothing
-	lastWatch time.Time // of accounts
+	mu       sync.Mutex
+	mode     gatewayMode
+	frozenAt time.Time // watches from before it pass on nothing
 }
 
 func newGateway(fronts ...*testutil.Front) *gateway {
@@ -51,19 +49,10 @@ func (g *gateway) freezeWatches() {
 	g.frozenAt = time.Now()
 }
 
-func (g *gateway) sinceLastWatch() time.Duration {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return time.Since(g.lastWatch)
-}
-
 func (g *gateway) serve(reply http.ResponseWriter, r *http.Request, next http.Handler) {
 	isWatch, now := r.URL.Query().Get("watch") == "true", time.Now()
 	g.mu.Lock()
 	mode := g.mode
-	if isWatch && mode == passing && strings.HasSuffix(r.URL.Path, "/serviceaccounts") {
-		g.lastWatch = now
-	}
 	g.mu.Unlock()
 
 	switch {

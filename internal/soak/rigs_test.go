@@ -63,10 +63,8 @@ func startStacked(t *testing.T) site {
 	// With the servers gone first, nobody tries to delete Nodes without a quorum.
 	t.Cleanup(plane.Close)
 	http2, http1 := testutil.Must(plane.NewFront()), testutil.Must(plane.NewFront())
-	for _, front := range []*testutil.Front{http2, http1} {
-		t.Cleanup(front.Close)
-		testutil.NoError(t, front.ShowOwnName(c.API.CA))
-	}
+	t.Cleanup(http2.Close)
+	t.Cleanup(http1.Close)
 	http1.SpeakOnlyHTTP1()
 	return site{Cluster: c, plane: plane, gateway: newGateway(http2, http1), endpoints: []endpoint{
 		{"the HTTP/2 gateway", testutil.NewTestRelay(t, http2.Addr())},

@@ -45,7 +45,14 @@ var stackedFaults = []fault{
 		return func() { w.plane.Balancer.Force() }
 	}},
 	{replacement, allNodes, 3, replaceNode},
-	{"etcd is restored", everything, 2, restore},
+	{"etcd is restored", everything, 1, func(w *world, _ step) func() {
+		restore(w, false)
+		return nil
+	}},
+	{"etcd is restored, and writes past the caches", everything, 1, func(w *world, _ step) func() {
+		restore(w, true)
+		return nil
+	}},
 }
 
 // replaceNode is one step of a rollout. As there, the old node's API server runs
@@ -75,28 +82,37 @@ func replaceNode(w *world, s step) func() {
 	return nil
 }
 
-// lostRevisions is how far a restore goes back at least. The pool sees one only if
-// the cluster has not written past its position by the time that it reconnects.
+// lostRevisions is how far a restore goes back at least.
 const lostRevisions = 500
 
 // restore takes a snapshot under load, and goes back to it after some more
 // writes. Callers go on, but for the moments in which the test does its counting.
-func restore(w *world, _ step) func() {
-	ctx := w.t.Context()
+// If writesPast is set, the pool is kept away until the cluster has used all lost revisions again.
+func restore(w *world, writesPast bool) {
+	ctx, endpoint := w.t.Context(), w.endpoints[w.current].relay
+	fill := func() int64 {
+		response, err := w.Etcd.Admin().Put(ctx, "filler", "")
+		testutil.NoError(w.t, err)
+		return response.Header.Revision
+	}
 	snapshot, err := w.Etcd.Snapshot(ctx)
 	testutil.NoError(w.t, err)
 	for range lostRevisions {
-		_, err := w.Etcd.Admin().Put(ctx, "lost", "")
-		testutil.NoError(w.t, err)
+		fill()
 	}
 	w.awaitRecovery()
 
+	var lastLost int64
 	w.withWritersPaused(func() {
 		w.awaitWatchers()
 		w.countWrites()
 		w.restoring.Store(true)
 		for _, server := range w.servers() {
 			server.Stop()
+		}
+		if lastLost = fill(); writesPast {
+			endpoint.Refuse()
+			endpoint.Cut()
 		}
 		testutil.NoError(w.t, w.Etcd.Restore(ctx, snapshot))
 		w.history.split(w.readRegisters())
@@ -108,10 +124,12 @@ func restore(w *world, _ step) func() {
 		starting.Go(func() error { return server.Start(ctx) })
 	}
 	testutil.NoError(w.t, starting.Wait())
+	for writesPast && fill() <= lastLost { //nolint:revive // The condition does the work.
+	}
+	endpoint.Heal()
 
 	w.awaitRecovery()
 	w.withWritersPaused(w.awaitWatchers)
 	w.restoring.Store(false)
 	w.restores++
-	return nil
 }

@@ -33,10 +33,7 @@ const beatLabel = "beat"
 type beats struct {
 	mu      sync.Mutex
 	written []beat
-	// excusedAt is when a server was last found to be the one that lagged.
-	excusedAt time.Duration
-	excuses   map[excuse]int
-	worst     time.Duration
+	worst   time.Duration
 }
 
 type beat struct {
@@ -58,8 +55,7 @@ func (b *beats) forget() {
 	b.written = nil
 }
 
-// behind returns for how long a number had been overwritten when its read began,
-// counted from the last excuse at the earliest.
+// behind returns for how long a number had been overwritten when its read began.
 func (b *beats) behind(number int, began time.Duration) time.Duration {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -67,59 +63,19 @@ func (b *beats) behind(number int, began time.Duration) time.Duration {
 	if next == len(b.written) {
 		return 0
 	}
-	return max(began-max(b.written[next].at, b.excusedAt), 0)
+	return max(began-b.written[next].at, 0)
 }
 
-// note records a read's age, or else its excuse.
-func (b *beats) note(age time.Duration, why excuse, now time.Duration) {
+func (b *beats) note(age time.Duration) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if why == noExcuse {
-		b.worst = max(b.worst, age)
-		return
-	}
-	if b.excuses == nil {
-		b.excuses = map[excuse]int{}
-	}
-	b.excuses[why]++
-	b.excusedAt = now
+	b.worst = max(b.worst, age)
 }
 
 func (b *beats) String() string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return fmt.Sprintf("at most %v of %v behind, but for %d times that %s and %d that %s",
-		b.worst.Round(time.Millisecond), staleBound, b.excuses[serverLags], serverLags, b.excuses[gatewayErrs], gatewayErrs)
-}
-
-// excuse is one of the cases in docs/caches.md that the bound does not cover.
-type excuse string
-
-const (
-	noExcuse    excuse = ""
-	serverLags  excuse = "a working server's own cache lagged"
-	gatewayErrs excuse = "a gateway gave a new watch to a server with no etcd"
-)
-
-// excuseFor says why no client could have known that a number is stale. There must
-// be a server whose memory is stuck at that very number.
-func (w *world) excuseFor(ctx context.Context, number int) excuse {
-	for _, server := range w.servers() {
-		ctx, cancel := context.WithTimeout(ctx, probeTimeout)
-		defer cancel()
-		core := server.Client.CoreV1()
-		account, err := core.ServiceAccounts(sentinel.Namespace).Get(ctx, sentinel.Name, metav1.GetOptions{ResourceVersion: "0"})
-		if err != nil || account.Labels[beatLabel] != strconv.Itoa(number) {
-			continue
-		}
-		renewed := w.gateway.sinceLastWatch() < staleBound
-		if _, err := core.Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{}); err == nil {
-			return serverLags
-		} else if renewed {
-			return gatewayErrs
-		}
-	}
-	return noExcuse
+	return fmt.Sprintf("at most %v of %v behind", b.worst.Round(time.Millisecond), staleBound)
 }
 
 // startHeartbeat writes through whichever server works. Each write is conditional,
@@ -165,30 +121,23 @@ func (w *world) startCachedReads(ctx context.Context) {
 		if err != nil {
 			return err
 		}
-		w.checkAge(ctx, testutil.Must(strconv.Atoi(account.Labels[beatLabel])), began)
+		w.checkAge(testutil.Must(strconv.Atoi(account.Labels[beatLabel])), began)
 		return nil
 	})
 }
 
-func (w *world) checkAge(ctx context.Context, number int, began time.Duration) {
-	age, why := w.beats.behind(number, began), noExcuse
+func (w *world) checkAge(number int, began time.Duration) {
+	age := w.beats.behind(number, began)
 	if age > staleBound && !w.t.Failed() {
-		state := w.pool.Status(w.Key).State
-		why = w.excuseFor(ctx, number)
-		if why == noExcuse {
-			w.t.Errorf("a cached read at %v was %v behind, which is staler than its bound of %v; the pool is %v", began, age, staleBound, state)
-		} else {
-			w.tracef("a cached read was %v behind, because %s", age, why)
-		}
+		w.t.Errorf("a cached read at %v was %v behind, which is staler than its bound of %v; the pool is %v", began, age, staleBound, w.pool.Status(w.Key).State)
 	}
-	w.beats.note(age, why, w.now())
+	w.beats.note(age)
 }
 
 func TestAReadIsBehindFromTheFirstWriteThatItMisses(t *testing.T) {
 	for _, tc := range []struct {
 		name        string
 		restored    bool // before beat 7
-		excusedAt   time.Duration
 		read        int
 		began, want time.Duration
 	}{
@@ -197,7 +146,6 @@ func TestAReadIsBehindFromTheFirstWriteThatItMisses(t *testing.T) {
 		{name: "one that was overwritten during the read", read: 1, began: 15},
 		{name: "several behind", read: 1, began: 100, want: 80},
 		{name: "one whose outcome was unknown", read: 4, began: 100, want: 30},
-		{name: "an excuse starts the clock again", excusedAt: 90, read: 1, began: 100, want: 10},
 		{name: "one that a restore has brought back", restored: true, read: 1, began: 60},
 		{name: "the same after the next write", restored: true, read: 1, began: 100, want: 30},
 		{name: "one that a restore has undone", restored: true, read: 2, began: 100, want: 30},
@@ -209,7 +157,6 @@ func TestAReadIsBehindFromTheFirstWriteThatItMisses(t *testing.T) {
 			b.forget()
 		}
 		b.wrote(7, 70)
-		b.note(0, serverLags, tc.excusedAt)
 		if got := b.behind(tc.read, tc.began); got != tc.want {
 			t.Errorf("%s: got %v, want %v", tc.name, got, tc.want)
 		}

@@ -101,7 +101,7 @@ type Answer struct {
 // CloseTunnels closes the tunnels that callers have opened to pods.
 type CloseTunnels struct{ Cause *Error }
 
-// EndAPIHistory makes all that was listed or discovered through the API server void.
+// EndAPIHistory makes all that was discovered through the API server void.
 type EndAPIHistory struct{}
 
 // EndEtcdHistory ends callers' watches and keep-alives with Cause.

@@ -2,7 +2,6 @@ package state_test
 
 import (
 	"testing"
-	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -70,33 +69,5 @@ func TestWhatCountsAgainstABreaker(t *testing.T) {
 		{"a caller who gave up", call{Cancelled: true}, state.Nothing},
 		{"our own defragmentation", call{Defragmenting: true}, state.Nothing},
 		{"a connection that no longer serves", call{Superseded: true, PastDeadline: true}, state.Nothing},
-	})
-}
-
-func TestAWatchThatNoProbeSpeaksForIsTrustedBriefly(t *testing.T) {
-	const s = time.Second
-	unprobed := func(t state.Timings) state.WatchTerm { return t.WatchTerm(false) }
-	check(t, unprobed, []row[state.Timings, state.WatchTerm]{
-		{"the defaults", state.Timings{ProbeInterval: 10 * s, ProbeTimeout: 5 * s}, state.WatchTerm{Life: 20 * s, Overdue: 22*s + s/2, Trusted: 25 * s}},
-		{"a server takes whole seconds", state.Timings{ProbeInterval: s + s/4, ProbeTimeout: 2 * s}, state.WatchTerm{Life: 2 * s, Overdue: 3 * s, Trusted: 4 * s}},
-		{"one second would pass for a refusal", state.Timings{ProbeInterval: s / 2, ProbeTimeout: 2 * s}, state.WatchTerm{Life: 2 * s, Overdue: 3 * s, Trusted: 4 * s}},
-	})
-}
-
-func TestWhatAFollowerDoesNext(t *testing.T) {
-	type round = state.FollowRound
-	type plan = state.FollowPlan
-	check(t, round.Next, []row[round, plan]{
-		{"a watch that ran its time", round{End: state.ServerEnded, Lasted: time.Minute, Failures: 2}, plan{}},
-		{"a new connection", round{End: state.Interrupted, Failures: 2}, plan{}},
-		{"a watch that ended at once", round{End: state.ServerEnded}, plan{Failures: 1}},
-		{"the same again", round{End: state.ServerEnded, Failures: 1}, plan{Poll: true, Failures: 2, Backoff: 2}},
-		{"a resource with no watch", round{End: state.Unwatchable}, plan{Poll: true, Failures: 1, Backoff: 1}},
-		{"a watch that did not end in time", round{End: state.WentSilent, Failures: 2}, plan{Recheck: true}},
-		{"a version that is too old", round{End: state.Expired, Resumed: true}, plan{Relist: true}},
-		{"the same just after a list", round{End: state.Expired, Failures: 1}, plan{Relist: true, Failures: 2, Backoff: 1}},
-		{"a first connection error", round{End: state.Unreached}, plan{Recheck: true, Probe: true, Failures: 1}},
-		{"a second", round{End: state.Unreached, Failures: 1}, plan{Recheck: true, Probe: true, Report: true, Failures: 2, Backoff: 1}},
-		{"a refusal", round{End: state.Rejected}, plan{Recheck: true, Report: true, Failures: 1}},
 	})
 }

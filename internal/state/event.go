@@ -64,10 +64,6 @@ type Tripped struct {
 	RetryAt time.Time
 }
 
-// APIRestored says that the API server's resourceVersion has gone backwards
-// during a history, as [View.APIHistory] counts them.
-type APIRestored struct{ History int }
-
 // EtcdAccepted says that the user takes an etcd for the cluster's.
 type EtcdAccepted struct{ ClusterID uint64 }
 
@@ -195,7 +191,6 @@ func (ProbeRequested) event()     {}
 func (TrialRequested) event()     {}
 func (CredentialsRefused) event() {}
 func (Tripped) event()            {}
-func (APIRestored) event()        {}
 func (EtcdAccepted) event()       {}
 func (MembersListed) event()      {}
 func (RolesChanged) event()       {}

@@ -95,7 +95,7 @@ func (e *Evidence) Failure() error {
 	case q == Stored && r.denied():
 		// The server did not ask for a certificate from our issuer, or there is none.
 		return unauthorized("the server took us for an anonymous user: " + r.quote())
-	case q == Stored && r.Kubernetes:
+	case q == Stored && r.Audited:
 		return nil
 	default:
 		return e.refusal(r)
@@ -111,10 +111,14 @@ func (e *Evidence) refusal(last Reply) error {
 	switch {
 	case first.AboutNamespace: // The API server knows us, and lets us read little.
 		return nil
+	case first.Code == statusForbidden && first.Audited && !first.AboutPath:
+		return unauthorized(fmt.Sprintf("the API server at %s refuses every request with %s", first.From, first.quote()))
 	case first.Code == statusForbidden && !first.Audited:
 		return unauthorized(fmt.Sprintf("%s refuses every request with %s", first.From, first.quote()))
-	default: // With a wrong path in the server's URL, it refuses something else.
-		return unreachable("%s answered %s, and not as a Kubernetes API server does: check the kubeconfig's server", first.From, first.Status)
+	case first.Audited:
+		return unreachable("the API server at %s answered %s: check the path in the kubeconfig's server", first.From, first.quote())
+	default:
+		return unreachable("%s answered %s, and not as a Kubernetes API server does: check the kubeconfig's server", first.From, first.quote())
 	}
 }
 

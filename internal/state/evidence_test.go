@@ -19,7 +19,7 @@ var (
 	expected     = state.Reply{Code: 200, Kubernetes: true, Audited: true, Expected: true}
 	byRBAC       = state.Reply{Code: 403, Kubernetes: true, Audited: true, AboutNamespace: true}
 	byGateway    = state.Reply{Code: 403, Kubernetes: true}
-	wrongPath    = state.Reply{Code: 403, Kubernetes: true, Audited: true}
+	wrongPath    = state.Reply{Code: 403, Kubernetes: true, Audited: true, AboutPath: true}
 	lostCluster  = state.Reply{Code: 503, Kubernetes: true}
 	someWebPage  = state.Reply{Code: 200}
 	noSuchPage   = state.Reply{Code: 404}
@@ -64,7 +64,8 @@ func TestWhatTheEvidenceShows(t *testing.T) {
 		{"a working cluster", everywhere(expected), "works after 1"},
 		{"throttling", everywhere(state.Reply{Code: 429}), "works after 2"},
 		{"throttling by a server with no etcd", replies{stored: {Code: 429}, readyz: failing("etcd")}, "StorageUnavailable after 2"},
-		{"an API server's odd answer", everywhere(state.Reply{Code: 204, Kubernetes: true}), "works after 1"},
+		{"an API server's odd answer", everywhere(state.Reply{Code: 204, Kubernetes: true, Audited: true}), "works after 1"},
+		{"a gateway's imitation of one", everywhere(state.Reply{Code: 200, Kubernetes: true}), "Unreachable after 1"},
 		{"silence", replies{}, "Timeout after 0"},
 
 		{"answers only from memory", replies{memory: expected}, "StorageUnavailable after 1"},
@@ -85,6 +86,7 @@ func TestWhatTheEvidenceShows(t *testing.T) {
 		{"a 401", everywhere(state.Reply{Code: 401}), "Unauthorized after 1"},
 		{"an anonymous user", everywhere(state.Reply{Code: 403, Anonymous: true}), "Unauthorized after 1"},
 		{"a gateway that refuses us", everywhere(byGateway), "Unauthorized after 3"},
+		{"an API server that refuses everything", everywhere(state.Reply{Code: 403, Kubernetes: true, Audited: true}), "Unauthorized after 3"},
 		{"a wrong path", everywhere(wrongPath), "Unreachable after 3"},
 		{"some other web server", everywhere(someWebPage), "Unreachable after 1"},
 		{"one with a health check", replies{stored: noSuchPage, readyz: someWebPage, version: noSuchPage}, "Unreachable after 3"},
@@ -92,20 +94,30 @@ func TestWhatTheEvidenceShows(t *testing.T) {
 }
 
 func TestWhatACallersAnswerShows(t *testing.T) {
+	// A judgement is for a path that serves objects, where answers have an Audit-Id and
+	// where a gateway drops it, and then for any other path.
 	judge := func(r state.Reply) string {
 		if err := r.Failure(); err != nil {
 			return string(remoteerr.Classify(err))
 		}
-		return "passed on" + when(r.Doubtful(), ", with a probe")
+		names := map[state.Credence]string{state.Credible: "credible", state.Doubtful: "doubtful", state.IfNotServed: "if-not-served", state.Spurious: "spurious"}
+		return fmt.Sprint(names[r.Credence(true, true)], " ", names[r.Credence(false, true)], " ", names[r.Credence(true, false)])
 	}
 	check(t, judge, []row[state.Reply, string]{
-		{"RBAC's refusal", byRBAC, "passed on"},
-		{"a conflict", state.Reply{Code: 409, Kubernetes: true}, "passed on"},
-		{"throttling", state.Reply{Code: 429}, "passed on"},
-		{"an API server's own error", serverFailed, "passed on, with a probe"},
-		{"a gateway's Status", lostCluster, "passed on, with a probe"},
-		{"a gateway's refusal", byGateway, "passed on, with a probe"},
-		{"a gateway's own page", noSuchPage, "passed on, with a probe"},
+		{"an object", expected, "credible credible credible"},
+		{"an object with no Audit-Id", state.Reply{Code: 200, Kubernetes: true}, "doubtful credible doubtful"},
+		{"a success that is no object", someWebPage, "spurious spurious doubtful"},
+		{"RBAC's refusal", byRBAC, "credible credible credible"},
+		{"a conflict with no Audit-Id", state.Reply{Code: 409, Kubernetes: true}, "doubtful credible doubtful"},
+		{"throttling", state.Reply{Code: 429}, "credible credible credible"},
+		{"an API server's own error", serverFailed, "credible credible credible"},
+		{"a gateway's Status", lostCluster, "doubtful doubtful doubtful"},
+		{"a gateway's refusal", byGateway, "doubtful doubtful doubtful"},
+		{"a bare 404", noSuchPage, "spurious if-not-served doubtful"},
+		{"an object's NotFound with no Audit-Id", state.Reply{Code: 404, Kubernetes: true, Specific: true}, "spurious credible doubtful"},
+		{"a 404 Status with no Audit-Id", state.Reply{Code: 404, Kubernetes: true}, "spurious if-not-served doubtful"},
+		{"a gateway's error page", state.Reply{Code: 500}, "spurious spurious doubtful"},
+		{"a redirect", state.Reply{Code: 302}, "doubtful doubtful doubtful"},
 		{"a gateway's plain error", state.Reply{Code: 502}, "Unreachable"},
 		{"a 401", state.Reply{Code: 401, Kubernetes: true}, "Unauthorized"},
 	})

@@ -28,6 +28,13 @@ func differ(a, b Server) bool {
 	return a.Identity != "" && b.Identity != "" && a.Identity != b.Identity
 }
 
+// handsOverTo reports whether a connection to the API server still works when another
+// opens to the same place.
+func (s *serving) handsOverTo(next *connection) bool {
+	was, is := s.proof.Server, next.proof.Server
+	return s.probes.standing != Overdue && was.Path == is.Path && !differ(was, is)
+}
+
 // apiServer is all that is known about the API server.
 type apiServer struct {
 	wanted bool
@@ -39,7 +46,8 @@ type apiServer struct {
 	known Server
 	// movedAt is the latest ID from before the path last changed.
 	movedAt ID
-	history int
+	// breaks counts the connections that did not take over from a working one.
+	breaks int
 }
 
 // checkIdentity takes in what a dial has found, before its connection serves.
@@ -56,7 +64,7 @@ func (m *Machine) checkAPIServer(found Server) {
 	m.api.known = Server{Path: found.Path, Identity: cmp.Or(found.Identity, known.Identity)}
 	switch {
 	case differ(known, found):
-		m.endAPIHistory()
+		m.do(EndAPIHistory{})
 		m.forgetTunnelledEtcd()
 	case known.Path != "" && known.Path != found.Path:
 		m.api.movedAt = m.lastID
@@ -76,18 +84,6 @@ func (m *Machine) moveTunnels() {
 
 // outdated reports whether a connection may be a tunnel along a former path.
 func (m *Machine) outdated(c *connection) bool { return c.isTunnel() && c.id <= m.api.movedAt }
-
-// onAPIRestored ends a history once, however many informers have noticed.
-func (m *Machine) onAPIRestored(e APIRestored) {
-	if e.History == m.api.history {
-		m.endAPIHistory()
-	}
-}
-
-func (m *Machine) endAPIHistory() {
-	m.api.history++
-	m.do(EndAPIHistory{})
-}
 
 // forgetTunnelledEtcd drops the members of the cluster that the key used to
 // name, with their calls, watches and leases. Callers wait for the new pods.

@@ -117,8 +117,6 @@ func (m *Machine) record(event Event) {
 		m.onCredentialsRefused(e)
 	case Tripped:
 		m.onTripped(e)
-	case APIRestored:
-		m.onAPIRestored(e)
 	case EtcdAccepted:
 		m.onEtcdAccepted(e)
 	case MembersListed:

@@ -16,6 +16,17 @@ type probes struct {
 	// survived is the latest probe after which the connection was kept.
 	survived ID
 	standing Standing
+	// interrupted is when a probe began that a new token has cancelled, or zero.
+	interrupted time.Time
+}
+
+// takeOver goes on with the probes of a connection that has taken a new token. A probe
+// that had no answer is made again at once, and is overdue when that one would have been.
+func (p *probes) takeOver(old *probes, now time.Time) {
+	p.dueAt = old.dueAt
+	if old.running != nil {
+		p.dueAt, p.interrupted = now, old.running.began
+	}
 }
 
 type probe struct {
@@ -156,7 +167,7 @@ func (m *Machine) advanceProbe(l *link, s *serving) {
 		p.dueAt = l.lastSuccess.Add(m.timings.Jitter(m.timings.ProbeInterval))
 	default:
 		p.requests.begin()
-		p.running = &probe{id: m.begin(probingServer, l), began: m.now}
+		p.running, p.interrupted = &probe{id: m.begin(probingServer, l), began: cmp.Or(p.interrupted, m.now)}, time.Time{}
 		m.do(Probe{ID: p.running.id, Connection: s.id, First: s.proof.Server.Question})
 	}
 }

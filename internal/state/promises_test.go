@@ -20,6 +20,8 @@ type promises struct {
 	changes, urgentJobs int
 	// noKubeconfig is set if the latest load left the machine without one.
 	noKubeconfig bool
+	// noProfile is set if the latest profile could not be read. Only a deletion counts then.
+	noProfile bool
 
 	event       state.Event // of the step under way
 	latestProbe state.ID
@@ -78,6 +80,7 @@ func (w *world) remember(job state.Action) {
 	}
 	switch e := w.event.(type) {
 	case state.ProfileRead:
+		w.noProfile = e.Err != nil
 		if cause, failed := remoteerr.Find(e.Err); failed && cause.Reason == remoteerr.NotReady {
 			withdrawAll(w.withdrawnAPI, w.apiNames)
 			withdrawAll(w.withdrawnEtcd, w.etcdNames)
@@ -87,7 +90,7 @@ func (w *world) remember(job state.Action) {
 		w.noKubeconfig = gone || e.Err != nil && previous == nil
 		if gone {
 			withdrawAll(w.withdrawnAPI, w.apiNames)
-		} else if e.Err == nil && e.Credentials != previous {
+		} else if e.Err == nil && e.Credentials != previous && !w.noProfile {
 			w.untried = e.Credentials
 			w.changes++
 		}

@@ -9,12 +9,16 @@ import (
 	"testing"
 )
 
-// The linter keeps clocks, locks and I/O out of the machine by their names. What
+// The linter keeps clocks, locks and I/O out of the machines by their names. What
 // is checked here is syntax, and has no name.
-func TestTheMachineHasNoGoroutineChannelOrGlobal(t *testing.T) {
-	paths, err := filepath.Glob("*.go")
-	if err != nil || len(paths) == 0 {
-		t.Fatalf("found no source: %v", err)
+func TestTheMachinesHaveNoGoroutineChannelOrGlobal(t *testing.T) {
+	var paths []string
+	for _, machine := range []string{"../state", "../follow"} {
+		source, err := filepath.Glob(machine + "/*.go")
+		if err != nil || len(source) == 0 {
+			t.Fatalf("found no source in %s: %v", machine, err)
+		}
+		paths = append(paths, source...)
 	}
 	positions := token.NewFileSet()
 	for _, path := range paths {

@@ -62,6 +62,8 @@ type reading struct {
 	id     ID // of its ReadProfile
 	live   bool
 	urgent bool
+	// onlyChecks is set if the profile could not be read: see checkForDeletion.
+	onlyChecks bool
 	// Set once the profile has been read.
 	server   string
 	wantEtcd bool

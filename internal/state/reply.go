@@ -12,6 +12,7 @@ import (
 // The HTTP status codes that matter here.
 const (
 	statusOK              = 200
+	statusRedirect        = 300
 	statusBadRequest      = 400
 	statusUnauthorized    = 401
 	statusForbidden       = 403
@@ -31,6 +32,8 @@ type Reply struct {
 	// Kubernetes is set if it has the headers or the body of an API server's.
 	// Audited is set if it has an Audit-Id, which gateways do not make up.
 	Kubernetes, Audited bool
+	// Specific is set for a Status that names a resource, or is in protobuf. A gateway's own is neither.
+	Specific bool
 
 	// The rest is set only for the reply to a [Question].
 
@@ -45,6 +48,8 @@ type Reply struct {
 	Identity types.UID
 	// Anonymous is set if the body says that we are not authenticated.
 	Anonymous bool
+	// AboutPath is set if the body refuses a path that is not one of the API's.
+	AboutPath bool
 	// AboutNamespace is set if the body is a Status that names the namespace.
 	AboutNamespace bool
 	// FailedChecks are those that /readyz lists as failed.
@@ -64,11 +69,46 @@ func (r Reply) Failure() error {
 	}
 }
 
-// Doubtful reports whether an answer that is passed on may come from a gateway
-// that has lost the cluster or turns us away. It is then no sign of life, and
-// sets off a probe.
-func (r Reply) Doubtful() bool {
-	return r.Code >= statusServerError || r.Code == statusForbidden && !r.Audited || r.denied() && !r.Kubernetes
+// Credence is how far a reply to a caller's request can be taken for the API server's.
+type Credence int
+
+const (
+	// Credible is passed on.
+	Credible Credence = iota
+	// Doubtful may be from a gateway that has lost the cluster or turns us away. It is
+	// passed on only once a probe has passed.
+	Doubtful
+	// IfNotServed is a 404 that names no resource. An API server gives that only for one that it
+	// does not serve, so it is Doubtful if discovery agrees, and otherwise Spurious.
+	IfNotServed
+	// Spurious is from something else, whatever a probe may say.
+	Spurious
+)
+
+// Credence judges a reply that is no [Reply.Failure]. audited is set if the API server's
+// answers on this connection have an Audit-Id, which some gateways drop. object is set if
+// the request's path serves nothing but objects.
+func (r Reply) Credence(audited, object bool) Credence {
+	serverError := r.Code >= statusServerError
+	switch {
+	case r.Audited, r.Code == statusTooManyRequests:
+		return Credible
+	case object && !r.Kubernetes && (r.Code < statusRedirect || serverError):
+		return Spurious
+	case object && audited && r.Code == statusNotFound: // Callers take it for a delete that is done.
+		return Spurious
+	case object && !r.Specific && r.Code == statusNotFound:
+		return IfNotServed
+	case r.Kubernetes && !audited && !serverError && (r.Specific || r.Code != statusForbidden && r.Code != statusNotFound):
+		return Credible
+	default:
+		return Doubtful
+	}
+}
+
+// Disbelieved returns the error for a reply that is not passed on.
+func (r Reply) Disbelieved() error {
+	return unreachable("something in front of the API server answered %s, and not as the API server does", r.Status)
 }
 
 // denied reports whether the path may be closed to us, and another open.

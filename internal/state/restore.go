@@ -120,6 +120,5 @@ func (m *Machine) endEtcdHistory(clusterID uint64) {
 	for _, l := range m.etcd.members {
 		l.member.awaitedRevision = 0
 	}
-	m.do(EndEtcdHistory{Cause: m.scope(remoteerr.Etcd).startsAfresh(
-		"etcd was replaced or restored from a snapshot: its revisions and leases no longer hold")})
+	m.do(EndEtcdHistory{Cause: m.scope(remoteerr.Etcd).EtcdRestored()})
 }

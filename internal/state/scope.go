@@ -58,6 +58,13 @@ type freshStart string
 func (why freshStart) Error() string { return string(why) }
 func (freshStart) StartsAfresh()     {}
 
+// noSuchTarget is the cause of a NotManaged for a cluster that has no etcd, or no API server.
+// kcpadapter.Result knows it by its method.
+type noSuchTarget struct{ error }
+
+func (cause noSuchTarget) Unwrap() error { return cause.error }
+func (noSuchTarget) NoSuchTarget()       {}
+
 // forbidsDialling reports whether a server is not to be dialled, through no fault.
 func forbidsDialling(err *Error) bool {
 	return err.Reason == remoteerr.NotReady || err.Reason == remoteerr.NotManaged

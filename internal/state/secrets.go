@@ -107,6 +107,7 @@ func (s *secret[T]) take(m *Machine, target remoteerr.Target, e Loaded[T]) {
 
 	problem := m.scope(target).Wrap(e.Err)
 	if problem.Reason == remoteerr.NotManaged { // The layout has no such credentials.
+		problem.Err = noSuchTarget{problem.Err}
 		s.fail(problem, true)
 		s.failures = 0
 		return
@@ -129,7 +130,7 @@ func (m *Machine) onProfileRead(e ProfileRead) {
 		m.follow(e.Profile.Route, e.Profile.Fallback)
 	} else if m.etcd.wanted {
 		m.follow(DirectRoute{}, nil)
-		m.withdrawEtcd(m.scope(remoteerr.Etcd).Errorf(remoteerr.NotManaged, "its profile says that it has no etcd"))
+		m.withdrawEtcd(m.scope(remoteerr.Etcd).Errorf(remoteerr.NotManaged, "%w", noSuchTarget{errors.New("its profile says that it has no etcd")}))
 	}
 	if m.api.wanted {
 		m.loadKubeconfig(*r)
@@ -139,8 +140,8 @@ func (m *Machine) onProfileRead(e ProfileRead) {
 }
 
 func (m *Machine) onProfileFailed(err error) {
-	r := &m.refresh
-	m.api.secret.lastRefresh, m.etcd.secret.lastRefresh, r.running = r.running.id, r.running.id, nil
+	r, failed := &m.refresh, m.refresh.running
+	m.api.secret.lastRefresh, m.etcd.secret.lastRefresh, r.running = failed.id, failed.id, nil
 	failure := m.scope(remoteerr.APIServer).Wrap(err)
 	if failure.Reason == remoteerr.Closed {
 		m.do(End{Kind: Forgotten, Cause: failure})
@@ -164,7 +165,31 @@ func (m *Machine) onProfileFailed(err error) {
 		r.recheckAt = m.now.Add(m.timings.Backoff(r.profileFailures))
 	} else {
 		m.retryAfter(r.profileFailures)
+		m.checkForDeletion(failed)
 	}
+}
+
+// checkForDeletion has the Secrets in hand read by the last profile that could be read.
+// Deleting them must withdraw them even now. Nothing else is taken from those reads, since
+// the profile may have changed.
+func (m *Machine) checkForDeletion(r *reading) {
+	r.onlyChecks, r.wantEtcd = true, m.etcd.secret.newest != nil
+	m.refresh.running = r
+	if m.api.secret.newest != nil {
+		m.loadKubeconfig(*r)
+	} else {
+		m.continueWithEtcd()
+	}
+}
+
+// ignores reports whether a load only had to check for a deletion, and has found none. It
+// then ends the load.
+func (s *secret[T]) ignores(e Loaded[T]) bool {
+	ignored := s.loading.onlyChecks && !errors.Is(e.Err, kubeconfig.ErrNotFound)
+	if ignored {
+		s.loading = nil
+	}
+	return ignored
 }
 
 func (m *Machine) loadKubeconfig(r reading) {
@@ -174,6 +199,10 @@ func (m *Machine) loadKubeconfig(r reading) {
 func (m *Machine) onKubeconfigLoaded(e KubeconfigLoaded) {
 	m.finish(e.ID)
 	s := &m.api.secret
+	if s.ignores(e.Loaded) {
+		m.continueWithEtcd()
+		return
+	}
 	if again := s.readLive(e.Loaded); again != nil {
 		m.loadKubeconfig(*again)
 		return
@@ -193,7 +222,9 @@ func (m *Machine) continueWithEtcd() {
 		m.stopLoadingEtcd()
 		m.etcd.withheld, m.etcd.proven = noKubeconfig, nil
 	case s.loading != nil:
-		s.queued = r
+		if !r.onlyChecks || s.queued == nil {
+			s.queued = r
+		}
 	default:
 		m.loadEtcd(*r)
 	}
@@ -221,6 +252,10 @@ func (m *Machine) withdrawEtcd(cause *Error) {
 func (m *Machine) onEtcdLoaded(e EtcdLoaded) {
 	m.finish(e.ID)
 	s := &m.etcd.secret
+	if s.ignores(e.Loaded) {
+		m.loadQueuedEtcd()
+		return
+	}
 	if again := s.readLive(e.Loaded); again != nil {
 		m.loadEtcd(*again)
 		return
@@ -237,8 +272,12 @@ func (m *Machine) onEtcdLoaded(e EtcdLoaded) {
 		}
 		m.refresh.recheckAt = earlier(m.refresh.recheckAt, renewAt)
 	}
-	if next := s.queued; next != nil {
-		s.queued = nil
+	m.loadQueuedEtcd()
+}
+
+func (m *Machine) loadQueuedEtcd() {
+	if next := m.etcd.secret.queued; next != nil {
+		m.etcd.secret.queued = nil
 		m.loadEtcd(*next)
 	}
 }

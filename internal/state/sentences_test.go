@@ -104,7 +104,6 @@ var sentences = []sentence{
 		s.trip(l.ID, l.Scope.Wrap(failure(remoteerr.Unreachable)))
 		s.send(s.tripped(l.ID))
 	}),
-	says(`an informer sees a restore in history (\d+)`, func(s *story, w []string) { s.send(state.APIRestored{History: int(s.number(w[1]))}) }),
 	says(`callers stop using the cluster`, func(s *story, _ []string) { s.idle = true }),
 
 	// Questions, which change nothing.

@@ -46,7 +46,7 @@ func (m *Machine) serving(use Use) *serving {
 }
 
 // serve gives callers a connection that a round has opened. The one before it
-// drains, unless it needs no more than the new one's token.
+// drains, unless it works and needs no more than the new one's token.
 func (m *Machine) serve(l *link, next *connection, from *round) {
 	// If the older credentials have won, the newest still get their chance.
 	var stillDialling dial
@@ -60,11 +60,17 @@ func (m *Machine) serve(l *link, next *connection, from *round) {
 		m.stopChecks(old)
 	}
 	s := &serving{connection: *next}
-	if wasServing && differOnlyInToken(old.credentials, next.credentials) && !differ(old.proof.Server, next.proof.Server) {
+	s.probes.dueAt = m.nextProbeTime()
+	unbroken := wasServing && old.handsOverTo(next)
+	if l.member == nil && !unbroken {
+		m.api.breaks++
+	}
+	if unbroken && !old.ailing && differOnlyInToken(old.credentials, next.credentials) {
 		m.do(SwapToken{Connection: old.id, From: next.id})
 		m.cancel(next.id, nil)
 		s.connection = old.connection
 		s.credentials, s.proof = next.credentials, next.proof
+		s.probes.takeOver(&old.probes, m.now)
 	} else {
 		if wasServing {
 			m.drain(l, old.id)
@@ -78,7 +84,6 @@ func (m *Machine) serve(l *link, next *connection, from *round) {
 	if l.inUse == l.newest {
 		l.rejected = nil
 	}
-	s.probes.dueAt = m.nextProbeTime()
 	switch {
 	case stillDialling != nil:
 		s.trials.stage = trying{round: &round{newest: stillDialling}}

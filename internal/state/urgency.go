@@ -56,11 +56,11 @@ func (m *Machine) Settled() bool {
 
 // nextTrialAt returns when a working connection may make way for one with newer
 // credentials. In a restless cluster the API server's first serves for long enough
-// that a tunnel can open on it and an informer catch up. With the next dial, that
-// is twice the time of a dial, and a lull.
+// that a tunnel can open on it and a watch resume. With the next dial, that is twice
+// the time of a dial, and 50 ms.
 func (m *Machine) nextTrialAt(l *link, c *connection) time.Time {
 	if l.member != nil || !m.restless() {
 		return m.now
 	}
-	return c.openedAt.Add(min(c.dialTook, m.timings.DialTimeout) + Lull(0))
+	return c.openedAt.Add(min(c.dialTook, m.timings.DialTimeout) + 50*time.Millisecond)
 }

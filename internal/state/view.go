@@ -20,8 +20,6 @@ type View struct {
 	WantsAPI, WantsEtcd bool
 	// UsesAPI is set if the cluster's state is that of its API server.
 	UsesAPI bool
-	// APIHistory counts the times that the cluster was replaced or restored.
-	APIHistory int
 	// EtcdClusterID is the etcd that is taken for the cluster's, or 0. EtcdAccepted is set
 	// if that is the user's choice.
 	EtcdClusterID uint64
@@ -64,6 +62,9 @@ type LinkView struct {
 	// Use has the Connection 0 unless the link is serving.
 	Use      Use
 	Standing Standing
+	// Breaks counts the API server's connections that did not take over from a working one
+	// to the same address. While it stays the same, nothing is known to have come in between.
+	Breaks int
 	// Paused is set if [ConnectRequested] would bring a dial forward.
 	Paused bool
 
@@ -91,7 +92,7 @@ func (m *Machine) View() View {
 	inUse, _ := m.api.link.inUse.(APICredentials)
 	v := View{
 		API: m.viewOf(m.api.link), Members: make([]LinkView, len(m.etcd.members)),
-		WantsAPI: m.api.wanted, WantsEtcd: m.etcd.wanted, UsesAPI: m.usesAPI(), APIHistory: m.api.history,
+		WantsAPI: m.api.wanted, WantsEtcd: m.etcd.wanted, UsesAPI: m.usesAPI(),
 		RefreshErr: cmp.Or(m.api.secret.unusable(), m.api.link.rejected, m.etcd.secret.unusable()),
 		kubeconfig: inUse.Kubeconfig, etcdTLS: m.etcd.inUse(), Rotations: m.rotations.count, HeadStart: m.headStart(),
 
@@ -124,7 +125,7 @@ func (m *Machine) viewOf(l *link) LinkView {
 		v.Use, v.Standing = p.use(), p.probes.standing
 	}
 	if l.member == nil {
-		v.Defragmenting = m.defragmenting()
+		v.Defragmenting, v.Breaks = m.defragmenting(), m.api.breaks
 	} else {
 		v.Endpoint, v.Facts, v.Defragmenting = l.member.endpoint, l.member.facts, l.defragmenting()
 		s, serves := l.phase.(*serving)

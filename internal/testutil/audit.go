@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"os"
 	"path"
 	"strings"
@@ -30,7 +31,8 @@ type Request struct {
 	UserAgent string // as a filter, a prefix
 	// Verb is Kubernetes' verb: get, list, watch, create and so on. A watch that
 	// asks for the initial objects, as informers' first does, stands in for a list:
-	// it has the verb "watch" and matches the filter "list" too.
+	// it has the verb "watch" and matches the filter "list" too. A follower's list
+	// that matches nothing has the verb "mark".
 	Verb      string
 	Resource  string // such as "nodes" or "pods/portforward"; empty for /readyz
 	Namespace string
@@ -64,6 +66,11 @@ func (s *APIServer) Requests(filter Request) []Request {
 
 // Count returns how many Requests match.
 func (s *APIServer) Count(filter Request) int { return len(s.Requests(filter)) }
+
+const markSelector = "metadata.name%3Detcdpool-mark"
+
+// IsMark reports whether a request is a follower's list that matches nothing.
+func IsMark(r *http.Request) bool { return strings.Contains(r.URL.RawQuery, markSelector) }
 
 type auditLog struct {
 	path string
@@ -100,6 +107,9 @@ func (a *auditLog) read() ([]Request, error) {
 		}
 		if json.Unmarshal(line, &event) != nil {
 			continue // torn by Stop
+		}
+		if strings.Contains(event.RequestURI, markSelector) {
+			event.Verb = "mark"
 		}
 		a.requests = append(a.requests, Request{
 			User:      event.User.Username,

@@ -115,17 +115,6 @@ func (f *Front) SetCAs(serving *CA, trusted ...*CA) error {
 	return nil
 }
 
-// ShowOwnName has the front serve under ca with none of an API server's names, as
-// a gateway with a certificate of its own does, until the next SetCAs.
-func (f *Front) ShowOwnName(ca *CA) error {
-	pair, err := ca.Server("gateway")
-	if err != nil {
-		return err
-	}
-	f.trust.Store(&frontTrust{serving: pair.TLS(), clients: f.trust.Load().clients})
-	return nil
-}
-
 // Close stops the front and cuts its connections. It may be called again.
 func (f *Front) Close() {
 	f.server.close()

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -80,10 +81,12 @@ func (r *refusal) noUpstream() bool {
 	return !r.isStatus && r.code >= http.StatusBadGateway && r.code <= http.StatusGatewayTimeout
 }
 
-// aboutThePod reports whether the text is a kubelet's, which cannot find the pod
-// or passes on an error of the container runtime.
+// aboutThePod reports whether the text is a kubelet's, which cannot find the pod or a
+// running container, or passes on an error of the container runtime.
 func (r *refusal) aboutThePod() bool {
-	return strings.HasPrefix(r.text, "pod does not exist") || strings.HasPrefix(r.text, "pod not found") || strings.HasPrefix(r.text, "rpc error:")
+	return slices.ContainsFunc([]string{"pod does not exist", "pod not found", "container not found", "rpc error:"}, func(words string) bool {
+		return strings.HasPrefix(r.text, words)
+	})
 }
 
 func (r *refusal) reason() remoteerr.Reason {
@@ -150,10 +153,10 @@ func weight(declined error) int {
 }
 
 // Rejected reports whether err is an answer which shows that no runtime has acted
-// on the request. A 5xx does not: a gateway may have lost the real answer.
+// on the request. A gateway's 5xx does not: it may have lost the real answer.
 func Rejected(err error) bool {
 	r, ok := errors.AsType[*refusal](err)
-	return ok && (r.redirect() || r.code/100 == 4)
+	return ok && (r.redirect() || r.code/100 == 4 || r.aboutThePod())
 }
 
 // ServerFailed reports whether err is a 5xx, which may be over at the next try.

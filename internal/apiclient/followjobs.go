@@ -1,0 +1,155 @@
+package apiclient
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"hash/fnv"
+	"io"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/pager"
+
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/follow"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// This file makes a follower's requests.
+
+// markName is the name, and the namespace, that a mark's list asks for.
+const markName = "etcdpool-mark"
+
+// list may span several connections.
+func (f *following) list(ctx context.Context, job follow.Job, fromMemory bool) jobResult {
+	var options metav1.ListOptions
+	if fromMemory {
+		options.ResourceVersion = "0"
+	}
+	if f.BeforeList != nil {
+		f.BeforeList(ctx)
+	}
+	list, _, err := pager.New(f.page).ListWithAlloc(ctx, options)
+	return answerTo(job, list, err)
+}
+
+func answerTo(job follow.Job, list runtime.Object, err error) jobResult {
+	if err != nil {
+		return endOf(job, err)
+	}
+	version, err := meta.NewAccessor().ResourceVersion(list)
+	if err != nil {
+		return endOf(job, err)
+	}
+	return jobResult{event: follow.Answered{Job: job, Version: version}, list: list}
+}
+
+func endOf(job follow.Job, err error) jobResult {
+	expired := apierrors.IsResourceExpired(err) || apierrors.IsGone(err)
+	return jobResult{event: follow.Ended{Job: job, Err: err, Unreached: errors.Is(err, remoteerr.ErrConnection), Unresumable: expired}}
+}
+
+// probeAfter waits for a probe after a connection error. If the connection is at fault, the
+// machine then hears of that first, and readers get the cluster's error.
+func probeAfter(ctx context.Context, l *cluster.Link, err error) {
+	if errors.Is(err, remoteerr.ErrConnection) && ctx.Err() == nil {
+		l.Probe(ctx)
+	}
+}
+
+// page asks on the connection that serves now. If that is replaced, no probe
+// looks after it any more, so the page is given up once it stops arriving.
+func (f *following) page(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+	l := f.client.WaitForAPI(ctx)
+	if l == nil {
+		return nil, errReplaced
+	}
+	arriving, giveUp := context.WithCancel(ctx)
+	var watchdog sync.WaitGroup
+	defer watchdog.Wait()
+	defer giveUp()
+	var moved task.Stamp
+	moved.Touch()
+	watchdog.Go(func() {
+		defer giveUp()
+		task.Pause(arriving, task.Never, l.Conn.Serving().Done())
+		for arriving.Err() == nil && time.Since(moved.Time()) < f.client.ProbeTimeout {
+			task.Pause(arriving, time.Until(moved.Time().Add(f.client.ProbeTimeout)), nil)
+		}
+	})
+	page, err := f.Source.ListWithContext(pin{link: l, timeout: f.ListTimeout, moved: &moved}.onto(arriving), options)
+	if err != nil && arriving.Err() != nil {
+		return nil, l.Scope.Wrap(errReplaced)
+	}
+	probeAfter(ctx, l, err)
+	return page, err
+}
+
+// stampedBody records when a response's bytes last arrived.
+type stampedBody struct {
+	io.ReadCloser
+	moved *task.Stamp
+}
+
+func (b stampedBody) Read(p []byte) (int, error) {
+	defer b.moved.Touch()
+	return b.ReadCloser.Read(p)
+}
+
+// mark names one object, so that the server looks up one key and scans nothing. A source
+// with a field selector of its own uses that instead, and the limit keeps the answer small.
+func (f *following) mark(ctx context.Context, job follow.Job, l *cluster.Link) jobResult {
+	one := fields.Set{"metadata.name": markName}
+	if f.SpansNamespaces {
+		one["metadata.namespace"] = markName
+	}
+	list, err := f.Source.ListWithContext(pin{link: l, timeout: f.client.APITimeout, proves: true}.onto(ctx), metav1.ListOptions{FieldSelector: one.String(), Limit: 1})
+	probeAfter(ctx, l, err)
+	return answerTo(job, list, err)
+}
+
+// watch has no time limit of its own, since the machine ends one that is overdue.
+func (f *following) watch(ctx context.Context, a follow.Watch, l *cluster.Link) jobResult {
+	options := metav1.ListOptions{ResourceVersion: a.From, AllowWatchBookmarks: true, TimeoutSeconds: new(int64(a.Life.Seconds()))}
+	w, err := f.Source.WatchWithContext(pin{link: l, timeout: task.Never, proves: true}.onto(ctx), options)
+	if err != nil {
+		probeAfter(ctx, l, err)
+		return endOf(a.Job, err)
+	}
+	defer func() {
+		w.Stop()
+		for range w.ResultChan() { //nolint:revive // A filtered watch's goroutine blocks on an event that no one takes.
+		}
+	}()
+	f.send(ctx, jobResult{event: follow.Opened{Job: a.Job, At: time.Now()}})
+	for change := range w.ResultChan() {
+		event, err := describe(a.Job, change)
+		if err != nil {
+			return jobResult{event: follow.Ended{Job: a.Job, Err: err, Unresumable: true}}
+		}
+		f.send(ctx, jobResult{event: event, change: change})
+	}
+	return jobResult{event: follow.Ended{Job: a.Job}}
+}
+
+// describe puts an event of a watch into the machine's terms.
+func describe(job follow.Job, change watch.Event) (follow.Event, error) {
+	if change.Type == watch.Error {
+		return nil, apierrors.FromObject(change.Object)
+	}
+	version, err := meta.NewAccessor().ResourceVersion(change.Object)
+	if err != nil || change.Type == watch.Bookmark {
+		return follow.Bookmarked{Job: job, Version: version}, err
+	}
+	digest := fnv.New64a()
+	err = json.NewEncoder(digest).Encode(change)
+	return follow.Changed{Job: job, Change: follow.Change{Version: version, Digest: digest.Sum64()}}, err
+}

@@ -1,0 +1,58 @@
+package apiclient
+
+import (
+	"net/url"
+	"slices"
+	"strings"
+)
+
+// apiPath is a path of the Kubernetes API, or the zero value for any other, such as /version:
+//
+//	/api/VERSION/[namespaces/NAMESPACE/]RESOURCE/NAME/SUBRESOURCE/...
+//	/apis/GROUP/VERSION/[namespaces/NAMESPACE/]RESOURCE/NAME/SUBRESOURCE/...
+type apiPath struct {
+	// groupVersion is the path up to the VERSION, or as much of that as there is.
+	groupVersion string
+	namespace    string
+	// rest has the parts from RESOURCE on.
+	rest []string
+}
+
+func parsePath(path string) apiPath {
+	parts := strings.Split(strings.Trim(path, "/"), "/")
+	var prefix int
+	switch parts[0] {
+	case "api":
+		prefix = min(2, len(parts))
+	case "apis":
+		prefix = min(3, len(parts))
+	default:
+		return apiPath{}
+	}
+	p := apiPath{groupVersion: "/" + strings.Join(parts[:prefix], "/"), rest: parts[prefix:]}
+	// A namespace has two subresources of its own.
+	if len(p.rest) > 2 && p.rest[0] == "namespaces" && p.rest[2] != "status" && p.rest[2] != "finalize" {
+		p.namespace, p.rest = p.rest[1], p.rest[2:]
+	}
+	return p
+}
+
+// resource returns nothing for a path that names none.
+func (p apiPath) resource() string {
+	if len(p.rest) == 0 {
+		return ""
+	}
+	return p.rest[0]
+}
+
+// servesObjects reports whether a success at a URL is always one object with a kind.
+func servesObjects(target *url.URL) bool {
+	p := parsePath(target.Path)
+	if p.groupVersion == "" || p.resource() == "watch" || strings.Contains(target.RawQuery, "watch=") {
+		return false
+	}
+	// Other subresources give text or bytes, as log, proxy and those of aggregated APIs do.
+	return len(p.rest) <= 2 || slices.Contains(objectSubresources, p.rest[2])
+}
+
+var objectSubresources = []string{"approval", "binding", "ephemeralcontainers", "eviction", "finalize", "resize", "scale", "status", "token"}

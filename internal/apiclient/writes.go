@@ -1,0 +1,103 @@
+package apiclient
+
+import (
+	"bytes"
+	"encoding/json"
+	"io"
+	"maps"
+	"net/http"
+	"sync"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+
+	"github.com/goetcdpool/go-etcdpool/internal/follow"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// writeLog sums up the writes of a cluster's clients, for ReadOwnWrites.
+type writeLog struct {
+	mu sync.Mutex
+	// breaks is the count of the API server's link when the writes ended. Every proof from
+	// after a later break covers them, and their versions may be of a lost history.
+	breaks  int
+	byScope map[writeScope]follow.Writes
+}
+
+// maxWriteScopes is how many entries a writeLog has before it drops old ones.
+const maxWriteScopes = 64
+
+// writeScope is a resource in one namespace, or in all if that is empty. It leaves out the
+// group, since two groups can serve the same objects, as with events.
+type writeScope struct{ resource, namespace string }
+
+// Writes returns the writes to a resource, in one namespace or in all, that a cached read must see.
+func (c *Client) Writes(resource, namespace string) follow.Writes {
+	if !c.ReadOwnWrites { // Reads then take no lock.
+		return follow.Writes{}
+	}
+	c.writes.mu.Lock()
+	defer c.writes.mu.Unlock()
+	return c.writes.byScope[writeScope{resource, namespace}]
+}
+
+// noteWrite records a request that has ended, if it may have changed something.
+func (c *Client) noteWrite(req *http.Request, resp *http.Response, err error) {
+	path := parsePath(req.URL.Path)
+	if req.Method == http.MethodGet || path.resource() == "" || req.URL.Query().Has("dryRun") {
+		return
+	}
+	deletesAll := req.Method == http.MethodDelete && len(path.rest) == 1
+	var version string
+	switch failure, unreached := remoteerr.Find(err); {
+	case unreached && !failure.MaybeSent:
+		return
+	case err != nil:
+	case resp.StatusCode/100 == 4 && !deletesAll: // A collection may be half deleted.
+		return
+	case resp.StatusCode/100 == 2 && req.Method != http.MethodDelete:
+		version = writtenVersion(resp)
+	}
+
+	breaks := c.Snapshot().API.Breaks
+	c.writes.mu.Lock()
+	defer c.writes.mu.Unlock()
+	if c.writes.byScope == nil || breaks > c.writes.breaks {
+		c.writes.breaks, c.writes.byScope = breaks, map[writeScope]follow.Writes{}
+	}
+	now := time.Now()
+	if len(c.writes.byScope) >= maxWriteScopes { // Any proof that may be read covers older writes.
+		maps.DeleteFunc(c.writes.byScope, func(_ writeScope, w follow.Writes) bool { return now.Sub(w.Latest) > c.MaxStaleness })
+	}
+	for _, scope := range []writeScope{{path.resource(), path.namespace}, {path.resource(), ""}} {
+		c.writes.byScope[scope] = c.writes.byScope[scope].With(now, version)
+	}
+}
+
+// protobufMagic begins a body in Kubernetes' protobuf encoding.
+const protobufMagic = "k8s\x00"
+
+// writtenVersion returns the version of the object in a response whose body is in memory,
+// or nothing if that may not be the write's. An update that takes the last finalizer off
+// deletes its object, and answers with the version from before.
+func writtenVersion(resp *http.Response) string {
+	body, _ := io.ReadAll(resp.Body)
+	resp.Body = io.NopCloser(bytes.NewReader(body))
+
+	var object metav1.PartialObjectMetadata
+	var err error
+	if message, isProtobuf := bytes.CutPrefix(body, []byte(protobufMagic)); isProtobuf {
+		var envelope runtime.Unknown
+		if err = envelope.Unmarshal(message); err == nil {
+			object.Kind, err = envelope.Kind, object.Unmarshal(envelope.Raw)
+		}
+	} else {
+		err = json.Unmarshal(body, &object)
+	}
+	// A Scale does not show its object's deletion either, but cannot change the finalizers.
+	if err != nil || object.Kind == "Status" || object.DeletionTimestamp != nil {
+		return ""
+	}
+	return object.ResourceVersion
+}

@@ -1,0 +1,120 @@
+package follow
+
+import "time"
+
+// A Job names one list, mark or watch. It is never used again, and [Machine.Step] drops
+// the events of a job that has ended or was cancelled.
+type Job uint64
+
+// An Event is something that has happened.
+type Event interface{ event() }
+
+// Tick says that the time of [Machine.Deadline] may have come.
+type Tick struct{}
+
+// Connected says that a new connection serves. Its credentials may be allowed what the last
+// one's were not, so it ends a backoff.
+type Connected struct{}
+
+// Disconnected says that the connection has broken. A rotation is no break, since a
+// watch then runs to its end on the old connection.
+type Disconnected struct{}
+
+// Awaited says that a reader waits for a proof that covers its client's writes.
+type Awaited struct{ Writes Writes }
+
+// Answered is the result of a list or a mark.
+type Answered struct {
+	Job     Job
+	Version string
+}
+
+// Opened says when a watch's response began.
+type Opened struct {
+	Job Job
+	At  time.Time
+}
+
+// Changed is a watch's event about an object.
+type Changed struct {
+	Job Job
+	Change
+}
+
+// A Change is what is remembered of an event about an object.
+type Change struct {
+	Version string
+	// Digest stands for the event's type and the whole object.
+	Digest uint64
+}
+
+// Bookmarked says that a watch has sent all changes up to a version.
+type Bookmarked struct {
+	Job     Job
+	Version string
+}
+
+// Ended says that a job has failed, or that the server has ended a watch.
+type Ended struct {
+	Job Job
+	// Err is nil for a watch that has ended with no error.
+	Err error
+	// Unreached is set if Err is a connection error.
+	Unreached bool
+	// Unresumable is set if another watch from the same version would meet the same error.
+	Unresumable bool
+}
+
+// Rejected says that the copy has not taken all that was delivered.
+type Rejected struct{ Err error }
+
+func (Tick) event()         {}
+func (Connected) event()    {}
+func (Disconnected) event() {}
+func (Awaited) event()      {}
+func (Answered) event()     {}
+func (Opened) event()       {}
+func (Changed) event()      {}
+func (Bookmarked) event()   {}
+func (Ended) event()        {}
+func (Rejected) event()     {}
+
+// An Action is something to do.
+type Action interface{ action() }
+
+// List asks for the whole collection.
+type List struct{ Job Job }
+
+// Mark asks for the version of a consistent list that matches nothing.
+type Mark struct{ Job Job }
+
+// Watch asks for the changes after a version. The server is to end it after Life.
+type Watch struct {
+	Job  Job
+	From string
+	Life time.Duration
+}
+
+// Cancel ends a job.
+type Cancel struct{ Job Job }
+
+// Deliver gives the copy the list or the change that this step's event stands for.
+type Deliver struct{}
+
+// Publish tells readers the proof, once the copy has taken all that was delivered. If
+// the proof is zero, Err may say why. It is the last action of its step.
+type Publish struct {
+	Proof Proof
+	Err   error
+}
+
+// ReportPolling says that only lists keep the copy current, and why. It comes once at most.
+type ReportPolling struct{ Cause string }
+
+func (List) action()          {}
+func (Mark) action()          {}
+func (Watch) action()         {}
+func (Cancel) action()        {}
+func (Deliver) action()       {}
+func (Publish) action()       {}
+func (ReportPolling) action() {}
