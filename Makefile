@@ -15,6 +15,8 @@ ETCD ?= 3.4.16 3.5.21 3.5.37 3.6.5 3.6.14 3.7.5 3.5.21+3.6.5
 SEED ?= 1
 CALLS ?= 1000
 EXPLOREFLAGS ?=
+# The API servers of make bench-cache.
+KUBERNETES ?= 1.30.3 1.31.4 1.34.3
 # The latest release.
 BASE ?= 4f67231
 # Which parsers make fuzz tries, as a regular expression, and for how long each.
@@ -26,7 +28,7 @@ TEST = -race -vet off -parallel 4 -timeout $(TIMEOUT) $(TESTFLAGS)
 
 WITH_APISERVER = apiserver=$$(hack/kube-apiserver.sh) && KUBEBUILDER_ASSETS=$$(dirname "$$apiserver")
 
-.PHONY: help demo test test-etcd test-alerts test-latest test-install test-cluster-api lint apidiff e2e soak test-soak explore test-explore fuzz bench bench-fleet
+.PHONY: help demo test test-etcd test-alerts test-latest test-install test-cluster-api lint apidiff e2e soak test-soak explore test-explore fuzz bench bench-cache bench-fleet
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -92,6 +94,12 @@ fuzz: ## Fuzz each parser for FUZZTIME
 
 bench: ## Compare the pool with Cluster API and bare gRPC, and overload it
 	@$(WITH_APISERVER) go -C capi run ./bench compare $(BENCHFLAGS)
+
+bench-cache: ## Measure an idle informer's requests and a read after a cut, on each of KUBERNETES
+	@for version in $(KUBERNETES); do \
+		apiserver=$$(hack/kube-apiserver.sh "$$version") && echo "Kubernetes $$version" && \
+		KUBEBUILDER_ASSETS=$$(dirname "$$apiserver") go test -run '^$$' -bench . -benchtime 1x ./internal/cachebench || exit; \
+	done
 
 bench-fleet: ## Measure the pool with 350 and 3,500 distant clusters, and with 2,500 silent ones
 	@$(WITH_APISERVER) go -C capi run ./bench fleet $(BENCHFLAGS)

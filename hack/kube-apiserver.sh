@@ -1,12 +1,18 @@
 #!/usr/bin/env bash
 # Prints the path of kube-apiserver, installing it into the user's cache if the
-# machine has none.
+# machine has none. Given a version, it installs that one from conda-forge.
 set -euo pipefail
 # shellcheck source=hack/lib.sh
 source "$(dirname "${BASH_SOURCE[0]}")/lib.sh"
 
 version=1.34.3
 setup_envtest=sigs.k8s.io/controller-runtime/tools/setup-envtest@v0.24.1
+
+if (($# > 0)); then
+	from_conda kubernetes-server "$1" kube-apiserver && exit
+	say "kube-apiserver $1 could not be installed: that needs micromamba"
+	exit 1
+fi
 
 from_envtest() {
 	local tool=(go run "$setup_envtest") dir

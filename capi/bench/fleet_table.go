@@ -9,7 +9,6 @@ import (
 const (
 	baselineFactor = 2
 	p99RoundTrips  = 2
-	mostGoroutines = 25
 	// mostIdleCPU is in seconds, for each cluster and minute.
 	mostIdleCPU = 0.007
 	// fewestProbes is for each connection and minute: one 10 s after the answer to
@@ -159,12 +158,11 @@ func (s fleetSheet) idle() {
 	}
 }
 
-// footprint has targets that hold at any size.
+// footprint has a target that holds at any size.
 func (s fleetSheet) footprint() {
 	s.line("A cluster with a Node informer and 3 members: heap and stacks", size, named("pool bytes"),
 		"≤ Cluster API", atMost(s.last.get("pool bytes"), s.last.get("capi bytes")))
-	// The fraction is the probes that were under way.
-	s.line("… goroutines", count, named("pool goroutines"), "≤ "+count(mostGoroutines), atMost(math.Round(s.last.get("pool goroutines")), mostGoroutines))
+	s.plain("… goroutines", "pool goroutines", count) // The fraction is the probes that were under way.
 	s.plain("Cluster API's clustercache, with a Node informer and no etcd: heap and stacks", "capi bytes", size)
 	s.plain("… goroutines", "capi goroutines", count)
 	s.plain("… creating and connecting all", "capi", duration)

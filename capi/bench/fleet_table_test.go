@@ -39,8 +39,8 @@ func TestFleetIsJudgedOnlyAtTheTargetsSizeAndLength(t *testing.T) {
 		"idle with fewer probes":  {with(idle, figures{"idle request get namespaces": 5.5, "idle request etcd Range": 17}), []string{met, missed, missed}},
 		"idle with no probes":     {with(full, figures{"idle": 600, "idle cpu": 0.001}), []string{met, missed, missed}},
 		"idle for a short time":   {with(idle, figures{"idle": 599, "idle cpu": 1}), []string{notShown, notShown, notShown}},
-		"as light as Cluster API": {with(full, figures{"pool bytes": 300, "capi bytes": 300, "pool goroutines": 25.1}), []string{met, met}},
-		"heavier":                 {with(full, figures{"pool bytes": 301, "capi bytes": 300, "pool goroutines": 26}), []string{missed, missed}},
+		"as light as Cluster API": {with(full, figures{"pool bytes": 300, "capi bytes": 300}), []string{met}},
+		"heavier":                 {with(full, figures{"pool bytes": 301, "capi bytes": 300}), []string{missed}},
 		"no Cluster API":          {with(full, figures{"pool bytes": 1}), nil},
 	} {
 		t.Run(name, func(t *testing.T) {

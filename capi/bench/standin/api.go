@@ -14,10 +14,9 @@ import (
 )
 
 const (
-	namespacesPath = "/api/v1/namespaces"
-	systemPath     = namespacesPath + "/" + metav1.NamespaceSystem
-	podsPath       = systemPath + "/pods"
-	nodesPath      = "/api/v1/nodes"
+	systemPath = "/api/v1/namespaces/" + metav1.NamespaceSystem
+	podsPath   = systemPath + "/pods"
+	nodesPath  = "/api/v1/nodes"
 )
 
 func (c *Cluster) serveAPI(w http.ResponseWriter, r *http.Request) {
@@ -39,11 +38,6 @@ func (c *Cluster) serveAPI(w http.ResponseWriter, r *http.Request) {
 	case path == systemPath:
 		c.fleet.count("get namespaces")
 		respond(w, r, http.StatusOK, new(c.systemNamespace()))
-	case path == namespacesPath:
-		c.fleet.count("list namespaces")
-		respond(w, r, http.StatusOK, &corev1.NamespaceList{
-			TypeMeta: coreKind("NamespaceList"), ListMeta: c.listMeta(), Items: []corev1.Namespace{c.systemNamespace()},
-		})
 	case path == nodesPath:
 		c.serveNodes(w, r)
 	case path == podsPath:
@@ -71,7 +65,7 @@ func (c *Cluster) serveNodes(w http.ResponseWriter, r *http.Request) {
 		c.nodeWatches.Add(1)
 		serveWatch(c, w, r, nodes, &corev1.Node{TypeMeta: coreKind("Node")})
 	default:
-		c.fleet.count("list nodes")
+		c.fleet.count(listVerb(r) + " nodes")
 		respond(w, r, http.StatusOK, &corev1.NodeList{TypeMeta: coreKind("NodeList"), ListMeta: c.listMeta(), Items: nodes})
 	}
 }
@@ -85,7 +79,7 @@ func (c *Cluster) servePods(w http.ResponseWriter, r *http.Request) {
 		c.fleet.count("watch pods")
 		serveWatch(c, w, r, pods, &corev1.Pod{TypeMeta: coreKind("Pod")})
 	default:
-		c.fleet.count("list pods")
+		c.fleet.count(listVerb(r) + " pods")
 		respond(w, r, http.StatusOK, &corev1.PodList{TypeMeta: coreKind("PodList"), ListMeta: c.listMeta(), Items: pods})
 	}
 }
@@ -97,10 +91,23 @@ type object[T any] interface {
 	runtime.Object
 }
 
-// selected returns the objects that match a request's label selector.
+// isMark reports whether a request is a follower's list that matches nothing.
+func isMark(r *http.Request) bool {
+	return strings.Contains(r.URL.Query().Get("fieldSelector"), "metadata.name=etcdpool-mark")
+}
+
+// listVerb names a list as the rig's audit log does.
+func listVerb(r *http.Request) string {
+	if isMark(r) {
+		return "mark"
+	}
+	return "list"
+}
+
+// selected returns the objects that match a request's label selector. A mark matches none.
 func selected[T any, P object[T]](r *http.Request, all []T) (matching []T, _ error) {
 	selector, err := labels.Parse(r.URL.Query().Get("labelSelector"))
-	if err != nil {
+	if err != nil || isMark(r) {
 		return nil, err
 	}
 	for i := range all {

@@ -14,7 +14,9 @@ import (
 
 // These are kube-apiserver's.
 const (
-	bookmarkInterval    = time.Minute
+	bookmarkInterval = time.Minute
+	// lastBookmarkLead is how long before its end a watch gets one more bookmark.
+	lastBookmarkLead    = 2 * time.Second
 	defaultWatchSeconds = 1800
 )
 
@@ -40,17 +42,19 @@ func serveWatch[T any, P object[T]](c *Cluster, w http.ResponseWriter, r *http.R
 	}
 
 	seconds, _ := strconv.Atoi(query.Get("timeoutSeconds")) // None is 0.
-	timeout, tick := time.After(time.Duration(cmp.Or(seconds, defaultWatchSeconds))*time.Second), time.Tick(bookmarkInterval)
+	life := time.Duration(cmp.Or(seconds, defaultWatchSeconds)) * time.Second
+	timeout, last, tick := time.After(life), time.After(life-lastBookmarkLead), time.Tick(bookmarkInterval)
 	for events.flush() == nil {
 		select {
 		case <-tick:
-			if query.Get("allowWatchBookmarks") == "true" {
-				mark(nil)
-			}
+		case <-last:
 		case <-timeout:
 			return
 		case <-r.Context().Done():
 			return
+		}
+		if query.Get("allowWatchBookmarks") == "true" {
+			mark(nil)
 		}
 	}
 }
