@@ -29,7 +29,7 @@ var corePackages = []string{
 	"etcdpool", "breaker", "kubeconfig", "remoteerr",
 	"internal/admission", "internal/apicache", "internal/apiclient", "internal/apiconn", "internal/cluster",
 	"internal/discovery", "internal/errtree", "internal/etcdclient", "internal/etcdconn", "internal/events", "internal/execplugin",
-	"internal/kubehttp", "internal/lengthy", "internal/mapper", "internal/metrics", "internal/podexec", "internal/printable",
+	"internal/follow", "internal/kubehttp", "internal/lengthy", "internal/mapper", "internal/metrics", "internal/podexec", "internal/printable",
 	"internal/recheck", "internal/stable", "internal/state", "internal/task", "internal/tunnel", "internal/unlisted", "internal/upgrade", "internal/vote",
 }
 
