@@ -35,7 +35,7 @@ func runsCommands(t *testing.T, c *cluster, o *operator) {
 			{command: "etcd --config-file /dev/stdin", stdin: "listen-peer-urls: from-the-input\n", stderr: "from-the-input", code: 1},
 		} {
 			var stdout, stderr strings.Builder
-			options := etcdpool.ExecOptions{Command: strings.Fields(tc.command), Stdout: &stdout, Stderr: &stderr}
+			options := etcdpool.ExecOptions{Command: strings.Fields(tc.command), Stdout: &stdout, Stderr: &stderr, AllowFalseSuccess: true}
 			if tc.stdin != "" {
 				options.Stdin = strings.NewReader(tc.stdin)
 			}

@@ -33,6 +33,8 @@ func leavesAServerThatLostItsEtcd(t *testing.T, c *cluster) {
 		}
 		return nil
 	})
+	event := healthy.createAccount(t)
+	eventually(t, patience, "the informer has had an event to resume from", func(ctx context.Context) error { return o.readCached(ctx, event) })
 	listsBefore := o.traffic.snapshot().lists
 	if listsBefore == 0 {
 		t.Fatal("the informer's first list was not counted")

@@ -45,7 +45,8 @@ func (r *traffic) wrap(next http.RoundTripper) http.RoundTripper {
 }
 
 func (r *traffic) sent(req *http.Request) {
-	if req.Method != http.MethodGet || path.Base(req.URL.Path) != "serviceaccounts" {
+	isMark := req.URL.Query().Has("fieldSelector")
+	if req.Method != http.MethodGet || path.Base(req.URL.Path) != "serviceaccounts" || isMark {
 		return
 	}
 	// A watch that begins with every object is a list too.
