@@ -2,22 +2,16 @@ package follow_test
 
 import (
 	"errors"
-	"flag"
 	"fmt"
-	"os"
-	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/google/go-cmp/cmp"
-
 	"github.com/goetcdpool/go-etcdpool/internal/follow"
+	"github.com/goetcdpool/go-etcdpool/internal/testutil/stories"
 )
-
-var update = flag.Bool("update", false, "write what the machine does into the stories, for review")
 
 var start = time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
 
@@ -25,61 +19,19 @@ func timings(bound time.Duration) follow.Timings {
 	return follow.Timings{Bound: bound, Backoff: func(n int) time.Duration { return min(time.Second<<min(n-1, 5), 30*time.Second) }}
 }
 
-// TestStories plays the files in testdata. Their lines are of four kinds:
-//
-//	== A title    begins a story, on a new machine with a bound of 25 s
-//	# A comment
-//	> An event    one of the sentences below
-//	  an action   what the machine does then
-//
-// Times count from the story's start. What a line that begins with "given" leads to is not shown.
+// TestStories plays the files in testdata, with the sentences below. A story begins with a
+// bound of 25 s, and its times count from its start.
 func TestStories(t *testing.T) {
-	files, err := filepath.Glob("testdata/*.txt")
-	if err != nil || len(files) == 0 {
-		t.Fatalf("found no stories: %v", err)
-	}
-	for _, file := range files {
-		t.Run(strings.TrimSuffix(filepath.Base(file), ".txt"), func(t *testing.T) {
-			script, err := os.ReadFile(file)
-			if err != nil {
-				t.Fatal(err)
-			}
-			transcript := play(t, string(script))
-			if *update {
-				if err := os.WriteFile(file, []byte(transcript), 0o644); err != nil {
-					t.Fatal(err)
-				}
-			} else if diff := cmp.Diff(string(script), transcript); diff != "" {
-				t.Errorf("the machine departs from %s (-story +machine):\n%s", file, diff)
-			}
-		})
-	}
-}
-
-// play returns a script with the actions that the machine gives for its events.
-func play(t *testing.T, script string) string {
-	var transcript strings.Builder
-	var s *story
-	for line := range strings.Lines(script) {
-		if strings.HasPrefix(line, "  ") {
-			continue
-		}
-		transcript.WriteString(line)
-		if strings.HasPrefix(line, "== ") {
-			s = &story{t: t, machine: follow.New(timings(25 * time.Second)), now: start, kinds: map[follow.Job]string{}, latest: map[string]follow.Job{}}
-		}
-		if sentence, isEvent := strings.CutPrefix(strings.TrimSpace(line), "> "); isEvent {
-			sentence, given := strings.CutPrefix(sentence, "given ")
+	stories.Run(t, func(t *testing.T) stories.Tell {
+		s := &story{t: t, machine: follow.New(timings(25 * time.Second)), now: start, kinds: map[follow.Job]string{}, latest: map[string]follow.Job{}}
+		return func(sentence string) string {
 			s.lines = ""
 			for part := range strings.SplitSeq(sentence, "; ") {
 				s.tell(part)
 			}
-			if !given {
-				transcript.WriteString(s.lines)
-			}
+			return s.lines
 		}
-	}
-	return transcript.String()
+	})
 }
 
 type story struct {

@@ -1,78 +1,31 @@
 package state_test
 
 import (
-	"flag"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/google/go-cmp/cmp"
-
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/testutil/stories"
 )
 
-var update = flag.Bool("update", false, "write what the machine does into the stories, for review")
-
-// TestStories plays the files in testdata. Their lines are of four kinds:
-//
-//	== A title    begins a story, on a new machine
-//	# A comment
-//	> An event    one of the sentences in *sentences_test.go
-//	  an action   what the machine does then, and how its view changes
+// TestStories plays the files in testdata, with the sentences in *sentences_test.go.
+// They show what the machine does, and how its view changes.
 //
 // At first the kubeconfig is A, the etcd Secret is X, and the route leads to
 // pods. Reads are answered at once, unless the story holds them. Connections are
-// named c1, c2 and so on, in the order of their dials. What a line that begins
-// with "given" leads to is not shown.
+// named c1, c2 and so on, in the order of their dials.
 func TestStories(t *testing.T) {
-	files, err := filepath.Glob("testdata/*.txt")
-	if err != nil || len(files) == 0 {
-		t.Fatalf("found no stories: %v", err)
-	}
-	for _, file := range files {
-		t.Run(strings.TrimSuffix(filepath.Base(file), ".txt"), func(t *testing.T) {
-			script, err := os.ReadFile(file)
-			if err != nil {
-				t.Fatal(err)
-			}
-			transcript := play(t, string(script))
-			if *update {
-				if err := os.WriteFile(file, []byte(transcript), 0o644); err != nil {
-					t.Fatal(err)
-				}
-			} else if diff := cmp.Diff(string(script), transcript); diff != "" {
-				t.Errorf("the machine departs from %s (-story +machine):\n%s", file, diff)
-			}
-		})
-	}
-}
-
-// play returns a script with the actions that the machine gives for its events.
-func play(t *testing.T, script string) string {
-	var transcript strings.Builder
-	var s *story
-	for line := range strings.Lines(script) {
-		if strings.HasPrefix(line, "  ") {
-			continue
-		}
-		transcript.WriteString(line)
-		if strings.HasPrefix(line, "== ") {
-			s = newStory(t)
-		}
-		if sentence, isEvent := strings.CutPrefix(strings.TrimSpace(line), "> "); isEvent {
-			sentence, given := strings.CutPrefix(sentence, "given ")
+	stories.Run(t, func(t *testing.T) stories.Tell {
+		s := newStory(t)
+		return func(sentence string) string {
 			s.lines = nil
 			s.tell(sentence)
-			if !given {
-				transcript.WriteString(strings.Join(s.lines, ""))
-			}
+			return strings.Join(s.lines, "")
 		}
-	}
-	return transcript.String()
+	})
 }
 
 // story is one machine and its surroundings.
