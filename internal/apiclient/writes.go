@@ -44,8 +44,11 @@ func (c *Client) Writes(resource, namespace string) follow.Writes {
 
 // noteWrite records a request that has ended, if it may have changed something.
 func (c *Client) noteWrite(req *http.Request, resp *http.Response, err error) {
+	if req.Method == http.MethodGet {
+		return
+	}
 	path := parsePath(req.URL.Path)
-	if req.Method == http.MethodGet || path.resource() == "" || req.URL.Query().Has("dryRun") {
+	if path.resource() == "" || req.URL.Query().Has("dryRun") {
 		return
 	}
 	deletesAll := req.Method == http.MethodDelete && len(path.rest) == 1
