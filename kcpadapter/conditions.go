@@ -94,17 +94,14 @@ type ConditionInput struct {
 // outage is a connection error in Err, or an API server that keeps some members
 // out of reach. A member that is known to be broken shows at once.
 //
-// A [remoteerr.OverloadError] in Err says nothing about the cluster. It begins no
-// outage and ends none, and such conditions stand as they were.
+// A [remoteerr.OverloadError] in Err says nothing about the cluster either, so it has
+// the same grace period, from the first pass that it has kept from inspecting.
 func EtcdConditions(in ConditionInput) (conditions Conditions, graceLeft time.Duration) {
 	if in.Now.IsZero() {
 		in.Now = time.Now()
 	}
 	out := Conditions{Members: make(map[string]metav1.Condition, len(in.Expected))}
-	shed := wasShed(in.Err)
-	if shed {
-		out.DownSince = in.Previous.DownSince.DeepCopy()
-	} else if in.inOutage() {
+	if in.inOutage() {
 		// With no date, each pass would begin the grace again.
 		start := in.outageStart()
 		out.DownSince = new(metav1.NewTime(cmp.Or(start, in.Now)).Rfc3339Copy())
@@ -113,7 +110,7 @@ func EtcdConditions(in ConditionInput) (conditions Conditions, graceLeft time.Du
 		}
 	}
 	settle := func(kind string, f finding, previous metav1.Condition, generation int64) metav1.Condition {
-		if f.outage && (graceLeft > 0 || shed) && previous.Status != "" {
+		if f.outage && graceLeft > 0 && previous.Status != "" {
 			return previous
 		}
 		c := metav1.Condition{Type: kind, Status: f.status, Reason: f.reason, Message: f.message, ObservedGeneration: generation}
@@ -152,6 +149,8 @@ func (in *ConditionInput) outageStart() time.Time {
 	var start time.Time
 	if !in.Previous.DownSince.IsZero() {
 		start = in.Previous.DownSince.Time
+	} else if wasShed(in.Err) { // The connection is sound, and dates nothing.
+		start = in.Now
 	} else {
 		// Tunnels can outlast the API server, so the members' last answer counts,
 		// unless some answer still: it would then move on with every probe.
@@ -178,7 +177,7 @@ func isOutage(err error) bool {
 	if failure, ok := remoteerr.Find(err); ok {
 		return failure.Reason != remoteerr.NotReady
 	}
-	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
+	return wasShed(err) || errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
 }
 
 // wasShed reports whether err is an overload, and holds no news of an outage.

@@ -122,7 +122,7 @@ func (r *roster) member(e ExpectedMember) finding {
 
 func (r *roster) failure() finding {
 	f := unanswered("etcd", r.err)
-	f.outage = isOutage(r.err) || wasShed(r.err)
+	f.outage = isOutage(r.err)
 	return f
 }
 

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"reflect"
 	"regexp"
 	"slices"
@@ -271,24 +272,27 @@ func TestConditionsStandForTheGracePeriod(t *testing.T) {
 	}
 }
 
-func TestAShedCallIsNoNewsForTheConditions(t *testing.T) {
-	shed := wrapped(aggregate(&remoteerr.OverloadError{RetryAfter: time.Second, Err: context.DeadlineExceeded}))
+func TestUnderOverloadTheConditionsStandOnlyForTheGracePeriod(t *testing.T) {
 	in := threeHealthy()
 	healthy, _ := kcpadapter.EtcdConditions(in)
-	in.Report, in.Err, in.Grace = etcdadmin.Report{}, unreached(remoteerr.APIServer, remoteerr.Refused), -1
-	down, _ := kcpadapter.EtcdConditions(in)
+	in.Report, in.Previous = etcdadmin.Report{}, healthy
+	in.Err = wrapped(aggregate(&remoteerr.OverloadError{RetryAfter: time.Second, Err: context.DeadlineExceeded}))
+	in.Connection.Since = noon.Add(-time.Hour) // The connection is sound, so its age dates nothing.
 
-	in.Err, in.Grace, in.Now = shed, 0, noon.Add(time.Hour)
-	for name, previous := range map[string]kcpadapter.Conditions{"healthy": healthy, "down": down} {
-		in.Previous = previous
-		if got, graceLeft := kcpadapter.EtcdConditions(in); !reflect.DeepEqual(got, previous) || graceLeft != 0 {
-			t.Errorf("after %s: got %+v, and %v of grace", name, got, graceLeft)
+	for _, elapsed := range []time.Duration{0, 4 * time.Minute} {
+		in.Now = noon.Add(time.Hour + elapsed)
+		got, graceLeft := kcpadapter.EtcdConditions(in)
+		if got.Cluster != healthy.Cluster || !reflect.DeepEqual(got.Members, healthy.Members) || graceLeft != 5*time.Minute-elapsed {
+			t.Errorf("after %v: got %+v, and %v of grace", elapsed, got, graceLeft)
 		}
+		in.Previous = got
 	}
-	in.Previous = kcpadapter.Conditions{}
-	first, _ := kcpadapter.EtcdConditions(in)
-	if first.DownSince != nil || first.Cluster.Reason != kcpadapter.ReasonInspectionFailed || strings.Contains(first.Cluster.Message, "reach") {
-		t.Errorf("at first: got %+v", first)
+	in.Now = noon.Add(time.Hour + 5*time.Minute)
+	got, _ := kcpadapter.EtcdConditions(in)
+	for _, c := range append(slices.Collect(maps.Values(got.Members)), got.Cluster) {
+		if c.Reason != kcpadapter.ReasonInspectionFailed || strings.Contains(c.Message, "reach") {
+			t.Errorf("after the grace period: got %+v", c)
+		}
 	}
 }
 
