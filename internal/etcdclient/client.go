@@ -6,7 +6,6 @@ package etcdclient
 import (
 	"context"
 	"maps"
-	"sync"
 	"sync/atomic"
 	"weak"
 
@@ -23,9 +22,8 @@ type Client struct {
 	Scope state.Scope
 	// stubs are by node. The map is replaced, never changed. They are quick to
 	// make and take 5 KiB each, so they last only while callers use them.
-	stubs atomic.Pointer[map[string]weak.Pointer[Stubs]]
-	// trails has a *trail for the context of each watch stream.
-	trails sync.Map
+	stubs  atomic.Pointer[map[string]weak.Pointer[Stubs]]
+	trails trails
 }
 
 // Resolver finds a cluster's current Client. Callers' clients hold one, so they
@@ -34,7 +32,7 @@ type Resolver func() (*Client, error)
 
 // New returns the client of a cluster.
 func New(c *cluster.Cluster) *Client {
-	client := &Client{Cluster: c, Scope: c.Scope(remoteerr.Etcd)}
+	client := &Client{Cluster: c, Scope: c.Scope(remoteerr.Etcd), trails: trails{byStream: map[context.Context]*trail{}}}
 	client.stubs.Store(&map[string]weak.Pointer[Stubs]{})
 	return client
 }

@@ -7,6 +7,8 @@ import (
 	"io"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
@@ -56,7 +58,7 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 	s := &resumableStream{resumable: r, anyVoter: node == state.AnyVoter}
 	s.waitsForLeader = s.anyVoter && !requiresLeader(caller)
 	if r.isWatch {
-		s.trail = c.trailOf(caller)
+		s.trail = c.trails.of(caller)
 	}
 	ctx := caller
 	if s.waitsForLeader {
@@ -75,11 +77,11 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 			c.WaitUntil(waiting, func(now *cluster.Snapshot) bool { return now.MemberLink(node, nil) != nil })
 			continue
 		}
-		lost := false
+		var refusal *state.Error
 		if s.trail != nil {
-			lost, err = s.trail.isLost(waiting, c, call)
+			refusal, err = s.trail.check(waiting, c, call)
 		}
-		if lost || err != nil {
+		if refusal != nil || err != nil {
 			call.Abandon()
 			call.Release()
 		} else {
@@ -87,8 +89,8 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 		}
 		switch {
 		case err != nil, r.history.Err() != nil:
-		case lost:
-			return nil, c.Scope.EtcdRestored()
+		case refusal != nil:
+			return nil, refusal
 		default:
 			return s, nil
 		}
@@ -118,6 +120,13 @@ func requiresLeader(ctx context.Context) bool {
 	return len(md.Get(rpctypes.MetadataRequireLeaderKey)) > 0
 }
 
+func (s *resumableStream) SendMsg(message any) error {
+	if request, ok := message.(*pb.WatchRequest); ok {
+		s.trail.sent(request)
+	}
+	return s.ClientStream.SendMsg(message)
+}
+
 func (s *resumableStream) RecvMsg(message any) error {
 	if s.trail != nil && s.trail.begin(s.caller, s.client, s.call) != nil {
 		s.cancel()
@@ -126,8 +135,8 @@ func (s *resumableStream) RecvMsg(message any) error {
 	err := s.ClientStream.RecvMsg(message)
 	if err == nil {
 		s.call.Conn.Etcd.Saw(message)
-		if s.trail != nil {
-			s.trail.saw(message)
+		if response, ok := message.(*pb.WatchResponse); ok {
+			s.trail.saw(s.Context(), s.call, response)
 		}
 		return nil
 	}

@@ -3,6 +3,7 @@ package etcdclient
 import (
 	"bytes"
 	"context"
+	"sync"
 	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -13,33 +14,106 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-// trail is what a watch stream has seen of etcd's history. It resumes only on a member that has
-// the same, since a restore uses revisions again.
+// trail is what a watch stream has seen of etcd's history. The stream resumes only on a member
+// that has the same history, since a restore uses revisions again.
 type trail struct {
-	// Each is nil until there is one. last is the latest event.
-	landmark atomic.Pointer[state.Landmark]
-	last     atomic.Pointer[mvccpb.Event]
+	landmark atomic.Pointer[state.Landmark] // nil before the stream's first message
+
+	mu sync.Mutex
+	// reached is the highest revision that a watch of the stream takes for seen.
+	reached int64
+	// anchor is the newest event that is known, on any key, or nil.
+	anchor *mvccpb.Event
+	// start is the revision that the latest watch has asked to begin at, or 0 for the present.
+	start int64
+	// seeker is the call on which an anchor is being fetched, or nil.
+	seeker *cluster.Call
 }
 
-// trailOf returns the trail of a watch stream, by the context with which clientv3 opens it each time.
-func (c *Client) trailOf(stream context.Context) *trail {
-	known, resumes := c.trails.LoadOrStore(stream, &trail{})
-	if !resumes {
-		context.AfterFunc(stream, func() { c.trails.Delete(stream) })
+// trails holds the trail of each watch stream, by the context with which clientv3 opens it each time.
+type trails struct {
+	mu       sync.Mutex
+	byStream map[context.Context]*trail
+}
+
+func (all *trails) of(stream context.Context) *trail {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	if all.byStream[stream] == nil {
+		all.byStream[stream] = &trail{}
+		context.AfterFunc(stream, func() {
+			all.mu.Lock()
+			defer all.mu.Unlock()
+			delete(all.byStream, stream)
+		})
 	}
-	t, _ := known.(*trail)
-	return t
+	return all.byStream[stream]
 }
 
-// saw takes in a message of the stream.
-func (t *trail) saw(message any) {
-	if response, ok := message.(*pb.WatchResponse); ok && len(response.Events) > 0 {
-		// The event itself goes to the caller, who may change it.
-		event := response.Events[len(response.Events)-1]
-		t.last.Store(&mvccpb.Event{Type: event.Type, Kv: &mvccpb.KeyValue{
+// sent takes in a request of the stream. clientv3 creates one watch at a time.
+func (t *trail) sent(request *pb.WatchRequest) {
+	if create := request.GetCreateRequest(); create != nil {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.start = create.StartRevision
+	}
+}
+
+// saw takes in a response of the stream, whose context is ctx. If that moves a watch past
+// the anchor with no event, another anchor is fetched in the background.
+func (t *trail) saw(ctx context.Context, call *cluster.Call, response *pb.WatchResponse) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	present := response.GetHeader().GetRevision()
+	switch events := response.GetEvents(); {
+	case len(events) > 0:
+		last := events[len(events)-1]
+		t.reached = max(t.reached, last.Kv.ModRevision)
+		t.anchorAt(last)
+	case response.GetCanceled():
+	case response.GetCreated() && t.start > 0:
+		t.reached = max(t.reached, min(t.start-1, present))
+	default:
+		t.reached = max(t.reached, present)
+	}
+	if t.anchorRevision() < t.reached && t.seeker != call {
+		t.seeker = call
+		go t.seek(ctx, call, present)
+	}
+}
+
+// seek fetches anchors until one is as new as the watches are, or none can be had.
+func (t *trail) seek(ctx context.Context, call *cluster.Call, revision int64) {
+	for done := false; !done; {
+		fetch, cancel := context.WithCancel(ctx)
+		event := call.Conn.Etcd.EventFrom(fetch, revision)
+		t.mu.Lock()
+		if event != nil && t.seeker == call {
+			t.anchorAt(event)
+		}
+		revision, done = t.reached, event == nil || t.seeker != call || t.anchorRevision() >= t.reached
+		if done && t.seeker == call {
+			t.seeker = nil
+		}
+		t.mu.Unlock()
+		cancel()
+	}
+}
+
+// anchorAt copies the event, since the caller who gets it may change it.
+func (t *trail) anchorAt(event *mvccpb.Event) {
+	if event.Kv.ModRevision > t.anchorRevision() {
+		t.anchor = &mvccpb.Event{Type: event.Type, Kv: &mvccpb.KeyValue{
 			Key: bytes.Clone(event.Kv.Key), Value: bytes.Clone(event.Kv.Value), ModRevision: event.Kv.ModRevision,
-		}})
+		}}
 	}
+}
+
+func (t *trail) anchorRevision() int64 {
+	if t.anchor == nil {
+		return 0
+	}
+	return t.anchor.Kv.ModRevision
 }
 
 // begin takes the landmark, unless there is one. That comes before the stream's first message.
@@ -60,25 +134,24 @@ func (t *trail) begin(ctx context.Context, c *Client, call *cluster.Call) error 
 	return err
 }
 
-// isLost reports whether a member is known to be of another history.
-func (t *trail) isLost(ctx context.Context, c *Client, call *cluster.Call) (bool, error) {
-	landmark := t.landmark.Load()
-	if landmark == nil {
-		return false, nil
+// check returns why the stream must not resume on a member, or nil. err is set if the member could not be asked.
+func (t *trail) check(ctx context.Context, c *Client, call *cluster.Call) (refusal *state.Error, err error) {
+	t.mu.Lock()
+	anchor, r := t.anchor, state.Resumption{Reached: t.reached, AnchorRevision: t.anchorRevision()}
+	t.mu.Unlock()
+	if r.Reached == 0 {
+		return nil, nil
 	}
 	ctx, cancel := c.limitOn(ctx, call)
 	defer cancel()
-	now, err := logPosition(ctx, call)
-	switch last := t.last.Load(); {
-	case err != nil:
-		return false, err
-	case !now.Continues(*landmark):
-		return true, nil
-	case last == nil:
-		return false, nil
-	default:
-		return call.Conn.Etcd.Lacks(ctx, last)
+	r.Landmark = *t.landmark.Load()
+	if r.Now, err = logPosition(ctx, call); err == nil && anchor != nil {
+		r.Anchor, err = call.Conn.Etcd.Match(ctx, anchor)
 	}
+	if err != nil {
+		return nil, err
+	}
+	return r.Refusal(c.Scope), nil
 }
 
 // limitOn bounds requests beside a stream. They end when their connection ceases to serve.
@@ -91,7 +164,7 @@ func (c *Client) limitOn(ctx context.Context, call *cluster.Call) (context.Conte
 // logPosition does not ask a member that may have been removed, which would panic.
 func logPosition(ctx context.Context, call *cluster.Call) (state.LogPosition, error) {
 	if call.Facts.Listing != state.Listed {
-		return state.LogPosition{}, nil
+		return state.LogPosition{Revision: call.Conn.Etcd.Revision()}, nil
 	}
 	return call.Conn.Etcd.LogPosition(ctx)
 }

@@ -2,6 +2,7 @@ package etcdconn
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -12,28 +13,59 @@ import (
 
 // This file has the calls with which a watch checks that it resumes in its own history.
 
-// LogPosition asks for the member's status. A refusal gives the zero position.
+// LogPosition asks for the member's status. After a refusal only the revision is known.
 func (c *Conn) LogPosition(ctx context.Context) (state.LogPosition, error) {
 	reply, err := pb.NewMaintenanceClient(c.grpc).Status(ctx, &pb.StatusRequest{})
 	if err != nil && AnswerOf(err) == state.NoAnswer {
 		return state.LogPosition{}, c.Cause(ctx, err)
 	}
-	return state.LogPosition{Revision: reply.GetHeader().GetRevision(), Applied: int64(reply.GetRaftAppliedIndex()), Committed: int64(reply.GetRaftIndex())}, nil
+	return state.LogPosition{
+		Revision: cmp.Or(reply.GetHeader().GetRevision(), c.Revision()), Applied: int64(reply.GetRaftAppliedIndex()), Committed: int64(reply.GetRaftIndex()),
+	}, nil
 }
 
-// Lacks reports whether the member's history is known not to have an event. A member that has
-// compacted the revision, has yet to reach it or refuses the read shows nothing.
-func (c *Conn) Lacks(ctx context.Context, event *mvccpb.Event) (bool, error) {
+// EventFrom waits for an event on any key, at a revision or after it. Its stream lasts until ctx ends.
+// It returns nil if the member refuses that watch or the stream breaks.
+func (c *Conn) EventFrom(ctx context.Context, revision int64) *mvccpb.Event {
+	stream, err := pb.NewWatchClient(c.grpc).Watch(ctx)
+	if err == nil {
+		allKeys := &pb.WatchCreateRequest{Key: []byte{0}, RangeEnd: []byte{0}, StartRevision: revision}
+		err = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: allKeys}})
+	}
+	for err == nil {
+		var response *pb.WatchResponse
+		if response, err = stream.Recv(); response.GetCanceled() {
+			break
+		}
+		if events := response.GetEvents(); len(events) > 0 {
+			return events[0]
+		}
+	}
+	return nil
+}
+
+// Match looks for an event in the member's history.
+func (c *Conn) Match(ctx context.Context, event *mvccpb.Event) (state.Match, error) {
 	revision := event.Kv.ModRevision
 	after, known, err := c.keyAt(ctx, event.Kv.Key, revision)
+	var same bool
 	switch {
 	case !known:
-		return false, err
 	case event.Type == mvccpb.PUT:
-		return after == nil || after.ModRevision != revision || !bytes.Equal(after.Value, event.Kv.Value), nil
+		same = after != nil && after.ModRevision == revision && bytes.Equal(after.Value, event.Kv.Value)
+	case after == nil:
+		var before *mvccpb.KeyValue
+		before, known, err = c.keyAt(ctx, event.Kv.Key, revision-1)
+		same = before != nil
 	}
-	before, known, err := c.keyAt(ctx, event.Kv.Key, revision-1)
-	return after != nil || known && before == nil, err
+	switch {
+	case !known:
+		return state.MatchUnknown, err
+	case same:
+		return state.Matches, nil
+	default:
+		return state.Differs, nil
+	}
 }
 
 // keyAt returns nil for a key that did not exist at a revision. A refusal is no error, and leaves that unknown.

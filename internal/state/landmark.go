@@ -1,12 +1,14 @@
 package state
 
-// This file notices a restore of etcd whose writes have passed the old revision.
+// This file decides whether an etcd watch may resume, or has missed a restore whose writes
+// have passed the old revision. There are two checks.
 //
-// Each revision takes an entry of the raft log, and other entries make none. So the log's
-// index less the revision never falls. A restore keeps the revision and begins a new log,
-// which makes it fall by about the revision, and no number of writes brings it back.
-// A second restore from the same snapshot or an older one does not make it fall again, so a
-// watch also checks its last event.
+// The first is on the raft log. Each revision takes an entry of the log, and other entries make
+// no revision. So the log's index less the revision never falls. A restore keeps the revision and
+// begins a new log, which makes that surplus fall by about the revision.
+//
+// A second restore need not make the surplus fall again. So the watch also remembers one
+// event, its anchor, which the member must still have unaltered.
 
 // LogPosition is what a member's status says of its log. It is zero if the member gave none.
 type LogPosition struct {
@@ -25,10 +27,45 @@ func LandmarkOf(first, second LogPosition) Landmark {
 	return Landmark{revision: second.Revision, surplus: first.Applied - second.Revision, known: first.Applied > 0 && second.Applied > 0}
 }
 
-// Continues reports whether the position may be in the log of a landmark. A member that
-// has not passed the landmark shows nothing here: it may lag, and its revision is awaited.
-func (p LogPosition) Continues(l Landmark) bool {
-	return !l.known || p.Committed == 0 || p.Revision <= l.revision || p.Committed-p.Revision >= l.surplus
+// A Match says whether a member has a watch's anchor.
+type Match int
+
+const (
+	// MatchUnknown is for an anchor that is missing, compacted or forbidden to read.
+	MatchUnknown Match = iota
+	// Matches is for an event that the member has just as the watch saw it.
+	Matches
+	// Differs is for an event that the member's history lacks.
+	Differs
+)
+
+// Resumption is what is known of a member on which a watch stream is about to resume.
+type Resumption struct {
+	Landmark Landmark
+	Now      LogPosition
+	// Reached is the highest revision that a watch of the stream takes for seen.
+	Reached int64
+	// AnchorRevision is 0 if there is no anchor.
+	AnchorRevision int64
+	Anchor         Match
+}
+
+// Refusal returns why the stream must end, or nil if it may resume.
+func (r Resumption) Refusal(s Scope) *Error {
+	l, now := r.Landmark, r.Now
+	logsCompare := l.known && now.Committed > 0
+	switch {
+	case r.Anchor == Differs, logsCompare && now.Revision > l.revision && now.Committed-now.Revision < l.surplus:
+		return s.EtcdRestored()
+	case r.Anchor == Matches && r.AnchorRevision >= r.Reached:
+		return nil
+	case logsCompare && l.surplus >= -1: // The log was never restored, so a restore would have shown in it.
+		return nil
+	case now.Revision > 0 && now.Revision <= r.Reached: // The member may lag. The machine tells that from a restore.
+		return nil
+	default:
+		return s.startsAfresh("etcd may have been restored from a snapshot while the watch was interrupted, and nothing shows that it was not: read afresh, and watch from there")
+	}
 }
 
 // EtcdRestored returns the error for a stream whose etcd is not the one that it began on.
