@@ -1,17 +1,30 @@
 package etcdpool_test
 
 import (
+	"context"
 	"fmt"
 	"net/http"
+	"slices"
 	"strconv"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/go-logr/logr"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/grpc"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/watch"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -39,6 +52,7 @@ func TestCachesFollowARestoreThatHasWrittenPastThem(t *testing.T) {
 	}
 	busy, quiet := &follower{cacheFixture: newCacheFixture(t, cluster)}, &follower{cacheFixture: newCacheFixture(t, cluster)}
 	quiet.create("deleted", "newest")
+	tool := newCacheFixture(t, cluster)
 	snapshot := testutil.Must(api.Store.Snapshot(t.Context()))
 
 	// The quiet one's list reflects a deletion that the restore undoes, and it sees no event.
@@ -47,6 +61,18 @@ func TestCachesFollowARestoreThatHasWrittenPastThem(t *testing.T) {
 		f.cached, f.mirror = f.cacheFixture.cached(), f.watch()
 	}
 	busy.create(numbered("lost-", 40)...)
+	tool.create(numbered("lost-", 3)...)
+	ownInformers := []func() []string{tool.clientGoInformer(runtime.ContentTypeJSON), tool.clientGoInformer(runtime.ContentTypeProtobuf)}
+	holdsJust := func(names ...string) {
+		for _, held := range ownInformers {
+			testutil.EventuallyEqual(t, "what client-go's informer holds", func() string { return strings.Join(held(), " ") }, strings.Join(names, " "))
+		}
+	}
+	holdsJust("lost-0", "lost-1", "lost-2")
+	tool.remove("lost-2")
+	holdsJust("lost-0", "lost-1")
+	tool.cutOff()
+	restoreMayEnd := time.After(7 * time.Second)
 	for _, f := range []*follower{busy, quiet} {
 		f.converge(api, f.cached, f.mirror)
 		f.cutOff()
@@ -59,10 +85,52 @@ func TestCachesFollowARestoreThatHasWrittenPastThem(t *testing.T) {
 	for _, f := range []*follower{busy, quiet} {
 		f.Relay().Heal()
 	}
+	<-restoreMayEnd
+	tool.Relay().Heal()
+	holdsJust()
 	busy.awaitWithNoOldAnswer(busy.cached, "fresh-0")
 	quiet.awaitWithNoOldAnswer(quiet.cached, "deleted")
 	for _, f := range []*follower{busy, quiet} {
 		f.converge(api, f.cached, f.mirror)
+	}
+}
+
+// clientGoInformer runs an informer on StableConfig, and returns a way to get the sorted names in it.
+func (f cacheFixture) clientGoInformer(contentType string) func() []string {
+	config := f.pool.StableConfig(f.Key)
+	config.ContentType = contentType
+	informer := coreinformers.NewServiceAccountInformer(kubernetes.NewForConfigOrDie(config), f.namespace, 0, nil)
+	var running sync.WaitGroup
+	running.Go(func() { informer.RunWithContext(logr.NewContext(f.t.Context(), logr.Discard())) })
+	f.t.Cleanup(running.Wait)
+	return func() (names []string) {
+		for _, key := range informer.GetStore().ListKeys() {
+			names = append(names, strings.TrimPrefix(key, f.namespace+"/"))
+		}
+		slices.Sort(names)
+		return names
+	}
+}
+
+func TestACallersWatchResumesAfterABreakTooShortForARestore(t *testing.T) {
+	t.Parallel()
+	f := newCacheFixture(t, members(0))
+	accounts := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().ServiceAccounts(f.namespace)
+	from := testutil.Must(accounts.List(t.Context(), metav1.ListOptions{})).ResourceVersion
+	for _, name := range []string{"before", "after"} {
+		f.create(name)
+		var w watch.Interface
+		testutil.Eventually(t, "a watch", func() (err error) {
+			w, err = accounts.Watch(t.Context(), metav1.ListOptions{ResourceVersion: from})
+			return err
+		})
+		added := next(t, w.ResultChan()).Object.(*corev1.ServiceAccount)
+		wantEqual(t, "the event", added.Name, name)
+		from = added.ResourceVersion
+		f.Relay().Cut()
+		for event := range w.ResultChan() {
+			t.Errorf("the watch ended with %+v", event)
+		}
 	}
 }
 
@@ -139,6 +207,98 @@ func TestACRDThatReturnsInAnotherShapeIsFoundAgain(t *testing.T) {
 		testutil.NoError(t, admin().Delete(ctx, crd))
 		testutil.EventuallyEqual(t, "the CRD is gone", func() bool { return apierrors.IsNotFound(admin().Get(ctx, client.ObjectKeyFromObject(crd), crd)) }, true)
 	}
+}
+
+// After a first restore, the raft log no longer shows a second.
+func TestAQuietEtcdWatchTellsASecondRestoreFromARestart(t *testing.T) {
+	t.Parallel()
+	ctx, e := t.Context(), testutil.NewTestEtcd(t, testutil.EtcdOptions{})
+	write := func(key, value string, times int) (revision int64) {
+		for range times {
+			revision = testutil.Must(e.Admin().Put(ctx, key, value)).Header.Revision
+		}
+		return revision
+	}
+	write("other", "earlier", 50)
+	snapshot, service := testutil.Must(e.Snapshot(ctx)), testutil.NewTestRelay(t, e.Member(0).Relay.Addr())
+	restore := func() {
+		testutil.NoError(t, e.Restore(ctx, snapshot))
+		for range 10 { // These entries have no revision.
+			testutil.Must(e.Admin().Grant(ctx, 60))
+		}
+	}
+	restart := func() { testutil.NoError(t, e.Member(0).Restart(ctx)) }
+
+	for _, tt := range []struct {
+		name string
+		// progresses is set if the watch has an event, and is then told of later revisions.
+		progresses bool
+		change     func()
+		resumes    bool
+	}{
+		{name: "no event, and a restart", change: restart, resumes: true},
+		{name: "no event, and a restore", change: restore},
+		{name: "progress, and a restart", progresses: true, change: restart, resumes: true},
+		{name: "progress, and a restore", progresses: true, change: restore},
+	} {
+		testutil.NoError(t, e.Restore(ctx, snapshot))
+		var newest atomic.Int64
+		h := newHostedEtcd(t, e, []string{service.Addr()}, seeingEventsOfOther(&newest))
+		etcd := h.anyVoter()
+		revision := write("other", "lost", 5)
+		events := etcd.Watch(ctx, "key")
+		if tt.progresses {
+			write("key", "in the next snapshot", 1)
+			testutil.NoError(t, receive(t, events).Err())
+			snapshot = testutil.Must(e.Snapshot(ctx))
+			revision = write("other", "lost", 5)
+			testutil.NoError(t, etcd.RequestProgress(ctx))
+			wantEqual(t, "progress", receive(t, events).Header.Revision, revision)
+		}
+		testutil.EventuallyEqual(t, "the newest write that the pool has asked for", newest.Load, revision)
+
+		service.Refuse()
+		service.Cut()
+		testutil.EventuallyEqual(t, "the member", func() etcdpool.State { return h.pool.Status(h.key).Members[0].State }, etcdpool.StateDown)
+		tt.change()
+		write("other", "fresh", 20)
+		write("key", "fresh", 1)
+		service.Heal()
+		if err := receive(t, events).Err(); tt.resumes {
+			testutil.NoError(t, err)
+		} else {
+			wantReason(t, err, remoteerr.Closed, "restored")
+		}
+		h.pool.Close()
+	}
+}
+
+// seeingEventsOfOther stores the revision of each event on the key "other", once the stream that brought it has ended.
+func seeingEventsOfOther(revision *atomic.Int64) option {
+	return func(o *etcdpool.Options) {
+		o.EtcdDialOptions = append(o.EtcdDialOptions, grpc.WithChainStreamInterceptor(
+			func(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
+				stream, err := open(ctx, desc, conn, method, options...)
+				return eventSpy{stream, func(event *mvccpb.Event) {
+					if string(event.Kv.Key) == "other" {
+						context.AfterFunc(ctx, func() { revision.Store(event.Kv.ModRevision) })
+					}
+				}}, err
+			}))
+	}
+}
+
+type eventSpy struct {
+	grpc.ClientStream
+	saw func(*mvccpb.Event)
+}
+
+func (s eventSpy) RecvMsg(message any) error {
+	err := s.ClientStream.RecvMsg(message)
+	if response, ok := message.(*pb.WatchResponse); ok && len(response.Events) > 0 {
+		s.saw(response.Events[len(response.Events)-1])
+	}
+	return err
 }
 
 func TestAnEtcdWatchEndsAfterARestoreThatHasWrittenPastIt(t *testing.T) {

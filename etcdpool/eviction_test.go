@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -13,6 +15,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
@@ -74,6 +77,34 @@ func TestOwnersAndWatchesKeepACluster(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAWatchThatIsRegisteredAgainAfterAnEvictionHearsOfDeletions(t *testing.T) {
+	t.Parallel()
+	f := newCacheFixture(t, members(0), soonIdle)
+	f.create("kept", "deleted", "replaced")
+	testutil.NoError(t, f.pool.Connect(f.Key))
+	f.watch()
+	f.secrets.Delete(f.KubeconfigSecret())
+	f.pool.Refresh(f.Key)
+	f.awaitState(etcdpool.StateIdle)
+	f.remove("deleted")
+	f.remove("replaced")
+	f.create("replaced")
+	f.publish(f.KubeconfigSecret())
+	runtime.GC()
+
+	events := make(chan string, 10)
+	testutil.Must(f.pool.Watch(f.Key, "mirror", &corev1.ServiceAccount{}, toolscache.ResourceEventHandlerFuncs{
+		AddFunc:    func(object any) { events <- "add " + object.(client.Object).GetName() },
+		DeleteFunc: func(object any) { events <- "delete " + object.(client.Object).GetName() },
+	}))
+	got := []string{next(t, events), next(t, events), next(t, events), next(t, events)}
+	if slices.Index(got, "delete replaced") > slices.Index(got, "add replaced") {
+		t.Errorf("the events are out of order: %v", got)
+	}
+	slices.Sort(got)
+	wantEqual(t, "events", strings.Join(got, ", "), "add kept, add replaced, delete deleted, delete replaced")
 }
 
 func TestEndingWakesEveryWaiterOfASilentCluster(t *testing.T) {
@@ -184,4 +215,15 @@ func TestDeletedClustersLeaveNothing(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+// next fails the test if no value comes.
+func next[T any](t *testing.T, values <-chan T) (value T) {
+	t.Helper()
+	select {
+	case value = <-values:
+	case <-time.After(time.Minute):
+		t.Fatal("nothing came")
+	}
+	return value
 }

@@ -190,6 +190,7 @@ func (h *handle) end(cause error) {
 	if a != nil {
 		a.Forget(ended)
 	}
+	h.cache.Forget()
 }
 
 func (h *handle) leavePool() {

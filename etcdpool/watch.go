@@ -53,5 +53,6 @@ func (w *Watch) WaitForSync(ctx context.Context) error { return w.inner.WaitForS
 func (w *Watch) Stop() { w.inner.Stop() }
 
 // Done returns a channel that is closed when the watch has ended, for whatever
-// reason. Call [Pool.Watch] again to begin another.
+// reason. Call [Pool.Watch] again to begin another. If an eviction ended this one, the
+// next of the same name also gets the deletions that were made in between.
 func (w *Watch) Done() <-chan struct{} { return w.inner.Done() }

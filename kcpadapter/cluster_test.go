@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -233,15 +234,22 @@ func TestEachClusterHasItsOwnIndexes(t *testing.T) {
 	r, ctx := newRig(t, testutil.ClusterOptions{NoEtcd: true}), t.Context()
 	r.manage(r.API.AdminConfig(), manager.Options{}, kcpadapter.Options{})
 	name := r.createAccount("indexed")
+	r.createAccount("a-decoy")
+	var second atomic.Int32 // counts the calls of that Cluster's function
 	for _, prefix := range []string{"first-", "second-"} {
 		remote := kcpadapter.Cluster(r.pool, r.Key)
 		index := func(object client.Object) error {
-			return remote.GetFieldIndexer().IndexField(ctx, object, "owner", func(o client.Object) []string { return []string{prefix + o.GetName()} })
+			return remote.GetFieldIndexer().IndexField(ctx, object, "owner", func(o client.Object) []string {
+				if prefix == "second-" {
+					second.Add(1)
+				}
+				return []string{prefix + o.GetName()}
+			})
 		}
 		testutil.NoError(t, index(&corev1.ServiceAccount{}))
 		for _, reader := range []client.Reader{remote.GetClient(), remote.GetCache()} {
 			var found corev1.ServiceAccountList
-			if err := reader.List(ctx, &found, client.MatchingFields{"owner": prefix + name}); err != nil || len(found.Items) != 1 {
+			if err := reader.List(ctx, &found, client.MatchingFields{"owner": prefix + name}, client.Limit(1)); err != nil || len(found.Items) != 1 || found.Items[0].Name != name {
 				t.Errorf("a list by the %sindex gives %d objects and %v", prefix, len(found.Items), err)
 			}
 		}
@@ -250,5 +258,14 @@ func TestEachClusterHasItsOwnIndexes(t *testing.T) {
 				t.Errorf("want %q, got %v", says, err)
 			}
 		}
+	}
+
+	// An informer cannot drop an index, so each repeated set-up would add one for good.
+	before, later := second.Load(), client.ObjectKey{Namespace: "default", Name: r.createAccount("later")}
+	testutil.Eventually(t, "the cache has it", func() error {
+		return testutil.Must(r.pool.Client(ctx, r.Key)).Get(ctx, later, &corev1.ServiceAccount{})
+	})
+	if second.Load() != before {
+		t.Error("the informer has kept the index of the second Cluster")
 	}
 }

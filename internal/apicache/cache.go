@@ -21,15 +21,16 @@ type Cache struct {
 	options *Options
 	resolve func() (*Store, error)
 
-	mu      sync.Mutex
-	indexes []Index // added by addIndex
+	mu         sync.Mutex
+	indexes    []Index // added by addIndex
+	recipients map[watchID]*recipient
 }
 
 var _ cache.Cache = (*Cache)(nil)
 
 // New returns a cache on the stores that resolve finds.
 func New(options *Options, resolve func() (*Store, error)) *Cache {
-	return &Cache{options: options, resolve: resolve}
+	return &Cache{options: options, resolve: resolve, recipients: map[watchID]*recipient{}}
 }
 
 func (c *Cache) allIndexes() []Index {
@@ -177,13 +178,6 @@ func (c *Cache) addIndex(ctx context.Context, index Index) error {
 		return nil //nolint:nilerr // The next informer gets the index.
 	}
 	return e.addIndex(ctx, index)
-}
-
-// dropIndex keeps an index from the informers that the kind will have.
-func (c *Cache) dropIndex(index Index) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.indexes = slices.DeleteFunc(c.indexes, func(other Index) bool { return other.Kind == index.Kind && other.Field == index.Field })
 }
 
 // Start only waits for ctx or the cluster to end: the pool runs the informers.

@@ -79,7 +79,7 @@ func (e *entry) build() error {
 		return err
 	}
 	s.mu.Lock()
-	indexes := s.indexes()
+	indexes := s.cache.allIndexes()
 	e.hasIndexes = true
 	s.mu.Unlock()
 

@@ -8,12 +8,10 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
-// recipient is a handler that may outlive its informer. It remembers what the handler
-// holds, so that the next informer's first list reaches it as a difference.
+// recipient remembers what a watch's handlers have been given. It outlives informers, so
+// the next informer's first list can show what was deleted in between.
 type recipient struct {
-	handler toolscache.ResourceEventHandler
-
-	// mu is held while the handler runs, so that two informers never call it at once.
+	// mu is held while a handler runs, so that two informers never call it at once.
 	mu      sync.Mutex
 	current *delivery
 	held    map[client.ObjectKey]client.Object
@@ -21,18 +19,21 @@ type recipient struct {
 	unlisted map[client.ObjectKey]client.Object
 }
 
-func newRecipient(handler toolscache.ResourceEventHandler) *recipient {
-	return &recipient{handler: handler, held: map[client.ObjectKey]client.Object{}}
-}
+func newRecipient() *recipient { return &recipient{held: map[client.ObjectKey]client.Object{}} }
 
 // delivery is the handler that one informer gets. It passes nothing on once there is a later one.
-type delivery struct{ to *recipient }
+type delivery struct {
+	to      *recipient
+	handler toolscache.ResourceEventHandler
+	// newHandler is set if the handler has had no list before, and so gets an add for each object.
+	newHandler bool
+}
 
-// begin returns the handler for the next informer, and whether any earlier one has left objects.
-func (r *recipient) begin() (_ *delivery, resumes bool) {
+// begin returns the delivery for the next informer, and whether any earlier one has left objects.
+func (r *recipient) begin(handler toolscache.ResourceEventHandler, isNew bool) (_ *delivery, resumes bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.current, r.unlisted = &delivery{to: r}, maps.Clone(r.held)
+	r.current, r.unlisted = &delivery{to: r, handler: handler, newHandler: isNew}, maps.Clone(r.held)
 	return r.current, len(r.held) > 0
 }
 
@@ -52,13 +53,13 @@ func (d *delivery) OnAdd(added any, inFirstList bool) {
 		r.held[key] = object
 		delete(r.unlisted, key)
 		switch {
-		case !held:
-			r.handler.OnAdd(object, inFirstList)
-		case before.GetUID() == object.GetUID():
-			r.handler.OnUpdate(before, object)
+		case held && before.GetUID() != object.GetUID():
+			d.handler.OnDelete(before)
+			d.handler.OnAdd(object, inFirstList)
+		case held && !d.newHandler:
+			d.handler.OnUpdate(before, object)
 		default:
-			r.handler.OnDelete(before)
-			r.handler.OnAdd(object, inFirstList)
+			d.handler.OnAdd(object, inFirstList)
 		}
 	})
 }
@@ -67,7 +68,7 @@ func (d *delivery) OnUpdate(before, after any) {
 	d.pass(func(r *recipient) {
 		object, _ := after.(client.Object)
 		r.held[client.ObjectKeyFromObject(object)] = object
-		r.handler.OnUpdate(before, after)
+		d.handler.OnUpdate(before, after)
 	})
 }
 
@@ -76,7 +77,7 @@ func (d *delivery) OnDelete(deleted any) {
 		if object, ok := deleted.(client.Object); ok {
 			delete(r.held, client.ObjectKeyFromObject(object))
 		}
-		r.handler.OnDelete(deleted)
+		d.handler.OnDelete(deleted)
 	})
 }
 
@@ -85,7 +86,7 @@ func (d *delivery) listed() {
 	d.pass(func(r *recipient) {
 		for key, object := range r.unlisted {
 			delete(r.held, key)
-			r.handler.OnDelete(object)
+			d.handler.OnDelete(object)
 		}
 		r.unlisted = nil
 	})

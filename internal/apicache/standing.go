@@ -23,16 +23,16 @@ type Standing struct {
 	ctx     context.Context
 	stop    context.CancelFunc
 	started atomic.Bool
-	// indexNames gives, for the indexName of each of its indexes, the name that the informer has for it.
-	indexNames sync.Map
 
 	mu        sync.Mutex
 	informers map[Kind]*standingInformer
+	// filters has an entry for each of its indexes. That is nil if the informer has the index.
+	filters map[indexName]client.IndexerFunc
 }
 
 // NewStanding returns a Standing on c's informers.
 func NewStanding(c *Cache) *Standing {
-	s := &Standing{Cache: c, informers: map[Kind]*standingInformer{}}
+	s := &Standing{Cache: c, informers: map[Kind]*standingInformer{}, filters: map[indexName]client.IndexerFunc{}}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	return s
 }

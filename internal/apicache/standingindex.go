@@ -3,15 +3,19 @@ package apicache
 import (
 	"context"
 	"errors"
-	"fmt"
-	"sync/atomic"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/selection"
 
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
-// An index is the cluster's, and outlasts the Standing that added it, because an informer
-// cannot drop one. Another Standing may use the same name, for the same function or for
-// a different one. Its index then gets an alias, which only its own lists go by.
+// An informer cannot drop an index, so the first index of each name stays with the cluster.
+// Another Standing may use the same name, perhaps for a different function. To keep repeated
+// set-ups from piling up indexes, that Standing's lists apply its function as a filter.
 
 // indexName is how a Standing's user knows an index.
 type indexName struct {
@@ -19,28 +23,25 @@ type indexName struct {
 	field string
 }
 
-// aliases numbers the aliases.
-var aliases atomic.Uint64
-
 // IndexField implements client.FieldIndexer.
 func (s *Standing) IndexField(ctx context.Context, object client.Object, field string, extract client.IndexerFunc) error {
 	kind, err := s.options.KindOf(object)
 	if err != nil {
 		return err
 	}
-	index := Index{Kind: kind, Field: field, Extract: extract}
-	if _, own := s.indexNames.Load(indexName{kind, field}); own {
+	index, name := Index{Kind: kind, Field: field, Extract: extract}, indexName{kind, field}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, own := s.filters[name]; own {
 		return indexTakenError{index}
 	}
 	err = s.addIndex(ctx, index)
 	if _, taken := errors.AsType[indexTakenError](err); taken {
-		index.Field = fmt.Sprintf("%s#%d", field, aliases.Add(1))
-		if err = s.addIndex(ctx, index); err == nil {
-			context.AfterFunc(s.ctx, func() { s.dropIndex(index) })
-		}
+		s.filters[name] = extract
+		return nil
 	}
 	if err == nil {
-		s.indexNames.Store(indexName{kind, field}, index.Field)
+		s.filters[name] = nil
 	}
 	return err
 }
@@ -71,14 +72,46 @@ func (s *Standing) listFrom(ctx context.Context, reader client.Reader, list clie
 	if err != nil {
 		return err
 	}
-	chosen.FieldSelector, err = chosen.FieldSelector.Transform(func(field, value string) (string, string, error) {
-		if alias, own := s.indexNames.Load(indexName{kind, field}); own {
-			field, _ = alias.(string)
+	var filters []func(client.Object) bool
+	var indexed []fields.Selector
+	s.mu.Lock()
+	for _, r := range chosen.FieldSelector.Requirements() {
+		switch extract := s.filters[indexName{kind, r.Field}]; {
+		case r.Operator == selection.NotEquals: // The reader says what is wrong with it.
+			indexed = append(indexed, fields.OneTermNotEqualSelector(r.Field, r.Value))
+		case extract == nil:
+			indexed = append(indexed, fields.OneTermEqualSelector(r.Field, r.Value))
+		default:
+			filters = append(filters, func(o client.Object) bool { return slices.Contains(extract(o), r.Value) })
 		}
-		return field, value, nil
-	})
-	if err != nil {
+	}
+	s.mu.Unlock()
+	if len(filters) == 0 {
+		return reader.List(ctx, list, options...)
+	}
+
+	// Only the objects that pass are copied.
+	candidates := *chosen
+	candidates.FieldSelector, candidates.Limit, candidates.UnsafeDisableDeepCopy = nil, 0, new(true)
+	if len(indexed) > 0 {
+		candidates.FieldSelector = fields.AndSelectors(indexed...)
+	}
+	if err := reader.List(ctx, list, &candidates); err != nil {
 		return err
 	}
-	return reader.List(ctx, list, chosen)
+	return keepMatches(list, filters, chosen.Limit)
+}
+
+// keepMatches leaves in a list copies of the objects that pass all filters. A limit of 0 is none.
+func keepMatches(list client.ObjectList, filters []func(client.Object) bool, limit int64) error {
+	var matches []runtime.Object
+	err := meta.EachListItem(list, func(item runtime.Object) error {
+		object, _ := item.(client.Object) // An informer holds nothing else.
+		fails := func(passes func(client.Object) bool) bool { return !passes(object) }
+		if (limit <= 0 || int64(len(matches)) < limit) && !slices.ContainsFunc(filters, fails) {
+			matches = append(matches, object.DeepCopyObject())
+		}
+		return nil
+	})
+	return errors.Join(err, meta.SetList(list, matches))
 }

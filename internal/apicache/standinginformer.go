@@ -112,11 +112,11 @@ func (i *standingInformer) place(ctx context.Context, handler toolscache.Resourc
 		return nil, fmt.Errorf("the informer of %s has stopped", i.kind.Kind)
 	}
 	name := fmt.Sprintf("handler#%d", orders.Add(1))
-	recipient := newRecipient(handler)
+	sub := subscription{watchID: watchID{name, i.kind}, handler: handler, options: options, recipient: newRecipient()}
 	// It returns no watch, and no error, if the cluster has been forgotten.
 	watch := func() (*Watch, error) {
 		for {
-			w, err := i.cache.watch(name, i.kind, recipient, options)
+			w, err := i.cache.watch(sub)
 			if remoteerr.IsNotOurs(err) {
 				return nil, nil
 			}

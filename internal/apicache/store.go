@@ -21,7 +21,7 @@ type Store struct {
 	api     *apiclient.Client
 	mapper  *mapper.Mapper
 	options *Options
-	indexes func() []Index
+	cache   *Cache
 	running sync.WaitGroup
 
 	mu      sync.RWMutex
@@ -32,7 +32,7 @@ type Store struct {
 // NewStore returns the store behind c for as long as api's cluster lasts.
 func (c *Cache) NewStore(api *apiclient.Client, mapper *mapper.Mapper) *Store {
 	return &Store{
-		ctx: api.Context(), api: api, mapper: mapper, options: c.options, indexes: c.allIndexes,
+		ctx: api.Context(), api: api, mapper: mapper, options: c.options, cache: c,
 		entries: map[Kind]*entry{}, watches: map[string]*Watch{},
 	}
 }

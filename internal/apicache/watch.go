@@ -19,17 +19,29 @@ import (
 // Watch is a named handler on one kind. It is attached to the informer as
 // soon as there can be one: when the cluster is up and serves the kind.
 type Watch struct {
+	subscription
 	store   *Store
-	name    string
-	kind    Kind
-	handler *recipient
-	options toolscache.HandlerOptions
 	ctx     context.Context
 	stop    context.CancelCauseFunc
 	retry   chan struct{} // cuts short the backoff of attach
 	changed task.Signal
 
 	attached atomic.Pointer[attachment]
+}
+
+// subscription is what a watch is made from.
+type subscription struct {
+	watchID
+	handler toolscache.ResourceEventHandler
+	options toolscache.HandlerOptions
+	// newHandler is set until the handler has been attached to an informer.
+	newHandler bool
+	recipient  *recipient
+}
+
+type watchID struct {
+	name string
+	kind Kind
 }
 
 type attachment struct {
@@ -40,16 +52,35 @@ type attachment struct {
 // ErrWatchStopped ends the waits on a watch that was stopped.
 var ErrWatchStopped = errors.New("the watch was stopped")
 
-// Watch adds a watch, or returns the one that has the name. It does not block.
+// Watch adds a watch, or returns the one that has the name. It does not block. If an eviction
+// has ended a watch of that name, the handler also gets the deletions made since.
 func (c *Cache) Watch(name string, object client.Object, handler toolscache.ResourceEventHandler) (*Watch, error) {
 	kind, err := c.options.KindOf(object)
 	if err != nil {
 		return nil, err
 	}
-	return c.watch(name, kind, newRecipient(handler), toolscache.HandlerOptions{})
+	return c.watch(subscription{watchID: watchID{name, kind}, handler: handler, newHandler: true})
 }
 
-func (c *Cache) watch(name string, kind Kind, handler *recipient, options toolscache.HandlerOptions) (*Watch, error) {
+// recipientOf returns the recipient that lasts until a watch is stopped or the cluster is forgotten.
+func (c *Cache) recipientOf(id watchID) *recipient {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.recipients[id] == nil {
+		c.recipients[id] = newRecipient()
+	}
+	return c.recipients[id]
+}
+
+// Forget drops what c has kept for the watches that come after an eviction.
+func (c *Cache) Forget() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	clear(c.recipients)
+}
+
+func (c *Cache) watch(sub subscription) (*Watch, error) {
+	name, kind := sub.name, sub.kind
 	s, err := c.resolve()
 	if err != nil {
 		return nil, err
@@ -65,7 +96,10 @@ func (c *Cache) watch(name string, kind Kind, handler *recipient, options toolsc
 		}
 		return w, nil
 	}
-	w := &Watch{store: s, name: name, kind: kind, handler: handler, options: options, retry: make(chan struct{}, 1)}
+	if sub.recipient == nil {
+		sub.recipient = c.recipientOf(sub.watchID)
+	}
+	w := &Watch{subscription: sub, store: s, retry: make(chan struct{}, 1)}
 	w.ctx, w.stop = context.WithCancelCause(s.ctx)
 	context.AfterFunc(w.ctx, s.api.Hold())
 	s.watches[name] = w
@@ -107,17 +141,18 @@ func (w *Watch) tryAttach() error {
 	s := w.store
 	e, err := s.entry(w.ctx, w.kind)
 	if meta.IsNoMatchError(err) { // Whatever the handler holds has gone with its kind.
-		delivery, _ := w.handler.begin()
+		delivery, _ := w.recipient.begin(w.handler, w.newHandler)
 		delivery.listed()
 	}
 	if err != nil {
 		return err
 	}
-	delivery, resumes := w.handler.begin()
+	delivery, resumes := w.recipient.begin(w.handler, w.newHandler)
 	registration, err := e.informer.AddEventHandlerWithOptions(delivery, w.options)
 	if err != nil {
 		return err
 	}
+	w.newHandler = false
 	w.attached.Store(&attachment{entry: e, registration: registration})
 	w.changed.Broadcast()
 
@@ -194,6 +229,9 @@ func (w *Watch) Stop() {
 	s.mu.Lock()
 	if s.watches[w.name] == w {
 		delete(s.watches, w.name)
+		s.cache.mu.Lock()
+		delete(s.cache.recipients, w.watchID)
+		s.cache.mu.Unlock()
 	}
 	w.stop(ErrWatchStopped)
 	s.mu.Unlock()

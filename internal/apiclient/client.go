@@ -19,11 +19,12 @@ type Client struct {
 	Scope state.Scope
 
 	writes writeLog
+	stops  stops
 }
 
 // New returns the client of a cluster.
 func New(c *cluster.Cluster) *Client {
-	return &Client{Cluster: c, Scope: c.Scope(remoteerr.APIServer)}
+	return &Client{Cluster: c, Scope: c.Scope(remoteerr.APIServer), stops: stops{at: map[position]stop{}}}
 }
 
 // Ended returns the error for a caller whose cluster has ended.

@@ -17,7 +17,14 @@ func (c *Client) RoundTrip(req *http.Request) (resp *http.Response, err error) {
 	if p, pinned := req.Context().Value(pinKey{}).(pin); pinned {
 		resp, err = c.sendPinned(req, kindOf(req), p)
 	} else {
-		resp, err = c.sendPatiently(req.WithContext(c.WithBudget(req.Context())), kindOf(req))
+		kind := kindOf(req)
+		resp, err = c.sendPatiently(req.WithContext(c.WithBudget(req.Context())), kind)
+		switch failed := err != nil || resp.StatusCode >= http.StatusInternalServerError; {
+		case failed && kind == watchRequest:
+			c.stops.record(resumesFrom(req), stop{heard: time.Now(), breaks: -1}, false)
+		case !failed && kind == plainRequest && req.Method == http.MethodGet:
+			c.stops.noteList(req, resp)
+		}
 	}
 	if c.ReadOwnWrites {
 		c.noteWrite(req, resp, err)
@@ -68,10 +75,18 @@ func (c *Client) admitAndSend(req *http.Request, kind requestKind) (*http.Respon
 		if err != nil {
 			return nil, err
 		}
+		if kind == watchRequest && c.stops.inDoubt(resumesFrom(req), call.Breaks) {
+			call.Abandon()
+			call.Release()
+			return expired(req), nil
+		}
 		began := time.Now()
 		result := attempt{call: call, kind: kind, timeout: cluster.Allow(ctx, c.APITimeout), holds: c.Cluster}.send(req)
 		if kind == plainRequest {
 			call.Conn.Took(time.Since(began))
+		}
+		if kind == watchRequest && result.err == nil && result.response.StatusCode == http.StatusOK {
+			c.stops.track(req, result.response, call)
 		}
 		failure, failed := remoteerr.Find(result.err)
 		if !failed {

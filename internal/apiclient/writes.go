@@ -81,26 +81,41 @@ func (c *Client) noteWrite(req *http.Request, resp *http.Response, err error) {
 // protobufMagic begins a body in Kubernetes' protobuf encoding.
 const protobufMagic = "k8s\x00"
 
-// writtenVersion returns the version of the object in a response whose body is in memory,
-// or nothing if that may not be the write's. An update that takes the last finalizer off
-// deletes its object, and answers with the version from before.
+// writtenVersion returns the version of the object in a response, or nothing if that may not
+// be the write's. An update that takes the last finalizer off deletes its object, and answers
+// with the version from before.
 func writtenVersion(resp *http.Response) string {
-	body, _ := io.ReadAll(resp.Body)
-	resp.Body = io.NopCloser(bytes.NewReader(body))
-
 	var object metav1.PartialObjectMetadata
-	var err error
-	if message, isProtobuf := bytes.CutPrefix(body, []byte(protobufMagic)); isProtobuf {
-		var envelope runtime.Unknown
-		if err = envelope.Unmarshal(message); err == nil {
-			object.Kind, err = envelope.Kind, object.Unmarshal(envelope.Raw)
-		}
-	} else {
-		err = json.Unmarshal(body, &object)
-	}
 	// A Scale does not show its object's deletion either, but cannot change the finalizers.
-	if err != nil || object.Kind == "Status" || object.DeletionTimestamp != nil {
+	if !decodeMetadata(bodyOf(resp), &object) || object.Kind == "Status" || object.DeletionTimestamp != nil {
 		return ""
 	}
 	return object.ResourceVersion
+}
+
+// bodyOf returns a body that is in memory, and leaves it to be read again.
+func bodyOf(resp *http.Response) []byte {
+	body, _ := io.ReadAll(resp.Body)
+	resp.Body = io.NopCloser(bytes.NewReader(body))
+	return body
+}
+
+// metadata is a type that holds the metadata of any object, or of any list.
+type metadata interface {
+	runtime.Object
+	Unmarshal(protobuf []byte) error
+}
+
+// decodeMetadata reads JSON or protobuf, and reports whether the data was either.
+func decodeMetadata(data []byte, into metadata) bool {
+	message, isProtobuf := bytes.CutPrefix(data, []byte(protobufMagic))
+	if !isProtobuf {
+		return json.Unmarshal(data, into) == nil
+	}
+	var envelope runtime.Unknown
+	if envelope.Unmarshal(message) != nil {
+		return false
+	}
+	into.GetObjectKind().SetGroupVersionKind(envelope.GroupVersionKind())
+	return into.Unmarshal(envelope.Raw) == nil
 }

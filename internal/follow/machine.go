@@ -232,7 +232,7 @@ func (m *Machine) advance() {
 	}
 }
 
-func (m *Machine) isConfirmed() bool { return !m.due(m.confirmedAt.Add(confirmationLife)) }
+func (m *Machine) isConfirmed() bool { return !m.due(m.confirmedAt.Add(ShortestRestore)) }
 
 func (m *Machine) newRequest() *request {
 	m.lastJob++

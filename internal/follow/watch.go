@@ -18,9 +18,9 @@ const (
 	margin = time.Second
 	// slack is how late a watch may open or end.
 	slack = 3 * time.Second
-	// confirmationLife lasts from a watch's mark until the next watch has opened. No
-	// cluster is stopped, restored and started in that time without a request failing.
-	confirmationLife = markLead + slack
+	// ShortestRestore is a time in which no cluster is stopped, restored and started without
+	// a request failing. It lasts from a watch's mark until the next watch has opened.
+	ShortestRestore = markLead + slack
 	// instant is the life of a watch that was ended as soon as it began.
 	instant = time.Second
 	// patience is how long a waiting reader gives a watch to reach a mark by its events,
@@ -113,7 +113,7 @@ func (m *Machine) dropWatch() {
 // onOpened does not trust a watch that opens late. A gateway may only have held its
 // headers, but it may also have held the request until a restored server came up.
 func (w *watch) onOpened(e Opened) {
-	w.continues = e.At.Before(w.confirmedAt.Add(confirmationLife))
+	w.continues = e.At.Before(w.confirmedAt.Add(ShortestRestore))
 	if !w.continues && w.expected == nil {
 		w.unprovable = "its watches are slow to open"
 	}

@@ -1,0 +1,184 @@
+package apiclient
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/binary"
+	"encoding/json"
+	"io"
+	"net/http"
+	"strings"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/follow"
+)
+
+// This file keeps a caller's own watch from resuming across a restore, which uses versions again.
+// If a watch stops before a break that is long enough for a restore, a watch from its version
+// is told that the version has expired. Every client knows that answer, and lists again.
+
+// maxStops bounds the memory of watches that were never resumed.
+const maxStops = 1024
+
+// position is a version of a resource.
+type position struct{ groupVersion, resource, version string }
+
+func positionOf(req *http.Request, version string) position {
+	path := parsePath(req.URL.Path)
+	return position{path.groupVersion, path.resource(), version}
+}
+
+// resumesFrom returns the position at which a watch goes on. Its version is empty for a
+// watch that begins with the present state.
+func resumesFrom(req *http.Request) position {
+	query := req.URL.Query()
+	if query.Get("resourceVersion") == "0" || query.Get("sendInitialEvents") == "true" {
+		return positionOf(req, "")
+	}
+	return positionOf(req, query.Get("resourceVersion"))
+}
+
+// stop is when a watch stopped at a position, or failed to begin there.
+type stop struct {
+	// heard is when the server was last heard from before that.
+	heard time.Time
+	// breaks is the count of the API server's link at that time, or -1 if the link was broken.
+	breaks int
+}
+
+// stops holds the positions from which callers' watches may resume.
+type stops struct {
+	mu sync.Mutex
+	at map[position]stop
+}
+
+func (s *stops) record(p position, latest stop, replace bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, known := s.at[p]; p.version == "" || known && !replace {
+		return
+	}
+	s.at[p] = latest
+	if len(s.at) > maxStops {
+		for other, earlier := range s.at {
+			if earlier.heard.Before(s.at[p].heard) {
+				p = other
+			}
+		}
+		delete(s.at, p)
+	}
+}
+
+func (s *stops) forget(p position) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.at, p)
+}
+
+// inDoubt reports whether the cluster may have been restored since a watch stopped at a position.
+func (s *stops) inDoubt(p position, breaks int) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	last, known := s.at[p]
+	return known && last.breaks != breaks && time.Since(last.heard) >= follow.ShortestRestore
+}
+
+// noteList clears the version of a list, which is of the present history whatever the number stood for before.
+func (s *stops) noteList(req *http.Request, resp *http.Response) {
+	s.mu.Lock()
+	waiting := false
+	for p := range s.at {
+		waiting = waiting || p == positionOf(req, p.version)
+	}
+	s.mu.Unlock()
+	if waiting && len(parsePath(req.URL.Path).rest) == 1 {
+		var list metav1.PartialObjectMetadataList
+		decodeMetadata(bodyOf(resp), &list)
+		s.forget(positionOf(req, list.ResourceVersion))
+	}
+}
+
+// expired returns a watch that ends as one from a compacted version does.
+func expired(req *http.Request) *http.Response {
+	status := apierrors.NewResourceExpired("the cluster was out of reach, and may have been restored: list again").Status()
+	status.TypeMeta = metav1.TypeMeta{APIVersion: "v1", Kind: "Status"}
+	event, _ := json.Marshal(metav1.WatchEvent{Type: string(watch.Error), Object: runtime.RawExtension{Object: &status}}) // Nothing in it can fail.
+	return &http.Response{
+		StatusCode: http.StatusOK, Request: req, ContentLength: -1,
+		Header: http.Header{"Content-Type": {runtime.ContentTypeJSON}}, Body: io.NopCloser(bytes.NewReader(event)),
+	}
+}
+
+// track has the position recorded at which a caller's watch stops.
+func (s *stops) track(req *http.Request, resp *http.Response, call *cluster.Call) {
+	from := resumesFrom(req)
+	s.forget(from)
+	contentType := resp.Header.Get("Content-Type")
+	body := &trackedWatch{ReadCloser: resp.Body, protobuf: strings.HasPrefix(contentType, runtime.ContentTypeProtobuf)}
+	body.ended = func() {
+		from.version = cmp.Or(body.lastVersion(), from.version)
+		s.record(from, stop{heard: call.Conn.API.LastRead(), breaks: call.Breaks}, true)
+	}
+	resp.Body = body
+}
+
+// maxEvent is more than an API server puts into one event.
+const maxEvent = 16 << 20
+
+// trackedWatch is the body of a watch. It keeps the last whole event that it has passed on.
+type trackedWatch struct {
+	io.ReadCloser
+	// protobuf is set if each event begins with its length. Otherwise each is one line.
+	protobuf      bool
+	last, partial []byte
+	ended         func()
+}
+
+func (w *trackedWatch) Read(p []byte) (int, error) {
+	n, err := w.ReadCloser.Read(p)
+	w.partial = append(w.partial, p[:n]...)
+	for event, rest, whole := w.cut(); whole; event, rest, whole = w.cut() {
+		w.last, w.partial = event, rest
+	}
+	if len(w.partial) > maxEvent {
+		w.partial = nil
+	}
+	if err != nil {
+		w.ended()
+	}
+	return n, err
+}
+
+func (w *trackedWatch) cut() (event, rest []byte, whole bool) {
+	if !w.protobuf {
+		return bytes.Cut(w.partial, []byte("\n"))
+	}
+	if len(w.partial) < 4 {
+		return nil, nil, false
+	}
+	size, rest := int(binary.BigEndian.Uint32(w.partial)), w.partial[4:]
+	if size < 0 || len(rest) < size {
+		return nil, nil, false
+	}
+	return rest[:size], rest[size:], true
+}
+
+// lastVersion returns nothing unless the last event has a version.
+func (w *trackedWatch) lastVersion() string {
+	var event metav1.WatchEvent
+	if w.protobuf {
+		_ = event.Unmarshal(w.last)
+	} else {
+		_ = json.Unmarshal(w.last, &event)
+	}
+	var object metav1.PartialObjectMetadata
+	decodeMetadata(event.Object.Raw, &object)
+	return object.ResourceVersion
+}
