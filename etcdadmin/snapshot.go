@@ -52,6 +52,9 @@ type SnapshotResult struct {
 	// Linearizable is set if a quorum confirmed that the snapshot holds every
 	// write acknowledged before the call. Otherwise it may lack some.
 	Linearizable bool
+	// CrossChecked is set if another member has the same hash of its data. Otherwise there
+	// was none to compare with, and damage that etcd has not noticed may be in the snapshot.
+	CrossChecked bool
 }
 
 // Snapshot streams a copy of the database to w, in the format that "etcdutl
@@ -84,10 +87,11 @@ func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Wri
 	if err != nil {
 		return SnapshotResult{}, err
 	}
-	m, sound, err := c.snapshotSource(ctx, report, request.from)
+	source, err := c.snapshotSource(ctx, report, request.from)
 	if err != nil {
 		return SnapshotResult{}, err
 	}
+	m := source.member
 	client, err := a.pool.EtcdMember(ctx, key, m.Node)
 	if err != nil {
 		return SnapshotResult{}, err
@@ -97,7 +101,10 @@ func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Wri
 		return SnapshotResult{}, c.failed(err)
 	}
 	// A Healthy voter has caught up with a quorum since the call began.
-	result := SnapshotResult{Member: m, Revision: status.Header.GetRevision(), Linearizable: report.Linearizable && m.isHealthyVoter() && sound}
+	result := SnapshotResult{
+		Member: m, Revision: status.Header.GetRevision(), CrossChecked: source.crossChecked,
+		Linearizable: report.Linearizable && m.isHealthyVoter() && source.sound,
+	}
 
 	ctx, cancel := context.WithCancel(ctx) // Closing the reader does not end the stream.
 	defer cancel()

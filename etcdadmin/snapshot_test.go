@@ -43,7 +43,7 @@ func TestSnapshotRestoresToTheSameKeysWithOrWithoutQuorum(t *testing.T) {
 			calls, last, lastTotal = calls+1, written, total
 		}))
 		testutil.NoError(t, err)
-		if result.Linearizable != quorum || result.Size != int64(file.Len()) || calls < 10 || last != result.Size || lastTotal != last {
+		if result.Linearizable != quorum || result.CrossChecked != quorum || result.Size != int64(file.Len()) || calls < 10 || last != result.Size || lastTotal != last {
 			t.Errorf("got %+v after %d calls, the last with %d of %d", result, calls, last, lastTotal)
 		}
 		testutil.NoError(t, spare.Restore(t.Context(), file.Bytes()))

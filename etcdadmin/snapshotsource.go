@@ -19,19 +19,26 @@ const hashLimit = 100 << 20
 
 const chooseAMember = "to take it all the same, choose a member (FromMember, or the command's --member)"
 
-// snapshotSource returns the member to read from, which is the chosen one unless that
-// is nil. sound is set if nothing shows that its data differs from the cluster's.
-func (c *attempt) snapshotSource(ctx context.Context, r Report, chosen *uint64) (_ Member, sound bool, _ error) {
+// source is the member that a snapshot is read from.
+type source struct {
+	member Member
+	// sound is set if nothing shows that its data differs from the cluster's, and
+	// crossChecked if another member also has the same hash.
+	sound, crossChecked bool
+}
+
+// snapshotSource returns the member to read from, which is the chosen one unless that is nil.
+func (c *attempt) snapshotSource(ctx context.Context, r Report, chosen *uint64) (source, error) {
 	answering := r.answering()
 	if chosen != nil {
 		switch m := r.memberWithID(*chosen); {
 		case m == nil:
-			return Member{}, false, c.failed(fmt.Errorf("member %x: %w", *chosen, errNotListed))
+			return source{}, c.failed(fmt.Errorf("member %x: %w", *chosen, errNotListed))
 		case !m.Answered || r.isForeign(*m):
-			return Member{}, false, c.failed(fmt.Errorf("member %s: %w", m.label(), m.Cause))
+			return source{}, c.failed(fmt.Errorf("member %s: %w", m.label(), m.Cause))
 		}
 	} else if doubt := r.snapshotInDoubt(); doubt != "" {
-		return Member{}, false, c.unsafe(doubt + "; " + chooseAMember)
+		return source{}, c.unsafe(doubt + "; " + chooseAMember)
 	}
 
 	suspects := c.admin.memory.of(c.key).suspects
@@ -49,17 +56,19 @@ func (c *attempt) snapshotSource(ctx context.Context, r Report, chosen *uint64) 
 	}
 	switch {
 	case errors.Is(ctx.Err(), context.Canceled):
-		return Member{}, false, ctx.Err()
+		return source{}, ctx.Err()
 	case ctx.Err() != nil:
-		return Member{}, false, c.notYet(fmt.Errorf("choosing a member left no time for it: %w", ctx.Err()))
+		return source{}, c.notYet(fmt.Errorf("choosing a member left no time for it: %w", ctx.Err()))
 	case chosen != nil:
-		return *r.memberWithID(*chosen), slices.ContainsFunc(candidates, func(m Member) bool { return m.ID == *chosen }), nil
+		m, sound := *r.memberWithID(*chosen), slices.ContainsFunc(candidates, func(m Member) bool { return m.ID == *chosen })
+		return source{member: m, sound: sound, crossChecked: sound && compared.isConfirmed(m)}, nil
 	case len(candidates) > 0:
-		return r.bestSource(candidates, compared), true, nil
+		m := r.bestSource(candidates, compared)
+		return source{member: m, sound: true, crossChecked: compared.isConfirmed(m)}, nil
 	case len(answering) > 0:
-		return Member{}, false, c.unsafe("every member that answers is corrupt, or has data that no majority shares; if that has been repaired, verify the data again; " + chooseAMember)
+		return source{}, c.unsafe("every member that answers is corrupt, or has data that no majority shares; if that has been repaired, verify the data again; " + chooseAMember)
 	default:
-		return Member{}, false, c.unsafe("every member is silent or of another cluster; bring a sound one back first")
+		return source{}, c.unsafe("every member is silent or of another cluster; bring a sound one back first")
 	}
 }
 

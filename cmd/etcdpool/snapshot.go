@@ -119,7 +119,11 @@ func (f *fleet) snapshot(ctx context.Context, key types.NamespacedName, path str
 	default:
 		say(stderr, "warning: no quorum confirmed this snapshot, so it may lack the latest writes")
 	}
-	_, err = fmt.Fprintf(messages, "Saved %s from member %s to %s, at revision %d\n", size(result.Size), printable.Line(result.Member.Name), path, result.Revision)
+	compared := "; no other member confirmed its data"
+	if result.CrossChecked {
+		compared = ""
+	}
+	_, err = fmt.Fprintf(messages, "Saved %s from member %s to %s, at revision %d%s\n", size(result.Size), printable.Line(result.Member.Name), path, result.Revision, compared)
 	return err
 }
 
