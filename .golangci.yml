@@ -208,6 +208,7 @@ linters:
             - "!$test"
           deny: *module
           allow:
+            - github.com/goetcdpool/go-etcdpool/internal/execplugin
             - github.com/goetcdpool/go-etcdpool/internal/task
             - github.com/goetcdpool/go-etcdpool/internal/tunnel
             - github.com/goetcdpool/go-etcdpool/internal/upgrade

@@ -5,19 +5,24 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/url"
+	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 
 	"k8s.io/client-go/rest"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 	"github.com/goetcdpool/go-etcdpool/portforward"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -133,6 +138,33 @@ func TestAMissingCredentialPluginIsInvalidCredentials(t *testing.T) {
 	}
 	_, err := tryDial(t, newDialer(t, s.config))
 	wantFailure(t, err, remoteerr.CredentialsInvalid, "absent-plugin")
+}
+
+func TestACredentialPluginIsKilledWhenNoDialWaitsForIt(t *testing.T) {
+	s, dir := serve(t, echo), t.TempDir()
+	// The first run hangs. The second gives a token, and there must be no third.
+	s.config.BearerToken, s.config.ExecProvider = "", &clientcmdapi.ExecConfig{
+		APIVersion: "client.authentication.k8s.io/v1", InteractiveMode: clientcmdapi.NeverExecInteractiveMode,
+		Command: "sh", Args: []string{"-c", `cd "$0"; if [ ! -e pid ]; then echo $$ >new; mv new pid; exec sleep 60; fi; mkdir second || exit 1
+			echo '{"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": "t"}}'`, dir},
+	}
+	dialer := newDialer(t, s.config)
+	ctx, giveUp := context.WithCancel(t.Context())
+	ended := make(chan error)
+	go func() { _, err := dialer.Dial(ctx, pod, port); ended <- err }()
+	var pid []byte
+	testutil.Eventually(t, "the plugin starts", func() (err error) {
+		pid, err = os.ReadFile(filepath.Join(dir, "pid"))
+		return err
+	})
+	giveUp()
+	if err := <-ended; !errors.Is(err, context.Canceled) {
+		t.Errorf("got %v", err)
+	}
+	plugin := testutil.Must(os.FindProcess(testutil.Must(strconv.Atoi(strings.TrimSpace(string(pid))))))
+	testutil.EventuallyEqual(t, "the plugin is gone", func() bool { return plugin.Signal(syscall.Signal(0)) != nil }, true)
+	wantEcho(t, mustDial(t, dialer))
+	wantEcho(t, mustDial(t, dialer))
 }
 
 func TestAnEchoedTokenStaysOutOfTheError(t *testing.T) {

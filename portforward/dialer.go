@@ -4,6 +4,14 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/term"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+
+	"github.com/goetcdpool/go-etcdpool/internal/execplugin"
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
@@ -18,20 +26,45 @@ var ErrRefused = tunnel.ErrRefused
 
 // Dialer opens tunnels to the pods of one cluster. It is safe for concurrent
 // use, and holds nothing that needs closing.
-type Dialer struct{ tunnels tunnel.Dialer }
+type Dialer struct {
+	tunnels tunnel.Dialer
+	// plugin is nil unless the Dialer runs an exec plugin. config is then the rest of the configuration.
+	plugin *execplugin.Plugin
+	config *rest.Config
+}
+
+// pluginTimeout bounds a run of an exec plugin for dials that have no deadline.
+const pluginTimeout = 10 * time.Minute
 
 // New returns a Dialer for the API server that config describes. It honours
 // the config's Dial, Proxy, TLS settings, path prefix, credentials, user agent,
 // impersonation and WrapTransport. Timeout and rate limits do not apply.
 //
+// An exec plugin is killed when no dial waits for it any more. But client-go runs one that
+// may ask the person at the terminal, or that has a PluginPolicy.
+//
 // New does not change config and makes no connection. It reads only the
 // certificate and token files that config names.
 func New(config *rest.Config) (*Dialer, error) {
-	upgrader, err := upgrade.New(config)
+	d := &Dialer{}
+	var err error
+	if config != nil && runsUnattended(config.ExecProvider) {
+		config = new(*config)
+		d.config = config
+		d.plugin, err = new(execplugin.Cache[string]).Take(config.Host, config, pluginTimeout, new(sync.WaitGroup))
+	}
+	if err == nil {
+		d.tunnels.Dialer, err = upgrade.New(config)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("portforward: %w", err)
 	}
-	return &Dialer{tunnels: tunnel.Dialer{Dialer: upgrader}}, nil
+	return d, nil
+}
+
+func runsUnattended(plugin *clientcmdapi.ExecConfig) bool {
+	return plugin != nil && plugin.PluginPolicy.PolicyType == "" && plugin.InteractiveMode != clientcmdapi.AlwaysExecInteractiveMode &&
+		(plugin.InteractiveMode == clientcmdapi.NeverExecInteractiveMode || plugin.StdinUnavailable || !term.IsTerminal(int(os.Stdin.Fd())))
 }
 
 // Dial opens a tunnel to a TCP port of a pod. The caller must close it.
@@ -43,7 +76,20 @@ func New(config *rest.Config) (*Dialer, error) {
 // The connection outlives a read or write deadline that passes. When the far
 // end reports an error, Read and Write return it.
 func (d *Dialer) Dial(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
-	conn, err := d.tunnels.Dial(ctx, pod, port)
+	upgrader := d.tunnels.Dialer
+	if d.plugin != nil {
+		config := new(*d.config)
+		session, err := d.plugin.Open(ctx, config, func() {})
+		if err != nil {
+			return nil, execplugin.Classify(err)
+		}
+		defer session.Close()
+		ctx = session.WithFirstAnswer(ctx)
+		if upgrader, err = upgrade.New(config); err != nil {
+			return nil, fmt.Errorf("portforward: %w", err)
+		}
+	}
+	conn, err := d.tunnels.DialThrough(ctx, upgrader, pod, port)
 	if err != nil {
 		return nil, err
 	}

@@ -220,8 +220,5 @@ func (c *Conn) withPluginsAnswer(ctx context.Context) (context.Context, error) {
 		return ctx, nil
 	}
 	answered, err := c.session.WithAnswer(ctx)
-	if _, classified := remoteerr.Find(err); err != nil && !classified && !errors.Is(err, context.Canceled) {
-		err = remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, err)
-	}
-	return answered, err
+	return answered, execplugin.Classify(err)
 }

@@ -57,7 +57,7 @@ func (c *Cache[K]) Take(key K, config *rest.Config, timeout time.Duration, runni
 		return nil, err
 	}
 	config.ExecProvider = nil
-	if config.BearerToken != "" || config.Username != "" || len(config.CertData) > 0 {
+	if config.BearerToken+config.BearerTokenFile+config.Username+config.CertFile != "" || len(config.CertData) > 0 {
 		return nil, nil
 	}
 

@@ -56,6 +56,14 @@ func (s *Session) Close() {
 	s.plugin.leave(s)
 }
 
+// Classify gives the error of a plugin that has failed the reason CredentialsInvalid.
+func Classify(err error) error {
+	if _, classified := remoteerr.Find(err); err == nil || classified || errors.Is(err, context.Canceled) {
+		return err
+	}
+	return remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, err)
+}
+
 type answerKey struct{ *Session }
 
 // WithFirstAnswer returns a context whose requests use the answer that Open got.

@@ -23,6 +23,11 @@ type Dialer struct {
 
 // Dial opens a tunnel, which the caller must close. ctx bounds only the dial.
 func (d *Dialer) Dial(ctx context.Context, pod types.NamespacedName, port int) (*Conn, error) {
+	return d.DialThrough(ctx, d.Dialer, pod, port)
+}
+
+// DialThrough is Dial with other credentials for the same server.
+func (d *Dialer) DialThrough(ctx context.Context, upgrader *upgrade.Dialer, pod types.NamespacedName, port int) (*Conn, error) {
 	to := podAddr{pod: pod, port: port}
 	if err := to.validate(); err != nil {
 		return nil, err
@@ -33,10 +38,10 @@ func (d *Dialer) Dial(ctx context.Context, pod types.NamespacedName, port int) (
 	if spdyFirst {
 		first, second = second, first
 	}
-	socket, s, err := upgrade.Try(ctx, d.Dialer, first, to.target())
+	socket, s, err := upgrade.Try(ctx, upgrader, first, to.target())
 	if upgrade.Declined(err) {
 		firstErr := err
-		socket, s, err = upgrade.Try(ctx, d.Dialer, second, to.target())
+		socket, s, err = upgrade.Try(ctx, upgrader, second, to.target())
 		if err == nil {
 			d.preferSPDY.Store(!spdyFirst)
 		} else if upgrade.Declined(err) {
@@ -44,7 +49,7 @@ func (d *Dialer) Dial(ctx context.Context, pod types.NamespacedName, port int) (
 		}
 	}
 	if err != nil {
-		return nil, d.Explain(ctx, to.target(), err)
+		return nil, upgrader.Explain(ctx, to.target(), err)
 	}
 	return newConn(socket, s, to), nil
 }
