@@ -40,7 +40,7 @@ type ClusterCache struct {
 	attemptInterval atomic.Int64 // 0 for the default
 
 	mu      sync.Mutex
-	watches map[etcdpool.Watch]*registration
+	watches map[watchKey]func() error
 }
 
 var _ clustercache.ClusterCache = (*ClusterCache)(nil)

@@ -8,6 +8,11 @@ import (
 	"slices"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"sigs.k8s.io/cluster-api/controlplane/kubeadm/pkg/etcd"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -22,7 +27,7 @@ import (
 const callTimeout = time.Hour
 
 // EtcdClient returns KubeadmControlPlane's own etcd client, on the pool's
-// connection to the member on one of nodes. All its calls go to that member.
+// connection to the member on one of nodes. Its reads go to that member.
 //
 // It asks the members for their status in the order given, and takes the first
 // that answers. A learner, or a member with no leader, cannot list the members, so
@@ -34,8 +39,11 @@ const callTimeout = time.Hour
 // CallTimeout for a shorter bound. Close is optional, and closes no connection.
 //
 // Failures to reach a member, here and from the client, are typed as the package's
-// others are, and etcd's own answers pass through. Unlike etcdadmin's, the client's
-// RemoveMember does not check that the quorum survives.
+// others are, and etcd's own answers pass through.
+//
+// RemoveMember and MoveLeader are [etcdadmin.Admin.Remove] and [etcdadmin.Admin.MoveLeader], so they
+// refuse what would cost the quorum, and choose the member to ask. Make one such call on a cluster
+// at a time, as KubeadmControlPlane does.
 func EtcdClient(ctx context.Context, pool *etcdpool.Pool, cluster client.ObjectKey, nodes []string) (*etcd.Client, error) {
 	if len(nodes) == 0 {
 		return nil, fmt.Errorf("capi: cluster %s: EtcdClient needs the name of at least one node", cluster)
@@ -64,12 +72,25 @@ func EtcdClient(ctx context.Context, pool *etcdpool.Pool, cluster client.ObjectK
 	return nil, mark(joinByNode(failures))
 }
 
+// EtcdMemberConditions inspects a cluster's etcd, and returns the EtcdMemberHealthy condition
+// of the member on each of nodes. KubeadmControlPlane itself goes by the member list and the
+// alarms, which do not show that a member has died or stalled.
+func EtcdMemberConditions(ctx context.Context, admin *etcdadmin.Admin, cluster client.ObjectKey, nodes []string) map[string]metav1.Condition {
+	in := kcpadapter.ConditionInput{Grace: -1}
+	for _, node := range nodes {
+		in.Expected = append(in.Expected, kcpadapter.ExpectedMember{Name: node, Node: node})
+	}
+	in.Report, in.Err = admin.Inspect(ctx, cluster)
+	conditions, _ := kcpadapter.EtcdConditions(in)
+	return conditions.Members
+}
+
 func askMember(ctx context.Context, pool *etcdpool.Pool, cluster client.ObjectKey, node string) (*etcd.Client, *clientv3.StatusResponse, error) {
 	pooled, err := pool.EtcdMember(ctx, cluster, node)
 	if err != nil {
 		return nil, nil, err
 	}
-	m := member{pooled: pooled, cluster: cluster, node: node}
+	m := member{pooled: pooled, admin: etcdadmin.New(pool), cluster: cluster, node: node}
 	status, err := m.status(ctx)
 	if err != nil {
 		return nil, nil, err
@@ -94,6 +115,7 @@ func joinByNode(failures map[string]error) (joined error) {
 // member is what an [etcd.Client] needs of clientv3, on one of the pool's members.
 type member struct {
 	pooled  *etcdpool.EtcdClient
+	admin   *etcdadmin.Admin
 	cluster client.ObjectKey
 	node    string
 }
@@ -128,9 +150,9 @@ func (m member) MemberList(ctx context.Context, options ...clientv3.OpOption) (*
 }
 
 func (m member) MemberRemove(ctx context.Context, id uint64) (*clientv3.MemberRemoveResponse, error) {
-	return marked(m.pooled.MemberRemove(ctx, id))
+	return marked(&clientv3.MemberRemoveResponse{}, m.admin.Remove(ctx, m.cluster, id))
 }
 
 func (m member) MoveLeader(ctx context.Context, id uint64) (*clientv3.MoveLeaderResponse, error) {
-	return marked(m.pooled.MoveLeader(ctx, id))
+	return marked(&clientv3.MoveLeaderResponse{}, m.admin.MoveLeader(ctx, m.cluster, id))
 }

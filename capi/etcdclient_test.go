@@ -9,8 +9,11 @@ import (
 	"testing"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"sigs.k8s.io/cluster-api/controllers/clustercache"
 	"sigs.k8s.io/cluster-api/controlplane/kubeadm/pkg/etcd"
@@ -23,6 +26,11 @@ import (
 
 func voters(n int) testutil.ClusterOptions {
 	return testutil.ClusterOptions{Etcd: testutil.EtcdOptions{Members: n, SkipReconfigCheck: true}}
+}
+
+func isUnsafe(err error) bool {
+	_, unsafe := errors.AsType[*etcdadmin.UnsafeError](err)
+	return unsafe
 }
 
 // The steps share one cluster, and wear it down in order.
@@ -83,8 +91,8 @@ func TestEtcdClient(t *testing.T) {
 		if got := on(t, b, b.Name).LeaderID; got != a.Member.ID() {
 			t.Errorf("after it, the leader is %x", got)
 		}
-		if err := client.MoveLeader(ctx, c.Member.ID()); !errors.Is(err, rpctypes.ErrNotLeader) || errors.Is(err, clustercache.ErrClusterNotConnected) {
-			t.Errorf("a follower's refusal became %v", err)
+		if err := client.MoveLeader(ctx, learner.Member.ID()); !isUnsafe(err) || errors.Is(err, clustercache.ErrClusterNotConnected) {
+			t.Errorf("a move to a learner gave %v", err)
 		}
 	})
 	t.Run("a learner and a member with no leader come last", func(t *testing.T) {
@@ -136,18 +144,30 @@ func TestEtcdClient(t *testing.T) {
 		c.Member.Crash()
 		on(t, a, c.Name, a.Name)
 		for name, err := range map[string]error{
-			"EtcdClient":   errorOf(get(ctx, c.Name)),
-			"Status":       errorOf(kept.EtcdClient.Status(ctx, kept.Endpoint)),
-			"Members":      errorOf(kept.Members(ctx)),
-			"Alarms":       errorOf(kept.Alarms(ctx)),
-			"MoveLeader":   kept.MoveLeader(ctx, b.Member.ID()),
-			"RemoveMember": kept.RemoveMember(ctx, b.Member.ID()),
+			"EtcdClient": errorOf(get(ctx, c.Name)),
+			"Status":     errorOf(kept.EtcdClient.Status(ctx, kept.Endpoint)),
+			"Members":    errorOf(kept.Members(ctx)),
+			"Alarms":     errorOf(kept.Alarms(ctx)),
 		} {
 			if failure, _ := remoteerr.Find(err); reason(err) == "" || failure.Node != c.Name {
 				t.Errorf("%s: got %v", name, err)
 			}
 		}
 	})
+	t.Run("beside a dead member, no other is removed, and it is not called healthy", func(t *testing.T) {
+		client := on(t, a, a.Name)
+		if err := client.RemoveMember(ctx, b.Member.ID()); !isUnsafe(err) {
+			t.Errorf("got %v", err)
+		}
+		if members, err := client.Members(ctx); err != nil || len(members) != 3 {
+			t.Errorf("got %d members and %v", len(members), err)
+		}
+		found := capi.EtcdMemberConditions(ctx, etcdadmin.New(clusters.Pool()), r.Key, []string{b.Name, c.Name})
+		if found[b.Name].Status != metav1.ConditionTrue || found[c.Name].Status != metav1.ConditionFalse {
+			t.Errorf("got %+v", found)
+		}
+	})
+
 	t.Run("the message is one line that does not depend on the order", func(t *testing.T) {
 		one, other := errorOf(get(ctx, "gone", "absent")), errorOf(get(ctx, "absent", "gone"))
 		if reason(one) == "" || reason(other) == "" {

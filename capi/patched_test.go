@@ -82,12 +82,6 @@ func TestPatchedAndStockFindTheSame(t *testing.T) {
 			p.raiseNoSpace(p.Etcd.Member(1))
 			return p.Node(1)
 		}},
-		// KubeadmControlPlane goes by the member list, which does not show a death.
-		{name: "a dead member", voters: 3, members: 3, status: metav1.ConditionTrue, change: func(p *pair) *testutil.Node {
-			p.Etcd.Member(2).Crash()
-			p.leader()
-			return p.Node(2)
-		}},
 		{name: "no quorum", voters: 3, status: metav1.ConditionUnknown, message: "Failed to get etcd members", change: func(p *pair) *testutil.Node {
 			p.Etcd.Member(1).Crash()
 			p.Etcd.Member(2).Crash()
@@ -112,6 +106,25 @@ func TestPatchedAndStockFindTheSame(t *testing.T) {
 			}
 			t.Logf("patched: %s\nstock: %s", overall.Message, conditions.GetMessage(stock.KCP, clusterHealthy))
 		})
+	}
+}
+
+func TestPatchedSeesADeadMemberThatStockCallsHealthy(t *testing.T) {
+	p := newPair(t, 3)
+	dead := p.Node(2)
+	dead.Member.Crash()
+	p.leader()
+	patched := p.pass(p.patched, dead)
+	for _, n := range p.Nodes() {
+		if conditions.IsFalse(patched.Machines[n.Name], memberHealthy) != (n == dead) || conditions.IsUnknown(patched.Machines[n.Name], memberHealthy) {
+			t.Errorf("%s is misjudged:\n%s", n.Name, findings(patched))
+		}
+	}
+	if !conditions.IsFalse(patched.KCP, clusterHealthy) {
+		t.Errorf("the cluster is misjudged:\n%s", findings(patched))
+	}
+	if err := healthy(p.pass(p.stock, dead)); err != nil {
+		t.Errorf("stock sees it too, so docs/migrating.md is out of date: %v", err)
 	}
 }
 
@@ -170,8 +183,8 @@ func TestPatchedFollowsARotationOfTheEtcdCA(t *testing.T) {
 			n.Member.SetCAs(next, trusted...)
 			testutil.NoError(t, n.Member.Restart(ctx))
 			p.leader()
-			testutil.NoError(t, healthy(p.pass(p.patched, n)))
 			p.awaitMembers(p.cache)
+			testutil.NoError(t, healthy(p.pass(p.patched, n)))
 		}
 	}
 	publish(old, old, next)
@@ -185,6 +198,8 @@ func TestPatchedFollowsARotationOfTheEtcdCA(t *testing.T) {
 	}
 	for _, n := range p.Nodes() {
 		testutil.Eventually(t, "a new connection to "+n.Name, func() error { return errorOf(capi.EtcdClient(ctx, p.cache.Pool(), p.Key, []string{n.Name})) })
+	}
+	for _, n := range p.Nodes() {
 		testutil.NoError(t, healthy(p.pass(p.patched, n)))
 	}
 	// Stock still has the certificate that the old CA signed. Each member costs it a whole timeout.

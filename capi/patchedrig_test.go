@@ -13,6 +13,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+
 	"go.uber.org/zap"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	bootstrapv1 "sigs.k8s.io/cluster-api/api/bootstrap/kubeadm/v1beta2"
@@ -36,15 +38,22 @@ const (
 	clusterHealthy = controlplanev1.KubeadmControlPlaneEtcdClusterHealthyCondition
 )
 
-// inject sets the field that the patch adds to a struct. It goes by name, so that
+// inject sets the fields that the patch adds to a struct. It goes by name, so that
 // the linters can read these files without the patch.
 func inject[T any](t testing.TB, target *T, c *capi.ClusterCache) *T {
-	field := reflect.ValueOf(target).Elem().FieldByName("EtcdClientFunc")
-	if !field.IsValid() {
-		t.Fatalf("%T has no EtcdClientFunc: run this with make test-cluster-api", target)
+	set := func(name string, function reflect.Value) {
+		field := reflect.ValueOf(target).Elem().FieldByName(name)
+		if !field.IsValid() {
+			t.Fatalf("%T has no %s: run this with make test-cluster-api", target, name)
+		}
+		field.Set(function)
 	}
-	field.Set(reflect.ValueOf(func(ctx context.Context, cluster client.ObjectKey, nodes []string) (*etcd.Client, error) {
+	admin := etcdadmin.New(c.Pool())
+	set("EtcdClientFunc", reflect.ValueOf(func(ctx context.Context, cluster client.ObjectKey, nodes []string) (*etcd.Client, error) {
 		return capi.EtcdClient(ctx, c.Pool(), cluster, nodes)
+	}))
+	set("EtcdHealthFunc", reflect.ValueOf(func(ctx context.Context, cluster client.ObjectKey, nodes []string) map[string]metav1.Condition {
+		return capi.EtcdMemberConditions(ctx, admin, cluster, nodes)
 	}))
 	return target
 }

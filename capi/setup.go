@@ -68,7 +68,7 @@ func New(mgr manager.Manager, options clustercache.Options, adjust ...func(*kcpa
 		filter:   translated.Filter,
 		timeout:  cmp.Or(translated.Pool.APITimeout, defaultTimeout),
 		log:      mgr.GetLogger().WithName("clustercache"),
-		watches:  map[etcdpool.Watch]*registration{},
+		watches:  map[watchKey]func() error{},
 	}, nil
 }
 

@@ -3,6 +3,7 @@ package capi_test
 import (
 	"context"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	clusterv1 "sigs.k8s.io/cluster-api/api/core/v1beta2"
 	"sigs.k8s.io/cluster-api/controllers/clustercache"
 	"sigs.k8s.io/cluster-api/controlplane/kubeadm/pkg/etcd"
@@ -10,6 +11,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/controller"
 
 	"github.com/goetcdpool/go-etcdpool/capi"
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
 )
@@ -21,12 +23,16 @@ var _ = func(ctx context.Context, options clustercache.Options, controllerOption
 	return clusterCache, err
 }
 
-var _ = func(clusterCache *capi.ClusterCache) {
+var _ = func(clusterCache *capi.ClusterCache, etcdAdmin *etcdadmin.Admin) {
 	_ = struct {
+		EtcdHealthFunc func(context.Context, client.ObjectKey, []string) map[string]metav1.Condition
 		EtcdClientFunc func(context.Context, client.ObjectKey, []string) (*etcd.Client, error)
 	}{
 		EtcdClientFunc: func(ctx context.Context, cluster client.ObjectKey, nodes []string) (*etcd.Client, error) {
 			return capi.EtcdClient(ctx, clusterCache.Pool(), cluster, nodes)
+		},
+		EtcdHealthFunc: func(ctx context.Context, cluster client.ObjectKey, nodes []string) map[string]metav1.Condition {
+			return capi.EtcdMemberConditions(ctx, etcdAdmin, cluster, nodes)
 		},
 	}
 }

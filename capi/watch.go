@@ -5,57 +5,34 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
-	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/cluster-api/controllers/clustercache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/kcpadapter"
 )
 
-// registration is one Watcher on one set of a cluster's informers.
-//
-// A Watcher adds its handler to the informers itself, so the pool has no Watch
-// for it. A marker stands in: a Watch whose handler does nothing, and which lasts
-// exactly as long as those informers. It is the registration's key, so new
-// informers get a new registration at once, and its Done channel says when the
-// registration is over. The registration also ends if its informer is removed, as when
-// a CRD comes back with another scope.
-type registration struct {
-	start  func() error // runs once
-	marker *etcdpool.Watch
-	failed atomic.Bool
-	// given is the informer that the Watcher has got, or nil.
-	given atomic.Pointer[cache.Informer]
+// watchKey names one Watcher on one cluster.
+type watchKey struct {
+	// shared is the pool's cache for the cluster, which is the same until the cluster is forgotten.
+	shared cache.Cache
+	name   string
 }
 
-// ended is true before the cluster can have other informers.
-func (r *registration) ended() bool {
-	select {
-	case <-r.marker.Done():
-		return true
-	default:
-		given := r.given.Load()
-		return r.failed.Load() || given != nil && (*given).IsStopped()
-	}
-}
-
-// Watch starts watcher, unless the cluster has one of that name. Call it on every
-// pass: a watch lasts through outages and rotations, and is started again after
-// the pool has forgotten or evicted the cluster. Like the getters, it fails while
-// the cluster is down.
+// Watch starts watcher, unless the cluster has one of that name. Call it on every pass: a
+// watch lasts through outages, rotations and evictions, and is started again after the pool
+// has forgotten the cluster. Like the getters, it fails while the cluster is down.
 func (c *ClusterCache) Watch(ctx context.Context, cluster client.ObjectKey, watcher clustercache.Watcher) error {
 	if watcher == nil || watcher.Name() == "" {
 		return errors.New("capi: Watch needs a watcher with a name")
 	}
-	informers, marker, err := c.informers(ctx, cluster, watcher)
+	shared, err := c.pool.Cache(ctx, cluster)
 	if err == nil {
-		err = c.register(*marker, informers, watcher).start()
+		err = c.starter(ctx, cluster, watchKey{shared, watcher.Name()}, watcher)()
+	}
+	if errors.Is(err, errForgotten) {
+		return c.Watch(ctx, cluster, watcher)
 	}
 	if err != nil {
 		return fmt.Errorf("starting the watch %q of %T: %w", watcher.Name(), watcher.Object(), mark(err))
@@ -63,105 +40,49 @@ func (c *ClusterCache) Watch(ctx context.Context, cluster client.ObjectKey, watc
 	return nil
 }
 
-// informers returns a cluster's informers and a marker on them. The cluster may be
-// forgotten between the two calls to the pool, so it repeats them until the
-// informers are the same before and after it has placed the marker.
-func (c *ClusterCache) informers(ctx context.Context, cluster client.ObjectKey, watcher clustercache.Watcher) (cache.Cache, *etcdpool.Watch, error) {
-	var before cache.Cache
-	var marker *etcdpool.Watch
-	for {
-		informers, err := c.pool.Cache(ctx, cluster)
-		if err != nil || informers == before {
-			return informers, marker, err
-		}
-		before = informers
-		marker, err = c.pool.Watch(cluster, "clustercache/"+watcher.Name(), watcher.Object(), toolscache.ResourceEventHandlerFuncs{})
-		if err != nil {
-			return nil, nil, err
-		}
-	}
-}
+var errForgotten = errors.New("the cluster was forgotten meanwhile")
 
-func (c *ClusterCache) register(marker etcdpool.Watch, informers cache.Cache, watcher clustercache.Watcher) *registration {
+// starter returns a function that starts a watcher once, and gives all callers the result.
+func (c *ClusterCache) starter(ctx context.Context, cluster client.ObjectKey, key watchKey, watcher clustercache.Watcher) func() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if r := c.watches[marker]; r != nil && !r.ended() {
-		return r
-	}
-	r := &registration{marker: &marker}
-	r.start = sync.OnceValue(func() error {
-		if err := watcher.Watch(watcherCache{informers, r}); err != nil {
-			r.failed.Store(true)
-			c.drop(r)
-			return err
-		}
-		go func() {
-			<-marker.Done() // Closing the pool closes it too.
-			c.drop(r)
-		}()
-		return nil
-	})
-	c.watches[marker] = r
-	return r
-}
-
-func (c *ClusterCache) drop(r *registration) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.watches[*r.marker] == r {
-		delete(c.watches, *r.marker)
-	}
-}
-
-// watcherCache is the cache that a Watcher gets. A source.Kind keeps asking for its
-// informer after any error, and gives up only if the informer refuses its
-// handler. So once the registration has ended, it is given an informer
-// that refuses. Otherwise the old source would add a second handler beside that
-// of the next registration.
-type watcherCache struct {
-	cache.Cache
-	registration *registration
-}
-
-func (c watcherCache) GetInformer(ctx context.Context, object client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {
-	return c.registration.informer(func() (cache.Informer, error) { return c.Cache.GetInformer(ctx, object, options...) })
-}
-
-func (c watcherCache) GetInformerForKind(ctx context.Context, kind schema.GroupVersionKind, options ...cache.InformerGetOption) (cache.Informer, error) {
-	return c.registration.informer(func() (cache.Informer, error) { return c.Cache.GetInformerForKind(ctx, kind, options...) })
-}
-
-// informer calls get, which starts an evicted cluster again. So it looks at the
-// marker before, to leave such a cluster alone, and again afterwards: only if the
-// marker has lasted until then is the informer one of those that it is on.
-func (r *registration) informer(get func() (cache.Informer, error)) (cache.Informer, error) {
-	if !r.ended() {
-		informer, err := get()
-		if !r.ended() {
-			if err == nil {
-				r.given.Store(&informer)
+	if c.watches[key] == nil {
+		c.watches[key] = sync.OnceValue(func() error {
+			err := c.start(ctx, cluster, key, watcher)
+			if err != nil {
+				c.drop(key)
 			}
-			return informer, mark(err)
-		}
+			return err
+		})
 	}
-	return endedInformer{toolscache.NewSharedIndexInformer(&toolscache.ListWatch{}, &metav1.PartialObjectMetadata{}, 0, toolscache.Indexers{})}, nil
+	return c.watches[key]
 }
 
-var errWatchEnded = fmt.Errorf("%w: the cluster was forgotten or evicted, so call Watch again", clustercache.ErrClusterNotConnected)
-
-// endedInformer is an informer that never runs.
-type endedInformer struct{ cache.Informer }
-
-func (endedInformer) IsStopped() bool { return true }
-
-func (endedInformer) AddEventHandler(toolscache.ResourceEventHandler) (toolscache.ResourceEventHandlerRegistration, error) {
-	return nil, errWatchEnded
+// start gives the watcher a cache whose handlers last as long as the cluster.
+func (c *ClusterCache) start(ctx context.Context, cluster client.ObjectKey, key watchKey, watcher clustercache.Watcher) error {
+	lasting := kcpadapter.Cluster(c.pool, cluster).GetCache()
+	// If the cluster has been forgotten since the key was made, lasting is its successor's.
+	switch shared, err := c.pool.Cache(ctx, cluster); {
+	case err != nil:
+		return err
+	case shared != key.shared:
+		return errForgotten
+	}
+	if err := watcher.Watch(lasting); err != nil {
+		return err
+	}
+	go func() {
+		defer c.drop(key)
+		// Start returns nil after an eviction, and fails once the cluster is forgotten or the pool is closed.
+		for forgotten := false; !forgotten; {
+			forgotten = key.shared.Start(context.WithoutCancel(ctx)) != nil
+		}
+	}()
+	return nil
 }
 
-func (endedInformer) AddEventHandlerWithResyncPeriod(toolscache.ResourceEventHandler, time.Duration) (toolscache.ResourceEventHandlerRegistration, error) {
-	return nil, errWatchEnded
-}
-
-func (endedInformer) AddEventHandlerWithOptions(toolscache.ResourceEventHandler, toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
-	return nil, errWatchEnded
+func (c *ClusterCache) drop(key watchKey) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.watches, key)
 }

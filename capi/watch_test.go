@@ -9,8 +9,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/cluster-api/controllers/clustercache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
@@ -139,111 +137,31 @@ func TestWatchRegistersOncePerLife(t *testing.T) {
 	w.err = nil
 	expect("after a failure", 2)
 
-	old := w.cache
+	var added, deleted tally
+	handler := toolscache.ResourceEventHandlerFuncs{
+		AddFunc:    func(object any) { added.add(object.(client.Object).GetName()) },
+		DeleteFunc: func(object any) { deleted.add(object.(client.Object).GetName()) },
+	}
+	old, doomed := w.cache, &corev1.ConfigMap{ObjectMeta: r.meta("doomed")}
+	testutil.Must(testutil.Must(old.GetInformer(ctx, w.Object())).AddEventHandler(handler))
+	r.create(doomed)
+	testutil.EventuallyEqual(t, "the add", func() int { return added.of("doomed") }, 1)
+	witness := testutil.Must(c.Pool().Watch(r.Key, "witness", w.Object(), toolscache.ResourceEventHandlerFuncs{}))
 	testutil.NoError(t, r.admin.Delete(ctx, r.KubeconfigSecret()))
-	r.awaitState(c, etcdpool.StateIdle)
+	<-witness.Done()
+	testutil.NoError(t, r.admin.Delete(ctx, doomed))
 	r.create(r.KubeconfigSecret())
 	r.awaitHost(c, r.Relay().URL())
-	expect("after an eviction", 3)
-	testutil.Eventually(t, "a source that is left over cannot add a second handler", func() error {
-		informer, err := old.GetInformer(ctx, w.Object())
-		if err != nil {
-			return err
-		}
-		_, err = informer.AddEventHandlerWithOptions(toolscache.ResourceEventHandlerFuncs{}, toolscache.HandlerOptions{})
-		if err == nil {
-			return errors.New("it can")
-		}
-		return nil
-	})
+	expect("after an eviction", 2)
+	testutil.EventuallyEqual(t, "the deletion during the eviction", func() int { return deleted.of("doomed") }, 1)
+
+	// The pool removes the informer of a CRD that has come back with another scope.
+	testutil.NoError(t, testutil.Must(c.Pool().Cache(ctx, r.Key)).RemoveInformer(ctx, w.Object()))
+	r.create(&corev1.ConfigMap{ObjectMeta: r.meta("later")})
+	testutil.EventuallyEqual(t, "an add after the informer was removed", func() int { return added.of("later") }, 1)
 
 	c.Pool().Forget(r.Key)
-	expect("after Forget", 4)
-}
-
-// hookedWatcher gives the cache to a function.
-type hookedWatcher struct {
-	countingWatcher
-	watch func(cache.Cache)
-}
-
-func (w *hookedWatcher) Watch(c cache.Cache) error {
-	w.watch(c)
-	return nil
-}
-
-// hookedObject calls a function when it is asked for its kind, as GetInformer
-// does before it looks for the cluster's informers.
-type hookedObject struct {
-	*unstructured.Unstructured
-	asked func()
-}
-
-func (o hookedObject) GetObjectKind() schema.ObjectKind {
-	o.asked()
-	return o.Unstructured
-}
-
-func TestAWatcherGetsNoInformerOfTheLifeAfterAnEviction(t *testing.T) {
-	r, ctx := newRig(t, apiOnly), t.Context()
-	c := r.manage(clustercache.Options{}, quickRetries, func(o *kcpadapter.Options) { o.Pool.IdleTimeout = 400 * time.Millisecond })
-	r.start()
-	evict := func() {
-		testutil.NoError(t, r.admin.Delete(ctx, r.KubeconfigSecret()))
-		r.awaitState(c, etcdpool.StateIdle)
-		r.create(r.KubeconfigSecret())
-		r.awaitHost(c, r.Relay().URL())
-	}
-	kind, object := corev1.SchemeGroupVersion.WithKind("ConfigMap"), &unstructured.Unstructured{}
-	object.SetGroupVersionKind(kind)
-
-	for name, get := range map[string]func(cache.Cache) (cache.Informer, error){
-		"before GetInformer": func(informers cache.Cache) (cache.Informer, error) {
-			evict()
-			return informers.GetInformer(ctx, object)
-		},
-		"during GetInformer": func(informers cache.Cache) (cache.Informer, error) {
-			return informers.GetInformer(ctx, hookedObject{object, sync.OnceFunc(evict)})
-		},
-		"before GetInformerForKind": func(informers cache.Cache) (cache.Informer, error) {
-			evict()
-			return informers.GetInformerForKind(ctx, kind)
-		},
-	} {
-		handlers := 0
-		add := func(informer cache.Informer, err error) {
-			testutil.NoError(t, err)
-			if _, err := informer.AddEventHandler(toolscache.ResourceEventHandlerFuncs{}); err == nil {
-				handlers++
-			}
-		}
-		w := &hookedWatcher{countingWatcher: countingWatcher{name: name}}
-		w.watch = func(informers cache.Cache) { add(get(informers)) }
-		testutil.NoError(t, c.Watch(ctx, r.Key, w))
-		w.watch = func(informers cache.Cache) { add(informers.GetInformer(ctx, object)) }
-		testutil.NoError(t, c.Watch(ctx, r.Key, w))
-		if handlers != 1 {
-			t.Errorf("an eviction %s left %d handlers, want 1", name, handlers)
-		}
-	}
-}
-
-// The pool removes the informer of a CRD that has come back with another scope.
-func TestAWatcherIsStartedAgainWhenItsInformerIsRemoved(t *testing.T) {
-	r, ctx := newRig(t, apiOnly), t.Context()
-	c := r.manage(clustercache.Options{}, quickRetries)
-	r.start()
-	r.awaitHost(c, r.Relay().URL())
-	var informers cache.Cache
-	var latest cache.Informer
-	w := &hookedWatcher{countingWatcher: countingWatcher{name: "w"}}
-	w.watch = func(given cache.Cache) { informers, latest = given, testutil.Must(given.GetInformer(ctx, w.Object())) }
-	testutil.NoError(t, c.Watch(ctx, r.Key, w))
-
-	testutil.NoError(t, informers.RemoveInformer(ctx, w.Object()))
-	testutil.EventuallyEqual(t, "the informer has stopped", latest.IsStopped, true)
-	testutil.NoError(t, c.Watch(ctx, r.Key, w))
-	if latest.IsStopped() {
-		t.Error("the watcher is left on an informer that has stopped")
-	}
+	expect("after Forget", 3)
+	// A source that is left over must not add a second handler.
+	testutil.EventuallyEqual(t, "the former informer has stopped", testutil.Must(old.GetInformer(ctx, w.Object())).IsStopped, true)
 }
