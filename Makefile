@@ -93,7 +93,7 @@ fuzz: ## Fuzz each parser for FUZZTIME
 	@hack/fuzz.sh '$(FUZZ)' $(FUZZTIME)
 
 bench: ## Compare the pool with Cluster API and bare gRPC, and overload it
-	@$(WITH_APISERVER) go -C capi run ./bench compare $(BENCHFLAGS)
+	@$(WITH_APISERVER) go -C bench run . compare $(BENCHFLAGS)
 
 bench-cache: ## Measure an idle informer's requests and a read after a cut, on each of KUBERNETES
 	@for version in $(KUBERNETES); do \
@@ -102,4 +102,4 @@ bench-cache: ## Measure an idle informer's requests and a read after a cut, on e
 	done
 
 bench-fleet: ## Measure the pool with 350 and 3,500 distant clusters, and with 2,500 silent ones
-	@$(WITH_APISERVER) go -C capi run ./bench fleet $(BENCHFLAGS)
+	@$(WITH_APISERVER) go -C bench run . fleet $(BENCHFLAGS)

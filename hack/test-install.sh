@@ -40,7 +40,7 @@ try() {
 	versions=$scratch/proxy/$module/@v
 	mkdir -p "$versions"
 	# A module's zip leaves out the modules nested in it.
-	git archive --format=zip --prefix="$module@$version/" -o "$versions/$version.zip" HEAD -- . ':!capi'
+	git archive --format=zip --prefix="$module@$version/" -o "$versions/$version.zip" HEAD -- . ':!capi' ':!bench'
 	git show HEAD:go.mod >"$versions/$version.mod"
 	echo "{\"Version\": \"$version\"}" >"$versions/$version.info"
 	echo "$version" >"$versions/list"

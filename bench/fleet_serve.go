@@ -4,7 +4,7 @@ import (
 	"runtime/debug"
 	"time"
 
-	"github.com/goetcdpool/go-etcdpool/capi/bench/standin"
+	"github.com/goetcdpool/go-etcdpool/bench/standin"
 )
 
 const standInCommand = "stand-in"

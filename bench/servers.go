@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/goetcdpool/go-etcdpool/capi/bench/standin"
+	"github.com/goetcdpool/go-etcdpool/bench/standin"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"runtime"
 
-	"github.com/goetcdpool/go-etcdpool/capi/bench/standin"
+	"github.com/goetcdpool/go-etcdpool/bench/standin"
 )
 
 // baselineClusters is how many the baseline connects at once, which fills the CPUs.

@@ -9,7 +9,7 @@ import (
 
 	"k8s.io/client-go/discovery"
 
-	"github.com/goetcdpool/go-etcdpool/capi/bench/standin"
+	"github.com/goetcdpool/go-etcdpool/bench/standin"
 )
 
 const (

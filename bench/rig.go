@@ -17,7 +17,7 @@ import (
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/goetcdpool/go-etcdpool/capi/bench/standin"
+	"github.com/goetcdpool/go-etcdpool/bench/standin"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 
