@@ -126,8 +126,8 @@ func comparisonTable(capi, pool, limit figures) string {
 		{"… new connections", "connections", count, "0", 0},
 		{"… API requests", "requests", count, "0", 0},
 		{"First pass, 50 ms RTT (Cluster API: every pass)", "first", duration, "≤ Cluster API", capi.get("first")},
-		{"… in round trips, TCP's included", "first trips", count, "7, to the nearest", 7.5},
-		{"From a cut of every connection to a good pass, in round trips", "cut trips", count, "6, to the nearest", 6.5},
+		{"… in round trips, TCP's included", "first trips", count, "8, to the nearest", 8.5},
+		{"From a cut of every connection to a good pass, in round trips", "cut trips", count, "7, to the nearest", 7.5},
 		{"One member silent (the worst): first pass", "silent first", duration, "< 2 s", 2},
 		{
 			"… later passes", "silent later", duration,

@@ -128,7 +128,7 @@ func (s *socket) failure() error {
 // when the member has asked it to, which makes this connection unusable.
 func (s *socket) handOver() func(context.Context, string) (net.Conn, error) {
 	once := make(chan net.Conn, 1)
-	once <- withDefaultSettings(s)
+	once <- s
 	return func(context.Context, string) (net.Conn, error) {
 		select {
 		case conn := <-once:
