@@ -7,7 +7,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/goetcdpool/go-etcdpool/internal/podexec"
+	"github.com/goetcdpool/go-etcdpool/internal/stream"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -42,7 +42,7 @@ type ExecOptions struct {
 // Only ctx limits how long the command runs. When it ends, Exec returns and closes
 // the stream, but most runtimes leave the command running.
 func (p *Pool) Exec(ctx context.Context, key, pod types.NamespacedName, options ExecOptions) error {
-	command := podexec.Command{
+	command := stream.Command{
 		Pod: pod, Container: options.Container, Args: options.Command,
 		Stdin: options.Stdin, Stdout: options.Stdout, Stderr: options.Stderr, AllowFalseSuccess: options.AllowFalseSuccess,
 	}

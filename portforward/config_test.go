@@ -229,7 +229,7 @@ func TestTunnelsGoThroughAConnectProxy(t *testing.T) {
 
 				useProxy(t, s, scheme, "user:hunter2@", proxy.Listener)
 				_, err := tryDial(t, newDialer(t, s.config))
-				wantFailure(t, err, remoteerr.Unreachable, "the proxy answered 407")
+				wantFailure(t, err, remoteerr.Unreachable, "answered 407")
 				if strings.Contains(err.Error(), "hunter2") {
 					t.Errorf("the password is in %v", err)
 				}

@@ -9,25 +9,23 @@ import (
 	"time"
 
 	"golang.org/x/term"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
 	"github.com/goetcdpool/go-etcdpool/internal/execplugin"
-
-	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/rest"
-
-	"github.com/goetcdpool/go-etcdpool/internal/tunnel"
-	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
+	"github.com/goetcdpool/go-etcdpool/internal/stream"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // ErrRefused matches, in [errors.Is], an error from a tunnel that works and
 // whose far end reports that nothing listens on the pod's port.
-var ErrRefused = tunnel.ErrRefused
+var ErrRefused = stream.ErrRefused
 
 // Dialer opens tunnels to the pods of one cluster. It is safe for concurrent
 // use, and holds nothing that needs closing.
 type Dialer struct {
-	tunnels tunnel.Dialer
+	streams *stream.Dialer
 	// plugin is nil unless the Dialer runs an exec plugin. config is then the rest of the configuration.
 	plugin *execplugin.Plugin
 	config *rest.Config
@@ -54,7 +52,7 @@ func New(config *rest.Config) (*Dialer, error) {
 		d.plugin, err = new(execplugin.Cache[string]).Take(config.Host, config, pluginTimeout, new(sync.WaitGroup))
 	}
 	if err == nil {
-		d.tunnels.Dialer, err = upgrade.New(config)
+		d.streams, err = stream.New(config)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("portforward: %w", err)
@@ -76,20 +74,22 @@ func runsUnattended(plugin *clientcmdapi.ExecConfig) bool {
 // The connection outlives a read or write deadline that passes. When the far
 // end reports an error, Read and Write return it.
 func (d *Dialer) Dial(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
-	upgrader := d.tunnels.Dialer
+	streams := d.streams
 	if d.plugin != nil {
 		config := new(*d.config)
 		session, err := d.plugin.Open(ctx, config, func() {})
+		if _, failed := err.(execplugin.Error); failed { //nolint:errorlint // A wrapped one has its reason already.
+			err = remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, err)
+		}
 		if err != nil {
-			return nil, execplugin.Classify(err)
+			return nil, err
 		}
 		defer session.Close()
-		ctx = session.WithFirstAnswer(ctx)
-		if upgrader, err = upgrade.New(config); err != nil {
+		if streams, err = streams.With(config); err != nil {
 			return nil, fmt.Errorf("portforward: %w", err)
 		}
 	}
-	conn, err := d.tunnels.DialThrough(ctx, upgrader, pod, port)
+	conn, err := streams.Tunnel(ctx, pod, port, nil)
 	if err != nil {
 		return nil, err
 	}

@@ -72,10 +72,10 @@ func TestRefusalsHaveTheirReasonAndAreNotRepeated(t *testing.T) {
 		{"gateway's 401", text(401, "log in first"), remoteerr.Unauthorized, "log in first", apierrors.IsUnauthorized},
 		{"gateway's 429", text(429, "slow down"), remoteerr.TunnelFailed, "slow down", apierrors.IsTooManyRequests},
 		{"redirect", http.RedirectHandler("/login", http.StatusFound), remoteerr.Unreachable, "follow no redirects", nil},
-		{"hang-up", raw(func(net.Conn) {}), remoteerr.Unreachable, "upgrade: unexpected EOF", nil},
+		{"hang-up", raw(func(net.Conn) {}), remoteerr.Unreachable, "upgrade: net/http: Transport failed to read from server: EOF", nil},
 		{"endless header", raw(func(conn net.Conn) {
 			fmt.Fprint(conn, "HTTP/1.1 101 Switching Protocols\r\n", strings.Repeat("Padding: "+strings.Repeat("x", 1000)+"\r\n", 1000))
-		}), remoteerr.Unreachable, "the response is longer than", nil},
+		}), remoteerr.Unreachable, "exceeded 262144 bytes", nil},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			eachProtocol(t, func(t *testing.T, protocol string) {

@@ -88,7 +88,7 @@ func (a attempt) send(req *http.Request) result {
 	}
 	if streams && r.err == nil {
 		a.releaseWhenEnded(ctx, cancel)
-		resp.Body = &stream{body: resp.Body, caller: caller, call: a.call, kind: a.kind, cancel: cancel}
+		resp.Body = &streamBody{body: resp.Body, caller: caller, call: a.call, kind: a.kind, cancel: cancel}
 		return r
 	}
 	if streams {

@@ -6,20 +6,20 @@ import (
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
-	"github.com/goetcdpool/go-etcdpool/internal/podexec"
+	"github.com/goetcdpool/go-etcdpool/internal/stream"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // Exec runs a caller's command. Like a tunnel, its stream outlives the API
 // connection, and ends when the cluster does or its kubeconfig is withdrawn.
-func (c *Client) Exec(ctx context.Context, command podexec.Command) error {
+func (c *Client) Exec(ctx context.Context, command stream.Command) error {
 	if _, err := c.API(ctx); err != nil {
 		return err
 	}
 	defer c.Hold()()
 	allowed := c.UntilWithdrawn()
-	limits := podexec.Limits{Connected: time.Now().Add(c.DialTimeout), Ping: c.ProbeInterval, Silence: 2*c.ProbeInterval + c.ProbeTimeout}
+	limits := stream.Limits{Connected: time.Now().Add(c.DialTimeout), Ping: c.ProbeInterval, Silence: 2*c.ProbeInterval + c.ProbeTimeout}
 	dialling, cancel := context.WithDeadline(ctx, limits.Connected)
 	defer cancel()
 	session, err := c.PrepareExec(dialling, command)

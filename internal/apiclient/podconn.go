@@ -11,7 +11,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
-	"github.com/goetcdpool/go-etcdpool/internal/tunnel"
+	"github.com/goetcdpool/go-etcdpool/internal/stream"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -68,7 +68,7 @@ func (p *podConn) explain(err error) error {
 		return err
 	}
 	failure := p.scope.Wrap(err)
-	if errors.Is(err, tunnel.ErrRefused) {
+	if errors.Is(err, stream.ErrRefused) {
 		failure.Reason = remoteerr.Refused
 	}
 	return failure

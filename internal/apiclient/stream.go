@@ -34,9 +34,9 @@ func kindOf(req *http.Request) requestKind {
 	return plainRequest
 }
 
-// stream is the body of a response that has no time limit. A watch can be
+// streamBody is the body of a response that has no time limit. A watch can be
 // resumed, so it ends cleanly whatever has happened. A log reports a break.
-type stream struct {
+type streamBody struct {
 	body   io.ReadCloser
 	caller context.Context
 	call   *cluster.Call
@@ -44,7 +44,7 @@ type stream struct {
 	cancel context.CancelCauseFunc
 }
 
-func (s *stream) Read(p []byte) (int, error) {
+func (s *streamBody) Read(p []byte) (int, error) {
 	n, err := s.body.Read(p)
 	switch {
 	case err == nil, errors.Is(err, io.EOF):
@@ -56,7 +56,7 @@ func (s *stream) Read(p []byte) (int, error) {
 	}
 }
 
-func (s *stream) Close() error {
+func (s *streamBody) Close() error {
 	s.cancel(nil)
 	return s.body.Close()
 }

@@ -10,21 +10,17 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptrace"
-	"net/url"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
 	"github.com/goetcdpool/go-etcdpool/internal/execplugin"
 	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
-	"github.com/goetcdpool/go-etcdpool/internal/podexec"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
-	"github.com/goetcdpool/go-etcdpool/internal/tunnel"
-	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
+	"github.com/goetcdpool/go-etcdpool/internal/stream"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -45,8 +41,7 @@ type login struct {
 	// authenticated adds the token and the user's wrappers, and ends in base.
 	authenticated http.RoundTripper
 	base          *baseTransport
-	tunnels       *tunnel.Dialer
-	config        *rest.Config
+	streams       *stream.Dialer
 }
 
 type baseTransport struct{ *sockets }
@@ -70,19 +65,11 @@ func New(ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, or
 	return c, nil
 }
 
-// WithFirstAnswer returns a context whose requests do not run the exec plugin again.
-func (c *Conn) WithFirstAnswer(ctx context.Context) context.Context {
-	if c.session == nil {
-		return ctx
-	}
-	return c.session.WithFirstAnswer(ctx)
-}
-
 // Prove opens the first socket and examines the server on it. ctx bounds only that.
 // It calls answered when the socket is ready for requests, and closes c if it fails.
 func (c *Conn) Prove(ctx context.Context, slow time.Duration, answered func()) (state.Server, error) {
 	secured := sync.OnceFunc(func() { close(c.secured) })
-	ctx = httptrace.WithClientTrace(c.WithFirstAnswer(ctx), &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) {
+	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) {
 		secured()
 		answered()
 	}})
@@ -94,6 +81,9 @@ func (c *Conn) Prove(ctx context.Context, slow time.Duration, answered func()) (
 	if err := evidence.Failure(); err != nil {
 		c.Close()
 		return state.Server{}, err
+	}
+	if c.session != nil {
+		c.session.Proved()
 	}
 	return state.Server{Path: c.path, Identity: evidence.Identity(), Question: evidence.Next(), Unready: evidence.Unready()}, nil
 }
@@ -122,9 +112,9 @@ func (c *Conn) configure(config *rest.Config, timings state.Timings) error {
 	if err != nil {
 		return err
 	}
-	upgrader, err := upgrade.NewFrom(server, shareSessions(settings))
-	if err != nil {
-		return err
+	streams := stream.NewFrom(server, shareSessions(settings))
+	if c.session != nil {
+		streams.Plugin = c.session.Command()
 	}
 	c.path = server.String()
 	if via, err := settings.Proxy(&http.Request{URL: server}); err == nil && via != nil {
@@ -133,7 +123,7 @@ func (c *Conn) configure(config *rest.Config, timings state.Timings) error {
 
 	c.sockets = newSockets(server, settings.Dial, timings.DialTimeout, &http.Transport{
 		Proxy:                  settings.Proxy,
-		OnProxyConnectResponse: proxyRefusal,
+		OnProxyConnectResponse: kubehttp.ProxyRefusal,
 		TLSClientConfig:        settings.TLS,
 		TLSHandshakeTimeout:    timings.DialTimeout + timings.ProbeTimeout, // The dial's own limit comes first.
 		DisableCompression:     config.DisableCompression,
@@ -141,18 +131,10 @@ func (c *Conn) configure(config *rest.Config, timings state.Timings) error {
 		// Probes keep one socket busy. Pings look after any others.
 		HTTP2: &http.HTTP2Config{SendPingTimeout: 2 * timings.ProbeInterval, PingTimeout: timings.ProbeTimeout},
 	})
-	l := &login{base: &baseTransport{c.sockets}, tunnels: &tunnel.Dialer{Dialer: upgrader}, config: config}
+	l := &login{base: &baseTransport{c.sockets}, streams: streams}
 	l.authenticated, err = settings.Wrap(l.base)
 	c.login.Store(l)
 	return err
-}
-
-// proxyRefusal names the proxy, and leaves out its own words: it may be anyone.
-func proxyRefusal(_ context.Context, proxy *url.URL, _ *http.Request, resp *http.Response) error {
-	if resp.StatusCode == http.StatusOK {
-		return nil
-	}
-	return fmt.Errorf("the proxy %s answered %d %s", proxy.Host, resp.StatusCode, http.StatusText(resp.StatusCode))
 }
 
 // Close closes all sockets, and ends the waits for an exec plugin. It waits
@@ -190,35 +172,5 @@ func (c *Conn) Send(req *http.Request) (*http.Response, error) {
 	return c.login.Load().authenticated.RoundTrip(req)
 }
 
-// Tunnel opens a port-forward. It has a socket of its own, and outlives c.
-func (c *Conn) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (*tunnel.Conn, error) {
-	ctx, err := c.withPluginsAnswer(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return c.login.Load().tunnels.Dial(ctx, pod, port)
-}
-
-// Socket opens one for a tunnel whose pod is not known yet.
-func (c *Conn) Socket(ctx context.Context) (*upgrade.Socket, error) {
-	return c.login.Load().tunnels.Connect(ctx)
-}
-
-// PrepareExec is Tunnel for a command, and does not start it.
-func (c *Conn) PrepareExec(ctx context.Context, command podexec.Command) (*podexec.Session, error) {
-	ctx, err := c.withPluginsAnswer(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return podexec.Prepare(ctx, c.login.Load().config, command)
-}
-
-// withPluginsAnswer waits for the exec plugin, if there is one. A dialer would
-// wait too, but could not say that it was for the plugin.
-func (c *Conn) withPluginsAnswer(ctx context.Context) (context.Context, error) {
-	if c.session == nil {
-		return ctx, nil
-	}
-	answered, err := c.session.WithAnswer(ctx)
-	return answered, execplugin.Classify(err)
-}
+// Streams returns a dialer with the connection's credentials. Each stream has a socket of its own, and outlives c.
+func (c *Conn) Streams() *stream.Dialer { return c.login.Load().streams }

@@ -10,17 +10,16 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/stream"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
-	"github.com/goetcdpool/go-etcdpool/internal/tunnel"
-	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
 )
 
 // headStart is the work of a [state.HeadStart]. It belongs to one connection to
 // the API server, so nobody can get at it before that serves.
 type headStart struct {
 	pods    stock[state.PodRoute, *corev1.PodList]
-	sockets stock[struct{}, *upgrade.Socket]
-	tunnels stock[podPort, *tunnel.Conn]
+	sockets stock[struct{}, *stream.Socket]
+	tunnels stock[podPort, *stream.Tunnel]
 }
 
 type podPort struct {
@@ -35,7 +34,7 @@ func (c *Cluster) runHeadStart(life context.Context, id state.ID, conn *Connecti
 	var makers sync.WaitGroup
 	defer makers.Wait()
 	defer conn.headStart.Store(nil)
-	ctx, stop := task.Until(conn.API.WithFirstAnswer(life), conn.API.Usable())
+	ctx, stop := task.Until(life, conn.API.Usable())
 	defer stop()
 	ctx, cancel := context.WithTimeout(ctx, c.MaxConnectWait())
 	defer cancel()
@@ -59,10 +58,10 @@ func (h *headStart) begin(ctx context.Context, makers *sync.WaitGroup, api *apic
 			discard: func(*corev1.PodList) {},
 		})
 	}
-	h.sockets.fill(ctx, makers, struct{}{}, wanted.Sockets, opening(api.Socket))
+	h.sockets.fill(ctx, makers, struct{}{}, wanted.Sockets, opening(api.Streams().Connect))
 	for _, to := range wanted.Tunnels {
-		h.tunnels.fill(ctx, makers, podPort{to.Pod, to.Port}, 1, opening(func(ctx context.Context) (*tunnel.Conn, error) {
-			return api.Tunnel(ctx, to.Pod, to.Port)
+		h.tunnels.fill(ctx, makers, podPort{to.Pod, to.Port}, 1, opening(func(ctx context.Context) (*stream.Tunnel, error) {
+			return api.Streams().Tunnel(ctx, to.Pod, to.Port, nil)
 		}))
 	}
 }
@@ -87,16 +86,13 @@ func (conn *Connection) hasSocketsAhead() bool {
 }
 
 // tunnel opens a port-forward, from as far on as the head start has come.
-func (conn *Connection) tunnel(ctx context.Context, to podPort) (*tunnel.Conn, error) {
+func (conn *Connection) tunnel(ctx context.Context, to podPort) (*stream.Tunnel, error) {
+	var socket *stream.Socket
 	if h := conn.headStart.Load(); h != nil {
 		if opened, ok := h.tunnels.take(ctx, to); ok {
 			return opened, nil
 		}
-		if socket, ok := h.sockets.take(ctx, struct{}{}); ok {
-			var done func()
-			ctx, done = socket.Offer(ctx)
-			defer done()
-		}
+		socket, _ = h.sockets.take(ctx, struct{}{})
 	}
-	return conn.API.Tunnel(ctx, to.pod, to.port)
+	return conn.API.Streams().Tunnel(ctx, to.pod, to.port, socket)
 }

@@ -8,30 +8,29 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/goetcdpool/go-etcdpool/internal/podexec"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/stream"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
-	"github.com/goetcdpool/go-etcdpool/internal/tunnel"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // Tunnel opens a port-forward with the credentials that work now. ctx must have
 // a deadline. The tunnel has a socket of its own, and outlives the API connection.
-func (c *Cluster) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (*tunnel.Conn, error) {
+func (c *Cluster) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (*stream.Tunnel, error) {
 	return c.tunnel(ctx, podPort{pod, port}, c.API, func() {})
 }
 
 // tunnel calls progress when it has an API server that answers, and again when it is open.
-func (c *Cluster) tunnel(ctx context.Context, to podPort, api linkSource, progress func()) (*tunnel.Conn, error) {
-	return open(ctx, c, "a port-forward to "+to.pod.String(), api, progress, func(ctx context.Context, conn *Connection) (*tunnel.Conn, error) {
+func (c *Cluster) tunnel(ctx context.Context, to podPort, api linkSource, progress func()) (*stream.Tunnel, error) {
+	return open(ctx, c, "a port-forward to "+to.pod.String(), api, progress, func(ctx context.Context, conn *Connection) (*stream.Tunnel, error) {
 		return conn.tunnel(ctx, to)
 	})
 }
 
 // PrepareExec is Tunnel for a command, which has not started when it returns.
-func (c *Cluster) PrepareExec(ctx context.Context, command podexec.Command) (*podexec.Session, error) {
-	return open(ctx, c, "an exec in "+command.Pod.String(), c.API, func() {}, func(ctx context.Context, conn *Connection) (*podexec.Session, error) {
-		return conn.API.PrepareExec(ctx, command)
+func (c *Cluster) PrepareExec(ctx context.Context, command stream.Command) (*stream.Session, error) {
+	return open(ctx, c, "an exec in "+command.Pod.String(), c.API, func() {}, func(ctx context.Context, conn *Connection) (*stream.Session, error) {
+		return conn.API.Streams().PrepareExec(ctx, command)
 	})
 }
 

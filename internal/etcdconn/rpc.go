@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/goetcdpool/go-etcdpool/internal/state"
-	"github.com/goetcdpool/go-etcdpool/internal/tunnel"
+	"github.com/goetcdpool/go-etcdpool/internal/stream"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -109,7 +109,7 @@ func ListOf(u Unary, addresses bool) (list state.MembersListed, tells bool) {
 // error. What goes wrong behind a working API server concerns the member alone.
 func AttributeToMember(cause error, to state.Endpoint) error {
 	failure := state.Scope{Target: remoteerr.Etcd}.Wrap(cause)
-	switch refused := errors.Is(cause, tunnel.ErrRefused); {
+	switch refused := errors.Is(cause, stream.ErrRefused); {
 	case refused && to.Proxied:
 		failure.Target, failure.Reason = remoteerr.Etcd, remoteerr.TunnelFailed
 		failure.Err = fmt.Errorf("the pod %s refuses, and is taken for a proxy, so etcd may be running: %w", to.Pod, failure.Err)

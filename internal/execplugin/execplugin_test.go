@@ -73,6 +73,7 @@ func take(t *testing.T, cache *Cache[int], key int, config *rest.Config) *Plugin
 func open(t *testing.T, config *rest.Config) (*Session, error) {
 	s, err := take(t, new(Cache[int]), 0, config).Open(t.Context(), config, func() {})
 	if err == nil {
+		s.Proved()
 		t.Cleanup(s.Close)
 	}
 	return s, err
@@ -218,13 +219,16 @@ func TestARunOutlivesAllButTheLastSession(t *testing.T) {
 	config := shell(dir, "echo >>runs; while [ -e hang ]; do sleep 0.05; done; "+printsToken)
 	p := take(t, new(Cache[int]), 0, config)
 	closing := testutil.Must(p.Open(t.Context(), rest.CopyConfig(config), nil))
-	defer testutil.Must(p.Open(t.Context(), config, nil)).Close()
+	staying := testutil.Must(p.Open(t.Context(), config, nil))
+	defer staying.Close()
+	closing.Proved()
+	staying.Proved()
 	testutil.NoError(t, os.WriteFile(filepath.Join(dir, "hang"), nil, 0o600))
 	testutil.Must(send(t.Context(), config, answers(http.StatusUnauthorized)))
 
 	result := make(chan error)
 	go func() {
-		_, err := closing.WithAnswer(t.Context())
+		_, err := closing.answer(t.Context())
 		result <- err
 	}()
 	testutil.EventuallyEqual(t, "runs", func() int { return len(read(dir, "runs")) }, 2)

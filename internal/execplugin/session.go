@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"sync/atomic"
 
 	"k8s.io/client-go/rest"
 
@@ -26,6 +27,7 @@ var (
 type Session struct {
 	plugin   *Plugin
 	first    *answer
+	proved   atomic.Bool
 	outdated func()
 	life     context.Context
 	end      context.CancelFunc
@@ -56,33 +58,16 @@ func (s *Session) Close() {
 	s.plugin.leave(s)
 }
 
-// Classify gives the error of a plugin that has failed the reason CredentialsInvalid.
-func Classify(err error) error {
-	if _, classified := remoteerr.Find(err); err == nil || classified || errors.Is(err, context.Canceled) {
-		return err
-	}
-	return remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, err)
-}
+// Command names the plugin.
+func (s *Session) Command() string { return s.plugin.command.path }
 
-type answerKey struct{ *Session }
-
-// WithFirstAnswer returns a context whose requests use the answer that Open got.
-func (s *Session) WithFirstAnswer(ctx context.Context) context.Context {
-	return context.WithValue(ctx, answerKey{s}, s.first)
-}
-
-// WithAnswer waits for an answer, and returns a context whose requests use it.
-func (s *Session) WithAnswer(ctx context.Context) (context.Context, error) {
-	a, err := s.answer(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return context.WithValue(ctx, answerKey{s}, a), nil
-}
+// Proved has requests follow the plugin's answers from now on. Until then they use the answer
+// that Open got, even if that has expired, so one dial runs the plugin once at most.
+func (s *Session) Proved() { s.proved.Store(true) }
 
 func (s *Session) answer(ctx context.Context) (*answer, error) {
-	if a, given := ctx.Value(answerKey{s}).(*answer); given {
-		return a, nil
+	if !s.proved.Load() {
+		return s.first, nil
 	}
 	a, err := s.plugin.await(ctx, s)
 	if err == nil && a.cert != s.first.cert {

@@ -28,9 +28,9 @@ func GoroutineBaseline(only ...string) *Goroutines {
 var corePackages = []string{
 	"etcdpool", "breaker", "kubeconfig", "remoteerr",
 	"internal/admission", "internal/apicache", "internal/apiclient", "internal/apiconn", "internal/cluster",
-	"internal/discovery", "internal/errtree", "internal/etcdclient", "internal/etcdconn", "internal/events", "internal/execplugin",
-	"internal/follow", "internal/kubehttp", "internal/lengthy", "internal/mapper", "internal/metrics", "internal/podexec", "internal/printable",
-	"internal/recheck", "internal/stable", "internal/state", "internal/task", "internal/tunnel", "internal/unlisted", "internal/upgrade", "internal/vote",
+	"internal/errtree", "internal/etcdclient", "internal/etcdconn", "internal/events", "internal/execplugin", "internal/follow",
+	"internal/hint", "internal/kubehttp", "internal/mapper", "internal/metrics", "internal/pods", "internal/printable",
+	"internal/rules", "internal/state", "internal/stream", "internal/task",
 }
 
 // CoreFrames returns, for [GoroutineBaseline], what the stacks of the pool's own

@@ -1,8 +1,6 @@
-package upgrade
+package stream
 
 import (
-	"bytes"
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -15,24 +13,16 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
-	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
 	"github.com/goetcdpool/go-etcdpool/internal/printable"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// MaxText bounds the text that is taken from a peer into an error. It is also
-// as much as gorilla/websocket keeps of a refusal.
-const MaxText = 1024
+// maxText bounds the text that is taken from a peer into an error.
+const maxText = 1024
 
-// FarEndError is what a container runtime has said on a stream's error channel.
-type FarEndError interface {
-	error
-	FromTheFarEnd()
-}
-
-// Excerpt makes a peer's text into one line of bounded length.
-func Excerpt(text []byte) string {
-	return printable.Compact(string(text[:min(len(text), MaxText)]))
+// excerpt makes a peer's text into one line of bounded length.
+func excerpt(text []byte) string {
+	return printable.Compact(string(text[:min(len(text), maxText)]))
 }
 
 // refusal is an HTTP answer other than the upgrade that was asked for.
@@ -47,7 +37,7 @@ type refusal struct {
 }
 
 func newRefusal(resp *http.Response) *refusal {
-	body, _ := io.ReadAll(io.LimitReader(resp.Body, MaxText)) // Part of a body is better than none.
+	body, _ := io.ReadAll(io.LimitReader(resp.Body, maxText)) // Part of a body is better than none.
 	r := &refusal{code: resp.StatusCode}
 	var status metav1.Status
 	if json.Unmarshal(body, &status) == nil && status.Kind == "Status" {
@@ -57,7 +47,7 @@ func newRefusal(resp *http.Response) *refusal {
 	}
 
 	message := fmt.Sprintf("the server answered %d %s", r.code, http.StatusText(r.code))
-	r.text = Excerpt(body)
+	r.text = excerpt(body)
 	switch {
 	case r.code == http.StatusSwitchingProtocols:
 		message = "the server switched to a protocol that was not asked for"
@@ -69,6 +59,11 @@ func newRefusal(resp *http.Response) *refusal {
 	r.status = apierrors.NewGenericServerResponse(r.code, "", schema.GroupResource{}, "", "", 0, false)
 	r.status.ErrStatus.Message = message
 	return r
+}
+
+// errWrongProtocol is the refusal of a server that has agreed to something else than was asked for.
+func errWrongProtocol() error {
+	return newRefusal(&http.Response{StatusCode: http.StatusSwitchingProtocols, Body: http.NoBody})
 }
 
 func (r *refusal) Error() string { return r.status.Error() }
@@ -100,8 +95,8 @@ func (r *refusal) reason() remoteerr.Reason {
 	}
 }
 
-// Declined reports whether the other protocol could succeed where err failed.
-func Declined(err error) bool {
+// isDeclined reports whether the other protocol could succeed where err failed.
+func isDeclined(err error) bool {
 	r, ok := errors.AsType[*refusal](err)
 	switch {
 	case !ok, r.redirect(), r.aboutThePod(), r.code == http.StatusUnauthorized, r.code == http.StatusTooManyRequests:
@@ -129,9 +124,9 @@ func Declined(err error) bool {
 	}
 }
 
-// BothDeclined reports both answers. The one to act on goes first, where
+// bothDeclined reports both answers. The one to act on goes first, where
 // errors.As finds it and where it decides the reason.
-func BothDeclined(first, second error) error {
+func bothDeclined(first, second error) error {
 	if weight(second) > weight(first) {
 		first, second = second, first
 	}
@@ -152,49 +147,15 @@ func weight(declined error) int {
 	}
 }
 
-// Rejected reports whether err is an answer which shows that no runtime has acted
+// isRejected reports whether err is an answer which shows that no runtime has acted
 // on the request. A gateway's 5xx does not: it may have lost the real answer.
-func Rejected(err error) bool {
+func isRejected(err error) bool {
 	r, ok := errors.AsType[*refusal](err)
 	return ok && (r.redirect() || r.code/100 == 4 || r.aboutThePod())
 }
 
-// ServerFailed reports whether err is a 5xx, which may be over at the next try.
-func ServerFailed(err error) bool {
+// isServerFailure reports whether err is a 5xx, which may be over at the next try.
+func isServerFailure(err error) bool {
 	r, ok := errors.AsType[*refusal](err)
 	return ok && r.code/100 == 5
-}
-
-// Explain gives a failed dial its reason, which may take one more request.
-func (d *Dialer) Explain(ctx context.Context, to Target, err error) error {
-	err = d.blameKubelet(ctx, to, err)
-	if errors.Is(ctx.Err(), context.Canceled) {
-		return ctx.Err()
-	}
-	if classified, ok := remoteerr.Find(err); ok {
-		return classified // The config's Dial or wrapper, or blameKubelet, has chosen the reason.
-	}
-	return to.Failure(err)
-}
-
-// Failure returns the connection error for a stream that failed or could not be opened.
-func (to Target) Failure(cause error) *remoteerr.RemoteClusterConnectionError {
-	reason := remoteerr.Classify(cause)
-	if r, ok := errors.AsType[*refusal](cause); ok {
-		reason = r.reason()
-	} else if _, ok := errors.AsType[FarEndError](cause); ok {
-		reason = remoteerr.TunnelFailed
-	}
-	return remoteerr.New(remoteerr.APIServer, reason, fmt.Errorf("%s: %w", to.What, cause))
-}
-
-// redact takes the request's credential out of the body of its response.
-func redact(resp *http.Response) {
-	body, _ := io.ReadAll(resp.Body) // It is in memory.
-	if len(body) == MaxText {
-		body = kubehttp.RedactTruncated(resp.Request, body)
-	} else {
-		body = kubehttp.Redact(resp.Request, body)
-	}
-	resp.Body = io.NopCloser(bytes.NewReader(body))
 }

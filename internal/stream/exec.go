@@ -1,21 +1,24 @@
-package podexec
+package stream
 
 import (
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"sync"
 	"time"
 
-	"k8s.io/client-go/rest"
-
 	"github.com/goetcdpool/go-etcdpool/internal/task"
-	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
+
+// This file runs a command in a pod, at most once.
+//
+// Over SPDY a runtime starts the command only when the last of its streams has
+// been asked for, so all that comes before may be tried again and on several
+// sockets. Over WebSocket the request itself starts it. So [Dialer.PrepareExec] asks for SPDY,
+// and WebSocket is the one try that [Session.Run] makes if that was turned down.
 
 // A channel is one of a command's streams, by its number in the WebSocket protocol.
 type channel byte
@@ -27,30 +30,29 @@ const (
 	status
 )
 
-// wire is one protocol's streams. Its methods block until they are done or the
+// commandStreams are a command's streams in one protocol. Its methods block until they are done or the
 // socket is closed. Each may overlap with the others, and not with itself.
-type wire interface {
-	upgrade.Stream
+type commandStreams interface {
+	io.Closer
 	// start has the command started, unless the upgrade has done that.
 	start() error
 	// receive returns what has come next, which may be nothing.
 	receive() (channel, []byte, error)
-	// send sends at most [upgrade.ChunkSize] bytes to the command's input.
+	// send sends at most [chunkSize] bytes to the command's input.
 	send(p []byte) error
 	closeInput() error
 	ping() error
 	limitSilence(time.Duration)
 	quietFor() time.Duration
-	// Wait returns when no answer to the far end's ping is being sent.
-	Wait()
+	// awaitPongs returns when no answer to the far end's ping is being sent.
+	awaitPongs()
 }
 
 // Session is a command that is ready to be run.
 type Session struct {
 	command Command
-	dialer  *upgrade.Dialer
-	socket  net.Conn
-	wire    wire
+	dialer  *Dialer
+	streams commandStreams
 	// declined is why SPDY was turned down, in which case there is no socket yet.
 	declined error
 }
@@ -59,27 +61,23 @@ type Session struct {
 // SPDY. Both may answer 502.
 const spdyTries = 3
 
-// Prepare does all that can be done without starting the command. ctx bounds only that.
-func Prepare(ctx context.Context, config *rest.Config, command Command) (*Session, error) {
-	dialer, err := upgrade.New(config)
-	if err != nil {
-		return nil, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, err)
-	}
-	s := &Session{command: command, dialer: dialer}
+// PrepareExec does all that can be done without starting the command. ctx bounds only that.
+func (d *Dialer) PrepareExec(ctx context.Context, command Command) (_ *Session, err error) {
+	s := &Session{command: command, dialer: d}
 	for range spdyTries {
-		s.socket, s.wire, err = upgrade.Try(ctx, dialer, spdyProtocol{command}, command.target())
-		if !upgrade.Declined(err) || !upgrade.ServerFailed(err) {
+		s.streams, err = try(ctx, d.attempt(command.target(), "SPDY"), command.openSPDY)
+		if !isDeclined(err) || !isServerFailure(err) {
 			break
 		}
 	}
 	switch {
 	case err == nil:
 		return s, nil
-	case !upgrade.Declined(err):
+	case !isDeclined(err):
 	case command.Stdin == nil:
 		s.declined = err
 		return s, nil
-	case upgrade.ServerFailed(err): // A mere fault is no reason to take the risk.
+	case isServerFailure(err): // A mere fault is no reason to take the risk.
 	case command.AllowFalseSuccess:
 		s.declined = err
 		return s, nil
@@ -87,15 +85,15 @@ func Prepare(ctx context.Context, config *rest.Config, command Command) (*Sessio
 		err = fmt.Errorf("a command with Stdin needs SPDY, since over WebSocket the API server can report a false success; "+
 			"allow SPDY, or set AllowFalseSuccess: %w", err)
 	}
-	return nil, dialer.Explain(ctx, command.target(), err)
+	return nil, d.explain(ctx, command.target(), err)
 }
 
 // Close ends a session that is not going to be run.
 func (s *Session) Close() error {
-	if s.socket == nil {
+	if s.streams == nil {
 		return nil
 	}
-	return s.socket.Close()
+	return s.streams.Close()
 }
 
 // Limits bound a session's waits for the far end.
@@ -119,12 +117,12 @@ func (s *Session) Run(ctx context.Context, limits Limits) error {
 	helpers.Go(func() { s.pingWhenQuiet(running, limits.Ping) })
 	helpers.Go(func() {
 		<-running.Done()
-		_ = s.socket.Close()
+		_ = s.streams.Close()
 	})
 	defer func() {
 		stop(nil)
 		helpers.Wait()
-		s.wire.Wait()
+		s.streams.awaitPongs()
 	}()
 
 	err := s.converse(limits.Silence, stop)
@@ -139,15 +137,15 @@ func (s *Session) Run(ctx context.Context, limits Limits) error {
 	case running.Err() != nil:
 		return context.Cause(running)
 	}
-	return afterTheStart(s.command.target().Failure(err))
+	return afterTheStart(s.command.target().failure(err))
 }
 
 // pingWhenQuiet pings only while nothing is left to read. A far end that has closed
 // answers a ping with a reset, which discards the output that is still on its way.
 func (s *Session) pingWhenQuiet(ctx context.Context, interval time.Duration) {
 	for task.Pause(ctx, interval, nil); ctx.Err() == nil; task.Pause(ctx, interval, nil) {
-		if s.wire.quietFor() >= interval/2 {
-			_ = s.wire.ping() // A broken socket shows in the next read.
+		if s.streams.quietFor() >= interval/2 {
+			_ = s.streams.ping() // A broken socket shows in the next read.
 		}
 	}
 }
@@ -155,16 +153,18 @@ func (s *Session) pingWhenQuiet(ctx context.Context, interval time.Duration) {
 func (s *Session) dialWebSocket(ctx context.Context, deadline time.Time) (err error) {
 	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
-	protocol, to := &webSocketProtocol{command: s.command}, s.command.target()
-	s.socket, s.wire, err = upgrade.Try(ctx, s.dialer, protocol, to)
+	to := s.command.target()
+	a := s.dialer.attempt(to, "WebSocket")
+	a.once = true
+	s.streams, err = try(ctx, a, s.command.openWebSocket)
 	if err == nil {
 		return nil
 	}
-	maybeStarted := protocol.requests.Load() > 1 || protocol.requests.Load() == 1 && !upgrade.Rejected(err)
-	if upgrade.Declined(err) {
-		err = upgrade.BothDeclined(s.declined, err)
+	maybeStarted := a.requests.Load() > 1 || a.requests.Load() == 1 && !isRejected(err)
+	if isDeclined(err) {
+		err = bothDeclined(s.declined, err)
 	}
-	err = s.dialer.Explain(ctx, to, err)
+	err = s.dialer.explain(ctx, to, err)
 	if maybeStarted {
 		return afterTheStart(err)
 	}
@@ -197,12 +197,12 @@ func broken(err error) error {
 
 // converse starts the command, and copies its streams until its status has come.
 func (s *Session) converse(silence time.Duration, abort func(error)) error {
-	if err := s.wire.start(); err != nil {
+	if err := s.streams.start(); err != nil {
 		return broken(err)
 	}
 	if s.command.Stdin == nil {
 		// Pings would queue behind input, which a command may take long to read.
-		s.wire.limitSilence(silence)
+		s.streams.limitSilence(silence)
 	} else {
 		// Nothing can interrupt the caller's Read, so nobody waits for this goroutine.
 		go func() {
@@ -213,7 +213,7 @@ func (s *Session) converse(silence time.Duration, abort func(error)) error {
 	}
 	var report statusReport
 	for {
-		from, data, err := s.wire.receive()
+		from, data, err := s.streams.receive()
 		switch {
 		case errors.Is(err, os.ErrDeadlineExceeded):
 			return broken(fmt.Errorf("pings went unanswered for %v: %w", silence, err))
@@ -247,14 +247,14 @@ func deliver(name string, to io.Writer, data []byte) error {
 
 // feed returns only the reader's own errors. A broken socket shows in the next receive.
 func (s *Session) feed() error {
-	chunk := make([]byte, upgrade.ChunkSize)
+	chunk := make([]byte, chunkSize)
 	for {
 		n, err := s.command.Stdin.Read(chunk)
-		if n > 0 && s.wire.send(chunk[:n]) != nil {
+		if n > 0 && s.streams.send(chunk[:n]) != nil {
 			return nil //nolint:nilerr // See above.
 		}
 		if err == io.EOF {
-			_ = s.wire.closeInput()
+			_ = s.streams.closeInput()
 			return nil
 		}
 		if err != nil {

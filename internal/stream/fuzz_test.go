@@ -1,4 +1,4 @@
-package podexec_test
+package stream_test
 
 import (
 	"bytes"
@@ -9,7 +9,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/goetcdpool/go-etcdpool/internal/podexec"
+	"github.com/goetcdpool/go-etcdpool/internal/stream"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil/fuzz"
 )
 
@@ -54,12 +54,16 @@ func run(t *testing.T, useSPDY bool, wire []byte) ([]byte, error) {
 			fuzz.Send(conn, wire)
 		}
 	})
+	dialer, err := stream.New(config)
+	if err != nil {
+		t.Fatal(err)
+	}
 	var output bytes.Buffer
-	session, err := podexec.Prepare(t.Context(), config, podexec.Command{
+	session, err := dialer.PrepareExec(t.Context(), stream.Command{
 		Pod: types.NamespacedName{Namespace: "ns", Name: "pod"}, Args: []string{"ls"}, Stdout: &output, Stderr: &output,
 	})
 	if err == nil {
-		err = session.Run(t.Context(), podexec.Limits{Connected: time.Now().Add(time.Hour), Ping: time.Hour, Silence: time.Hour})
+		err = session.Run(t.Context(), stream.Limits{Connected: time.Now().Add(time.Hour), Ping: time.Hour, Silence: time.Hour})
 	}
 	return output.Bytes(), err
 }

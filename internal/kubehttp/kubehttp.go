@@ -3,11 +3,14 @@
 package kubehttp
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
+	"fmt"
 	"net"
 	"net/http"
 	"net/url"
+	"strings"
 
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/rest"
@@ -52,4 +55,45 @@ func NewSettings(config *rest.Config, fallback *net.Dialer) (*Settings, error) {
 // impersonation and WrapTransport to a request, and then sends it through base.
 func (s *Settings) Wrap(base http.RoundTripper) (http.RoundTripper, error) {
 	return transport.HTTPWrappersForConfig(s.config, base)
+}
+
+// Redact returns the body of the response to req with req's credential replaced
+// by "[redacted]". Some gateways echo the headers of a request that they refuse,
+// and the body ends up in an error message. req may be nil.
+func Redact(req *http.Request, body []byte) []byte {
+	secret := credential(req)
+	if len(secret) == 0 {
+		return body
+	}
+	return bytes.ReplaceAll(body, secret, []byte("[redacted]"))
+}
+
+// RedactTruncated is Redact for a body that was cut short, perhaps in the middle
+// of the credential. It also drops an ending with which the credential begins.
+func RedactTruncated(req *http.Request, body []byte) []byte {
+	secret := credential(req)
+	for n := min(len(secret), len(body)); n > 0; n-- {
+		if rest, found := bytes.CutSuffix(body, secret[:n]); found {
+			return Redact(req, rest)
+		}
+	}
+	return Redact(req, body)
+}
+
+// credential returns what follows the scheme in req's Authorization header.
+func credential(req *http.Request) []byte {
+	if req == nil {
+		return nil
+	}
+	_, secret, _ := strings.Cut(req.Header.Get("Authorization"), " ")
+	return []byte(secret)
+}
+
+// ProxyRefusal is an http.Transport's OnProxyConnectResponse. Its error names the proxy. It
+// leaves out the proxy's own words, because nothing has verified who that is.
+func ProxyRefusal(_ context.Context, proxy *url.URL, _ *http.Request, resp *http.Response) error {
+	if resp.StatusCode == http.StatusOK {
+		return nil
+	}
+	return fmt.Errorf("the proxy %s answered %d %s", proxy.Host, resp.StatusCode, http.StatusText(resp.StatusCode))
 }

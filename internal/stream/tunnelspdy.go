@@ -1,4 +1,4 @@
-package tunnel
+package stream
 
 import (
 	"bytes"
@@ -10,8 +10,6 @@ import (
 	"time"
 
 	"github.com/moby/spdystream/spdy"
-
-	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
 )
 
 const (
@@ -19,48 +17,42 @@ const (
 	dataStreamID  spdy.StreamId = 3
 )
 
-type spdyProtocol struct{ port int }
-
-func (spdyProtocol) String() string { return "SPDY" }
-
-func (spdyProtocol) Prepare(req *http.Request) { upgrade.AskForSPDY(req, "portforward.k8s.io") }
-
-func (p spdyProtocol) Upgrade(conn net.Conn, req *http.Request) (*http.Response, stream, error) {
-	resp, reader, err := upgrade.SPDY(conn, req)
-	if reader == nil {
-		return resp, nil, err
-	}
-	framer, err := upgrade.NewFramer(conn, reader)
+func (to podAddr) openSPDY(a *attempt) (*Tunnel, error) {
+	conn, _, err := a.spdy("", "portforward.k8s.io")
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	return resp, &spdyStream{conn: conn, port: p.port, framer: framer}, nil
+	s := &spdyChannel{conn: conn, port: to.port}
+	if s.framer, err = newFramer(conn, conn); err == nil {
+		err = s.open()
+	}
+	return &Tunnel{Conn: conn, channel: s, remote: to}, err
 }
 
-// spdyStream is a SPDY session with one data stream and its error stream.
-type spdyStream struct {
-	upgrade.Answerer
+// spdyChannel is a SPDY session with one data stream and its error stream.
+type spdyChannel struct {
+	pingAnswerer
 	conn   net.Conn
 	port   int
-	framer *upgrade.Framer
+	framer *framer
 
-	// These belong to Open, and after it to next.
+	// These belong to open, and after it to next.
 	accepted              bool
 	dataEnded, errorEnded bool
 	cut                   bool // The data ended without the pod having finished.
 	reported              error
 }
 
-// Open asks for both streams at once, and waits until the data stream is
+// open asks for both streams at once, and waits until the data stream is
 // accepted: the server drops data that it gets before that.
-func (s *spdyStream) Open() error {
+func (s *spdyChannel) open() error {
 	// These are the only frames with headers. A framer of their own lets the
 	// header compressor, about 1 MiB, be collected.
-	framer, err := upgrade.NewFramer(s.conn, nil)
+	opener, err := newFramer(s.conn, nil)
 	if err != nil {
 		return err
 	}
-	if err := framer.Write(
+	if err := opener.Write(
 		&spdy.SynStreamFrame{StreamId: errorStreamID, Headers: s.headers("error"), CFHeader: spdy.ControlFrameHeader{Flags: spdy.ControlFlagFin}},
 		&spdy.SynStreamFrame{StreamId: dataStreamID, Headers: s.headers("data")},
 	); err != nil {
@@ -78,15 +70,15 @@ func (s *spdyStream) Open() error {
 	return nil
 }
 
-func (s *spdyStream) headers(streamType string) http.Header {
+func (s *spdyChannel) headers(streamType string) http.Header {
 	return http.Header{"streamtype": {streamType}, "port": {strconv.Itoa(s.port)}, "requestid": {"0"}}
 }
 
-func (s *spdyStream) send(p []byte) error {
+func (s *spdyChannel) send(p []byte) error {
 	return s.framer.Write(&spdy.DataFrame{StreamId: dataStreamID, Data: p})
 }
 
-func (s *spdyStream) next() (io.Reader, error) {
+func (s *spdyChannel) next() (io.Reader, error) {
 	for !s.dataEnded && s.reported == nil {
 		data, err := s.readFrame()
 		if err != nil {
@@ -114,7 +106,7 @@ func (s *spdyStream) next() (io.Reader, error) {
 }
 
 // readFrame handles one frame, and returns the pod's bytes if it has any.
-func (s *spdyStream) readFrame() (data []byte, _ error) {
+func (s *spdyChannel) readFrame() (data []byte, _ error) {
 	frame, err := s.framer.Read()
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		return nil, errCut
@@ -140,7 +132,7 @@ func (s *spdyStream) readFrame() (data []byte, _ error) {
 		s.cut = s.cut || frame.StreamId == dataStreamID && !s.dataEnded
 		s.end(frame.StreamId)
 	case *spdy.PingFrame:
-		s.Answer(func() { _ = s.framer.Write(frame) }) // A broken socket shows in the next read.
+		s.answer(func() { _ = s.framer.Write(frame) }) // A broken socket shows in the next read.
 	case *spdy.GoAwayFrame:
 		s.cut = s.cut || !s.dataEnded
 		s.dataEnded, s.errorEnded = true, true
@@ -148,7 +140,7 @@ func (s *spdyStream) readFrame() (data []byte, _ error) {
 	return data, nil
 }
 
-func (s *spdyStream) end(id spdy.StreamId) {
+func (s *spdyChannel) end(id spdy.StreamId) {
 	s.dataEnded = s.dataEnded || id == dataStreamID
 	s.errorEnded = s.errorEnded || id == errorStreamID
 }

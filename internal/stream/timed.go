@@ -1,4 +1,4 @@
-package tunnel
+package stream
 
 import (
 	"errors"
@@ -19,7 +19,7 @@ var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 // reach the socket. Instead one goroutine receives for the life of the tunnel,
 // another lives for each send, and a deadline only ends the wait for them.
 type timed struct {
-	tunnel *Conn
+	tunnel *Tunnel
 
 	readDeadline, writeDeadline deadline
 
@@ -41,7 +41,7 @@ type timed struct {
 
 // Timed takes the tunnel over, and returns it as a connection that outlives its
 // deadlines, answers pings by itself and may be used by any goroutine.
-func (c *Conn) Timed() net.Conn {
+func (c *Tunnel) Timed() net.Conn {
 	t := &timed{
 		tunnel:  c,
 		offered: make(chan []byte),
@@ -125,7 +125,7 @@ func (c *timed) Write(p []byte) (int, error) {
 		size := copy(chunk[:], p[n:])
 		n += size
 		go func() {
-			err := c.tunnel.stream.send(chunk[:size])
+			err := c.tunnel.channel.send(chunk[:size])
 			chunks.Put(chunk)
 			c.sent <- err
 		}()
@@ -207,4 +207,61 @@ func (c *timed) setDeadline(d *deadline, t time.Time) error {
 	}
 	d.set(t)
 	return nil
+}
+
+// deadline is a movable point in time that a select can wait for. The zero
+// value never passes.
+type deadline struct {
+	mu     sync.Mutex
+	timer  *time.Timer
+	signal chan struct{}
+}
+
+// passed returns a channel that is closed when the deadline passes, even if
+// the deadline is moved in the meantime.
+func (d *deadline) passed() <-chan struct{} {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.signal == nil {
+		d.signal = make(chan struct{})
+	}
+	return d.signal
+}
+
+func (d *deadline) set(t time.Time) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.timer != nil {
+		d.timer.Stop()
+		d.timer = nil
+	}
+	if d.signal == nil || isClosed(d.signal) {
+		d.signal = make(chan struct{})
+	}
+	if t.IsZero() {
+		return
+	}
+	wait := time.Until(t)
+	if wait <= 0 {
+		close(d.signal)
+		return
+	}
+	var timer *time.Timer
+	timer = time.AfterFunc(wait, func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		if d.timer == timer { // Otherwise it was moved just as it fired.
+			close(d.signal)
+		}
+	})
+	d.timer = timer
+}
+
+func isClosed(signal <-chan struct{}) bool {
+	select {
+	case <-signal:
+		return true
+	default:
+		return false
+	}
 }

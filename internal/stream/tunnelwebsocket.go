@@ -1,4 +1,4 @@
-package tunnel
+package stream
 
 import (
 	"cmp"
@@ -6,12 +6,9 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"net/http"
 	"strconv"
 
 	"github.com/gorilla/websocket"
-
-	"github.com/goetcdpool/go-etcdpool/internal/upgrade"
 )
 
 // In the channel protocol each binary message starts with its channel's number.
@@ -23,39 +20,24 @@ const (
 	portPrefixSize  = 2
 )
 
-type webSocketProtocol struct{ port int }
-
-func (webSocketProtocol) String() string { return "WebSocket" }
-
-func (p webSocketProtocol) Prepare(req *http.Request) {
-	req.URL.RawQuery = "ports=" + strconv.Itoa(p.port)
-	upgrade.AskForWebSocket(req, channelProtocol)
+func (to podAddr) openWebSocket(a *attempt) (_ *Tunnel, err error) {
+	// The tunnel does not wait for the port prefixes, which confirm nothing.
+	s := &webSocketChannel{}
+	s.ws, err = a.webSocket("ports="+strconv.Itoa(to.port), channelProtocol, &s.pingAnswerer, func(conn net.Conn) net.Conn { return conn })
+	return &Tunnel{Conn: a.conn, channel: s, remote: to}, err
 }
 
-func (webSocketProtocol) Upgrade(conn net.Conn, req *http.Request) (*http.Response, stream, error) {
-	s := &webSocketStream{}
-	resp, ws, err := upgrade.WebSocket(conn, req, channelProtocol, &s.Answerer)
-	if ws == nil {
-		return resp, nil, err
-	}
-	s.ws = ws
-	return resp, s, nil
-}
-
-type webSocketStream struct {
-	upgrade.Answerer
+type webSocketChannel struct {
+	pingAnswerer
 	ws *websocket.Conn
 	// skipped is how much of each channel's port prefix has arrived.
 	skipped [2]int
 	scratch [portPrefixSize]byte
 }
 
-// Open does not wait for the port prefixes, which confirm nothing.
-func (*webSocketStream) Open() error { return nil }
+func (s *webSocketChannel) send(p []byte) error { return sendOnChannel(s.ws, dataChannel, p) }
 
-func (s *webSocketStream) send(p []byte) error { return upgrade.SendOnChannel(s.ws, dataChannel, p) }
-
-func (s *webSocketStream) next() (io.Reader, error) {
+func (s *webSocketChannel) next() (io.Reader, error) {
 	for {
 		_, message, err := s.ws.NextReader()
 		if err != nil {
@@ -95,7 +77,7 @@ func explainEnd(err error) error {
 var errCut = fmt.Errorf("the tunnel was cut: %w", io.ErrUnexpectedEOF)
 
 // skipToData reads up to the pod's bytes in a message. io.EOF means that it has none.
-func (s *webSocketStream) skipToData(message io.Reader) error {
+func (s *webSocketChannel) skipToData(message io.Reader) error {
 	if _, err := io.ReadFull(message, s.scratch[:1]); err != nil {
 		return err
 	}
@@ -113,7 +95,7 @@ func (s *webSocketStream) skipToData(message io.Reader) error {
 	if channel == dataChannel {
 		return nil
 	}
-	text, err := io.ReadAll(io.LimitReader(message, upgrade.MaxText))
+	text, err := io.ReadAll(io.LimitReader(message, maxText))
 	if len(text) > 0 {
 		return newFarEndError(text)
 	}

@@ -1,0 +1,101 @@
+package stream
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/url"
+	"regexp"
+	"strconv"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/remotecommand"
+	"k8s.io/client-go/util/exec"
+)
+
+// Command is what to run, and where. Any of the streams may be nil.
+type Command struct {
+	Pod            types.NamespacedName
+	Container      string
+	Args           []string
+	Stdin          io.Reader
+	Stdout, Stderr io.Writer
+	// AllowFalseSuccess lets a command with Stdin run over WebSocket.
+	AllowFalseSuccess bool
+}
+
+// maxQuery is half of what an API server takes for a request's URL and headers.
+const maxQuery = 512 << 10
+
+// Check returns what is wrong with a command, if anything.
+func (c Command) Check() error {
+	if len(c.Args) == 0 || c.Args[0] == "" {
+		return errors.New("there is no command")
+	}
+	size := 0
+	for _, arg := range c.Args {
+		size += len(arg)
+	}
+	if size > maxQuery || len(c.query()) > maxQuery {
+		return fmt.Errorf("the command is longer than %d KiB in a URL: pass data through Stdin", maxQuery>>10)
+	}
+	return checkPod(c.Pod)
+}
+
+// query always asks for both outputs, so that there is a last stream to ask for.
+func (c Command) query() string {
+	query := url.Values{"command": c.Args, "stdout": {"true"}, "stderr": {"true"}}
+	if c.Container != "" {
+		query.Set("container", c.Container)
+	}
+	if c.Stdin != nil {
+		query.Set("stdin", "true")
+	}
+	return query.Encode()
+}
+
+// target leaves the arguments out of messages, since they may hold a secret.
+func (c Command) target() target {
+	return target{pod: c.Pod, subresource: "exec", what: "exec in " + c.Pod.String()}
+}
+
+const (
+	// maxStatus leaves room for a runtime that quotes the whole command.
+	maxStatus = 2 * maxQuery
+	// maxStatusParts keeps a status that trickles in from being parsed without end.
+	maxStatusParts = 256
+)
+
+// arguments finds them in the URL that an API server quotes if it cannot reach the kubelet.
+var arguments = regexp.MustCompile(`\?command=[^\s"]*`)
+
+// statusReport gathers a command's status, which may come in parts.
+type statusReport struct {
+	text  []byte
+	parts int
+}
+
+// add reports whether the status is whole or never will be, and what Run then returns.
+func (r *statusReport) add(part []byte) (done bool, outcome error) {
+	r.text, r.parts = append(r.text, part...), r.parts+1
+	if len(r.text) <= maxStatus && r.parts <= maxStatusParts && !json.Valid(r.text) {
+		return false, nil
+	}
+	var s metav1.Status
+	if json.Unmarshal(r.text, &s) != nil || s.Status != metav1.StatusSuccess && s.Status != metav1.StatusFailure {
+		return true, broken(fmt.Errorf("this is no status: %q", excerpt(r.text)))
+	}
+	if s.Status == metav1.StatusSuccess {
+		return true, nil
+	}
+	s.Message = excerpt(arguments.ReplaceAll([]byte(s.Message), nil))
+	failure := &apierrors.StatusError{ErrStatus: s}
+	cause, _ := apierrors.StatusCause(failure, remotecommand.ExitCodeCauseType)
+	if code, err := strconv.Atoi(cause.Message); err == nil && s.Reason == remotecommand.NonZeroExitCodeReason {
+		return true, exec.CodeExitError{Code: code, Err: fmt.Errorf("the command exited with code %d", code)}
+	}
+	return true, failure
+}

@@ -1,0 +1,184 @@
+package stream
+
+import (
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"sync/atomic"
+	"time"
+
+	"github.com/gorilla/websocket"
+	"github.com/moby/spdystream/spdy"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/remotecommand"
+)
+
+// A client's streams and pings have odd IDs, and its streams' IDs must rise.
+const (
+	statusStream spdy.StreamId = 1 + 2*iota
+	stdinStream
+	stdoutStream
+	stderrStream
+
+	pingID = 1
+)
+
+var channelOf = map[spdy.StreamId]channel{statusStream: status, stdoutStream: stdout, stderrStream: stderr}
+
+// openSPDY asks for all of a command's streams but its outputs, so the command does not start yet.
+func (c Command) openSPDY(a *attempt) (commandStreams, error) {
+	conn, version, err := a.spdy(c.query(), remotecommand.StreamProtocolV4Name)
+	if err != nil {
+		return nil, err
+	}
+	if version != remotecommand.StreamProtocolV4Name { // Earlier versions do not report success.
+		return nil, errWrongProtocol()
+	}
+	w := &spdyCommand{watchedConn: &watchedConn{Conn: conn}, hasInput: c.Stdin != nil}
+	if w.framer, err = newFramer(conn, w.watchedConn); err == nil {
+		err = w.open()
+	}
+	return w, err
+}
+
+type spdyCommand struct {
+	pingAnswerer
+	*watchedConn
+	framer   *framer
+	hasInput bool
+	accepted spdy.StreamId // the latest that the far end has accepted
+}
+
+func request(id spdy.StreamId, kind string) spdy.Frame {
+	return &spdy.SynStreamFrame{StreamId: id, Headers: http.Header{corev1.StreamType: {kind}}}
+}
+
+// open asks for all streams but the outputs, and waits until the last is accepted.
+// That shows that a runtime is there, and it drops input that it gets earlier.
+func (w *spdyCommand) open() error {
+	requests, last := []spdy.Frame{request(statusStream, corev1.StreamTypeError)}, statusStream
+	if w.hasInput {
+		requests, last = append(requests, request(stdinStream, corev1.StreamTypeStdin)), stdinStream
+	}
+	err := w.framer.Write(requests...)
+	for err == nil && w.accepted != last {
+		_, _, err = w.receive()
+	}
+	return err
+}
+
+func (w *spdyCommand) start() error {
+	return w.framer.Write(request(stdoutStream, corev1.StreamTypeStdout), request(stderrStream, corev1.StreamTypeStderr))
+}
+
+func (w *spdyCommand) receive() (channel, []byte, error) {
+	frame, err := w.framer.Read()
+	switch frame := frame.(type) {
+	case *spdy.SynReplyFrame:
+		w.accepted = frame.StreamId
+	case *spdy.DataFrame:
+		if frame.StreamId == statusStream && frame.Flags&spdy.DataFlagFin != 0 && len(frame.Data) == 0 {
+			return status, nil, io.EOF
+		}
+		return channelOf[frame.StreamId], frame.Data, nil
+	case *spdy.RstStreamFrame:
+		if frame.StreamId == statusStream {
+			err = errors.New("the far end reset it")
+		}
+	case *spdy.PingFrame:
+		if frame.Id != pingID {
+			w.answer(func() { _ = w.framer.Write(frame) })
+		}
+	}
+	return status, nil, err
+}
+
+func (w *spdyCommand) send(p []byte) error {
+	return w.framer.Write(&spdy.DataFrame{StreamId: stdinStream, Data: p})
+}
+
+func (w *spdyCommand) closeInput() error {
+	return w.framer.Write(&spdy.DataFrame{StreamId: stdinStream, Flags: spdy.DataFlagFin})
+}
+
+func (w *spdyCommand) ping() error { return w.framer.Write(&spdy.PingFrame{Id: pingID}) }
+
+// maxMessage is the most that a SPDY frame can hold.
+const maxMessage = 16 << 20
+
+// openWebSocket starts the command. It asks for version 4 of the protocol where that serves,
+// since it runs from end to end. Only version 5 can end the input. The API server translates
+// version 5, and reports success if its own stream to the kubelet is cut.
+func (c Command) openWebSocket(a *attempt) (_ commandStreams, err error) {
+	version := remotecommand.StreamProtocolV4Name
+	if c.Stdin != nil {
+		version = remotecommand.StreamProtocolV5Name
+	}
+	w := &webSocketCommand{}
+	w.ws, err = a.webSocket(c.query(), version, &w.pingAnswerer, func(conn net.Conn) net.Conn {
+		w.watchedConn = &watchedConn{Conn: conn}
+		return w.watchedConn
+	})
+	if err == nil {
+		w.ws.SetReadLimit(maxMessage)
+	}
+	return w, err
+}
+
+type webSocketCommand struct {
+	pingAnswerer
+	*watchedConn
+	ws *websocket.Conn
+}
+
+func (*webSocketCommand) start() error { return nil }
+
+func (w *webSocketCommand) receive() (channel, []byte, error) {
+	_, message, err := w.ws.ReadMessage()
+	if _, closed := errors.AsType[*websocket.CloseError](err); closed {
+		err = io.EOF // The far end's own text is left out.
+	}
+	if err != nil || len(message) == 0 {
+		return status, nil, err
+	}
+	return channel(message[0]), message[1:], nil
+}
+
+func (w *webSocketCommand) send(p []byte) error { return sendOnChannel(w.ws, byte(stdin), p) }
+
+func (w *webSocketCommand) closeInput() error {
+	return sendOnChannel(w.ws, remotecommand.StreamClose, []byte{byte(stdin)})
+}
+
+func (w *webSocketCommand) ping() error {
+	return w.ws.WriteControl(websocket.PingMessage, nil, time.Time{})
+}
+
+// watchedConn fails a read during which nothing at all arrives for some time.
+type watchedConn struct {
+	net.Conn
+	// silence is 0 for no limit. It belongs to whoever reads.
+	silence time.Duration
+	// reading is when the read under way began, or nil.
+	reading atomic.Pointer[time.Time]
+}
+
+func (c *watchedConn) limitSilence(limit time.Duration) { c.silence = limit }
+
+// quietFor returns how long the read under way has been waiting, or 0.
+func (c *watchedConn) quietFor() time.Duration {
+	if since := c.reading.Load(); since != nil {
+		return time.Since(*since)
+	}
+	return 0
+}
+
+func (c *watchedConn) Read(p []byte) (int, error) {
+	c.reading.Store(new(time.Now()))
+	defer c.reading.Store(nil)
+	if c.silence > 0 {
+		_ = c.SetReadDeadline(time.Now().Add(c.silence)) // A Profile's own Dial may have no deadlines.
+	}
+	return c.Conn.Read(p)
+}
