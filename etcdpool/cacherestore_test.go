@@ -134,6 +134,29 @@ func TestACallersWatchResumesAfterABreakTooShortForARestore(t *testing.T) {
 	}
 }
 
+func TestAVersionThatWasReadAfterALongBreakCanBeWatched(t *testing.T) {
+	t.Parallel()
+	f, ctx := newCacheFixture(t, members(0)), t.Context()
+	accounts := testutil.Must(f.pool.Clientset(ctx, f.Key)).CoreV1().ServiceAccounts(f.namespace)
+	f.create("one")
+	only := metav1.SingleObject(testutil.Must(accounts.Get(ctx, "one", metav1.GetOptions{})).ObjectMeta)
+	interrupted := testutil.Must(accounts.Watch(ctx, only))
+	f.cutOff()
+	next(t, interrupted.ResultChan())
+	time.Sleep(7 * time.Second) // The time that passes is what is tested.
+	f.Relay().Heal()
+	f.awaitState(etcdpool.StateConnected)
+	if err := apierrors.FromObject(next(t, testutil.Must(accounts.Watch(ctx, only)).ResultChan()).Object); !apierrors.IsResourceExpired(err) {
+		t.Errorf("the resumed watch got %v", err)
+	}
+
+	testutil.Must(accounts.Get(ctx, "one", metav1.GetOptions{}))
+	w := testutil.Must(accounts.Watch(ctx, only))
+	defer w.Stop()
+	f.remove("one")
+	wantEqual(t, "the event", next(t, w.ResultChan()).Type, watch.Deleted)
+}
+
 func TestAVersionThatARestoreHasGivenToOtherContentIsAnUpdate(t *testing.T) {
 	t.Parallel()
 	f := newCacheFixture(t, members(0))

@@ -50,8 +50,8 @@ func (p *Pool) LiveClient(ctx context.Context, key types.NamespacedName) (client
 
 // Clientset returns client-go's typed clients. A watch on them ends cleanly
 // when its connection is replaced; resume it as you would after a timeout. If the cluster
-// has been silent for 7 s or more in between, it may have been restored, and the resumed
-// watch ends with 410 Gone: list again, as informers do.
+// has been silent for 7 s or more in between, it may have been restored, and a watch from
+// the last event's version ends with 410 Gone: list again, as informers do.
 //
 // Their requests carry the made-up host remote-cluster.invalid, which the pool
 // replaces. So give none of their URLs to a tool that dials by itself: use

@@ -85,6 +85,8 @@ func TestAWatchThatIsRegisteredAgainAfterAnEvictionHearsOfDeletions(t *testing.T
 	f.create("kept", "deleted", "replaced")
 	testutil.NoError(t, f.pool.Connect(f.Key))
 	f.watch()
+	first := testutil.Must(f.pool.Watch(f.Key, "mirror", &corev1.ServiceAccount{}, newMirror(t)))
+	go func() { <-first.Done(); first.Stop() }()
 	f.secrets.Delete(f.KubeconfigSecret())
 	f.pool.Refresh(f.Key)
 	f.awaitState(etcdpool.StateIdle)
@@ -95,10 +97,12 @@ func TestAWatchThatIsRegisteredAgainAfterAnEvictionHearsOfDeletions(t *testing.T
 	runtime.GC()
 
 	events := make(chan string, 10)
-	testutil.Must(f.pool.Watch(f.Key, "mirror", &corev1.ServiceAccount{}, toolscache.ResourceEventHandlerFuncs{
+	second := testutil.Must(f.pool.Watch(f.Key, "mirror", &corev1.ServiceAccount{}, toolscache.ResourceEventHandlerFuncs{
 		AddFunc:    func(object any) { events <- "add " + object.(client.Object).GetName() },
 		DeleteFunc: func(object any) { events <- "delete " + object.(client.Object).GetName() },
 	}))
+	testutil.NoError(t, second.WaitForSync(t.Context()))
+	wantEqual(t, "events before it has synced", len(events), 4)
 	got := []string{next(t, events), next(t, events), next(t, events), next(t, events)}
 	if slices.Index(got, "delete replaced") > slices.Index(got, "add replaced") {
 		t.Errorf("the events are out of order: %v", got)

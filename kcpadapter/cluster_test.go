@@ -249,7 +249,7 @@ func TestEachClusterHasItsOwnIndexes(t *testing.T) {
 		testutil.NoError(t, index(&corev1.ServiceAccount{}))
 		for _, reader := range []client.Reader{remote.GetClient(), remote.GetCache()} {
 			var found corev1.ServiceAccountList
-			if err := reader.List(ctx, &found, client.MatchingFields{"owner": prefix + name}, client.Limit(1)); err != nil || len(found.Items) != 1 || found.Items[0].Name != name {
+			if err := reader.List(ctx, &found, client.MatchingFields{"owner": prefix + name}, client.Limit(1)); err != nil || len(found.Items) != 1 || found.Items[0].Name != name || found.Items[0].Kind != "ServiceAccount" {
 				t.Errorf("a list by the %sindex gives %d objects and %v", prefix, len(found.Items), err)
 			}
 		}

@@ -99,17 +99,19 @@ func (s *Standing) listFrom(ctx context.Context, reader client.Reader, list clie
 	if err := reader.List(ctx, list, &candidates); err != nil {
 		return err
 	}
-	return keepMatches(list, filters, chosen.Limit)
+	return keepMatches(list, kind, filters, chosen.Limit)
 }
 
 // keepMatches leaves in a list copies of the objects that pass all filters. A limit of 0 is none.
-func keepMatches(list client.ObjectList, filters []func(client.Object) bool, limit int64) error {
+func keepMatches(list client.ObjectList, kind Kind, filters []func(client.Object) bool, limit int64) error {
 	var matches []runtime.Object
 	err := meta.EachListItem(list, func(item runtime.Object) error {
 		object, _ := item.(client.Object) // An informer holds nothing else.
 		fails := func(passes func(client.Object) bool) bool { return !passes(object) }
 		if (limit <= 0 || int64(len(matches)) < limit) && !slices.ContainsFunc(filters, fails) {
-			matches = append(matches, object.DeepCopyObject())
+			match := object.DeepCopyObject()
+			match.GetObjectKind().SetGroupVersionKind(kind.GroupVersionKind)
+			matches = append(matches, match)
 		}
 		return nil
 	})

@@ -47,6 +47,8 @@ type watchID struct {
 type attachment struct {
 	entry        *entry
 	registration toolscache.ResourceEventHandlerRegistration
+	// synced is closed when the handler has had the first list, and the deletions that it shows.
+	synced <-chan struct{}
 }
 
 // ErrWatchStopped ends the waits on a watch that was stopped.
@@ -153,17 +155,21 @@ func (w *Watch) tryAttach() error {
 		return err
 	}
 	w.newHandler = false
-	w.attached.Store(&attachment{entry: e, registration: registration})
-	w.changed.Broadcast()
+	a := &attachment{entry: e, registration: registration, synced: registration.HasSyncedChecker().Done()}
 
 	both, cancel := task.Until(w.ctx, e.ctx)
 	if resumes {
+		listed, synced := a.synced, make(chan struct{})
+		a.synced = synced
 		s.running.Go(func() {
-			if task.Pause(both, task.Never, registration.HasSyncedChecker().Done()) {
+			if task.Pause(both, task.Never, listed) {
 				delivery.listed()
+				close(synced)
 			}
 		})
 	}
+	w.attached.Store(a)
+	w.changed.Broadcast()
 	s.running.Add(1)
 	context.AfterFunc(both, func() {
 		defer s.running.Done()
@@ -178,7 +184,15 @@ func (w *Watch) tryAttach() error {
 // HasSynced reports whether the handler has been given the whole first list.
 func (w *Watch) HasSynced() bool {
 	a := w.attached.Load()
-	return a != nil && w.ctx.Err() == nil && a.registration.HasSynced()
+	if a == nil || w.ctx.Err() != nil {
+		return false
+	}
+	select {
+	case <-a.synced:
+		return true
+	default:
+		return false
+	}
 }
 
 // WaitForSync waits until HasSynced. It gives up as a cached read would.
@@ -198,7 +212,7 @@ func (w *Watch) WaitForSync(ctx context.Context) error {
 		}
 		progress := w.changed.Next()
 		if a := w.attached.Load(); a != nil && a.entry.ctx.Err() == nil {
-			progress = a.registration.HasSyncedChecker().Done()
+			progress = a.synced
 		} else {
 			select {
 			case w.retry <- struct{}{}:
@@ -227,7 +241,7 @@ func (w *Watch) WaitForSync(ctx context.Context) error {
 func (w *Watch) Stop() {
 	s := w.store
 	s.mu.Lock()
-	if s.watches[w.name] == w {
+	if s.watches[w.name] == w && s.ctx.Err() == nil { // After an eviction, the next watch needs the recipient.
 		delete(s.watches, w.name)
 		s.cache.mu.Lock()
 		delete(s.cache.recipients, w.watchID)

@@ -27,6 +27,10 @@ import (
 // maxStops bounds the memory of watches that were never resumed.
 const maxStops = 1024
 
+// refusalSpan is how long watches from a position are turned away. It outlasts client-go's longest
+// backoff, and ends the refusals for a caller who keeps getting that version from a cache.
+const refusalSpan = 2 * time.Minute
+
 // position is a version of a resource.
 type position struct{ groupVersion, resource, version string }
 
@@ -49,8 +53,10 @@ func resumesFrom(req *http.Request) position {
 type stop struct {
 	// heard is when the server was last heard from before that.
 	heard time.Time
-	// breaks is the count of the API server's link at that time, or -1 if the link was broken.
+	// breaks is the count of the API server's link at that time.
 	breaks int
+	// refused is when a watch from the position was first turned away, or zero.
+	refused time.Time
 }
 
 // stops holds the positions from which callers' watches may resume.
@@ -87,21 +93,36 @@ func (s *stops) inDoubt(p position, breaks int) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	last, known := s.at[p]
-	return known && last.breaks != breaks && time.Since(last.heard) >= follow.ShortestRestore
+	if !known || last.breaks == breaks || time.Since(last.heard) < follow.ShortestRestore {
+		return false
+	}
+	last.refused = cmp.Or(last.refused, time.Now())
+	s.at[p] = last
+	return time.Since(last.refused) < refusalSpan
 }
 
-// noteList clears the version of a list, which is of the present history whatever the number stood for before.
-func (s *stops) noteList(req *http.Request, resp *http.Response) {
+// noteRead clears the versions in the answer to a get or a list. They are of the present
+// history, whatever those numbers stood for before.
+func (s *stops) noteRead(req *http.Request, resp *http.Response) {
 	s.mu.Lock()
-	waiting := false
+	awaited := false
 	for p := range s.at {
-		waiting = waiting || p == positionOf(req, p.version)
+		awaited = awaited || p == positionOf(req, p.version)
 	}
 	s.mu.Unlock()
-	if waiting && len(parsePath(req.URL.Path).rest) == 1 {
-		var list metav1.PartialObjectMetadataList
+	if !awaited {
+		return
+	}
+	list := metav1.PartialObjectMetadataList{}
+	if len(parsePath(req.URL.Path).rest) == 1 {
 		decodeMetadata(bodyOf(resp), &list)
-		s.forget(positionOf(req, list.ResourceVersion))
+	} else {
+		list.Items = make([]metav1.PartialObjectMetadata, 1)
+		decodeMetadata(bodyOf(resp), &list.Items[0])
+	}
+	s.forget(positionOf(req, list.ResourceVersion))
+	for _, item := range list.Items {
+		s.forget(positionOf(req, item.ResourceVersion))
 	}
 }
 

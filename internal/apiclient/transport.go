@@ -17,13 +17,13 @@ func (c *Client) RoundTrip(req *http.Request) (resp *http.Response, err error) {
 	if p, pinned := req.Context().Value(pinKey{}).(pin); pinned {
 		resp, err = c.sendPinned(req, kindOf(req), p)
 	} else {
-		kind := kindOf(req)
+		kind, breaks := kindOf(req), c.Snapshot().API.Breaks
 		resp, err = c.sendPatiently(req.WithContext(c.WithBudget(req.Context())), kind)
 		switch failed := err != nil || resp.StatusCode >= http.StatusInternalServerError; {
 		case failed && kind == watchRequest:
-			c.stops.record(resumesFrom(req), stop{heard: time.Now(), breaks: -1}, false)
+			c.stops.record(resumesFrom(req), stop{heard: time.Now(), breaks: breaks}, false)
 		case !failed && kind == plainRequest && req.Method == http.MethodGet:
-			c.stops.noteList(req, resp)
+			c.stops.noteRead(req, resp)
 		}
 	}
 	if c.ReadOwnWrites {

@@ -22,8 +22,9 @@ type trail struct {
 	mu sync.Mutex
 	// reached is the highest revision that a watch of the stream takes for seen.
 	reached int64
-	// anchor is the newest event that is known, on any key, or nil.
-	anchor *mvccpb.Event
+	// anchor is the newest event that is known, on any key, and delivered the latest that a
+	// watch has had. Either may be nil.
+	anchor, delivered *mvccpb.Event
 	// start is the revision that the latest watch has asked to begin at, or 0 for the present.
 	start int64
 	// seeker is the call on which an anchor is being fetched, or nil.
@@ -67,9 +68,9 @@ func (t *trail) saw(ctx context.Context, call *cluster.Call, response *pb.WatchR
 	present := response.GetHeader().GetRevision()
 	switch events := response.GetEvents(); {
 	case len(events) > 0:
-		last := events[len(events)-1]
-		t.reached = max(t.reached, last.Kv.ModRevision)
-		t.anchorAt(last)
+		t.delivered = copyOf(events[len(events)-1])
+		t.reached = max(t.reached, t.delivered.Kv.ModRevision)
+		t.anchorAt(t.delivered)
 	case response.GetCanceled():
 	case response.GetCreated() && t.start > 0:
 		t.reached = max(t.reached, min(t.start-1, present))
@@ -100,12 +101,18 @@ func (t *trail) seek(ctx context.Context, call *cluster.Call, revision int64) {
 	}
 }
 
-// anchorAt copies the event, since the caller who gets it may change it.
+// copyOf is for an event that goes on to a caller, who may change it.
+func copyOf(event *mvccpb.Event) *mvccpb.Event {
+	kv := event.Kv
+	return &mvccpb.Event{Type: event.Type, Kv: &mvccpb.KeyValue{
+		Key: bytes.Clone(kv.Key), Value: bytes.Clone(kv.Value),
+		CreateRevision: kv.CreateRevision, ModRevision: kv.ModRevision, Version: kv.Version, Lease: kv.Lease,
+	}}
+}
+
 func (t *trail) anchorAt(event *mvccpb.Event) {
 	if event.Kv.ModRevision > t.anchorRevision() {
-		t.anchor = &mvccpb.Event{Type: event.Type, Kv: &mvccpb.KeyValue{
-			Key: bytes.Clone(event.Kv.Key), Value: bytes.Clone(event.Kv.Value), ModRevision: event.Kv.ModRevision,
-		}}
+		t.anchor = event
 	}
 }
 
@@ -137,7 +144,7 @@ func (t *trail) begin(ctx context.Context, c *Client, call *cluster.Call) error 
 // check returns why the stream must not resume on a member, or nil. err is set if the member could not be asked.
 func (t *trail) check(ctx context.Context, c *Client, call *cluster.Call) (refusal *state.Error, err error) {
 	t.mu.Lock()
-	anchor, r := t.anchor, state.Resumption{Reached: t.reached, AnchorRevision: t.anchorRevision()}
+	anchor, delivered, r := t.anchor, t.delivered, state.Resumption{Reached: t.reached, AnchorRevision: t.anchorRevision()}
 	t.mu.Unlock()
 	if r.Reached == 0 {
 		return nil, nil
@@ -147,6 +154,9 @@ func (t *trail) check(ctx context.Context, c *Client, call *cluster.Call) (refus
 	r.Landmark = *t.landmark.Load()
 	if r.Now, err = logPosition(ctx, call); err == nil && anchor != nil {
 		r.Anchor, err = call.Conn.Etcd.Match(ctx, anchor)
+	}
+	if err == nil && delivered != nil && delivered != anchor { // Another history can repeat a write such as a heartbeat.
+		r.Delivered, err = call.Conn.Etcd.Match(ctx, delivered)
 	}
 	if err != nil {
 		return nil, err

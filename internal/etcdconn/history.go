@@ -38,7 +38,7 @@ func (c *Conn) EventFrom(ctx context.Context, revision int64) *mvccpb.Event {
 			break
 		}
 		if events := response.GetEvents(); len(events) > 0 {
-			return events[0]
+			return events[len(events)-1]
 		}
 	}
 	return nil
@@ -52,7 +52,8 @@ func (c *Conn) Match(ctx context.Context, event *mvccpb.Event) (state.Match, err
 	switch {
 	case !known:
 	case event.Type == mvccpb.PUT:
-		same = after != nil && after.ModRevision == revision && bytes.Equal(after.Value, event.Kv.Value)
+		same = after != nil && after.ModRevision == revision && bytes.Equal(after.Value, event.Kv.Value) &&
+			after.Version == event.Kv.Version && after.CreateRevision == event.Kv.CreateRevision && after.Lease == event.Kv.Lease
 	case after == nil:
 		var before *mvccpb.KeyValue
 		before, known, err = c.keyAt(ctx, event.Kv.Key, revision-1)

@@ -48,6 +48,8 @@ type Resumption struct {
 	// AnchorRevision is 0 if there is no anchor.
 	AnchorRevision int64
 	Anchor         Match
+	// Delivered is for the latest event that a watch has had, if that is not the anchor.
+	Delivered Match
 }
 
 // Refusal returns why the stream must end, or nil if it may resume.
@@ -55,7 +57,7 @@ func (r Resumption) Refusal(s Scope) *Error {
 	l, now := r.Landmark, r.Now
 	logsCompare := l.known && now.Committed > 0
 	switch {
-	case r.Anchor == Differs, logsCompare && now.Revision > l.revision && now.Committed-now.Revision < l.surplus:
+	case r.Anchor == Differs, r.Delivered == Differs, logsCompare && now.Revision > l.revision && now.Committed-now.Revision < l.surplus:
 		return s.EtcdRestored()
 	case r.Anchor == Matches && r.AnchorRevision >= r.Reached:
 		return nil

@@ -16,6 +16,7 @@ func TestWhenAnEtcdWatchResumes(t *testing.T) {
 	}{
 		"the log goes on":                     {Resumption{Landmark: original, Now: at(200, 220)}, ""},
 		"a new log":                           {Resumption{Landmark: original, Now: at(200, 130), Anchor: Matches, AnchorRevision: 100}, "was replaced or restored"},
+		"the watch's own event differs":       {Resumption{Landmark: restored, Now: at(200, 110), Anchor: Matches, AnchorRevision: 100, Delivered: Differs}, "was replaced or restored"},
 		"the anchor differs":                  {Resumption{Landmark: original, Now: at(200, 220), Anchor: Differs}, "was replaced or restored"},
 		"a restored log, and the anchor":      {Resumption{Landmark: restored, Now: at(200, 110), Anchor: Matches, AnchorRevision: 100}, ""},
 		"a restored log, and an older anchor": {Resumption{Landmark: restored, Now: at(200, 110), Anchor: Matches, AnchorRevision: 99}, "may have been restored"},
