@@ -11,8 +11,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
-	"github.com/goetcdpool/go-etcdpool/internal/vote"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -107,7 +107,7 @@ func (f *findings) commonClusterID() uint64 {
 	if len(reported) == 0 {
 		return listed
 	}
-	return vote.Count(f.expectedID, reported).Winner
+	return rules.CountVotes(f.expectedID, reported).Winner
 }
 
 // sameAnswerer reports whether one member has given the status of both nodes.

@@ -17,6 +17,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdclient"
 	"github.com/goetcdpool/go-etcdpool/internal/mapper"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -123,7 +124,7 @@ func (h *handle) start(target remoteerr.Target) error {
 	}
 	h.dropIfEnded()
 	if cause := cmp.Or(h.ended, context.Cause(p.ctx)); cause != nil {
-		return state.Scope{Cluster: h.key.String(), Target: target}.Retarget(cause)
+		return rules.Scope{Cluster: h.key.String(), Target: target}.Retarget(cause)
 	}
 	p.handles[h.key] = h
 	delete(p.dormant, h.key)
@@ -183,7 +184,7 @@ func (h *handle) end(cause error) {
 	if h.ended != nil {
 		return
 	}
-	ended := state.Scope{Cluster: h.key.String(), Target: remoteerr.APIServer}.Retarget(cause)
+	ended := rules.Scope{Cluster: h.key.String(), Target: remoteerr.APIServer}.Retarget(cause)
 	h.ended = ended
 	h.leavePool()
 	a := h.active.Swap(nil)

@@ -20,7 +20,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/admission"
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/events"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
@@ -161,7 +161,7 @@ func positive[T int | float32 | time.Duration](name string, option *T, fallback 
 
 func (o *Options) settings() *cluster.Settings {
 	s := &cluster.Settings{
-		Timings: state.Timings{
+		Timings: rules.Timings{
 			DialTimeout: o.DialTimeout, ProbeTimeout: o.ProbeTimeout, ProbeInterval: o.ProbeInterval,
 			RefreshInterval: o.RefreshInterval, IdleTimeout: o.IdleTimeout,
 			Jitter: task.Jitter,

@@ -6,6 +6,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
@@ -124,7 +125,7 @@ func connectionStatus(l state.LinkView) ConnectionStatus {
 }
 
 // asError returns a copy that the caller may change, or a true nil.
-func asError(err *state.Error) error {
+func asError(err *rules.Error) error {
 	if err == nil {
 		return nil
 	}

@@ -10,15 +10,15 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 )
 
 // This file keeps from callers what does not come from the API server.
 
 // answer is a response that may be passed on.
 type answer struct {
-	state.Reply
-	credence state.Credence
+	rules.Reply
+	credence rules.Credence
 }
 
 // judge returns an error if a response is no answer.
@@ -33,7 +33,7 @@ func (a attempt) judge(ctx context.Context, method string, target *url.URL, resp
 	whole := !streams && method != http.MethodHead && resp.Header.Get("Content-Encoding") == ""
 	conn := a.call.Conn.API
 	got.credence = got.Credence(conn.Audited(), !got.Audited && whole && servesObjects(target))
-	if got.credence == state.Spurious || got.credence == state.IfNotServed && !isUnserved(ctx, conn, target.Path) {
+	if got.credence == rules.Spurious || got.credence == rules.IfNotServed && !isUnserved(ctx, conn, target.Path) {
 		return got, got.Disbelieved()
 	}
 	return got, nil
@@ -41,7 +41,7 @@ func (a attempt) judge(ctx context.Context, method string, target *url.URL, resp
 
 // buffer moves a response's body into memory, and describes it. It returns an error
 // if the response shows that the request did not get through to the API.
-func (a attempt) buffer(resp *http.Response) (state.Reply, error) {
+func (a attempt) buffer(resp *http.Response) (rules.Reply, error) {
 	if a.moved != nil {
 		resp.Body = stampedBody{ReadCloser: resp.Body, moved: a.moved}
 	}
@@ -50,7 +50,7 @@ func (a attempt) buffer(resp *http.Response) (state.Reply, error) {
 	_, err := body.ReadFrom(resp.Body)
 	_ = resp.Body.Close()
 	if err != nil {
-		return state.Reply{}, fmt.Errorf("reading the response: %w", err)
+		return rules.Reply{}, fmt.Errorf("reading the response: %w", err)
 	}
 	if resp.StatusCode < http.StatusMultipleChoices {
 		resp.Body = io.NopCloser(&body)
@@ -79,9 +79,9 @@ func isUnserved(ctx context.Context, conn *apiconn.Conn, path string) bool {
 // pass gives the caller a response, unless that is in doubt and a probe does not clear it.
 func (a attempt) pass(caller context.Context, resp *http.Response, got answer) result {
 	switch {
-	case got.credence != state.Credible:
+	case got.credence != rules.Credible:
 		a.call.Abandon()
-		if a.call.Probe(caller) != state.Passed {
+		if a.call.Probe(caller) != rules.Passed {
 			return result{err: a.call.Explain(caller, got.Disbelieved(), true)}
 		}
 	case got.Code >= http.StatusInternalServerError: // The server may have lost its etcd.

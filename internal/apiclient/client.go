@@ -8,7 +8,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -16,7 +16,7 @@ import (
 type Client struct {
 	*cluster.Cluster
 	// Scope is what its failures are about.
-	Scope state.Scope
+	Scope rules.Scope
 
 	writes writeLog
 	stops  stops

@@ -15,7 +15,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/mapper"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -34,7 +34,7 @@ type objects struct {
 	latest   atomic.Pointer[knowingClient]
 	mapper   *mapper.Mapper
 	settings *cluster.Settings
-	scope    state.Scope
+	scope    rules.Scope
 }
 
 // knowingClient is a client, and the generation of the mapper's knowledge that it has.
@@ -52,7 +52,7 @@ func NewObjectClient(
 	if err != nil {
 		return nil, err
 	}
-	o := &objects{Client: inner, config: config, options: options, mapper: m, settings: settings, scope: state.Scope{Cluster: name, Target: remoteerr.APIServer}}
+	o := &objects{Client: inner, config: config, options: options, mapper: m, settings: settings, scope: rules.Scope{Cluster: name, Target: remoteerr.APIServer}}
 	o.latest.Store(&knowingClient{Client: inner, generation: m.Generation()})
 	return o, nil
 }

@@ -10,7 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/stream"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -36,7 +36,7 @@ func (c *Client) DialPod(ctx context.Context, pod types.NamespacedName, port int
 // podConn gives a tunnel's failures the cluster's name.
 type podConn struct {
 	net.Conn
-	scope   state.Scope
+	scope   rules.Scope
 	allowed context.Context
 	stop    func() bool
 	release func()

@@ -16,7 +16,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -38,7 +38,7 @@ func (c *Client) sendPatiently(req *http.Request, kind requestKind) (*http.Respo
 		if !asked {
 			return resp, nil
 		}
-		putOff := state.PutOff{
+		putOff := rules.PutOff{
 			Number: n, Repeatable: req.Method == http.MethodGet, TooMany: resp.StatusCode == http.StatusTooManyRequests,
 			Wait: time.Duration(seconds) * time.Second, Left: cluster.Allow(ctx, time.Until(patienceEnds)),
 		}

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -64,7 +64,7 @@ func reject(req *http.Request, err error) error {
 }
 
 // admitAndSend waits for the rate limit, and makes as many attempts as
-// [state.APIAttempt] allows.
+// [rules.APIAttempt] allows.
 func (c *Client) admitAndSend(req *http.Request, kind requestKind) (*http.Response, error) {
 	ctx := req.Context()
 	if err := c.admit(ctx, kind); err != nil {
@@ -93,7 +93,7 @@ func (c *Client) admitAndSend(req *http.Request, kind requestKind) (*http.Respon
 			return result.response, result.err
 		}
 
-		facts := state.APIAttempt{Attempt: state.Attempt{
+		facts := rules.APIAttempt{Attempt: rules.Attempt{
 			Number: n, Repeatable: req.Method == http.MethodGet, MaybeSent: failure.MaybeSent,
 			TimedOut: errors.Is(failure, context.DeadlineExceeded), Superseded: call.Conn.Superseded(),
 		}}
@@ -101,19 +101,19 @@ func (c *Client) admitAndSend(req *http.Request, kind requestKind) (*http.Respon
 			facts.After401 = call.Probe(ctx)
 		}
 		next := facts.Next()
-		if next == state.PassOn {
+		if next == rules.PassOn {
 			return result.unauthorized, nil
 		}
-		if next == state.GiveUp {
+		if next == rules.GiveUp {
 			return nil, failure
 		}
 		req = rewound(req)
 		switch {
 		case req == nil:
 			return nil, failure
-		case next == state.RepeatAfterProbe:
+		case next == rules.RepeatAfterProbe:
 			call.Probe(ctx)
-		case next == state.RepeatAfterTrial:
+		case next == rules.RepeatAfterTrial:
 			call.Trial(ctx)
 		}
 	}

@@ -19,6 +19,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/execplugin"
 	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/stream"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -48,7 +49,7 @@ type baseTransport struct{ *sockets }
 
 // New returns a connection that has no socket before [Conn.Prove]. plugin, which
 // may be nil, gives the credentials. New then waits for it, and changes config.
-func New(ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, origin string, timings state.Timings) (*Conn, error) {
+func New(ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, origin string, timings rules.Timings) (*Conn, error) {
 	c := &Conn{secured: make(chan struct{})}
 	if plugin != nil {
 		// A new client certificate needs new sockets, so it ends c as their loss would.
@@ -73,7 +74,7 @@ func (c *Conn) Prove(ctx context.Context, slow time.Duration, answered func()) (
 		secured()
 		answered()
 	}})
-	evidence := c.Examine(ctx, state.Stored, slow)
+	evidence := c.Examine(ctx, rules.Stored, slow)
 	secured() // A wrapper may have answered with no socket.
 	if evidence.Err != nil {
 		evidence.Err = fmt.Errorf("%s: %w", c.server.Host, c.explainHangUp(evidence.Err))
@@ -103,7 +104,7 @@ func (c *Conn) explainHangUp(err error) error {
 		"for example after etcd has lost its quorum: %w", err)
 }
 
-func (c *Conn) configure(config *rest.Config, timings state.Timings) error {
+func (c *Conn) configure(config *rest.Config, timings rules.Timings) error {
 	server, _, err := rest.DefaultServerUrlFor(config)
 	if err != nil {
 		return err

@@ -5,15 +5,15 @@ import (
 	"sync"
 	"time"
 
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 )
 
 // Examine asks the questions that the evidence calls for, beginning with first,
 // until it is whole or ctx ends. After slow, it is overdue.
-func (c *Conn) Examine(ctx context.Context, first state.Question, slow time.Duration) *state.Evidence {
+func (c *Conn) Examine(ctx context.Context, first rules.Question, slow time.Duration) *rules.Evidence {
 	type answer struct {
-		question state.Question
-		reply    state.Reply
+		question rules.Question
+		reply    rules.Reply
 		err      error
 	}
 	ctx, cancel := context.WithCancel(ctx)
@@ -23,8 +23,8 @@ func (c *Conn) Examine(ctx context.Context, first state.Question, slow time.Dura
 	timer := time.NewTimer(slow)
 	defer timer.Stop()
 
-	e := &state.Evidence{First: first, Replies: map[state.Question]state.Reply{}}
-	asked, answers := map[state.Question]bool{}, make(chan answer, len(paths))
+	e := &rules.Evidence{First: first, Replies: map[rules.Question]rules.Reply{}}
+	asked, answers := map[rules.Question]bool{}, make(chan answer, len(paths))
 	for overdue := false; e.Err == nil && len(e.Wanted(overdue)) > 0; {
 		for _, q := range e.Wanted(overdue) {
 			if !asked[q] {

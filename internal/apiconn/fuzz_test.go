@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil/fuzz"
 )
 
@@ -33,13 +33,13 @@ func FuzzExamination(f *testing.F) {
 			_, _ = fmt.Fprintf(conn, "HTTP/1.1 %d\r\n%s\r\n\r\n%s", code, header, body)
 		})
 		config.Host += ":80"
-		conn, err := apiconn.New(t.Context(), config, nil, "a kubeconfig", state.Timings{DialTimeout: time.Hour})
+		conn, err := apiconn.New(t.Context(), config, nil, "a kubeconfig", rules.Timings{DialTimeout: time.Hour})
 		if err != nil {
 			t.Fatal(err)
 		}
 		defer conn.Close()
 		if _, err := conn.Prove(t.Context(), time.Hour, func() {}); err != nil {
-			fuzz.CheckMessage(t, state.Scope{}.Wrap(err).Error()) // As the machine reports it.
+			fuzz.CheckMessage(t, rules.Scope{}.Wrap(err).Error()) // As the machine reports it.
 		} else if code >= 500 && otherCode >= 500 {
 			t.Error("a server that fails every request has passed")
 		}

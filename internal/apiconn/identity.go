@@ -11,7 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 )
 
 // This file keeps callers' requests off sockets that lead to another cluster.
@@ -46,7 +46,7 @@ func (s *sockets) sawIdentity(on *socket, identity types.UID) {
 // and may not be entered twice. A server that refuses the read cannot be told
 // apart, and passes.
 func (s *sockets) check(fresh *socket, req *http.Request) error {
-	path, _ := url.Parse(paths[state.Remembered]) // It is a constant.
+	path, _ := url.Parse(paths[rules.Remembered]) // It is a constant.
 	read := req.Clone(req.Context())
 	read.Method, read.URL, read.Close = http.MethodGet, s.locate(*path), false
 	read.Body, read.GetBody, read.ContentLength = nil, nil, 0

@@ -18,7 +18,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
 	"github.com/goetcdpool/go-etcdpool/internal/printable"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 )
 
 // This file makes the pool's own requests, and puts responses into the machine's terms.
@@ -30,22 +30,22 @@ const (
 	maxMessage = 300
 )
 
-var paths = map[state.Question]string{
-	state.Stored:     "/api/v1/namespaces/kube-system",
-	state.Remembered: "/api/v1/namespaces/kube-system?resourceVersion=0",
-	state.Readiness:  "/readyz",
-	state.Version:    "/version",
+var paths = map[rules.Question]string{
+	rules.Stored:     "/api/v1/namespaces/kube-system",
+	rules.Remembered: "/api/v1/namespaces/kube-system?resourceVersion=0",
+	rules.Readiness:  "/readyz",
+	rules.Version:    "/version",
 }
 
 // failedCheck matches a line of /readyz such as "[-]etcd failed: reason withheld".
 var failedCheck = regexp.MustCompile(`(?m)^\[-\](\S+) failed`)
 
 // ask returns the zero Reply with an error.
-func (c *Conn) ask(ctx context.Context, q state.Question) (state.Reply, error) {
+func (c *Conn) ask(ctx context.Context, q rules.Question) (rules.Reply, error) {
 	var used *socket
 	resp, body, err := c.get(onAnySocket(ctx, &used), paths[q], runtime.ContentTypeJSON) //nolint:bodyclose // get does.
 	if err != nil {
-		return state.Reply{}, err
+		return rules.Reply{}, err
 	}
 	reply := Describe(resp, body)
 	// These are the fields of a namespace, a version, a Status and a gateway's error.
@@ -60,9 +60,9 @@ func (c *Conn) ask(ctx context.Context, q state.Question) (state.Reply, error) {
 	reply.From = c.server.Host + c.server.Path
 	if reply.Code == http.StatusOK {
 		switch q {
-		case state.Readiness:
+		case rules.Readiness:
 			reply.Expected = reply.Audited
-		case state.Version:
+		case rules.Version:
 			reply.Expected = object.GitVersion != ""
 		default:
 			reply.Expected, reply.Identity = object.Metadata.UID != "", object.Metadata.UID
@@ -128,13 +128,13 @@ func (c *Conn) Lacks(ctx context.Context, groupVersion, resource string) bool {
 func (c *Conn) Audited() bool { return c.audited.Load() }
 
 // Describe says what a response and its body show.
-func Describe(resp *http.Response, body []byte) state.Reply {
+func Describe(resp *http.Response, body []byte) rules.Reply {
 	audited := resp.Header.Get("Audit-Id") != ""
 	hasForm := IsStatus
 	if resp.StatusCode < http.StatusMultipleChoices {
 		hasForm = isObject
 	}
-	return state.Reply{
+	return rules.Reply{
 		Code:       resp.StatusCode,
 		Status:     strconv.Itoa(resp.StatusCode) + " " + http.StatusText(resp.StatusCode),
 		Audited:    audited,

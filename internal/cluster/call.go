@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -74,7 +75,7 @@ func (c *Call) Fail(ctx context.Context, cause error, maybeSent bool) error {
 	err := c.Explain(ctx, cause, maybeSent)
 	now := c.cluster.Snapshot().link(c.ID)
 	timedOut, lastRead := errors.Is(cause, context.DeadlineExceeded), c.Conn.wire.LastRead()
-	unanswered := state.Unanswered{
+	unanswered := rules.Unanswered{
 		Cancelled:      errors.Is(ctx.Err(), context.Canceled),
 		PastDeadline:   outOfTime(ctx),
 		Superseded:     c.Conn.Superseded(),
@@ -83,12 +84,12 @@ func (c *Call) Fail(ctx context.Context, cause error, maybeSent bool) error {
 		Defragmenting:  timedOut && now != nil && now.Defragmenting,
 	}
 	switch unanswered.Consequence() {
-	case state.Nothing:
+	case rules.Nothing:
 		c.Abandon()
-	case state.ProbeOnly:
+	case rules.ProbeOnly:
 		c.Abandon()
 		c.RequestProbe()
-	case state.CountAndProbe:
+	case rules.CountAndProbe:
 		c.slow.Stop()
 		c.count(c.Scope.Wrap(err)) // The breaker keeps it, so it gets a copy.
 		c.reportFailure()

@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
@@ -13,20 +14,20 @@ func (l *Link) Send(event state.Event) { l.cluster.Send(event) }
 func (l *Link) RequestProbe() { l.Send(state.ProbeRequested{Use: l.Use}) }
 
 // Probe returns the verdict of a probe that begins after this call.
-func (l *Link) Probe(ctx context.Context) state.Verdict {
+func (l *Link) Probe(ctx context.Context) rules.Verdict {
 	return l.cluster.check(ctx, func(w state.Waiter) state.Event { return state.ProbeRequested{Use: l.Use, Waiter: w} })
 }
 
 // Trial returns the verdict of a trial that begins after this call.
-func (l *Link) Trial(ctx context.Context) state.Verdict {
+func (l *Link) Trial(ctx context.Context) rules.Verdict {
 	return l.cluster.check(ctx, func(w state.Waiter) state.Event { return state.TrialRequested{Use: l.Use, Waiter: w} })
 }
 
 // check asks for a verdict and waits for it. If none has come when ctx ends or
 // MaxConnectWait has passed, it is Slow.
-func (c *Cluster) check(ctx context.Context, request func(state.Waiter) state.Event) state.Verdict {
+func (c *Cluster) check(ctx context.Context, request func(state.Waiter) state.Event) rules.Verdict {
 	defer c.Awaited()()
-	verdict := make(chan state.Verdict, 1)
+	verdict := make(chan rules.Verdict, 1)
 	c.mu.Lock()
 	c.waited++
 	c.waiters[c.waited] = verdict
@@ -42,8 +43,8 @@ func (c *Cluster) check(ctx context.Context, request func(state.Waiter) state.Ev
 		defer c.mu.Unlock()
 		return v
 	case <-c.life.ctx.Done():
-		return state.Superseded
+		return rules.Superseded
 	case <-ctx.Done():
-		return state.Slow
+		return rules.Slow
 	}
 }

@@ -1,8 +1,6 @@
 package cluster
 
 import (
-	"time"
-
 	"github.com/goetcdpool/go-etcdpool/breaker"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
@@ -12,7 +10,6 @@ import (
 // machine. It lasts as long as the link.
 type circuit struct {
 	*breaker.Breaker
-	settings   *Settings
 	lastAnswer task.Stamp
 	// latest is the connection that serves, or served last. It is under the
 	// cluster's mutex.
@@ -22,7 +19,7 @@ type circuit struct {
 // circuit returns a link's circuit, making it if need be. c.mu must be held.
 func (c *Cluster) circuit(link state.ID) *circuit {
 	if c.circuits[link] == nil {
-		c.circuits[link] = &circuit{Breaker: breaker.New(c.Breaker, nil), settings: c.Settings}
+		c.circuits[link] = &circuit{Breaker: breaker.New(c.Breaker, nil)}
 	}
 	return c.circuits[link]
 }
@@ -31,8 +28,7 @@ func (c *Cluster) circuit(link state.ID) *circuit {
 // must be held until the machine has had it, so that no reset comes between.
 func (c *circuit) tripped(link state.ID) state.Event {
 	if cause := c.Err(); cause != nil {
-		now := time.Now()
-		return state.Tripped{Link: link, Cause: cause, RetryAt: now.Add(c.settings.Limited(c.RetryAt().Sub(now)))}
+		return state.Tripped{Link: link, Cause: cause}
 	}
 	return nil
 }
@@ -60,7 +56,6 @@ func (c *circuit) describe(l *state.LinkView) {
 		l.Issuer = c.latest.Etcd.Issuer()
 	}
 	l.Failures += c.Failures()
-	l.BreakerOpen = !c.RetryAt().IsZero()
 	if answered := c.lastAnswer.Time(); answered.After(l.LastSuccess) {
 		l.LastSuccess = answered
 	}

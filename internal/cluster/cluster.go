@@ -26,6 +26,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/execplugin"
 	"github.com/goetcdpool/go-etcdpool/internal/mapper"
 	"github.com/goetcdpool/go-etcdpool/internal/metrics"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -59,7 +60,7 @@ type Cluster struct {
 	profile  *Profile     // the latest that was read
 	jobs     map[state.ID]*job
 	circuits map[state.ID]*circuit
-	waiters  map[state.Waiter]chan<- state.Verdict
+	waiters  map[state.Waiter]chan<- rules.Verdict
 	waited   state.Waiter // the latest number given out
 	callers  int          // who wait for the cluster
 	log      events.Log
@@ -84,7 +85,7 @@ func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapp
 	c := &Cluster{
 		Settings: settings, key: key, name: key.String(), owner: owner, mapper: mapper, requests: admission.NewRate(settings.QPS, settings.Burst),
 		life: newSpan(context.Background()), log: events.NewLog(settings.Logger, key),
-		jobs: map[state.ID]*job{}, circuits: map[state.ID]*circuit{}, waiters: map[state.Waiter]chan<- state.Verdict{},
+		jobs: map[state.ID]*job{}, circuits: map[state.ID]*circuit{}, waiters: map[state.Waiter]chan<- rules.Verdict{},
 	}
 	c.tunnels, c.etcdHistory = newSpan(c.life.ctx), newSpan(c.life.ctx)
 
@@ -107,8 +108,8 @@ func (c *Cluster) Log() logr.Logger {
 }
 
 // Scope returns what a failure to reach a target is about.
-func (c *Cluster) Scope(target remoteerr.Target) state.Scope {
-	return state.Scope{Cluster: c.name, Target: target}
+func (c *Cluster) Scope(target remoteerr.Target) rules.Scope {
+	return rules.Scope{Cluster: c.name, Target: target}
 }
 
 // Send steps the machine with an event. It does not block.
@@ -160,7 +161,7 @@ func (c *Cluster) tick() {
 }
 
 // Forget ends the cluster for good, unless it has ended. It does not wait.
-func (c *Cluster) Forget(cause *state.Error) {
+func (c *Cluster) Forget(cause *rules.Error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.ending == 0 {
@@ -208,6 +209,6 @@ func (c *Cluster) Wait() {
 }
 
 // Ended returns the error for a caller whose cluster, or history, has ended.
-func Ended(ctx context.Context, scope state.Scope) *state.Error {
+func Ended(ctx context.Context, scope rules.Scope) *rules.Error {
 	return scope.Retarget(context.Cause(ctx))
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
@@ -71,6 +72,6 @@ func (c *Cluster) apiIfAtHand(context.Context) (*Link, error) {
 func (c *Cluster) awaitAPIsOutcome(ctx context.Context) {
 	c.WaitUntil(ctx, func(s *Snapshot) bool {
 		c.endPause(&s.API)
-		return s.APILink() != nil || s.Refusal(&s.API, s) != nil
+		return s.APILink() != nil || s.Refusal(&s.API, time.Now()) != nil
 	})
 }

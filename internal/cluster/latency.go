@@ -4,7 +4,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
@@ -15,12 +15,12 @@ type latency struct {
 }
 
 func (l *latency) recent() time.Duration {
-	return state.RecentLatency(time.Duration(l.average.Load()), time.Since(l.latest.Time()))
+	return rules.RecentLatency(time.Duration(l.average.Load()), time.Since(l.latest.Time()))
 }
 
 // note takes no lock, so if two do it at once, one may be left out.
 func (l *latency) note(took time.Duration) {
-	l.average.Store(int64(state.NextLatency(l.recent(), took)))
+	l.average.Store(int64(rules.NextLatency(l.recent(), took)))
 	l.latest.Touch()
 }
 

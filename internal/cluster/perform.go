@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/goetcdpool/go-etcdpool/internal/admission"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
@@ -83,14 +84,14 @@ func (c *Cluster) finish(id state.ID, result state.Event) {
 }
 
 // cancel ends a job, unless it has ended. cause may be nil. c.mu must be held.
-func (c *Cluster) cancel(id state.ID, cause *state.Error) {
+func (c *Cluster) cancel(id state.ID, cause *rules.Error) {
 	j := c.jobs[id]
 	if j == nil {
 		return
 	}
 	delete(c.jobs, id)
 	if cause == nil {
-		j.end(nil) // A nil *state.Error is not a nil error.
+		j.end(nil) // A nil *rules.Error is not a nil error.
 	} else {
 		j.end(cause)
 	}

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/admission"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -23,7 +23,7 @@ func (c *Cluster) Admit(ctx context.Context) error {
 	if outOfTime(ctx) {
 		return GaveUp(ctx, c.Scope(remoteerr.APIServer), "an answer")
 	}
-	call := state.Queued{Limit: c.QueueLimit, Left: Allow(ctx, task.Never)}
+	call := rules.Queued{Limit: c.QueueLimit, Left: Allow(ctx, task.Never)}
 	if l := c.Snapshot().APILink(); l != nil {
 		call.Latency = l.Conn.latency.recent()
 	}
@@ -80,7 +80,7 @@ func (c *Cluster) awaitTurn(ctx context.Context, ticket *admission.Ticket, limit
 	}
 }
 
-func (c *Cluster) shed(ctx context.Context, call state.Queued, wait time.Duration) error {
+func (c *Cluster) shed(ctx context.Context, call rules.Queued, wait time.Duration) error {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()
 	}

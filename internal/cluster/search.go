@@ -5,10 +5,10 @@ import (
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/admission"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 )
 
-// searcher makes the attempts of a [state.Search].
+// searcher makes the attempts of a [rules.Search].
 type searcher[T any] struct {
 	slots *admission.Slots
 	// try makes an attempt, counted from 0. What it opens must outlive ctx.
@@ -27,7 +27,7 @@ type outcome[T any] struct {
 }
 
 // run returns once all its attempts have ended.
-func (s searcher[T]) run(ctx context.Context, plan state.Search) (T, error) {
+func (s searcher[T]) run(ctx context.Context, plan rules.Search) (T, error) {
 	if plan.Attempts == 1 {
 		return s.try(ctx, 0)
 	}
@@ -75,7 +75,7 @@ func (s searcher[T]) run(ctx context.Context, plan state.Search) (T, error) {
 			if running == 0 || plan.Fallback || plan.Addresses {
 				begin()
 			} else if room == nil && more() && (plan.Alive || s.answered()) {
-				ticket := s.slots.Join(admission.Rank{Awaited: true}, state.SilenceHold)
+				ticket := s.slots.Join(admission.Rank{Awaited: true}, rules.SilenceHold)
 				defer ticket.Leave()
 				room = ticket.Admitted()
 			}
@@ -89,9 +89,9 @@ func (s searcher[T]) run(ctx context.Context, plan state.Search) (T, error) {
 			}
 			errs[o.attempt] = o.err
 			switch plan.After(o.attempt, o.err) {
-			case state.Stop:
+			case rules.Stop:
 				return none, o.err
-			case state.NextAtOnce:
+			case rules.NextAtOnce:
 				begin()
 			}
 		}

@@ -14,6 +14,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/events"
 	"github.com/goetcdpool/go-etcdpool/internal/metrics"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
@@ -21,7 +22,7 @@ import (
 // Settings are what all clusters of a pool share. etcdpool.Options explains
 // those that users set.
 type Settings struct {
-	state.Timings
+	rules.Timings
 	APITimeout, EtcdTimeout time.Duration
 	MaxStaleness            time.Duration
 	ReadOwnWrites           bool

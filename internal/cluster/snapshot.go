@@ -5,6 +5,7 @@ import (
 	"maps"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
@@ -22,10 +23,6 @@ type Link struct {
 	Conn    *Connection
 	cluster *Cluster
 	circuit *circuit
-	// refusal and retryAt are what the breaker said, if it was open. It stays so
-	// until a later step, which brings another snapshot.
-	refusal *state.Error
-	retryAt time.Time
 }
 
 // Snapshot returns the latest snapshot.
@@ -48,8 +45,6 @@ func (c *Cluster) link(view *state.LinkView) Link {
 	l := Link{LinkView: view, cluster: c, circuit: c.circuit(view.ID)}
 	if view.Serving() {
 		l.Conn = l.circuit.latest
-	} else {
-		l.refusal, l.retryAt = l.circuit.Err(), l.circuit.RetryAt()
 	}
 	return l
 }
@@ -66,25 +61,13 @@ func (s *Snapshot) link(id state.ID) *Link {
 // Outdated returns a channel that is closed when there is a later snapshot.
 func (s *Snapshot) Outdated() <-chan struct{} { return s.outdated }
 
-// BreakerErr implements [state.Breakers]. In an outage every caller comes here,
-// so it answers from the snapshot if it can.
-func (s *Snapshot) BreakerErr(link state.ID) *state.Error {
-	l := s.link(link)
-	if l.refusal == nil {
-		return l.circuit.Err()
-	}
-	refusal := *l.refusal
-	refusal.RetryAfter = max(l.cluster.Limited(time.Until(l.retryAt)), l.cluster.Backoff(1))
-	return &refusal
-}
-
 // APIRefusal returns why a caller should not wait for the API server, or nil.
-func (c *Cluster) APIRefusal() *state.Error {
+func (c *Cluster) APIRefusal() *rules.Error {
 	s := c.Snapshot()
 	if !c.Alive() {
 		return Ended(c.life.ctx, s.API.Scope)
 	}
-	return s.Refusal(&s.API, s)
+	return s.Refusal(&s.API, time.Now())
 }
 
 // APILink returns the API server's link if it takes calls, and otherwise nil.

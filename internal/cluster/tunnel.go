@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/stream"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
@@ -61,11 +62,11 @@ func open[T io.Closer](ctx context.Context, c *Cluster, what string, api linkSou
 			return none, err
 		}
 
-		attempt := state.TunnelAttempt{Attempt: state.Attempt{Number: n, Superseded: l.Conn.Superseded()}, Reason: failure.Reason}
+		attempt := rules.TunnelAttempt{Attempt: rules.Attempt{Number: n, Superseded: l.Conn.Superseded()}, Reason: failure.Reason}
 		next := attempt.Next()
-		repeat := next == state.Repeat
-		if next == state.RepeatIfTrialSupersedes {
-			repeat = l.Trial(ctx) == state.Superseded
+		repeat := next == rules.Repeat
+		if next == rules.RepeatIfTrialSupersedes {
+			repeat = l.Trial(ctx) == rules.Superseded
 		}
 		if !repeat || ctx.Err() != nil {
 			return none, l.Scope.Wrap(failure)

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/goetcdpool/go-etcdpool/internal/admission"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
@@ -32,7 +33,7 @@ func (c *Cluster) startInTurn(id state.ID, ticket *admission.Ticket, run func(co
 
 // startRead starts a read, which has DialTimeout from its turn. c.mu must be held.
 func (c *Cluster) startRead(id state.ID, urgent bool, read func(context.Context)) {
-	c.startInTurn(id, c.Slots.Join(c.rank(urgent), state.AnswerHold), func(ctx context.Context) {
+	c.startInTurn(id, c.Slots.Join(c.rank(urgent), rules.AnswerHold), func(ctx context.Context) {
 		ctx, cancel := context.WithTimeout(ctx, c.DialTimeout)
 		defer cancel()
 		read(ctx)
@@ -43,9 +44,9 @@ func (c *Cluster) startRead(id state.ID, urgent bool, read func(context.Context)
 // c.mu must be held.
 func (c *Cluster) startDial(job state.Dial) {
 	previous := c.circuit(job.Link).latest
-	ticket := c.Slots.Join(c.rank(job.Urgent), state.SilenceHold)
+	ticket := c.Slots.Join(c.rank(job.Urgent), rules.SilenceHold)
 	c.startInTurn(job.ID, ticket, func(ctx context.Context) {
-		c.dial(ctx, job, previous, func() { c.Slots.Renew(ticket, state.RenewedHold(c.dials.recent())) })
+		c.dial(ctx, job, previous, func() { c.Slots.Renew(ticket, rules.RenewedHold(c.dials.recent())) })
 	})
 }
 

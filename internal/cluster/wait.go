@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -40,7 +41,7 @@ func (c *Cluster) WaitForAPI(ctx context.Context) (l *Link) {
 // told why a wait has failed. try returns what was awaited, or why waiting is no
 // use, or neither.
 func await[T Link | Snapshot | state.LinkView](
-	ctx context.Context, c *Cluster, scope state.Scope, awaited string, try func(*Snapshot) (*T, *state.Error),
+	ctx context.Context, c *Cluster, scope rules.Scope, awaited string, try func(*Snapshot) (*T, *rules.Error),
 ) (*T, error) {
 	if !c.Alive() {
 		return nil, Ended(c.life.ctx, scope)
@@ -82,12 +83,12 @@ func (c *Cluster) API(ctx context.Context) (*Link, error) {
 	if refusal := c.APIRefusal(); refusal != nil {
 		return nil, refusal
 	}
-	return await(ctx, c, c.Scope(remoteerr.APIServer), "a connection", func(s *Snapshot) (*Link, *state.Error) {
+	return await(ctx, c, c.Scope(remoteerr.APIServer), "a connection", func(s *Snapshot) (*Link, *rules.Error) {
 		if l := s.APILink(); l != nil {
 			return l, nil
 		}
 		c.endPause(&s.API)
-		return nil, s.Refusal(&s.API, s)
+		return nil, s.Refusal(&s.API, time.Now())
 	})
 }
 
@@ -96,9 +97,9 @@ func (c *Cluster) Members(ctx context.Context) (*Snapshot, error) {
 	return c.members(ctx, c.Scope(remoteerr.Etcd))
 }
 
-func (c *Cluster) members(ctx context.Context, scope state.Scope) (*Snapshot, error) {
-	return await(ctx, c, scope, "the list of members", func(s *Snapshot) (*Snapshot, *state.Error) {
-		known, refusal := s.MembersKnown(s)
+func (c *Cluster) members(ctx context.Context, scope rules.Scope) (*Snapshot, error) {
+	return await(ctx, c, scope, "the list of members", func(s *Snapshot) (*Snapshot, *rules.Error) {
+		known, refusal := s.MembersKnown(time.Now())
 		switch {
 		case known:
 			return s, nil
@@ -130,7 +131,7 @@ func (c *Cluster) Member(ctx context.Context, node string, tried []state.ID) (*L
 			c.Send(state.ProbeRequested{Use: l.Use}) // It may have been promoted.
 		}
 	}
-	return await(ctx, c, scope, awaited, func(s *Snapshot) (*Link, *state.Error) {
+	return await(ctx, c, scope, awaited, func(s *Snapshot) (*Link, *rules.Error) {
 		if l := s.MemberLink(node, tried); l != nil {
 			return l, nil
 		}
@@ -139,7 +140,7 @@ func (c *Cluster) Member(ctx context.Context, node string, tried []state.ID) (*L
 				c.endPause(l)
 			}
 		}
-		return nil, s.NoMember(node, tried, s)
+		return nil, s.NoMember(node, tried, time.Now())
 	})
 }
 
@@ -149,7 +150,7 @@ func (c *Cluster) Redial(ctx context.Context, node string) error {
 	scope := c.Scope(remoteerr.Etcd)
 	scope.Node = node
 	now, asked := time.Now(), false
-	_, err := await(ctx, c, scope, "a new connection", func(s *Snapshot) (*Snapshot, *state.Error) {
+	_, err := await(ctx, c, scope, "a new connection", func(s *Snapshot) (*Snapshot, *rules.Error) {
 		l := s.Member(node)
 		if l == nil || !l.RefusedBefore(now) {
 			return s, nil
@@ -166,8 +167,8 @@ func (c *Cluster) Redial(ctx context.Context, node string) error {
 // MemberWithID returns the link on which a member has reported an ID. It waits
 // for those that are being dialled.
 func (c *Cluster) MemberWithID(ctx context.Context, id uint64) (*state.LinkView, error) {
-	return await(ctx, c, c.Scope(remoteerr.Etcd), "a connection to the member", func(s *Snapshot) (*state.LinkView, *state.Error) {
-		return s.MemberWithID(id, s)
+	return await(ctx, c, c.Scope(remoteerr.Etcd), "a connection to the member", func(s *Snapshot) (*state.LinkView, *rules.Error) {
+		return s.MemberWithID(id, time.Now())
 	})
 }
 
@@ -182,7 +183,7 @@ func (c *Cluster) endPause(l *state.LinkView) {
 // Cancellation is passed through. A deadline means that the cluster did not
 // answer in time, so the error says what was awaited; it still matches
 // context.DeadlineExceeded.
-func GaveUp(ctx context.Context, scope state.Scope, awaited string) error {
+func GaveUp(ctx context.Context, scope rules.Scope, awaited string) error {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/recheck"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -19,7 +20,7 @@ import (
 type Client struct {
 	*cluster.Cluster
 	// Scope is what its failures are about, if they concern no one member.
-	Scope state.Scope
+	Scope rules.Scope
 	// stubs are by node. The map is replaced, never changed. They are quick to
 	// make and take 5 KiB each, so they last only while callers use them.
 	stubs  atomic.Pointer[map[string]weak.Pointer[Stubs]]

@@ -12,6 +12,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/internal/lengthy"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
@@ -37,7 +38,7 @@ type invocation struct {
 }
 
 // invoke makes a call on a node's member, or on any voter, in as many attempts
-// as [state.EtcdAttempt] allows. They share the EtcdTimeout.
+// as [rules.EtcdAttempt] allows. They share the EtcdTimeout.
 func (c *Client) invoke(ctx context.Context, node string, u etcdconn.Unary) error {
 	ctx = c.WithBudget(ctx)
 	i := invocation{Client: c, node: node, unary: u, number: 1, left: c.EtcdTimeout}
@@ -79,7 +80,7 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 	}
 	i.last, i.left = err, i.left-time.Since(began)
 	// One probe for a member that has no leader is enough, however often it is asked.
-	if i.node == state.AnyVoter && (i.refusals == 0 || answer != state.HasNoLeader || !call.Facts.Leaderless) {
+	if i.node == state.AnyVoter && (i.refusals == 0 || answer != rules.HasNoLeader || !call.Facts.Leaderless) {
 		reportRefusal(call, answer)
 	}
 	if answer.Passing() {
@@ -89,8 +90,8 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 
 	tried := append(slices.Clip(i.tried), call.ID)
 	failure, failed := remoteerr.Find(err)
-	next := state.EtcdAttempt{
-		Attempt: state.Attempt{
+	next := rules.EtcdAttempt{
+		Attempt: rules.Attempt{
 			Number: i.number, Repeatable: etcdconn.Repeatable(i.unary.Request), MaybeSent: !failed || failure.MaybeSent,
 			TimedOut: errors.Is(err, context.DeadlineExceeded), Superseded: call.Conn.Superseded(),
 		},
@@ -98,12 +99,12 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 		AnyVoter: i.node == state.AnyVoter, LastVoter: i.Snapshot().Choose(state.AnyVoter, tried) == nil,
 	}.Next()
 	switch {
-	case next == state.RepeatElsewhere:
+	case next == rules.RepeatElsewhere:
 		i.tried = tried
-	case next == state.Repeat && answer.Passing():
+	case next == rules.Repeat && answer.Passing():
 		i.tried = nil
-		return i.pause(ctx, state.RefusalPause(len(tried)))
-	case next == state.Repeat:
+		return i.pause(ctx, rules.RefusalPause(len(tried)))
+	case next == rules.Repeat:
 		i.number++
 	default:
 		return false, err
@@ -124,11 +125,11 @@ func (i *invocation) pause(ctx context.Context, d time.Duration) (again bool, er
 }
 
 // attempt sends a request once. If it fails, answer says what the member said.
-func (c *Client) attempt(caller context.Context, call *cluster.Call, u etcdconn.Unary, limit time.Duration) (answer state.EtcdAnswer, err error) {
+func (c *Client) attempt(caller context.Context, call *cluster.Call, u etcdconn.Unary, limit time.Duration) (answer rules.EtcdAnswer, err error) {
 	defer call.Release()
 	if _, ok := u.Request.(*pb.StatusRequest); ok && call.Facts.Listing != state.Listed && unlisted.Skipped(caller) {
 		call.Abandon()
-		return state.OtherAnswer, unlisted.Err
+		return rules.OtherAnswer, unlisted.Err
 	}
 	if _, ok := u.Request.(*pb.DefragmentRequest); ok || lengthy.Marked(caller) {
 		call.Send(state.Defragmenting{Link: call.ID})
@@ -145,9 +146,9 @@ func (c *Client) attempt(caller context.Context, call *cluster.Call, u etcdconn.
 	if err == nil {
 		call.Answered()
 		c.reportReply(call, u)
-		return state.NoAnswer, nil
+		return rules.NoAnswer, nil
 	}
-	if answer := etcdconn.AnswerOf(err); answer != state.NoAnswer {
+	if answer := etcdconn.AnswerOf(err); answer != rules.NoAnswer {
 		call.Answered()
 		return answer, err
 	}
@@ -155,5 +156,5 @@ func (c *Client) attempt(caller context.Context, call *cluster.Call, u etcdconn.
 	if cause == context.DeadlineExceeded { //nolint:errorlint // Only the bare one needs words.
 		cause = fmt.Errorf("no answer within %v: %w", limit.Round(time.Millisecond), cause)
 	}
-	return state.NoAnswer, call.Fail(caller, cause, maybeSent)
+	return rules.NoAnswer, call.Fail(caller, cause, maybeSent)
 }

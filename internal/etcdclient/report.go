@@ -5,6 +5,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
@@ -33,8 +34,8 @@ func (c *Client) reportReply(call *cluster.Call, u etcdconn.Unary) {
 
 // reportRefusal steers calls to any voter away from a member. It costs a probe,
 // so it is not done for a caller who has named the member and will ask it again.
-func reportRefusal(call *cluster.Call, answer state.EtcdAnswer) {
-	if answer == state.IsLearner || answer == state.HasNoLeader {
+func reportRefusal(call *cluster.Call, answer rules.EtcdAnswer) {
+	if answer == rules.IsLearner || answer == rules.HasNoLeader {
 		call.Send(state.MemberRefused{ID: call.Use.Connection, Answer: answer})
 	}
 }

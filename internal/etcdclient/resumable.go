@@ -8,7 +8,6 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
@@ -18,6 +17,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
@@ -77,7 +77,7 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 			c.WaitUntil(waiting, func(now *cluster.Snapshot) bool { return now.MemberLink(node, nil) != nil })
 			continue
 		}
-		var refusal *state.Error
+		var refusal *rules.Error
 		if s.trail != nil {
 			refusal, err = s.trail.check(waiting, c, call)
 		}
@@ -153,7 +153,7 @@ func (s *resumableStream) RecvMsg(message any) error {
 	if s.anyVoter {
 		reportRefusal(s.call, answer)
 	}
-	end := state.StreamEnd{Answer: answer, AnyVoter: s.anyVoter, WaitsForLeader: s.waitsForLeader, HasLeader: s.client.Snapshot().HasLeader()}
+	end := rules.StreamEnd{Answer: answer, AnyVoter: s.anyVoter, WaitsForLeader: s.waitsForLeader, HasLeader: s.client.Snapshot().HasLeader()}
 	if end.Resumes() {
 		return errResume
 	}

@@ -11,7 +11,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 )
 
 // stream is what bounded and resumable streams share. It keeps its connection,
@@ -82,7 +82,7 @@ func (s *boundedStream) RecvMsg(message any) error {
 		return nil
 	}
 	defer s.cancel()
-	if errors.Is(err, io.EOF) || etcdconn.AnswerOf(err) != state.NoAnswer {
+	if errors.Is(err, io.EOF) || etcdconn.AnswerOf(err) != rules.NoAnswer {
 		return etcdconn.Current(err)
 	}
 	cause := s.call.Conn.Etcd.Cause(s.caller, err)

@@ -10,6 +10,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
@@ -17,7 +18,7 @@ import (
 // trail is what a watch stream has seen of etcd's history. The stream resumes only on a member
 // that has the same history, since a restore uses revisions again.
 type trail struct {
-	landmark atomic.Pointer[state.Landmark] // nil before the stream's first message
+	landmark atomic.Pointer[rules.Landmark] // nil before the stream's first message
 
 	mu sync.Mutex
 	// reached is the highest revision that a watch of the stream takes for seen.
@@ -136,15 +137,15 @@ func (t *trail) begin(ctx context.Context, c *Client, call *cluster.Call) error 
 	}
 	second, err := logPosition(ctx, call)
 	if err == nil {
-		t.landmark.Store(new(state.LandmarkOf(first, second)))
+		t.landmark.Store(new(rules.LandmarkOf(first, second)))
 	}
 	return err
 }
 
 // check returns why the stream must not resume on a member, or nil. err is set if the member could not be asked.
-func (t *trail) check(ctx context.Context, c *Client, call *cluster.Call) (refusal *state.Error, err error) {
+func (t *trail) check(ctx context.Context, c *Client, call *cluster.Call) (refusal *rules.Error, err error) {
 	t.mu.Lock()
-	anchor, delivered, r := t.anchor, t.delivered, state.Resumption{Reached: t.reached, AnchorRevision: t.anchorRevision()}
+	anchor, delivered, r := t.anchor, t.delivered, rules.Resumption{Reached: t.reached, AnchorRevision: t.anchorRevision()}
 	t.mu.Unlock()
 	if r.Reached == 0 {
 		return nil, nil
@@ -172,9 +173,9 @@ func (c *Client) limitOn(ctx context.Context, call *cluster.Call) (context.Conte
 }
 
 // logPosition does not ask a member that may have been removed, which would panic.
-func logPosition(ctx context.Context, call *cluster.Call) (state.LogPosition, error) {
+func logPosition(ctx context.Context, call *cluster.Call) (rules.LogPosition, error) {
 	if call.Facts.Listing != state.Listed {
-		return state.LogPosition{Revision: call.Conn.Etcd.Revision()}, nil
+		return rules.LogPosition{Revision: call.Conn.Etcd.Revision()}, nil
 	}
 	return call.Conn.Etcd.LogPosition(ctx)
 }

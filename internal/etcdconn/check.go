@@ -14,6 +14,7 @@ import (
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
@@ -84,13 +85,13 @@ func (c *Conn) ask(ctx context.Context) (*state.MemberStatus, error) {
 	beside.Wait()
 
 	for _, err := range [...]error{readErr, listErr} {
-		if err != nil && AnswerOf(err) == state.NoAnswer {
+		if err != nil && AnswerOf(err) == rules.NoAnswer {
 			return nil, c.Cause(ctx, err)
 		}
 	}
 	status := &state.MemberStatus{}
-	status.Leaderless = readErr != nil && AnswerOf(readErr) == state.HasNoLeader
-	status.Learner = listErr != nil && AnswerOf(listErr) == state.IsLearner
+	status.Leaderless = readErr != nil && AnswerOf(readErr) == rules.HasNoLeader
+	status.Learner = listErr != nil && AnswerOf(listErr) == rules.IsLearner
 	if !status.Leaderless && !gotThrough(readErr) || !status.Learner && !gotThrough(listErr) {
 		return nil, nil //nolint:nilnil // A refusal is an answer.
 	}

@@ -8,18 +8,18 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 )
 
 // This file has the calls with which a watch checks that it resumes in its own history.
 
 // LogPosition asks for the member's status. After a refusal only the revision is known.
-func (c *Conn) LogPosition(ctx context.Context) (state.LogPosition, error) {
+func (c *Conn) LogPosition(ctx context.Context) (rules.LogPosition, error) {
 	reply, err := pb.NewMaintenanceClient(c.grpc).Status(ctx, &pb.StatusRequest{})
-	if err != nil && AnswerOf(err) == state.NoAnswer {
-		return state.LogPosition{}, c.Cause(ctx, err)
+	if err != nil && AnswerOf(err) == rules.NoAnswer {
+		return rules.LogPosition{}, c.Cause(ctx, err)
 	}
-	return state.LogPosition{
+	return rules.LogPosition{
 		Revision: cmp.Or(reply.GetHeader().GetRevision(), c.Revision()), Applied: int64(reply.GetRaftAppliedIndex()), Committed: int64(reply.GetRaftIndex()),
 	}, nil
 }
@@ -45,7 +45,7 @@ func (c *Conn) EventFrom(ctx context.Context, revision int64) *mvccpb.Event {
 }
 
 // Match looks for an event in the member's history.
-func (c *Conn) Match(ctx context.Context, event *mvccpb.Event) (state.Match, error) {
+func (c *Conn) Match(ctx context.Context, event *mvccpb.Event) (rules.Match, error) {
 	revision := event.Kv.ModRevision
 	after, known, err := c.keyAt(ctx, event.Kv.Key, revision)
 	var same bool
@@ -61,11 +61,11 @@ func (c *Conn) Match(ctx context.Context, event *mvccpb.Event) (state.Match, err
 	}
 	switch {
 	case !known:
-		return state.MatchUnknown, err
+		return rules.MatchUnknown, err
 	case same:
-		return state.Matches, nil
+		return rules.Matches, nil
 	default:
-		return state.Differs, nil
+		return rules.Differs, nil
 	}
 }
 
@@ -73,7 +73,7 @@ func (c *Conn) Match(ctx context.Context, event *mvccpb.Event) (state.Match, err
 func (c *Conn) keyAt(ctx context.Context, key []byte, revision int64) (_ *mvccpb.KeyValue, known bool, _ error) {
 	reply, err := pb.NewKVClient(c.grpc).Range(ctx, &pb.RangeRequest{Key: key, Revision: revision, Serializable: true})
 	switch {
-	case err != nil && AnswerOf(err) == state.NoAnswer:
+	case err != nil && AnswerOf(err) == rules.NoAnswer:
 		return nil, false, c.Cause(ctx, err)
 	case len(reply.GetKvs()) == 0:
 		return nil, err == nil, nil

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/stream"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -20,32 +21,32 @@ import (
 
 // AnswerOf says whether an error from gRPC is the member's own answer, and
 // which. The code alone does not tell: etcd answers "no leader" with Unavailable.
-func AnswerOf(err error) state.EtcdAnswer {
+func AnswerOf(err error) rules.EtcdAnswer {
 	s, _ := status.FromError(err)
 	switch code, message := s.Code(), s.Message(); {
 	case message == rpctypes.ErrorDesc(rpctypes.ErrGRPCNotSupportedForLearner): // Its code is Unavailable before etcd 3.6.
-		return state.IsLearner
+		return rules.IsLearner
 	case errors.Is(err, rpctypes.ErrGRPCNoLeader):
-		return state.HasNoLeader
+		return rules.HasNoLeader
 	case errors.Is(err, rpctypes.ErrGRPCStopped):
-		return state.IsStopping
+		return rules.IsStopping
 	case strings.HasPrefix(message, "etcdserver:"):
 		if code == codes.Unavailable || code == codes.DeadlineExceeded || code == codes.Canceled {
-			return state.IsUnavailable
+			return rules.IsUnavailable
 		}
-		return state.OtherAnswer
+		return rules.OtherAnswer
 	case code == codes.Unavailable, code == codes.DeadlineExceeded, code == codes.Canceled, code == codes.Internal,
 		message == context.DeadlineExceeded.Error(), message == context.Canceled.Error():
-		return state.NoAnswer
+		return rules.NoAnswer
 	default:
-		return state.OtherAnswer
+		return rules.OtherAnswer
 	}
 }
 
 // Current returns a member's answer with the code that etcd gives it now.
 // clientv3 would open a stream again and again if an old learner refused it.
 func Current(answer error) error {
-	if AnswerOf(answer) == state.IsLearner {
+	if AnswerOf(answer) == rules.IsLearner {
 		return rpctypes.ErrGRPCNotSupportedForLearner
 	}
 	return answer
@@ -108,7 +109,7 @@ func ListOf(u Unary, addresses bool) (list state.MembersListed, tells bool) {
 // AttributeToMember returns a failure on the way to a member as a connection
 // error. What goes wrong behind a working API server concerns the member alone.
 func AttributeToMember(cause error, to state.Endpoint) error {
-	failure := state.Scope{Target: remoteerr.Etcd}.Wrap(cause)
+	failure := rules.Scope{Target: remoteerr.Etcd}.Wrap(cause)
 	switch refused := errors.Is(cause, stream.ErrRefused); {
 	case refused && to.Proxied:
 		failure.Target, failure.Reason = remoteerr.Etcd, remoteerr.TunnelFailed

@@ -7,6 +7,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -30,7 +31,7 @@ type Event struct {
 	Cluster types.NamespacedName
 	Type    Type
 	Node    string
-	Err     *state.Error
+	Err     *rules.Error
 	DownFor time.Duration
 }
 
@@ -80,7 +81,7 @@ func memberOf(v *state.View, node string) *state.LinkView {
 	return &noMember
 }
 
-func reasonOf(err *state.Error) remoteerr.Reason {
+func reasonOf(err *rules.Error) remoteerr.Reason {
 	if err == nil {
 		return ""
 	}

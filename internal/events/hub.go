@@ -8,7 +8,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -104,7 +104,7 @@ func (h *Hub) Publish(key types.NamespacedName, events []Event) {
 
 // Withdraw forgets a cluster that has ended. Unless cause is nil, subscribers
 // that have heard of it get one Disconnected in place of all that they have not read.
-func (h *Hub) Withdraw(key types.NamespacedName, cause *state.Error) {
+func (h *Hub) Withdraw(key types.NamespacedName, cause *rules.Error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.present[key] == nil {

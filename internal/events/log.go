@@ -7,6 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -22,7 +23,7 @@ type Log struct {
 type line struct {
 	message string
 	node    string
-	err     *state.Error
+	err     *rules.Error
 	detail  bool // for V(1)
 }
 
@@ -113,4 +114,4 @@ func memberLines(before, now *state.View) (lines []line) {
 	return lines
 }
 
-func isMembersFault(err *state.Error) bool { return err != nil && err.Target == remoteerr.Etcd }
+func isMembersFault(err *rules.Error) bool { return err != nil && err.Target == remoteerr.Etcd }

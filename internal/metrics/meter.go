@@ -8,6 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -110,7 +111,7 @@ func (m *Meter) Dialled(target remoteerr.Target, took time.Duration, err error) 
 	result := succeeded
 	if err != nil {
 		result = failed
-		m.Failed(target, state.Scope{Target: target}.Wrap(err))
+		m.Failed(target, rules.Scope{Target: target}.Wrap(err))
 	}
 	m.count(counter{desc: m.collector.dials, target: target, label: result})
 }
@@ -127,7 +128,7 @@ func (m *Meter) Answered(target remoteerr.Target, began time.Time) {
 }
 
 // Failed counts a dial or a call that could not reach its server.
-func (m *Meter) Failed(target remoteerr.Target, failure *state.Error) {
+func (m *Meter) Failed(target remoteerr.Target, failure *rules.Error) {
 	if m != nil {
 		m.count(counter{desc: m.collector.failures, target: target, label: string(failure.Reason)})
 	}

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
@@ -51,7 +52,7 @@ type Dial struct {
 	ID          ID
 	Link        ID
 	Credentials Credentials
-	Search      Search
+	Search      rules.Search
 	Urgent      bool
 	// HeadStart says to begin [View.HeadStart] beside the first attempt.
 	HeadStart bool
@@ -61,7 +62,7 @@ type Dial struct {
 type Probe struct {
 	ID, Connection ID
 	// First is the question to begin with, for an API server.
-	First Question
+	First rules.Question
 }
 
 // Serve gives a link's callers a connection.
@@ -77,13 +78,13 @@ type Drain struct{ ID ID }
 // has opened or still opens. Calls on a connection fail with Cause.
 type Cancel struct {
 	ID    ID
-	Cause *Error
+	Cause *rules.Error
 }
 
-// Trip opens a link's breaker, or lengthens its backoff. [Tripped] must follow.
+// Trip opens a link's breaker, or counts one more failure if it is open. [Tripped] must follow.
 type Trip struct {
 	Link  ID
-	Cause *Error
+	Cause *rules.Error
 }
 
 // ResetBreaker closes a link's breaker.
@@ -95,22 +96,22 @@ type CountSuccess struct{ Link ID }
 // Answer gives a waiter its verdict.
 type Answer struct {
 	Waiter  Waiter
-	Verdict Verdict
+	Verdict rules.Verdict
 }
 
 // CloseTunnels closes the tunnels that callers have opened to pods.
-type CloseTunnels struct{ Cause *Error }
+type CloseTunnels struct{ Cause *rules.Error }
 
 // EndAPIHistory makes all that was discovered through the API server void.
 type EndAPIHistory struct{}
 
 // EndEtcdHistory ends callers' watches and keep-alives with Cause.
-type EndEtcdHistory struct{ Cause *Error }
+type EndEtcdHistory struct{ Cause *rules.Error }
 
 // End stops the cluster, and with it this machine.
 type End struct {
 	Kind  Ending
-	Cause *Error
+	Cause *rules.Error
 }
 
 // Ending is why a cluster stops.

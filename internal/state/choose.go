@@ -4,34 +4,33 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // This file decides which link serves a caller, and whether a caller who has
 // none should wait or be refused. Each error is the caller's own copy.
 
-// Breakers are the links' circuit breakers. They read the clock, so the driver
-// holds them.
-type Breakers interface {
-	// BreakerErr returns nil while a link's breaker is closed, and otherwise a
-	// new error.
-	BreakerErr(link ID) *Error
-}
-
 // Refusal returns why a caller should not wait for a link, or nil if it serves
 // or a dial is worth waiting for.
-func (v *View) Refusal(l *LinkView, breakers Breakers) *Error {
+func (v *View) Refusal(l *LinkView, now time.Time) *rules.Error {
 	if l.Serving() {
 		return nil
 	}
 	if l.withdrawn != nil {
 		return l.Scope.Wrap(l.withdrawn)
 	}
-	if open := breakers.BreakerErr(l.ID); open != nil || !l.tunnelled {
-		return open
+	if l.BreakerOpen {
+		refusal := *l.Err
+		refusal.BreakerOpen, refusal.MaybeSent, refusal.RetryAfter = true, false, max(l.retryAt.Sub(now), l.shortestBackoff)
+		return &refusal
 	}
-	if outage := v.Refusal(&v.API, breakers); outage != nil {
+	if !l.tunnelled {
+		return nil
+	}
+	if outage := v.Refusal(&v.API, now); outage != nil {
 		return l.Scope.Wrap(outage)
 	}
 	return nil
@@ -41,13 +40,13 @@ func (v *View) Refusal(l *LinkView, breakers Breakers) *Error {
 // that waiting is no use. It waits for both the route and the credentials, so
 // that the error of a cluster that lacks both does not depend on which was
 // read first.
-func (v *View) MembersKnown(breakers Breakers) (bool, *Error) {
+func (v *View) MembersKnown(now time.Time) (bool, *rules.Error) {
 	if v.listed {
 		return v.etcdRead, nil
 	}
 	if v.listNeedsAPI {
-		outage := v.Refusal(&v.API, breakers)
-		if outage != nil && (v.etcdWithdrawn == nil || !forbidsDialling(outage)) {
+		outage := v.Refusal(&v.API, now)
+		if outage != nil && (v.etcdWithdrawn == nil || !rules.ForbidsDialling(outage)) {
 			return false, v.etcdScope.Wrap(outage)
 		}
 	}
@@ -55,7 +54,7 @@ func (v *View) MembersKnown(breakers Breakers) (bool, *Error) {
 }
 
 // Nodes returns the nodes of the members, once those are known.
-func (v *View) Nodes() ([]string, *Error) {
+func (v *View) Nodes() ([]string, *rules.Error) {
 	if v.etcdWithdrawn != nil && len(v.Members) == 0 {
 		return nil, v.EtcdErr()
 	}
@@ -80,10 +79,10 @@ func (v *View) Choose(node string, tried []ID) *LinkView {
 
 // NoMember returns why Choose finds no link that serves, or nil if one is worth
 // waiting for.
-func (v *View) NoMember(node string, tried []ID, breakers Breakers) *Error {
+func (v *View) NoMember(node string, tried []ID, now time.Time) *rules.Error {
 	scope := v.etcdScope
 	scope.Node = node
-	switch known, refusal := v.MembersKnown(breakers); {
+	switch known, refusal := v.MembersKnown(now); {
 	case refusal != nil:
 		return scope.Wrap(refusal)
 	case !known:
@@ -91,22 +90,22 @@ func (v *View) NoMember(node string, tried []ID, breakers Breakers) *Error {
 	case v.etcdWithdrawn != nil:
 		return scope.Wrap(v.etcdWithdrawn)
 	case node == AnyVoter:
-		return v.noVoter(tried, breakers)
+		return v.noVoter(tried, now)
 	case v.Member(node) == nil:
 		return unknownNode(scope, len(v.Members) == 0 || v.Members[0].tunnelled)
 	default:
-		return v.Refusal(v.Member(node), breakers)
+		return v.Refusal(v.Member(node), now)
 	}
 }
 
-func (v *View) noVoter(tried []ID, breakers Breakers) *Error {
+func (v *View) noVoter(tried []ID, now time.Time) *rules.Error {
 	var all refusals
 	for i := range v.Members {
 		l := &v.Members[i]
 		if slices.Contains(tried, l.ID) {
 			continue
 		}
-		refusal := v.refusalAsVoter(l, breakers)
+		refusal := v.refusalAsVoter(l, now)
 		if refusal == nil {
 			return nil
 		}
@@ -118,25 +117,25 @@ func (v *View) noVoter(tried []ID, breakers Breakers) *Error {
 	return all.merge()
 }
 
-func (v *View) refusalAsVoter(l *LinkView, breakers Breakers) *Error {
+func (v *View) refusalAsVoter(l *LinkView, now time.Time) *rules.Error {
 	switch {
 	case l.Serving() && l.Facts.Learner:
 		return l.Scope.Errorf(remoteerr.Unreachable, "it is a learner")
 	case l.Serving() && v.isStray(l):
 		return l.Scope.Errorf(remoteerr.Unreachable, "it belongs to etcd cluster %x, not to %x: if etcd was restored there, call Pool.AcceptEtcd", l.Facts.ClusterID, v.EtcdClusterID)
 	default:
-		return v.Refusal(l, breakers)
+		return v.Refusal(l, now)
 	}
 }
 
 // MemberWithID returns the link on which a member has reported an ID. If there
 // is none, an error means that no link is still being dialled.
-func (v *View) MemberWithID(id uint64, breakers Breakers) (*LinkView, *Error) {
+func (v *View) MemberWithID(id uint64, now time.Time) (*LinkView, *rules.Error) {
 	if l := v.linkTo(id); l != nil {
 		return l, nil
 	}
 	for i := range v.Members {
-		if l := &v.Members[i]; !l.Serving() && v.Refusal(l, breakers) == nil {
+		if l := &v.Members[i]; !l.Serving() && v.Refusal(l, now) == nil {
 			return nil, nil
 		}
 	}
@@ -144,11 +143,11 @@ func (v *View) MemberWithID(id uint64, breakers Breakers) (*LinkView, *Error) {
 }
 
 // refusals are the failures of several members.
-type refusals []*Error
+type refusals []*rules.Error
 
 // merge returns one error with the first member's reason and every cause. If
 // the API server is behind them all, its cause is given once.
-func (r refusals) merge() *Error {
+func (r refusals) merge() *rules.Error {
 	merged := *r[0]
 	merged.Node = ""
 	for _, refusal := range r {
@@ -174,4 +173,84 @@ func (r refusals) Unwrap() []error {
 		causes[i] = refusal.Err
 	}
 	return causes
+}
+
+// This file decides which voter serves a call that names no member.
+
+func (v *View) bestVoter(tried []ID) *LinkView {
+	var best *LinkView
+	leader, most := v.leader(), 0
+	for i := range v.Members {
+		l := &v.Members[i]
+		if !l.Serving() || l.Facts.Learner || v.isStray(l) || slices.Contains(tried, l.ID) {
+			continue
+		}
+		if merit := v.merit(l, leader); best == nil || merit > most {
+			best, most = l, merit
+		}
+	}
+	return best
+}
+
+// merit ranks voters. Each quality outweighs all those after it.
+func (v *View) merit(l *LinkView, leader uint64) (merit int) {
+	for _, has := range [...]bool{
+		l.Facts.Listing == Listed,
+		l.Standing != Overdue && !v.defragments(l),
+		!l.Facts.Leaderless,
+		l.Standing == Responsive,
+		leader != 0 && l.Facts.ID == leader, // The leader saves a hop.
+	} {
+		merit *= 2
+		if has {
+			merit++
+		}
+	}
+	return merit
+}
+
+// leader returns the leader of the latest term, or 0 if no member has named it.
+func (v *View) leader() (leader uint64) {
+	var term uint64
+	for i := range v.Members {
+		switch l := &v.Members[i]; {
+		case !l.Serving(), l.Facts.Leaderless, v.isStray(l):
+		case l.Facts.Term > term, l.Facts.Term == term && leader == 0:
+			term, leader = l.Facts.Term, l.Facts.Leader
+		}
+	}
+	return leader
+}
+
+// defragments reports whether a link's member is being defragmented, through
+// this link or another.
+func (v *View) defragments(l *LinkView) bool {
+	for i := range v.Members {
+		if other := &v.Members[i]; other.Defragmenting && (other == l || l.Facts.ID != 0 && other.Facts.ID == l.Facts.ID) {
+			return true
+		}
+	}
+	return false
+}
+
+// linkTo returns a link on which a member has reported its ID, one that serves
+// if there are several, or nil.
+func (v *View) linkTo(id uint64) (found *LinkView) {
+	for i := range v.Members {
+		if l := &v.Members[i]; l.Facts.ID == id && (found == nil || !found.Serving() && l.Serving()) {
+			found = l
+		}
+	}
+	return found
+}
+
+// isStray reports whether a member belongs to another etcd cluster than ours.
+func (v *View) isStray(l *LinkView) bool {
+	return l.Facts.ClusterID != 0 && l.Facts.ClusterID != v.EtcdClusterID
+}
+
+// HasLeader reports whether a serving voter last said that it had a leader.
+func (v *View) HasLeader() bool {
+	best := v.bestVoter(nil)
+	return best != nil && !best.Facts.Leaderless
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -12,7 +13,7 @@ import (
 
 // apiOutage returns why a link cannot reach its server, if that is for want of
 // the API server.
-func (m *Machine) apiOutage(l *link) *Error {
+func (m *Machine) apiOutage(l *link) *rules.Error {
 	if !l.needsAPI() {
 		return nil
 	}
@@ -20,7 +21,7 @@ func (m *Machine) apiOutage(l *link) *Error {
 }
 
 // apiFailure returns why no tunnel opens, or nil if one may yet.
-func (m *Machine) apiFailure() *Error {
+func (m *Machine) apiFailure() *rules.Error {
 	switch p := m.api.link.phase.(type) {
 	case withdrawn, down:
 		return m.api.link.cause
@@ -63,11 +64,9 @@ func (m *Machine) advanceWaiting(l *link) {
 	wasPaused, _ := l.phase.(paused)
 	switch outage, due := m.apiOutage(l), m.dialIsDue(l); {
 	case outage != nil && (due || !retry):
-		m.block(l, outage)
+		m.becomeBlocked(l, outage)
 	case due && m.canDial(l):
-		p := dialling{round: &round{urgent: wasDown.urgent || !retry && !wasPaused.routine}, retry: retry, backoffEnds: wasDown.backoffEnds}
-		l.phase = p
-		m.advanceDialling(l, p)
+		m.advanceDialling(l, l.becomeDialling(&round{urgent: wasDown.urgent || !retry && !wasPaused.routine}))
 	}
 }
 
@@ -83,47 +82,27 @@ func (m *Machine) advanceDialling(l *link, p dialling) {
 	}
 	switch outage := m.apiOutage(l); {
 	case outage != nil:
-		m.block(l, outage)
+		m.becomeBlocked(l, outage)
 	case l.member == nil && !p.retry && m.defragmenting() && p.failure().Reason == remoteerr.StorageUnavailable:
-		l.phase = paused{until: m.now.Add(m.timings.Backoff(1))} // Our own caller is holding up its etcd.
+		l.becomePaused(m.now.Add(m.timings.Backoff(1)), false) // Our own caller is holding up its etcd.
 	case !p.backoffEnds.IsZero() && isMembersRefusal(p.failure()):
-		l.phase, l.lastProbe = down{retryAt: p.backoffEnds}, m.now
+		m.resumeBackoff(l, p)
 	case p.retry:
 		m.trip(l, p.failure())
 	default:
-		m.askForReread(l, p.round, p.failure())
-		l.phase = rereading{round: p.round}
+		m.becomeRereading(l, p.round)
 		m.advanceRereading(l, rereading{round: p.round})
 	}
 }
 
 // failure returns why a round has failed. Users are most likely to be looking
 // at the newest credentials, so theirs comes first.
-func (r *round) failure() *Error { return cmp.Or(failureOf(r.newest), failureOf(r.inUse)) }
+func (r *round) failure() *rules.Error { return cmp.Or(failureOf(r.newest), failureOf(r.inUse)) }
 
 func (m *Machine) advanceRereading(l *link, p rereading) {
 	if cause := m.afterReread(l, p.round, p.failure()); cause != nil {
 		m.trip(l, cause)
 	}
-}
-
-func (m *Machine) block(l *link, outage *Error) {
-	was, already := l.phase.(blocked)
-	if already && was.by == outage {
-		return
-	}
-	if !already {
-		m.do(ResetBreaker{Link: l.id})
-	}
-	l.phase = blocked{by: outage}
-	m.report(l, Down, l.scope.Wrap(outage))
-}
-
-// trip opens the breaker of a link that has no connection and cannot get one.
-func (m *Machine) trip(l *link, cause *Error) {
-	m.do(Trip{Link: l.id, Cause: cause})
-	l.phase, l.immediateDrops, l.lastProbe = down{}, 0, m.now
-	m.report(l, Down, cause)
 }
 
 // onTripped takes in an open breaker. Stale credentials look just like an
@@ -134,31 +113,15 @@ func (m *Machine) onTripped(e Tripped) {
 		return
 	}
 	m.readAfterFailure(false)
-	switch p := l.phase.(type) {
-	case down:
-		if p.retryAt.IsZero() {
-			l.phase = down{retryAt: e.RetryAt}
-		}
-	case *serving, paused: // Callers' failures have opened it.
+	switch l.phase.(type) {
+	case *serving, paused: // The machine has not asked for this trip, so callers' failures have opened the breaker.
 		cause := l.scope.Wrap(e.Cause)
 		cause.BreakerOpen = false
 		m.closeConnection(l, cause)
-		l.phase = down{retryAt: e.RetryAt}
-		m.report(l, Down, cause)
+		m.becomeDown(l, cause)
 		if l.newest != l.inUse && l.rejected == nil {
 			m.skipWait(l) // The failures say nothing of credentials that are yet to be tried.
 		}
-	}
-}
-
-// skipWait has a link that is paused or down dial at once, because something on
-// the way to its server has changed.
-func (m *Machine) skipWait(l *link) {
-	switch l.phase.(type) {
-	case paused:
-		l.phase = paused{until: m.now}
-	case down:
-		l.phase = down{retryAt: m.now, urgent: true}
 	}
 }
 
@@ -172,12 +135,12 @@ func (m *Machine) onConnectRequested(e ConnectRequested) {
 		m.skipWait(l)
 	case down:
 		if isMembersRefusal(l.cause) && !m.due(p.retryAt) {
-			l.phase = down{retryAt: m.now, urgent: true, backoffEnds: p.retryAt}
+			m.interruptBackoff(l, p)
 		}
 	}
 }
 
-func isMembersRefusal(cause *Error) bool {
+func isMembersRefusal(cause *rules.Error) bool {
 	return cause != nil && cause.Target == remoteerr.Etcd && cause.Reason == remoteerr.Refused
 }
 

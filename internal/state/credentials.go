@@ -3,6 +3,7 @@ package state
 import (
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
@@ -94,7 +95,7 @@ func reuse[C Credentials](held Credentials, c C) Credentials {
 }
 
 // withdrawal returns why a link may have no credentials, or nil.
-func (m *Machine) withdrawal(l *link) *Error {
+func (m *Machine) withdrawal(l *link) *rules.Error {
 	if l.member == nil {
 		return m.api.secret.withdrawal()
 	}
@@ -104,7 +105,7 @@ func (m *Machine) withdrawal(l *link) *Error {
 // followCredentials brings a link in line with the cluster's newest credentials.
 func (m *Machine) followCredentials(l *link) {
 	if cause := m.withdrawal(l); cause != nil {
-		m.withdraw(l, cause)
+		m.becomeWithdrawn(l, cause)
 		return
 	}
 	newest := m.newest(l)
@@ -118,50 +119,26 @@ func (m *Machine) followCredentials(l *link) {
 		if l.member != nil && m.etcd.proven != nil {
 			l.inUse = EtcdCredentials{TLS: m.etcd.proven, Endpoint: l.member.endpoint}
 		}
-		l.phase = paused{until: m.now}
+		l.becomePaused(m.now, false)
 	case paused, down:
 		m.skipWait(l)
 	case dialling:
 		m.forgetNewest(p.round)
 	case rereading:
 		m.forgetNewest(p.round)
-		l.phase = dialling{round: p.round}
+		l.becomeDialling(p.round)
 	case *serving:
 		m.tryNewest(l, p)
 	}
 }
 
-// withdraw takes a link's credentials away, and closes all that they opened.
-func (m *Machine) withdraw(l *link, cause *Error) {
-	was, already := l.phase.(withdrawn)
-	if already && was.cause == cause {
-		return
-	}
-	if !already {
-		m.stop(l, l.scope.Wrap(cause))
-		m.do(ResetBreaker{Link: l.id})
-		if l.member == nil {
-			m.closeTunnels(cause)
-		}
-		l.newest, l.inUse, l.rejected = nil, nil, nil
-	}
-	l.phase = withdrawn{cause: cause}
-	if forbidsDialling(cause) {
-		m.report(l, NotReady, l.scope.Wrap(cause))
-		return
-	}
-	m.report(l, Down, l.scope.Wrap(cause))
-	l.lastProbe = m.now
-	l.failedReads++
-}
-
 // closeTunnels ends what a withdrawn kubeconfig has opened. A member that has
 // another way, a fallback or a new address, then starts afresh.
-func (m *Machine) closeTunnels(cause *Error) {
+func (m *Machine) closeTunnels(cause *rules.Error) {
 	m.do(CloseTunnels{Cause: cause})
 	for _, l := range m.etcd.members {
 		if isTunnel(l.inUse) && m.withdrawal(l) == nil {
-			m.withdraw(l, cause)
+			m.becomeWithdrawn(l, cause)
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -78,12 +79,14 @@ type discovery struct {
 	removed uint64
 	// heard are the lists of this step. They wait for the vote on the cluster's ID.
 	heard []MembersListed
+	// seedsTried is set once a seed has connected, or all have failed.
+	seedsTried bool
 }
 
 // Verify returns an error unless a member is the one that its endpoint was listed for.
 // said is nil if the member has told nothing.
-func (e Endpoint) Verify(said *MemberStatus) *Error {
-	scope := Scope{Target: remoteerr.Etcd}
+func (e Endpoint) Verify(said *MemberStatus) *rules.Error {
+	scope := rules.Scope{Target: remoteerr.Etcd}
 	switch {
 	case e.MemberID == 0:
 		return nil
@@ -142,13 +145,25 @@ func (m *Machine) configured() []*link {
 	return slices.DeleteFunc(slices.Clone(m.etcd.members), func(l *link) bool { return l.member.endpoint.MemberID != 0 })
 }
 
-func (m *Machine) discover(route DiscoveryRoute) {
-	// With other seeds, another cluster may be meant.
-	if d := m.etcd.discovery; d == nil || !slices.ContainsFunc(route.Seeds, d.route.hasSeedAt) {
-		m.etcd.discovery, m.etcd.listed = &discovery{}, false
+// on returns what is known on a route, which is nil unless that is a DiscoveryRoute. d may be nil.
+func (d *discovery) on(route Route) *discovery {
+	next, discovers := route.(DiscoveryRoute)
+	switch {
+	case !discovers:
+		return nil
+	case d == nil || !slices.ContainsFunc(next.Seeds, d.route.hasSeedAt): // With other seeds, another cluster may be meant.
+		return &discovery{route: next}
 	}
-	m.etcd.discovery.route = route
-	m.setDiscoveredMembers()
+	d.route = next
+	return d
+}
+
+// advertised returns the members that the lists have named. d may be nil.
+func (d *discovery) advertised() []Endpoint {
+	if d == nil {
+		return nil
+	}
+	return d.found
 }
 
 // seeksVoter reports whether a link has led to a learner, which gives no list,
@@ -171,9 +186,8 @@ func (m *Machine) hearFromCaller(list MembersListed) {
 	}
 }
 
-// followDiscovery brings the members in line with the lists, and reports whether
-// that has changed them.
-func (m *Machine) followDiscovery() (changed bool) {
+// takeLists takes in the lists of this step, and reports whether they name other members than before.
+func (m *Machine) takeLists() (changed bool) {
 	d := m.etcd.discovery
 	if d == nil {
 		return false
@@ -190,16 +204,11 @@ func (m *Machine) followDiscovery() (changed bool) {
 	}
 	d.heard = nil
 
-	// Callers wait until a seed has had its say, or all have failed.
 	seeds := m.configured()
-	m.etcd.listed = m.etcd.listed || slices.ContainsFunc(seeds, func(l *link) bool { return l.state.Up() }) ||
+	d.seedsTried = d.seedsTried || slices.ContainsFunc(seeds, func(l *link) bool { return l.state.Up() }) ||
 		!slices.ContainsFunc(seeds, func(l *link) bool { return l.state == Connecting })
 
-	changed = !slices.Equal(before, d.found)
-	if changed {
-		m.setDiscoveredMembers()
-	}
-	return changed
+	return !slices.Equal(before, d.found)
 }
 
 // keepingUnconfirmed adds the members that serve although one member's copy of the
@@ -214,17 +223,4 @@ func (m *Machine) keepingUnconfirmed(found []Endpoint, list MembersListed) []End
 		}
 	}
 	return found
-}
-
-func (m *Machine) setDiscoveredMembers() {
-	d, listed := m.etcd.discovery, m.etcd.listed
-	endpoints := slices.Clone(d.route.Seeds)
-	for _, e := range d.found {
-		// The seeds may have changed since it was found.
-		if !slices.ContainsFunc(d.route.Seeds, func(seed Endpoint) bool { return seed.Node == e.Node || seed.Address == e.Address }) {
-			endpoints = append(endpoints, e)
-		}
-	}
-	m.setMembers(endpoints)
-	m.etcd.listed = listed
 }

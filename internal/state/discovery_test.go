@@ -31,11 +31,11 @@ func discovering(t *testing.T, members string) *story {
 	s := newStory(t)
 	s.profile.Route = state.DiscoveryRoute{Seeds: state.DirectRoute{{Node: "5", Address: "service:2379", Lists: true}}}
 	s.tell("a caller wants etcd")
-	if known, _ := s.view.MembersKnown(s); known {
+	if known, _ := s.view.MembersKnown(s.now); known {
 		t.Fatal("callers are told the members before a seed has answered")
 	}
 	s.answer(s.dials[0], state.Facts{ID: 0xa, ClusterID: 1}, listOf(1, members))
-	if known, _ := s.view.MembersKnown(s); !known {
+	if known, _ := s.view.MembersKnown(s.now); !known {
 		t.Fatal("callers still wait")
 	}
 	return s

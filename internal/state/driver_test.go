@@ -5,11 +5,12 @@ import (
 	"slices"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
 // timings are the pool's defaults, with no jitter.
-var timings = state.Timings{
+var timings = rules.Timings{
 	DialTimeout: 10 * time.Second, ProbeTimeout: 5 * time.Second, ProbeInterval: 10 * time.Second,
 	RefreshInterval: 5 * time.Minute, IdleTimeout: 30 * time.Minute,
 	Backoff: func(n int) time.Duration { return min(time.Second<<min(n-1, 5), 30*time.Second) },
@@ -32,14 +33,16 @@ type driver struct {
 	view    state.View
 	// observe sees each action before it is performed.
 	observe func(state.Action)
-	idle    bool
-	ended   bool
+	// sent, which may be nil, sees each event before the machine does.
+	sent  func(state.Event)
+	idle  bool
+	ended bool
 
 	jobs     map[state.ID]state.Action // those under way
 	open     map[state.ID]*connection
 	served   map[state.ID]state.ID // for each link, the connection of its latest Serve
 	breakers map[state.ID]*breaker // those that are open
-	verdicts []state.Verdict       // for each waiter, from 1; 0 while it waits
+	verdicts []rules.Verdict       // for each waiter, from 1; 0 while it waits
 }
 
 type connection struct {
@@ -49,7 +52,7 @@ type connection struct {
 }
 
 type breaker struct {
-	cause   *state.Error
+	cause   *rules.Error
 	trips   int
 	retryAt time.Time
 }
@@ -68,6 +71,9 @@ func newDriver(t failer, observe func(state.Action)) *driver {
 func (d *driver) send(event state.Event) {
 	d.t.Helper()
 	for queue := []state.Event{event}; len(queue) > 0 && !d.ended; queue = queue[1:] {
+		if d.sent != nil {
+			d.sent(queue[0])
+		}
 		actions := d.machine.Step(d.now, queue[0])
 		d.view = d.machine.View()
 		for _, action := range actions {
@@ -158,7 +164,7 @@ func (d *driver) usable(id state.ID) *connection {
 }
 
 // trip opens a link's breaker. The machine has yet to hear of that.
-func (d *driver) trip(link state.ID, cause *state.Error) {
+func (d *driver) trip(link state.ID, cause *rules.Error) {
 	trips := 1
 	if open := d.breakers[link]; open != nil {
 		trips = open.trips + 1
@@ -168,18 +174,7 @@ func (d *driver) trip(link state.ID, cause *state.Error) {
 
 // tripped returns the event for an open breaker.
 func (d *driver) tripped(link state.ID) state.Tripped {
-	return state.Tripped{Link: link, Cause: d.BreakerErr(link), RetryAt: d.breakers[link].retryAt}
-}
-
-// BreakerErr implements [state.Breakers].
-func (d *driver) BreakerErr(link state.ID) *state.Error {
-	open := d.breakers[link]
-	if open == nil {
-		return nil
-	}
-	refusal := *open.cause
-	refusal.BreakerOpen = true
-	return &refusal
+	return state.Tripped{Link: link, Cause: d.breakers[link].cause}
 }
 
 func (d *driver) newWaiter() state.Waiter {

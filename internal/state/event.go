@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -59,9 +60,8 @@ type CredentialsRefused struct{ Use Use }
 // machine's own [Trip] opened it. It must be current: the driver reads the
 // breaker and steps the machine under one lock.
 type Tripped struct {
-	Link    ID
-	Cause   *Error
-	RetryAt time.Time
+	Link  ID
+	Cause *rules.Error
 }
 
 // EtcdAccepted says that the user takes an etcd for the cluster's.
@@ -158,7 +158,7 @@ type Probed struct {
 	// Receiving if the connection received anything at all meanwhile.
 	TimedOut, Receiving bool
 	// Evidence is what an API server has answered, whether or not Err is set.
-	Evidence *Evidence
+	Evidence *rules.Evidence
 	// Member is an etcd member's answer, or nil if that was a refusal.
 	Member *MemberStatus
 }
@@ -180,7 +180,7 @@ type MemberReported struct {
 // MemberRefused says that a member has turned down a call on the connection ID.
 type MemberRefused struct {
 	ID     ID
-	Answer EtcdAnswer
+	Answer rules.EtcdAnswer
 }
 
 func (Tick) event()               {}

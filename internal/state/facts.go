@@ -1,6 +1,10 @@
 package state
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
+)
 
 // This file keeps what is known of each etcd member.
 //
@@ -130,9 +134,9 @@ func (m *Machine) onMemberReported(l *link, e MemberReported) {
 // onMemberRefused records what a refusal shows, until a probe says more.
 func (m *Machine) onMemberRefused(l *link, e MemberRefused) {
 	switch e.Answer {
-	case IsLearner:
+	case rules.IsLearner:
 		l.member.facts.Learner = true
-	case HasNoLeader:
+	case rules.HasNoLeader:
 		l.member.facts.Leader, l.member.facts.Leaderless = 0, true
 	default:
 		return

@@ -1,12 +1,16 @@
 package state
 
-import "time"
+import (
+	"time"
+
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
+)
 
 // link is the pool's lasting tie to one server: the API server or an etcd
 // member. Connections come and go under it.
 type link struct {
 	id     ID
-	scope  Scope
+	scope  rules.Scope
 	member *member // nil for the API server
 	phase  phase
 
@@ -14,16 +18,18 @@ type link struct {
 	// newest are the cluster's newest, as the link last saw them. While the two
 	// differ both are dialled, and rejected may say why newest do not work.
 	inUse, newest Credentials
-	rejected      *Error
+	rejected      *rules.Error
 
 	// immediateDrops counts the connections in a row that broke as soon as
 	// they were open.
 	immediateDrops int
+	// trips counts the times that the link has gone down since its breaker was last closed.
+	trips int
 
 	// The rest is what users are told.
 	state                  State
 	since                  time.Time
-	cause                  *Error
+	cause                  *rules.Error
 	lastProbe, lastSuccess time.Time
 	failedReads            int // in a row, while there are no credentials
 }
@@ -36,7 +42,7 @@ type unread struct{}
 
 // withdrawn means that there are no credentials: their Secret is gone or was
 // never usable, or the profile forbids dialling. Callers are refused.
-type withdrawn struct{ cause *Error }
+type withdrawn struct{ cause *rules.Error }
 
 // paused means that a dial is to come. It waits for until, so that a server
 // that drops every new connection is not dialled in a tight loop, and for the
@@ -52,7 +58,7 @@ type paused struct {
 // blocked means that the member needs a tunnel and the API server is down. That
 // is no fault of the member, so its breaker is closed. Callers get the API
 // server's refusal.
-type blocked struct{ by *Error }
+type blocked struct{ by *rules.Error }
 
 // dialling means that there is no connection and a round of dials is under way.
 // Callers wait for it, unless it is a retry: then the breaker is still open.
@@ -70,7 +76,6 @@ type rereading struct{ *round }
 
 // down means that the breaker is open. Callers are refused at once.
 type down struct {
-	// retryAt is the breaker's, and zero until its Tripped has come.
 	retryAt time.Time
 	// urgent is set if the backoff was cut short, because something has changed.
 	urgent bool
@@ -114,18 +119,8 @@ const (
 // Up reports whether calls can be made.
 func (s State) Up() bool { return s == Connected || s == Degraded }
 
-func (m *Machine) newLink(scope Scope, member *member) *link {
+func (m *Machine) newLink(scope rules.Scope, member *member) *link {
 	return &link{id: m.newID(), scope: scope, member: member, phase: unread{}, state: Connecting, since: m.now}
-}
-
-func (m *Machine) report(l *link, state State, cause *Error) {
-	if state != l.state {
-		l.since = m.now
-	}
-	if state != Down {
-		l.failedReads = 0
-	}
-	l.state, l.cause = state, cause
 }
 
 func (l *link) tunnelled() bool { return l.member != nil && l.member.endpoint.Tunnelled() }
@@ -158,7 +153,7 @@ func (m *Machine) advancePhase(l *link) {
 }
 
 // deadlines returns the times at which the link may have something to do.
-func (l *link) deadlines(t Timings) [2]time.Time {
+func (l *link) deadlines(t rules.Timings) [2]time.Time {
 	switch p := l.phase.(type) {
 	case paused:
 		return [2]time.Time{p.until}
@@ -174,7 +169,7 @@ func (l *link) deadlines(t Timings) [2]time.Time {
 }
 
 // stop ends all that a link has under way. The caller sets the next phase.
-func (m *Machine) stop(l *link, cause *Error) {
+func (m *Machine) stop(l *link, cause *rules.Error) {
 	m.cancelAll(l, cause)
 	if s, ok := l.phase.(*serving); ok {
 		m.stopChecks(s)

@@ -5,27 +5,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
-
-// Timings are what the pool's options say about time.
-type Timings struct {
-	DialTimeout     time.Duration
-	ProbeTimeout    time.Duration
-	ProbeInterval   time.Duration
-	RefreshInterval time.Duration
-	IdleTimeout     time.Duration
-	// Backoff returns the wait after the nth failure in a row, and Jitter a
-	// duration near the one that it is given. They are the machine's only
-	// source of chance.
-	Backoff func(n int) time.Duration
-	Jitter  func(time.Duration) time.Duration
-}
-
-// MaxConnectWait bounds a caller's wait for a connection or a verdict. It
-// outlasts one read and one dial that both time out, and a re-read, so that
-// their own, better errors usually come first.
-func (t Timings) MaxConnectWait() time.Duration { return 2*t.DialTimeout + 2*rereadWait }
 
 // ID names a link or a job. IDs rise with time, so they also tell which of two
 // things began first. A connection has the ID of the dial that opened it.
@@ -53,7 +35,7 @@ type job struct {
 
 // Machine is the state of one cluster. It is not safe for concurrent use.
 type Machine struct {
-	timings Timings
+	timings rules.Timings
 	cluster string
 
 	// The step under way.
@@ -75,7 +57,7 @@ type Machine struct {
 }
 
 // New returns the machine of a cluster, which does nothing until it is [Wanted].
-func New(now time.Time, cluster string, timings Timings) *Machine {
+func New(now time.Time, cluster string, timings rules.Timings) *Machine {
 	m := &Machine{timings: timings, cluster: cluster, now: now, jobs: map[ID]job{}}
 	m.refresh.periodicAt = now.Add(timings.Jitter(timings.RefreshInterval))
 	m.api.link = m.newLink(m.scope(remoteerr.APIServer), nil)
@@ -162,15 +144,14 @@ func (m *Machine) recordResult(l *link, r result) {
 // credentials may call for the API server, tunnels need the API server, and any
 // link may ask for a read.
 func (m *Machine) advance() {
+	m.followRoute()
 	for _, l := range m.links() {
 		m.followCredentials(l)
 	}
 	m.advanceLink(m.api.link) // This may find another cluster, and drop the members.
-	m.followFallback()
 	m.advanceMembers()
 	m.countVotes()
-	found := m.followDiscovery()
-	if found {
+	if m.takeLists() {
 		m.advanceMembers()
 	}
 	m.advanceRefresh()
@@ -178,6 +159,7 @@ func (m *Machine) advance() {
 }
 
 func (m *Machine) advanceMembers() {
+	m.followRoute()
 	for _, l := range m.etcd.members {
 		m.followCredentials(l) // It may be new.
 		m.advanceLink(l)
@@ -233,7 +215,7 @@ func (m *Machine) finish(id ID) { delete(m.jobs, id) }
 
 // cancel stops a job, if there is one with that ID. Calls on a connection fail
 // with cause, which may be nil for any other job.
-func (m *Machine) cancel(id ID, cause *Error) {
+func (m *Machine) cancel(id ID, cause *rules.Error) {
 	if _, running := m.jobs[id]; running {
 		delete(m.jobs, id)
 		m.do(Cancel{ID: id, Cause: cause})
@@ -241,7 +223,7 @@ func (m *Machine) cancel(id ID, cause *Error) {
 }
 
 // cancelAll stops all of a link's jobs, and so closes its draining connections too.
-func (m *Machine) cancelAll(l *link, cause *Error) {
+func (m *Machine) cancelAll(l *link, cause *rules.Error) {
 	for _, id := range slices.Sorted(maps.Keys(m.jobs)) {
 		if m.jobs[id].link == l {
 			m.cancel(id, cause)
@@ -249,8 +231,8 @@ func (m *Machine) cancelAll(l *link, cause *Error) {
 	}
 }
 
-func (m *Machine) scope(target remoteerr.Target) Scope {
-	return Scope{Cluster: m.cluster, Target: target}
+func (m *Machine) scope(target remoteerr.Target) rules.Scope {
+	return rules.Scope{Cluster: m.cluster, Target: target}
 }
 
 // links returns the API server's link and then the members'.
@@ -265,3 +247,37 @@ func (m *Machine) link(id ID) *link {
 	}
 	return nil
 }
+
+// idleChecks is how often, at least, a cluster is looked at in one IdleTimeout.
+// Callers only set a flag, which costs them less than reading the clock would.
+const idleChecks = 8
+
+type idleness struct {
+	// lastUse is the latest Tick that found the cluster used.
+	lastUse time.Time
+	checkAt time.Time
+}
+
+func (m *Machine) checkIdle(used bool) {
+	if used || m.defragmenting() {
+		m.idleness.lastUse = m.now
+	}
+	timeout := m.timings.IdleTimeout
+	m.idleness.checkAt = m.now.Add(timeout / idleChecks)
+
+	// The Secret that the cluster cannot do without.
+	goneSince := m.etcd.secret.goneSince
+	if m.usesAPI() {
+		goneSince = m.api.secret.goneSince
+	}
+	mayBeBack := m.refresh.running != nil || m.etcd.secret.loading != nil
+	switch scope := m.scope(remoteerr.APIServer); {
+	case !goneSince.IsZero() && m.now.Sub(goneSince) >= timeout && !mayBeBack:
+		m.do(End{Kind: Orphaned, Cause: scope.StartsAfresh("the cluster was evicted, since its Secrets are gone")})
+	case m.now.Sub(m.idleness.lastUse) >= timeout:
+		m.do(End{Kind: Idle, Cause: scope.StartsAfresh("the cluster was evicted as idle")})
+	}
+}
+
+// usesAPI reports whether the cluster's state is that of its API server.
+func (m *Machine) usesAPI() bool { return m.api.wanted && !m.api.absent }

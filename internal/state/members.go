@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -30,19 +31,23 @@ type etcdCluster struct {
 	secret secret[kubeconfig.Etcd]
 	// withheld is why the credentials may not be used although they may be
 	// good: tunnels must not outlive the kubeconfig that opened them.
-	withheld *Error
+	withheld *rules.Error
 	// proven last opened a connection. A new member starts with them, in case
 	// the newest do not work.
 	proven *kubeconfig.Etcd
 
+	// These are what membersOf goes by. route is nil until a profile has been read.
+	route     Route
+	fallback  DirectRoute // of a PodRoute
 	pods      *podWatch   // nil unless the route is a PodRoute
-	fallback  DirectRoute // of that route
 	discovery *discovery  // nil unless the route is a DiscoveryRoute
-	members   []*link     // sorted by node
-	// listed is set once the route has named the members. Until then, listErr
-	// may say why it has not.
-	listed  bool
-	listErr *Error
+
+	// members has a link for each of endpoints, and is sorted by node.
+	members   []*link
+	endpoints []Endpoint
+	// named is set once a route has named the members. Until then, listErr may say why none has.
+	named   bool
+	listErr *rules.Error
 
 	clusterID uint64 // 0 until a member has reported one
 	// rejectedID is the cluster in whose place the user has accepted another. Its
@@ -50,17 +55,61 @@ type etcdCluster struct {
 	rejectedID uint64
 }
 
+// podWatch is what is known of a route's pods.
 type podWatch struct {
-	id    ID
-	route PodRoute
+	id ID
 	// endpoints are the latest list, once there has been one.
 	endpoints []Endpoint
 	listed    bool
-	// blind is set while the fallback stands in for the list.
-	blind bool
+	// unlistable is set while the API server is down, and from a failure until the first list.
+	unlistable bool
 }
 
-func (e *etcdCluster) withdrawal() *Error { return cmp.Or(e.withheld, e.secret.withdrawal()) }
+// Fallback is where a member is dialled if no tunnel to it opens.
+type Fallback struct{ Address, ServerName string }
+
+// membersOf returns where the members are. It reports false if the route cannot say yet,
+// in which case the members of the route before stay. pods is for a PodRoute, and
+// advertised holds what etcd's lists have named on a DiscoveryRoute.
+func membersOf(route Route, fallback DirectRoute, pods *podWatch, advertised []Endpoint) (endpoints []Endpoint, named bool) {
+	switch r := route.(type) {
+	case DirectRoute:
+		return r, true
+	case DiscoveryRoute:
+		endpoints = slices.Clip(r.Seeds)
+		for _, e := range advertised { // The seeds may have changed since these were named.
+			if !slices.ContainsFunc(r.Seeds, func(seed Endpoint) bool { return seed.Node == e.Node || seed.Address == e.Address }) {
+				endpoints = append(endpoints, e)
+			}
+		}
+		return endpoints, true
+	case PodRoute:
+		if len(fallback) == 0 {
+			return pods.endpoints, pods.listed
+		}
+		// A pod's member is dialled by tunnel, and else at its node's fallback address.
+		// While the pods cannot be listed, the other addresses are members too.
+		endpoints = slices.Clone(pods.endpoints)
+		for _, to := range fallback {
+			if i := slices.IndexFunc(pods.endpoints, func(pod Endpoint) bool { return pod.Node == to.Node }); i >= 0 {
+				endpoints[i].Fallback = Fallback{Address: to.Address, ServerName: to.ServerName}
+			} else if pods.unlistable {
+				endpoints = append(endpoints, to)
+			}
+		}
+		return endpoints, pods.listed || pods.unlistable
+	default:
+		return nil, false
+	}
+}
+
+// membersKnown reports whether callers may rely on the members. On a DiscoveryRoute
+// they wait until the seeds have had the chance to name the others.
+func (e *etcdCluster) membersKnown() bool {
+	return e.named && (e.discovery == nil || e.discovery.seedsTried)
+}
+
+func (e *etcdCluster) withdrawal() *rules.Error { return cmp.Or(e.withheld, e.secret.withdrawal()) }
 
 // inUse returns the credentials of a member that is up, or else the newest, or nil.
 func (e *etcdCluster) inUse() *kubeconfig.Etcd {
@@ -75,34 +124,30 @@ func (e *etcdCluster) inUse() *kubeconfig.Etcd {
 	return e.secret.newest
 }
 
-// follow takes the route from a profile. On a change to a PodRoute, the members
-// that are known stay until the pods have been listed.
-func (m *Machine) follow(route Route, fallback DirectRoute) {
-	m.etcd.fallback = fallback
-	if _, discovers := route.(DiscoveryRoute); !discovers {
-		m.etcd.discovery = nil
+// takeRoute records the route from a profile, and starts or stops the watch on pods.
+func (m *Machine) takeRoute(route Route, fallback DirectRoute) {
+	e := &m.etcd
+	pods, throughPods := route.(PodRoute)
+	if before, was := e.route.(PodRoute); !throughPods || !was || before != pods {
+		m.stopWatchingPods()
 	}
-	switch r := route.(type) {
-	case PodRoute:
+	if throughPods && e.pods == nil {
 		m.api.wanted = true
-		if m.etcd.pods == nil || m.etcd.pods.route != r {
-			m.stopWatchingPods()
-			m.watchPods(r)
-		} else if m.etcd.pods.listed || m.etcd.pods.blind {
-			m.setPodMembers()
-		}
-	case DirectRoute:
-		m.stopWatchingPods()
-		m.setMembers(r)
-	case DiscoveryRoute:
-		m.stopWatchingPods()
-		m.discover(r)
+		m.watchPods(pods)
 	}
+	if e.pods != nil && e.pods.unlistable && !e.pods.listed && len(fallback) == 0 { // Only the fallback had named them.
+		m.dropMembers(func(l *link) *rules.Error { return unknownNode(l.scope, false) })
+	}
+	e.route, e.fallback, e.discovery = route, fallback, e.discovery.on(route)
 }
 
 func (m *Machine) watchPods(route PodRoute) {
-	m.etcd.pods = &podWatch{id: m.begin(watchingPods, nil), route: route}
+	m.etcd.pods = &podWatch{id: m.begin(watchingPods, nil)}
 	m.do(WatchPods{ID: m.etcd.pods.id, Route: route})
+}
+
+func (m *Machine) onPodsListed(e PodsListed) {
+	m.etcd.pods.endpoints, m.etcd.pods.listed = e.Endpoints, true
 }
 
 func (m *Machine) stopWatchingPods() {
@@ -114,32 +159,48 @@ func (m *Machine) stopWatchingPods() {
 
 // onPodsFailed leaves known members alone: open tunnels work without the API server.
 func (m *Machine) onPodsFailed(e PodsFailed) {
-	if !m.etcd.listed {
+	if !m.etcd.named {
 		m.etcd.listErr = m.scope(remoteerr.Etcd).Wrap(e.Err)
 	}
 }
 
-func (m *Machine) setMembers(endpoints []Endpoint) {
+// dropMembers ends all links to members. Callers then wait until the route names some.
+func (m *Machine) dropMembers(cause func(*link) *rules.Error) {
+	for _, l := range m.etcd.members {
+		m.stop(l, cause(l))
+	}
+	m.etcd.members, m.etcd.named, m.etcd.listErr = nil, false, nil
+}
+
+// followRoute brings the links in line with [membersOf].
+func (m *Machine) followRoute() {
+	e := &m.etcd
+	if pods := e.pods; pods != nil {
+		pods.unlistable = len(e.fallback) > 0 && (m.apiFailure() != nil || !pods.listed && (pods.unlistable || e.listErr != nil))
+	}
+	endpoints, named := membersOf(e.route, e.fallback, e.pods, e.discovery.advertised())
+	if !named || e.named && slices.Equal(endpoints, e.endpoints) {
+		return
+	}
 	members := make([]*link, len(endpoints))
 	for i, endpoint := range endpoints {
 		members[i] = m.memberAt(endpoint)
 	}
-	for _, l := range m.etcd.members {
+	for _, l := range e.members {
 		if !slices.Contains(members, l) {
 			m.stop(l, unknownNode(l.scope, l.tunnelled()))
 		}
 	}
 	slices.SortFunc(members, func(a, b *link) int { return cmp.Compare(a.scope.Node, b.scope.Node) })
-	m.etcd.members, m.etcd.listed, m.etcd.listErr = members, true, nil
+	e.members, e.endpoints, e.named, e.listErr = members, endpoints, true, nil
 }
 
 // memberAt returns the link for an endpoint. A node keeps its link when its
 // endpoint changes, which is then tried as any new credentials are.
 //
-// A name that a list now gives to another member gets a new link. So does one
-// when the newest certificates have not worked yet. The old
-// link would dial only those at the new endpoint. So it is closed, and a new link
-// dials there with both the newest and the proven ones.
+// It makes a new link if the member's ID has changed. It also does if the endpoint has changed
+// and the newest certificates have not worked yet: the old link would dial the new endpoint
+// with those alone, whereas a new link dials it with the proven ones too.
 func (m *Machine) memberAt(endpoint Endpoint) *link {
 	for _, l := range m.etcd.members {
 		if l.scope.Node == endpoint.Node && l.member.endpoint.MemberID == endpoint.MemberID && (l.member.endpoint == endpoint || m.etcd.proven == m.etcd.secret.newest) {
@@ -156,7 +217,7 @@ func (m *Machine) defragmenting() bool {
 	return slices.ContainsFunc(m.etcd.members, (*link).defragmenting)
 }
 
-func unknownNode(scope Scope, tunnelled bool) *Error {
+func unknownNode(scope rules.Scope, tunnelled bool) *rules.Error {
 	if tunnelled {
 		return scope.Errorf(remoteerr.TunnelFailed, "no etcd pod is found on node %q", scope.Node)
 	}

@@ -3,13 +3,14 @@ package state_test
 import (
 	"strings"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
 // memberSentences are what callers learn of etcd's members, and do to them.
 var memberSentences = []sentence{
 	says(`c(\d+) refuses a call: (.+)`, func(s *story, w []string) {
-		answers := map[string]state.EtcdAnswer{"learner": state.IsLearner, "no leader": state.HasNoLeader, "stopping": state.IsStopping}
+		answers := map[string]rules.EtcdAnswer{"learner": rules.IsLearner, "no leader": rules.HasNoLeader, "stopping": rules.IsStopping}
 		s.send(state.MemberRefused{ID: s.dial(w[1]).ID, Answer: answers[w[2]]})
 	}),
 	says(`c(\d+) tells a caller its status(.*)`, func(s *story, w []string) {

@@ -8,6 +8,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -49,14 +50,9 @@ var moves = map[string]func(*world){
 	},
 	"the profile changes": func(w *world) {
 		w.profileErr = nil
-		switch change := pick(w, "profile", "pods", "pods and a fallback", "addresses", "NotReady", "Timeout"); change {
-		case "pods":
-			w.profile.Route, w.profile.Fallback = podRoute, nil
-		case "pods and a fallback":
-			w.profile.Route, w.profile.Fallback = podRoute, addresses("a", "b")
-		case "addresses":
-			w.profile.Route, w.profile.Fallback = addresses(w.nodes...), nil
-		default:
+		if change := pick(w, "profile", append([]string{"NotReady", "Timeout"}, routes...)...); slices.Contains(routes, change) {
+			w.setRoute(change)
+		} else {
 			w.profileErr = failure(remoteerr.Reason(change))
 		}
 		w.perhapsNotice()
@@ -77,14 +73,25 @@ var moves = map[string]func(*world){
 	},
 	"the members change": func(w *world) {
 		w.nodes = strings.Fields(pick(w, "nodes", "a b c", "a", "b c"))
-		if _, direct := w.profile.Route.(state.DirectRoute); direct {
-			w.profile.Route = addresses(w.nodes...)
+		w.fault(slices.DeleteFunc([]string{"a", "b", "c"}, func(node string) bool { return !w.isDown(node) })...)
+		if _, throughPods := w.profile.Route.(state.PodRoute); !throughPods {
+			w.setRoute(w.route)
 			w.perhapsNotice()
 		}
 		w.listPods()
 	},
+	"the pods cannot be listed": func(w *world) {
+		w.tell(state.PodsFailed{ID: w.latestWatch, Err: failure(remoteerr.TunnelFailed)})
+	},
+	"a list of pods comes": func(w *world) { w.tell(state.PodsListed{ID: w.latestWatch, Endpoints: pods(w.nodes...)}) },
+	"etcd takes writes":    func(w *world) { w.revision += 10 },
+	"etcd is restored": func(w *world) {
+		w.revision, w.historyMayEnd = 1+w.revision/2, true
+		w.fault("a", "b", "c")
+	},
 	"the cluster is rebuilt": func(w *world) {
 		w.etcdCluster++
+		w.historyMayEnd = true
 		w.apiCluster += pick(w, "with its API server", 0, 1)
 		w.fault("", "a", "b", "c")
 	},
@@ -102,8 +109,31 @@ var moves = map[string]func(*world){
 			w.tell(state.ProbeRequested{Use: use, Waiter: waiter})
 		}
 	},
-	"the user accepts an etcd": func(w *world) { w.tell(state.EtcdAccepted{ClusterID: w.pickLink().Facts.ClusterID}) },
-	"a caller waits":           func(w *world) { w.tell(state.ConnectRequested{Link: w.pickLink().ID}) },
+	"the user accepts an etcd": func(w *world) {
+		if w.pickLink().Facts.ClusterID == w.etcdCluster {
+			w.tell(state.EtcdAccepted{ClusterID: w.etcdCluster})
+		}
+	},
+	"a caller wants a target":    func(w *world) { w.tell(state.Wanted{Target: pick(w, "target", remoteerr.APIServer, remoteerr.Etcd)}) },
+	"a caller gets a 401":        func(w *world) { w.tell(state.CredentialsRefused{Use: w.view.API.Use}) },
+	"a caller moves the leader":  func(w *world) { w.tell(state.RolesChanged{}) },
+	"a caller lists the members": func(w *world) { w.tell(w.memberList(pick(w, "confirmed", true, false))) },
+	"a member answers a caller": func(w *world) {
+		switch l := w.pickLink(); {
+		case l.Scope.Node == "" || !l.Serving():
+		case pick(w, "refuses", false, true):
+			w.tell(state.MemberRefused{ID: l.Use.Connection, Answer: pick(w, "answer", rules.IsLearner, rules.HasNoLeader, rules.IsStopping)})
+		default:
+			w.tell(state.MemberReported{ID: l.Use.Connection, Facts: w.status(l.ID, l.Use.Credentials.(state.EtcdCredentials)).Facts})
+		}
+	},
+	"a defragmentation begins or ends": func(w *world) {
+		if l := w.pickLink(); l.Scope.Node != "" {
+			w.defragmenting[l.ID] = !w.defragmenting[l.ID]
+			w.tell(state.Defragmenting{Link: l.ID, Ended: !w.defragmenting[l.ID]})
+		}
+	},
+	"a caller waits": func(w *world) { w.tell(state.ConnectRequested{Link: w.pickLink().ID}) },
 	"callers open a breaker": func(w *world) {
 		if l := w.pickLink(); l.Serving() && w.breakers[l.ID] == nil {
 			w.trip(l.ID, l.Scope.Wrap(failure(remoteerr.Unreachable)))
@@ -169,28 +199,28 @@ func (w *world) mutate() {
 		link, conn := l.ID, l.Use.Connection
 		outcome := pick(w, "outcome", "no socket", "no answer", "turned away", "failed in the server")
 		applied = outcome == "no answer" || outcome == "failed in the server"
-		attempt := state.Attempt{Number: n, MaybeSent: applied, TimedOut: pick(w, "timed out", false, true), Superseded: pick(w, "lost", false, true)}
+		attempt := rules.Attempt{Number: n, MaybeSent: applied, TimedOut: pick(w, "timed out", false, true), Superseded: pick(w, "lost", false, true)}
 		if attempt.Superseded {
 			w.lose(conn)
 			w.tell(state.ConnectRequested{Link: link})
 			w.work()
 		}
 		switch next := w.next(toEtcd, outcome, attempt); next {
-		case state.GiveUp, state.PassOn:
+		case rules.GiveUp, rules.PassOn:
 			return
-		case state.RepeatElsewhere:
+		case rules.RepeatElsewhere:
 			tried = append(tried, link)
 		}
 	}
 }
 
-func (w *world) next(toEtcd bool, outcome string, attempt state.Attempt) state.Next {
-	api, etcd := state.APIAttempt{Attempt: attempt}, state.EtcdAttempt{Attempt: attempt, AnyVoter: true}
+func (w *world) next(toEtcd bool, outcome string, attempt rules.Attempt) rules.Next {
+	api, etcd := rules.APIAttempt{Attempt: attempt}, rules.EtcdAttempt{Attempt: attempt, AnyVoter: true}
 	switch outcome {
 	case "turned away":
-		api.After401, etcd.Answer = pick(w, "verdict", state.Superseded, state.Passed, state.Slow), state.IsLearner
+		api.After401, etcd.Answer = pick(w, "verdict", rules.Superseded, rules.Passed, rules.Slow), rules.IsLearner
 	case "failed in the server":
-		etcd.Answer = pick(w, "answer", state.HasNoLeader, state.IsStopping, state.OtherAnswer)
+		etcd.Answer = pick(w, "answer", rules.HasNoLeader, rules.IsStopping, rules.OtherAnswer)
 	}
 	if toEtcd {
 		return etcd.Next()

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -46,9 +47,6 @@ const (
 	Overdue
 )
 
-// OverdueAfter is when a probe that has no answer yet counts as slow.
-func (t Timings) OverdueAfter() time.Duration { return t.ProbeTimeout / 4 }
-
 // health is what a probe says about its connection.
 type health int
 
@@ -73,9 +71,9 @@ const (
 func judgeProbe(e Probed, known Server, defragmenting bool) health {
 	api := e.Evidence
 	switch {
-	case api != nil && api.Failure() != nil && api.blamesStorage() && defragmenting:
+	case api != nil && api.Failure() != nil && api.BlamesStorage() && defragmenting:
 		return ailing
-	case e.TimedOut && api != nil && api.pathIsClear():
+	case e.TimedOut && api != nil && api.PathIsClear():
 		return unfit
 	case e.TimedOut && e.Receiving:
 		return busy
@@ -89,7 +87,7 @@ func judgeProbe(e Probed, known Server, defragmenting bool) health {
 		return unfit
 	case api.Unready():
 		return ailing
-	case api.throttled():
+	case api.Throttled():
 		return busy
 	default:
 		return healthy
@@ -119,29 +117,29 @@ func (m *Machine) onProbed(l *link, e Probed) {
 			m.hearFromMember(e.Member)
 		}
 		m.do(CountSuccess{Link: l.id})
-		m.answer(&p.requests, Passed)
+		m.answer(&p.requests, rules.Passed)
 	case busy:
 		p.survived = e.ID
-		m.answer(&p.requests, Slow)
+		m.answer(&p.requests, rules.Slow)
 	case ailing:
 		if _, between := s.trials.stage.(scheduled); between && !s.ailing {
-			s.trials.stage = scheduled{at: m.now, urgent: true}
+			s.trials.schedule(m.now, true)
 		}
 		p.survived, s.ailing = e.ID, true
-		m.answer(&p.requests, Slow)
+		m.answer(&p.requests, rules.Slow)
 	case silent:
 		m.cancel(s.id, l.scope.Errorf(remoteerr.Timeout, "the connection went silent: no answer to a probe in %v", m.timings.ProbeTimeout))
-		m.replace(l, s, paused{until: m.now, routine: true})
+		m.replace(l, s, m.now, true)
 	case unfit:
 		m.drain(l, s.id)
-		m.replace(l, s, paused{until: m.now, routine: e.TimedOut})
+		m.replace(l, s, m.now, e.TimedOut)
 	}
 }
 
 func (m *Machine) onProbeRequested(e ProbeRequested) {
 	s := m.serving(e.Use)
 	if s == nil {
-		m.answerNow(e.Waiter, Superseded)
+		m.answerNow(e.Waiter, rules.Superseded)
 		return
 	}
 	s.probes.suspect(e.Waiter)
@@ -181,9 +179,54 @@ func (m *Machine) nextProbeTime() time.Time {
 	return m.probeAt
 }
 
-func (p *probes) deadline(t Timings) time.Time {
+func (p *probes) deadline(t rules.Timings) time.Time {
 	if p.running != nil {
 		return p.running.began.Add(t.OverdueAfter())
 	}
 	return p.dueAt
+}
+
+// Waiter names a caller who waits for a [rules.Verdict]. The driver numbers them from 1.
+type Waiter uint64
+
+// nobody is the Waiter of a request that needs no answer.
+const nobody Waiter = 0
+
+// requests are the callers who want a check: a probe or a trial. A check that
+// is under way may have passed before their trouble began, so each waits for
+// the next.
+type requests struct {
+	current, next []Waiter
+	pending       bool // even if nobody waits
+}
+
+func (r *requests) add(waiter Waiter) {
+	r.pending = true
+	if waiter != nobody {
+		r.next = append(r.next, waiter)
+	}
+}
+
+// begin says that a check begins. It serves all who have asked so far, also those
+// whose check was cancelled.
+func (r *requests) begin() { *r = requests{current: append(r.current, r.next...)} }
+
+// answer gives a verdict to those whose check has ended.
+func (m *Machine) answer(r *requests, verdict rules.Verdict) {
+	for _, waiter := range r.current {
+		m.do(Answer{Waiter: waiter, Verdict: verdict})
+	}
+	r.current = nil
+}
+
+// answerAll gives it also to those whose check will not be made.
+func (m *Machine) answerAll(r *requests, verdict rules.Verdict) {
+	r.begin()
+	m.answer(r, verdict)
+}
+
+func (m *Machine) answerNow(waiter Waiter, verdict rules.Verdict) {
+	if waiter != nobody {
+		m.do(Answer{Waiter: waiter, Verdict: verdict})
+	}
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -22,9 +23,12 @@ type promises struct {
 	noKubeconfig bool
 	// noProfile is set if the latest profile could not be read. Only a deletion counts then.
 	noProfile bool
+	// historyMayEnd is set once etcd has been restored, rebuilt or chosen by the user.
+	historyMayEnd bool
 
 	event       state.Event // of the step under way
 	latestProbe state.ID
+	latestWatch state.ID
 	askedAfter  map[state.Waiter]state.ID // the latest probe when it asked
 }
 
@@ -81,6 +85,9 @@ func (w *world) remember(job state.Action) {
 	switch e := w.event.(type) {
 	case state.ProfileRead:
 		w.noProfile = e.Err != nil
+		if e.Err == nil {
+			w.inForce = kindOf(e.Profile)
+		}
 		if cause, failed := remoteerr.Find(e.Err); failed && cause.Reason == remoteerr.NotReady {
 			withdrawAll(w.withdrawnAPI, w.apiNames)
 			withdrawAll(w.withdrawnEtcd, w.etcdNames)
@@ -147,11 +154,17 @@ func (w *world) checkAction(action state.Action) {
 		if w.withdrawn(a.Credentials) {
 			w.t.Fatalf("the withdrawn credentials %s have come back", w.name(a.Credentials))
 		}
+	case state.WatchPods:
+		w.latestWatch = a.ID
+	case state.EndEtcdHistory:
+		if !w.historyMayEnd {
+			w.t.Fatalf("callers' watches are ended on an etcd that has only taken writes")
+		}
 	case state.Probe:
 		w.latestProbe = a.ID
 	case state.Answer:
 		probe, _ := w.event.(state.Probed)
-		if a.Verdict == state.Passed && probe.ID <= w.askedAfter[a.Waiter] {
+		if a.Verdict == rules.Passed && probe.ID <= w.askedAfter[a.Waiter] {
 			w.t.Fatalf("waiter %d is told Passed on the word of a probe that began before it asked", a.Waiter)
 		}
 	}
@@ -160,7 +173,7 @@ func (w *world) checkAction(action state.Action) {
 // checkStillServes fails if a link has given up a working connection for none.
 // It may change to another, which only a dial that worked can have opened.
 func (w *world) checkStillServes(was state.LinkView) {
-	if !was.Serving() || w.ranAt[was.Use.Connection] < w.faultAt[was.Scope.Node] || w.withdrawn(was.Use.Credentials) {
+	if !was.Serving() || w.ranAt[was.Use.Connection] < w.faultAt[machineOf(was.Scope.Node)] || w.withdrawn(was.Use.Credentials) {
 		return
 	}
 	links := w.links()

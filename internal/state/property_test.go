@@ -5,7 +5,10 @@ import (
 	"maps"
 	"math"
 	"os"
+	"reflect"
+	"regexp"
 	"slices"
+	"strings"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -31,6 +34,7 @@ func TestMain(m *testing.M) {
 //   - A working connection is given up only for another that works.
 //   - New credentials are dialled at once, but for churn, and a retry when it is due.
 //   - A change is never sent again once it may have been applied.
+//   - etcd's history ends only after a restore or a replacement.
 //   - No waiter gets two verdicts, or one from a probe that was too early for it.
 //
 // In the end:
@@ -38,13 +42,18 @@ func TestMain(m *testing.M) {
 //   - Every link is Connected, with the newest credentials.
 //   - Every waiter has a verdict.
 //   - Every connection is closed.
+//
+// Over all worlds, every kind of event must have been sent on every kind of route.
 func TestTheMachineKeepsItsPromises(t *testing.T) {
+	sent := map[string]bool{}
+	defer checkAllWereSent(t, sent)
 	rapid.Check(t, func(t *rapid.T) {
 		// With every kind of fault in every world, little would ever connect. So
 		// each world has some of the moves, and always those that make progress.
 		names := slices.DeleteFunc(slices.Sorted(maps.Keys(moves)), func(name string) bool { return !rapid.Bool().Draw(t, name) })
 		names = append(names, slices.Repeat([]string{"a job runs", "a result arrives", "all jobs finish"}, 2)...)
 		w := newWorld(t)
+		w.sent = func(e state.Event) { sent[reflect.TypeOf(e).Name()+" on "+w.inForce] = true }
 		w.tell(state.Wanted{Target: remoteerr.APIServer})
 		w.tell(state.Wanted{Target: remoteerr.Etcd})
 		for step := range 100 {
@@ -62,10 +71,30 @@ func TestTheMachineKeepsItsPromises(t *testing.T) {
 	})
 }
 
+func checkAllWereSent(t *testing.T, sent map[string]bool) {
+	source, err := os.ReadFile("event.go")
+	events := regexp.MustCompile(`func \((\w+)\) event\(\)`).FindAllStringSubmatch(string(source), -1)
+	if len(events) == 0 {
+		t.Fatalf("found no kind of event: %v", err)
+	}
+	for _, event := range events {
+		for _, route := range routes {
+			if !sent[event[1]+" on "+route] && !t.Failed() {
+				t.Errorf("no %s was sent on a route of %s", event[1], route)
+			}
+		}
+	}
+}
+
 // heal ends the faults, and gives the machine the time that the manual promises.
 func (w *world) heal() {
 	w.reportTrips()
 	clear(w.down)
+	for _, link := range sortedIDs(w.defragmenting) {
+		if w.defragmenting[link] {
+			w.tell(state.Defragmenting{Link: link, Ended: true})
+		}
+	}
 	w.profileErr, w.noStorage = nil, false
 	// A Secret that holds no credentials is mended. Otherwise the servers come to accept them.
 	if w.kubeconfig == deleted || w.kubeconfig == damaged {
@@ -87,7 +116,7 @@ func (w *world) heal() {
 }
 
 func (w *world) checkRecovered() {
-	if nodes, _ := w.view.Nodes(); !slices.Equal(nodes, w.nodes) {
+	if nodes, _ := w.view.Nodes(); !slices.EqualFunc(nodes, w.nodes, strings.HasPrefix) {
 		w.t.Fatalf("the members are on %v, want %v", nodes, w.nodes)
 	}
 	for _, l := range w.links() {
@@ -106,7 +135,7 @@ func (w *world) checkRecovered() {
 		w.t.Fatalf("an update is still reported as unusable: %v", w.view.RefreshErr)
 	}
 	if w.view.Choose(state.AnyVoter, nil) == nil {
-		w.t.Fatalf("no voter serves: %v", w.view.NoMember(state.AnyVoter, nil, w))
+		w.t.Fatalf("no voter serves: %v", w.view.NoMember(state.AnyVoter, nil, w.now))
 	}
 	if waiter := slices.Index(w.verdicts, 0); waiter >= 0 {
 		w.t.Fatalf("waiter %d has had no verdict", waiter+1)

@@ -6,15 +6,12 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-const (
-	// rereadWait bounds how long a first failure waits for a re-read.
-	rereadWait = time.Second
-	// maxChanges is how many changes of credentials one round takes.
-	maxChanges = 3
-)
+// maxChanges is how many changes of credentials one round takes.
+const maxChanges = 3
 
 // round is one attempt to open a connection. It has a dial with the credentials
 // in use and, if newer ones are known, a dial with those.
@@ -36,7 +33,7 @@ type (
 		credentials Credentials
 		began       time.Time
 	}
-	failed struct{ cause *Error }
+	failed struct{ cause *rules.Error }
 	// worked and spareLost occur in a trial only. A spare is a connection that
 	// it has opened with the credentials in use.
 	worked    struct{ spare *connection }
@@ -60,7 +57,7 @@ func isRunning(d dial) bool {
 }
 
 // failureOf returns nil unless the dial has failed.
-func failureOf(d dial) *Error {
+func failureOf(d dial) *rules.Error {
 	f, _ := d.(failed)
 	return f.cause
 }
@@ -170,7 +167,7 @@ func (m *Machine) onDialled(l *link, e Dialled) {
 }
 
 // explainDial returns the error that callers get for a failed dial.
-func (m *Machine) explainDial(l *link, credentials Credentials, err error) *Error {
+func (m *Machine) explainDial(l *link, credentials Credentials, err error) *rules.Error {
 	failure := l.scope.Wrap(err)
 	failure.MaybeSent, failure.BreakerOpen = false, false
 	if l.needsAPI() && failure.Reason == remoteerr.Timeout && m.api.link.state == Connected {
@@ -179,7 +176,7 @@ func (m *Machine) explainDial(l *link, credentials Credentials, err error) *Erro
 	switch {
 	case errors.Is(failure, context.DeadlineExceeded):
 		failure.Err = fmt.Errorf("no connection within %v: %w", m.timings.DialTimeout, failure.Err)
-	case aboutCredentials(failure) && failure.Target == l.scope.Target:
+	case rules.AboutCredentials(failure) && failure.Target == l.scope.Target:
 		failure.Err = fmt.Errorf("with the credentials from %s: %w", credentials.Origin(), failure.Err)
 	}
 	return failure
@@ -188,7 +185,7 @@ func (m *Machine) explainDial(l *link, credentials Credentials, err error) *Erro
 // askForReread has the credentials read again after a round has failed. The
 // round waits for that only if it may help: a kubeconfig also holds the API
 // server's address, and etcd's Secrets hold none.
-func (m *Machine) askForReread(l *link, r *round, cause *Error) {
+func (m *Machine) askForReread(l *link, r *round, cause *rules.Error) {
 	if r.reread != nil {
 		return
 	}
@@ -196,20 +193,20 @@ func (m *Machine) askForReread(l *link, r *round, cause *Error) {
 	isNews := l.state == Connected || l.state == Connecting
 	m.readAfterFailure(isNews && cause.Reason != remoteerr.Timeout)
 	r.reread = &reread{after: m.lastID, until: m.now}
-	if l.member == nil || aboutCredentials(cause) {
-		r.reread.until = m.now.Add(rereadWait)
+	if l.member == nil || rules.AboutCredentials(cause) {
+		r.reread.until = m.now.Add(rules.RereadWait)
 	}
 }
 
 // afterReread returns nil while a round waits for its re-read, and then the
 // cause to report.
-func (m *Machine) afterReread(l *link, r *round, cause *Error) *Error {
+func (m *Machine) afterReread(l *link, r *round, cause *rules.Error) *rules.Error {
 	lastRefresh := m.api.secret.lastRefresh
 	if l.member != nil {
 		lastRefresh = m.etcd.secret.lastRefresh
 	}
 	switch done := lastRefresh > r.reread.after; {
-	case done && aboutCredentials(cause):
+	case done && rules.AboutCredentials(cause):
 		final := *cause
 		final.Err = fmt.Errorf("%w; a re-read found nothing newer that can be used", cause.Err)
 		return &final

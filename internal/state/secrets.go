@@ -4,6 +4,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -31,7 +32,7 @@ type Profile struct {
 //	nil     set      withdrawn
 type secret[T kubeconfig.API | kubeconfig.Etcd] struct {
 	newest  *T
-	problem *Error
+	problem *rules.Error
 	// goneSince is when its Secret was found not to exist, or zero.
 	goneSince time.Time
 	// failures counts the loads in a row that are worth another try.
@@ -50,7 +51,7 @@ type load struct {
 	reading
 }
 
-func (s *secret[T]) withdrawal() *Error {
+func (s *secret[T]) withdrawal() *rules.Error {
 	if s.newest == nil {
 		return s.problem
 	}
@@ -59,7 +60,7 @@ func (s *secret[T]) withdrawal() *Error {
 
 // unusable returns why what the Secret holds now is not in use, while older
 // credentials are.
-func (s *secret[T]) unusable() *Error {
+func (s *secret[T]) unusable() *rules.Error {
 	if s.newest != nil {
 		return s.problem
 	}
@@ -67,7 +68,7 @@ func (s *secret[T]) unusable() *Error {
 }
 
 // fail keeps the credentials in hand, unless the failure makes them void.
-func (s *secret[T]) fail(problem *Error, void bool) {
+func (s *secret[T]) fail(problem *rules.Error, void bool) {
 	s.problem = problem
 	if void {
 		s.newest = nil
@@ -107,7 +108,7 @@ func (s *secret[T]) take(m *Machine, target remoteerr.Target, e Loaded[T]) {
 
 	problem := m.scope(target).Wrap(e.Err)
 	if problem.Reason == remoteerr.NotManaged { // The layout has no such credentials.
-		problem.Err = noSuchTarget{problem.Err}
+		problem.Err = rules.NoSuchTarget(problem.Err)
 		s.fail(problem, true)
 		s.failures = 0
 		return
@@ -127,10 +128,10 @@ func (m *Machine) onProfileRead(e ProfileRead) {
 	m.refresh.profileFailures, m.api.absent = 0, e.Profile.NoAPI
 	r.server, r.wantEtcd = e.Profile.Server, m.etcd.wanted && e.Profile.Route != nil
 	if r.wantEtcd {
-		m.follow(e.Profile.Route, e.Profile.Fallback)
+		m.takeRoute(e.Profile.Route, e.Profile.Fallback)
 	} else if m.etcd.wanted {
-		m.follow(DirectRoute{}, nil)
-		m.withdrawEtcd(m.scope(remoteerr.Etcd).Errorf(remoteerr.NotManaged, "%w", noSuchTarget{errors.New("its profile says that it has no etcd")}))
+		m.takeRoute(DirectRoute{}, nil)
+		m.withdrawEtcd(m.scope(remoteerr.Etcd).Errorf(remoteerr.NotManaged, "%w", rules.NoSuchTarget(errors.New("its profile says that it has no etcd"))))
 	}
 	if m.api.wanted {
 		m.loadKubeconfig(*r)
@@ -148,7 +149,7 @@ func (m *Machine) onProfileFailed(err error) {
 		return
 	}
 
-	forbidden := forbidsDialling(failure)
+	forbidden := rules.ForbidsDialling(failure)
 	if m.api.wanted {
 		m.api.secret.fail(failure, forbidden)
 	}
@@ -243,7 +244,7 @@ func (m *Machine) stopLoadingEtcd() {
 	s.loading, s.queued, s.failures = nil, nil, 0
 }
 
-func (m *Machine) withdrawEtcd(cause *Error) {
+func (m *Machine) withdrawEtcd(cause *rules.Error) {
 	m.stopLoadingEtcd()
 	m.etcd.secret.fail(cause, true)
 	m.etcd.withheld, m.etcd.proven = nil, nil

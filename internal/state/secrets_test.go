@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -103,7 +104,7 @@ func (s *secrets) name(credentials state.Credentials) string {
 }
 
 // failure returns a connection error whose target is that of whoever wraps it.
-func failure(reason remoteerr.Reason) *state.Error {
+func failure(reason remoteerr.Reason) *rules.Error {
 	return remoteerr.New("", reason, errors.New("a fault"))
 }
 

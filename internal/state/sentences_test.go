@@ -10,6 +10,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -107,15 +108,15 @@ var sentences = []sentence{
 	says(`callers stop using the cluster`, func(s *story, _ []string) { s.idle = true }),
 
 	// Questions, which change nothing.
-	says(`a call to api\?`, func(s *story, _ []string) { s.noteCall(&s.view.API, s.view.Refusal(&s.view.API, s)) }),
+	says(`a call to api\?`, func(s *story, _ []string) { s.noteCall(&s.view.API, s.view.Refusal(&s.view.API, s.now)) }),
 	says(`a call to (?:any voter|node (\w+))(?:, after trying (\w+))?\?`, func(s *story, w []string) {
 		var tried []state.ID
 		if w[2] != "" {
 			tried = append(tried, s.link(w[2]).ID)
 		}
-		s.noteCall(s.view.Choose(w[1], tried), s.view.NoMember(w[1], tried, s))
+		s.noteCall(s.view.Choose(w[1], tried), s.view.NoMember(w[1], tried, s.now))
 	}),
-	says(`a call to the member with the ID (\w+)\?`, func(s *story, w []string) { s.noteCall(s.view.MemberWithID(s.number(w[1]), s)) }),
+	says(`a call to the member with the ID (\w+)\?`, func(s *story, w []string) { s.noteCall(s.view.MemberWithID(s.number(w[1]), s.now)) }),
 	says(`the nodes\?`, func(s *story, _ []string) {
 		if nodes, refusal := s.view.Nodes(); refusal != nil {
 			s.noteCall(nil, refusal)
@@ -182,7 +183,7 @@ func (s *story) opens(dial state.Dial, details string) {
 	if api, ok := dial.Credentials.(state.APICredentials); ok {
 		result.Server = state.Server{Path: detail(details, "path", cmp.Or(api.Server, "old")), Identity: types.UID(detail(details, "cluster", "one"))}
 		if strings.Contains(details, "readyz") {
-			result.Server.Identity, result.Server.Question = "", state.Readiness
+			result.Server.Identity, result.Server.Question = "", rules.Readiness
 		}
 		result.Server.Unready = strings.Contains(details, "unready")
 	} else {
@@ -193,13 +194,13 @@ func (s *story) opens(dial state.Dial, details string) {
 }
 
 // findings are the ways in which a story's probe of an API server may not pass.
-var findings = map[string]state.Evidence{
-	"gets a 401":                     {Replies: replies{state.Stored: {Code: 401}}},
-	"gets a 429":                     {Replies: replies{state.Stored: {Code: 429}}},
-	"gets a 503":                     {Replies: replies{state.Stored: {Code: 503, Kubernetes: true}}},
-	"is answered only from memory":   {Replies: replies{state.Remembered: expected}, Err: context.DeadlineExceeded},
-	"is overtaken by a refusal":      {Replies: replies{state.Readiness: {Code: 403}}, Err: context.DeadlineExceeded},
-	"finds the server shutting down": {First: state.Readiness, Replies: replies{state.Readiness: failing("shutdown")}},
+var findings = map[string]rules.Evidence{
+	"gets a 401":                     {Replies: replies{rules.Stored: {Code: 401}}},
+	"gets a 429":                     {Replies: replies{rules.Stored: {Code: 429}}},
+	"gets a 503":                     {Replies: replies{rules.Stored: {Code: 503, Kubernetes: true}}},
+	"is answered only from memory":   {Replies: replies{rules.Remembered: expected}, Err: context.DeadlineExceeded},
+	"is overtaken by a refusal":      {Replies: replies{rules.Readiness: {Code: 403}}, Err: context.DeadlineExceeded},
+	"finds the server shutting down": {First: rules.Readiness, Replies: replies{rules.Readiness: {Code: 500, FailedChecks: []string{"shutdown"}}}},
 }
 
 func (s *story) probed(probe state.Probe, outcome string) state.Probed {
@@ -299,4 +300,14 @@ func (s *story) duration(text string) time.Duration {
 		s.t.Fatalf("%v", err)
 	}
 	return d
+}
+
+type replies = map[rules.Question]rules.Reply
+
+var expected = rules.Reply{Code: 200, Kubernetes: true, Audited: true, Expected: true}
+
+func working(identity types.UID) *rules.Evidence {
+	namespace := expected
+	namespace.Identity = identity
+	return &rules.Evidence{Replies: replies{rules.Stored: namespace}}
 }

@@ -3,6 +3,7 @@ package state
 import (
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -76,23 +77,19 @@ func (m *Machine) serve(l *link, next *connection, from *round) {
 			m.drain(l, old.id)
 		}
 		m.checkIdentity(l, next)
-		m.do(ResetBreaker{Link: l.id})
+		m.resetBreaker(l)
 		m.do(Serve{Link: l.id, Connection: next.id})
 	}
 
-	l.phase, l.inUse, l.lastProbe, l.lastSuccess = s, next.credentials, m.now, m.now
-	if l.inUse == l.newest {
-		l.rejected = nil
-	}
+	m.becomeServing(l, s)
 	switch {
 	case stillDialling != nil:
-		s.trials.stage = trying{round: &round{newest: stillDialling}}
+		s.trials.try(&round{newest: stillDialling})
 	case l.inUse != l.newest, m.outdated(next), m.seeksVoter(l):
-		s.trials.stage = scheduled{at: m.nextTrialAt(l, next)}
+		s.trials.schedule(m.nextTrialAt(l, next), false)
 	default:
 		m.scheduleRoutineTrial(s)
 	}
-	m.reportConnected(l)
 }
 
 // reportConnected says that new connections to a link's server work. If that is
@@ -129,13 +126,13 @@ func (m *Machine) stopChecks(s *serving) {
 		m.cancel(probe.id, nil)
 	}
 	m.cancelRound(s.trials.round())
-	m.answerAll(&s.probes.requests, Superseded)
-	m.answerAll(&s.trials.requests, Superseded)
+	m.answerAll(&s.probes.requests, rules.Superseded)
+	m.answerAll(&s.trials.requests, rules.Superseded)
 }
 
 // closeConnection closes the serving connection, if there is one, and fails its
 // calls with cause. The caller sets the next phase.
-func (m *Machine) closeConnection(l *link, cause *Error) {
+func (m *Machine) closeConnection(l *link, cause *rules.Error) {
 	if s, ok := l.phase.(*serving); ok {
 		m.stopChecks(s)
 		m.cancel(s.id, cause)
@@ -144,13 +141,13 @@ func (m *Machine) closeConnection(l *link, cause *Error) {
 
 // replace finds a successor for a connection that has been closed or is
 // draining: the spare that a trial has opened, or else a dial after a pause.
-func (m *Machine) replace(l *link, s *serving, pause paused) {
+func (m *Machine) replace(l *link, s *serving, until time.Time, routine bool) {
 	var spare *connection
 	if r := s.trials.round(); r != nil && spareOf(r.inUse) != nil {
 		spare, r.inUse = spareOf(r.inUse), nil
 	}
 	m.stopChecks(s)
-	l.phase = pause
+	l.becomePaused(until, routine)
 	if spare != nil {
 		m.serve(l, spare, &round{})
 	}
@@ -174,7 +171,7 @@ func (m *Machine) onLost(l *link, e Lost) {
 		m.trip(l, l.scope.Errorf(remoteerr.Unreachable, "the server closes each connection as soon as it is made"))
 		return
 	}
-	m.replace(l, s, paused{until: s.openedAt.Add(m.timings.Backoff(1))})
+	m.replace(l, s, s.openedAt.Add(m.timings.Backoff(1)), false)
 }
 
 func (m *Machine) onCredentialsRefused(e CredentialsRefused) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
@@ -47,7 +48,7 @@ func (s *story) noteAction(action state.Action) {
 			s.note("reset the breaker of %s", s.linkName(a.Link))
 		}
 	case state.Answer:
-		verdicts := map[state.Verdict]string{state.Passed: "Passed", state.Slow: "Slow", state.Failed: "Failed", state.Superseded: "Superseded"}
+		verdicts := map[rules.Verdict]string{rules.Passed: "Passed", rules.Slow: "Slow", rules.Failed: "Failed", rules.Superseded: "Superseded"}
 		s.note("tell caller %d: %s", a.Waiter, verdicts[a.Verdict])
 	case state.CloseTunnels:
 		s.note("close callers' tunnels")
@@ -110,7 +111,7 @@ func (s *story) noteStatus(subject, status, atFirst string) {
 }
 
 // noteCall notes what becomes of a caller who gets a link, a refusal or neither.
-func (s *story) noteCall(l *state.LinkView, refusal *state.Error) {
+func (s *story) noteCall(l *state.LinkView, refusal *rules.Error) {
 	switch {
 	case l != nil && l.Serving():
 		s.note("it goes to %s on %s", s.linkName(l.ID), s.connectionName(l.Use.Connection))

@@ -3,6 +3,7 @@ package state
 import (
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -46,6 +47,12 @@ func (trying) stage()        {}
 func (confirming) stage()    {}
 func (reconsidering) stage() {}
 
+// These are all the changes of a trial's stage.
+func (t *trials) schedule(at time.Time, urgent bool) { t.stage = scheduled{at: at, urgent: urgent} }
+func (t *trials) try(r *round)                       { t.stage = trying{round: r} }
+func (t *trials) confirm(r *round, after ID)         { t.stage = confirming{round: r, after: after} }
+func (t *trials) reconsider(r *round)                { t.stage = reconsidering{round: r} }
+
 // round returns nil if no trial is under way.
 func (t *trials) round() *round {
 	switch s := t.stage.(type) {
@@ -74,9 +81,9 @@ func (t *trials) deadline() time.Time {
 func (m *Machine) onTrialRequested(e TrialRequested) {
 	switch s := m.serving(e.Use); {
 	case s == nil:
-		m.answerNow(e.Waiter, Superseded)
+		m.answerNow(e.Waiter, rules.Superseded)
 	case m.jobs[s.id].link.state == Degraded: // That is known, and the backoff holds.
-		m.answerNow(e.Waiter, Failed)
+		m.answerNow(e.Waiter, rules.Failed)
 	default:
 		s.trials.requests.add(e.Waiter)
 	}
@@ -88,9 +95,9 @@ func (m *Machine) tryNewest(l *link, s *serving) {
 	t.failures = 0
 	if r := t.round(); r != nil {
 		m.forgetNewest(r)
-		t.stage = trying{round: r}
+		t.try(r)
 	} else if l.newest != l.inUse {
-		t.stage = scheduled{at: m.nextTrialAt(l, &s.connection), urgent: true}
+		t.schedule(m.nextTrialAt(l, &s.connection), true)
 	}
 }
 
@@ -114,7 +121,7 @@ func (m *Machine) advanceTrial(l *link, s *serving) {
 	// A trial that has just ended may be followed by one that is due already.
 	if s, ok := l.phase.(*serving); ok && m.trialIsDue(s) && m.canDial(l) {
 		r := &round{urgent: s.trials.stage.(scheduled).urgent || len(s.trials.requests.next) > 0}
-		s.trials.stage = trying{round: r}
+		s.trials.try(r)
 		s.trials.requests.begin()
 		m.advanceTrying(l, s, r)
 	}
@@ -132,10 +139,10 @@ func (m *Machine) advanceTrying(l *link, s *serving, r *round) {
 		m.serve(l, spare, r)
 	case m.hasMovedAway(l, r):
 		m.askForReread(l, r, r.failure())
-		s.trials.stage = reconsidering{round: r}
+		s.trials.reconsider(r)
 	default:
 		s.probes.requests.add(nobody)
-		s.trials.stage = confirming{round: r, after: m.lastID}
+		s.trials.confirm(r, m.lastID)
 	}
 }
 
@@ -168,7 +175,7 @@ func (m *Machine) confirmTrial(l *link, s *serving, r *round) {
 		if t.failures > 0 {
 			r.reread.until = m.now // Only the first failure is worth a wait.
 		}
-		t.stage = reconsidering{round: r}
+		t.reconsider(r)
 		return
 	}
 
@@ -187,7 +194,7 @@ func (m *Machine) confirmTrial(l *link, s *serving, r *round) {
 	if l.state != Connected {
 		m.reportConnected(l)
 	}
-	m.answer(&t.requests, Passed)
+	m.answer(&t.requests, rules.Passed)
 }
 
 func (m *Machine) advanceReconsidering(l *link, s *serving, r *round) {
@@ -204,15 +211,15 @@ func (m *Machine) advanceReconsidering(l *link, s *serving, r *round) {
 		l.rejected = failureOf(r.newest)
 		m.backOff(&s.trials)
 		m.report(l, Degraded, cause)
-		m.answerAll(&s.trials.requests, Failed)
+		m.answerAll(&s.trials.requests, rules.Failed)
 	}
 }
 
 func (m *Machine) backOff(t *trials) {
 	t.failures++
-	t.stage = scheduled{at: m.now.Add(m.timings.Backoff(t.failures))}
+	t.schedule(m.now.Add(m.timings.Backoff(t.failures)), false)
 }
 
 func (m *Machine) scheduleRoutineTrial(s *serving) {
-	s.trials.stage = scheduled{at: m.now.Add(m.timings.Jitter(m.timings.RefreshInterval))}
+	s.trials.schedule(m.now.Add(m.timings.Jitter(m.timings.RefreshInterval)), false)
 }

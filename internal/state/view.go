@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -27,36 +28,37 @@ type View struct {
 
 	// RefreshErr is why what the Secrets hold now is not in use, while older
 	// credentials are.
-	RefreshErr *Error
+	RefreshErr *rules.Error
 	// Rotations counts the times that other credentials have come into use.
 	Rotations int
 	HeadStart HeadStart
 
 	kubeconfig    *kubeconfig.API // in use, or nil
 	etcdTLS       *kubeconfig.Etcd
-	etcdScope     Scope
+	etcdScope     rules.Scope
 	etcdRead      bool // with whatever result
-	etcdWithdrawn *Error
-	listNeedsAPI  bool // the route has pods, and no fallback to name the members in their place
+	etcdWithdrawn *rules.Error
+	listNeedsAPI  bool // the route leads through pods
 	listed        bool
-	listErr       *Error
+	listErr       *rules.Error
 	discovery     *discovery
 }
 
 // LinkView is what callers may know of one link.
 type LinkView struct {
 	ID    ID
-	Scope Scope
+	Scope rules.Scope
 
 	State State
 	Since time.Time
 	// Err is why the state is NotReady, Degraded or Down.
-	Err *Error
+	Err *rules.Error
 	// The machine's own latest probe, dial or read, and the latest that worked.
 	LastProbe, LastSuccess time.Time
 	// Failures counts the reads in a row that have left it without credentials.
-	// In a status, the driver adds what the breaker knows, here and in BreakerOpen.
-	Failures    int
+	// In a status, the driver adds the failures that the breaker has counted.
+	Failures int
+	// BreakerOpen is set while callers are refused with Err.
 	BreakerOpen bool
 
 	// Use has the Connection 0 unless the link is serving.
@@ -80,8 +82,12 @@ type LinkView struct {
 	// Issuer stands for the CA of its latest connection. The driver adds it to a status.
 	Issuer uint64
 
-	withdrawn *Error
+	withdrawn *rules.Error
 	tunnelled bool
+	// While the breaker is open, retryAt is the time of the next dial. Callers are told to wait
+	// at least shortestBackoff, since that dial may be under way already.
+	retryAt         time.Time
+	shortestBackoff time.Duration
 }
 
 // Serving reports whether the link has a connection for callers.
@@ -98,7 +104,7 @@ func (m *Machine) View() View {
 
 		etcdScope: m.scope(remoteerr.Etcd), EtcdClusterID: m.etcd.clusterID, EtcdAccepted: m.etcd.rejectedID != 0,
 		etcdRead: m.etcd.secret.newest != nil || m.etcd.withdrawal() != nil, etcdWithdrawn: m.etcd.withdrawal(),
-		listNeedsAPI: m.etcd.pods != nil && len(m.etcd.fallback) == 0, listed: m.etcd.listed, listErr: m.etcd.listErr,
+		listNeedsAPI: m.etcd.pods != nil, listed: m.etcd.membersKnown(), listErr: m.etcd.listErr,
 	}
 	if m.etcd.discovery != nil {
 		v.discovery = new(*m.etcd.discovery)
@@ -121,6 +127,10 @@ func (m *Machine) viewOf(l *link) LinkView {
 		v.withdrawn = p.cause
 	case paused:
 		v.Paused = !m.due(p.until)
+	case down:
+		v.BreakerOpen, v.retryAt, v.shortestBackoff = true, cmp.Or(p.backoffEnds, p.retryAt), m.timings.Backoff(1)
+	case dialling:
+		v.BreakerOpen, v.retryAt, v.shortestBackoff = p.retry, p.backoffEnds, m.timings.Backoff(1)
 	case *serving:
 		v.Use, v.Standing = p.use(), p.probes.standing
 	}
@@ -135,7 +145,7 @@ func (m *Machine) viewOf(l *link) LinkView {
 }
 
 // EtcdErr returns why no member can be dialled: no credentials, or no route.
-func (v *View) EtcdErr() *Error {
+func (v *View) EtcdErr() *rules.Error {
 	if cause := cmp.Or(v.etcdWithdrawn, v.listErr); cause != nil {
 		return v.etcdScope.Wrap(cause)
 	}
@@ -162,7 +172,7 @@ func (v *View) Overall() LinkView {
 	case len(v.Members) > 0:
 		up := slices.IndexFunc(v.Members, func(l LinkView) bool { return l.State.Up() })
 		overall = v.Members[max(up, 0)]
-	case cause != nil && forbidsDialling(cause):
+	case cause != nil && rules.ForbidsDialling(cause):
 		overall.State, overall.Err = NotReady, cause
 	case cause != nil:
 		overall.State, overall.Err = Down, cause

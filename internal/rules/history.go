@@ -1,4 +1,4 @@
-package state
+package rules
 
 // This file decides whether an etcd watch may resume, or has missed a restore whose writes
 // have passed the old revision. There are two checks.
@@ -66,11 +66,35 @@ func (r Resumption) Refusal(s Scope) *Error {
 	case now.Revision > 0 && now.Revision <= r.Reached: // The member may lag. The machine tells that from a restore.
 		return nil
 	default:
-		return s.startsAfresh("etcd may have been restored from a snapshot while the watch was interrupted, and nothing shows that it was not: read afresh, and watch from there")
+		return s.StartsAfresh("etcd may have been restored from a snapshot while the watch was interrupted, and nothing shows that it was not: read afresh, and watch from there")
 	}
 }
 
-// EtcdRestored returns the error for a stream whose etcd is not the one that it began on.
-func (s Scope) EtcdRestored() *Error {
-	return s.startsAfresh("etcd was replaced or restored from a snapshot: its revisions and leases no longer hold")
+// Vote says which etcd cluster a set of members belongs to, when they report different
+// cluster IDs. How large a win must be depends on what it decides, and is left to the caller.
+type Vote struct {
+	// Winner is the cluster ID with the most votes.
+	Winner uint64
+	// For counts the votes for Winner, and Against those for any other ID.
+	For, Against int
+}
+
+// CountVotes counts the cluster IDs that members have reported. A 0 stands for a
+// member that has reported none. A tie goes to the incumbent, which may be 0,
+// and then to the ID that comes first.
+func CountVotes(incumbent uint64, reported []uint64) Vote {
+	votes, cast := map[uint64]int{}, 0
+	for _, id := range reported {
+		if id != 0 {
+			votes[id]++
+			cast++
+		}
+	}
+	winner := incumbent
+	for _, id := range reported {
+		if votes[id] > votes[winner] {
+			winner = id
+		}
+	}
+	return Vote{Winner: winner, For: votes[winner], Against: cast - votes[winner]}
 }

@@ -1,15 +1,15 @@
-package state_test
+package rules_test
 
 import (
 	"testing"
 	"time"
 
-	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 )
 
 func TestAQueuedCallKeepsTimeForItsAnswer(t *testing.T) {
 	const s, ms = time.Second, time.Millisecond
-	for call, want := range map[state.Queued]time.Duration{
+	for call, want := range map[rules.Queued]time.Duration{
 		{Limit: 30 * s, Left: 45 * s, Latency: 50 * ms}: 30 * s,
 		{Limit: 30 * s, Left: 20 * s, Latency: 50 * ms}: 19 * s,
 		{Limit: 30 * s, Left: s, Latency: 10 * ms}:      900 * ms,
@@ -24,13 +24,13 @@ func TestAQueuedCallKeepsTimeForItsAnswer(t *testing.T) {
 
 func TestTheLatencyFollowsATrendAndNotOneSlowCall(t *testing.T) {
 	const usual, slow = 50 * time.Millisecond, 5 * time.Second
-	latency := state.NextLatency(usual, slow)
+	latency := rules.NextLatency(usual, slow)
 	if latency > 2*usual {
 		t.Errorf("one slow call makes it %v", latency)
 	}
 	for _, took := range []time.Duration{slow, usual} {
 		for range 50 {
-			latency = state.NextLatency(latency, took)
+			latency = rules.NextLatency(latency, took)
 		}
 		if (latency - took).Abs() > took/5 {
 			t.Errorf("50 calls of %v make it %v", took, latency)
@@ -39,8 +39,8 @@ func TestTheLatencyFollowsATrendAndNotOneSlowCall(t *testing.T) {
 }
 
 func TestAnAnsweredDialKeepsItsSlotLongerWhileOthersAreSlow(t *testing.T) {
-	for dialsTake, want := range map[time.Duration]time.Duration{0: state.AnswerHold, 400 * time.Millisecond: state.AnswerHold, 3 * time.Second: 6 * time.Second} {
-		if got := state.RenewedHold(dialsTake); got != want {
+	for dialsTake, want := range map[time.Duration]time.Duration{0: rules.AnswerHold, 400 * time.Millisecond: rules.AnswerHold, 3 * time.Second: 6 * time.Second} {
+		if got := rules.RenewedHold(dialsTake); got != want {
 			t.Errorf("while dials take %v: got %v, want %v", dialsTake, got, want)
 		}
 	}

@@ -1,4 +1,13 @@
-package state
+// Package rules holds the decisions that need no memory: each is a pure function of the facts
+// that it is given. The code that does the I/O gathers those facts, asks, and obeys.
+//
+//   - calls.go and etcdcalls.go: whether a failed call is sent again.
+//   - sockets.go: whether a socket may carry a call, and whether a request has been sent.
+//   - reply.go and evidence.go: whether an answer is the API server's, and whether the cluster works.
+//   - search.go and waits.go: how many sockets a dial tries, and how long anything waits.
+//   - history.go: whether etcd is still the one that a watch began on.
+//   - errors.go: how a failure becomes a connection error.
+package rules
 
 import (
 	"cmp"
@@ -47,8 +56,8 @@ func (s Scope) Errorf(reason remoteerr.Reason, format string, args ...any) *Erro
 	return s.Wrap(remoteerr.New(s.Target, reason, fmt.Errorf(format, args...)))
 }
 
-// startsAfresh returns the error for what ends while its cluster stays the pool's.
-func (s Scope) startsAfresh(why string) *Error {
+// StartsAfresh returns the error for what ends while its cluster stays the pool's.
+func (s Scope) StartsAfresh(why string) *Error {
 	return s.Wrap(remoteerr.New(s.Target, remoteerr.Closed, freshStart(why)))
 }
 
@@ -58,6 +67,9 @@ type freshStart string
 func (why freshStart) Error() string { return string(why) }
 func (freshStart) StartsAfresh()     {}
 
+// NoSuchTarget marks the cause of a NotManaged that concerns only etcd, or only the API server.
+func NoSuchTarget(cause error) error { return noSuchTarget{cause} }
+
 // noSuchTarget is the cause of a NotManaged for a cluster that has no etcd, or no API server.
 // kcpadapter.Result knows it by its method.
 type noSuchTarget struct{ error }
@@ -65,12 +77,17 @@ type noSuchTarget struct{ error }
 func (cause noSuchTarget) Unwrap() error { return cause.error }
 func (noSuchTarget) NoSuchTarget()       {}
 
-// forbidsDialling reports whether a server is not to be dialled, through no fault.
-func forbidsDialling(err *Error) bool {
+// ForbidsDialling reports whether a server is not to be dialled, through no fault.
+func ForbidsDialling(err *Error) bool {
 	return err.Reason == remoteerr.NotReady || err.Reason == remoteerr.NotManaged
 }
 
-// aboutCredentials reports whether other credentials might have worked.
-func aboutCredentials(err *Error) bool {
+// AboutCredentials reports whether other credentials might have worked.
+func AboutCredentials(err *Error) bool {
 	return err.Reason == remoteerr.Unauthorized || err.Reason == remoteerr.Untrusted
+}
+
+// EtcdRestored returns the error for a stream whose etcd is not the one that it began on.
+func (s Scope) EtcdRestored() *Error {
+	return s.StartsAfresh("etcd was replaced or restored from a snapshot: its revisions and leases no longer hold")
 }

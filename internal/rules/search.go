@@ -1,4 +1,4 @@
-package state
+package rules
 
 import (
 	"errors"
@@ -33,22 +33,6 @@ type Search struct {
 	Addresses bool
 }
 
-// addressStagger is the head start of each of a member's addresses over the next,
-// as RFC 8305 recommends it.
-const addressStagger = 250 * time.Millisecond
-
-// ForAttempt returns where an attempt of a member's dial goes, counted from 0.
-func (e Endpoint) ForAttempt(attempt int) Endpoint {
-	switch {
-	case attempt == 0:
-	case e.Tunnelled():
-		return Endpoint{Node: e.Node, Address: e.Fallback.Address, ServerName: e.Fallback.ServerName}
-	default:
-		e.Address, e.ServerName = e.Others.at(attempt - 1)
-	}
-	return e
-}
-
 // Sequel is what follows a failed attempt.
 type Sequel int
 
@@ -68,30 +52,11 @@ func (t Timings) TunnelSearch() Search {
 	return Search{Attempts: searchAttempts, Stagger: t.DialTimeout / (searchAttempts + 1), Alive: true}
 }
 
-// search returns the plan for a link's next dial. One that is known to be down
-// tries one socket each time, and so gets round the servers too.
-func (m *Machine) search(l *link, credentials Credentials) Search {
-	etcd, _ := credentials.(EtcdCredentials)
-	p, _ := l.phase.(dialling)
-	switch {
-	case etcd.Endpoint.Fallback.Address != "":
-		return Search{Attempts: 2, Stagger: m.timings.DialTimeout / 2, Alive: true, Fallback: true}
-	case etcd.Endpoint.Others != "":
-		return Search{Attempts: 1 + etcd.Endpoint.Others.count(), Stagger: addressStagger, Alive: true, Addresses: true}
-	case l.member != nil, p.retry && !p.urgent:
-		return Search{Attempts: 1}
-	default:
-		search := m.timings.TunnelSearch()
-		search.Alive = l.state.Up()
-		return search
-	}
-}
-
 // After says what follows the failure of an attempt, counted from 0.
 func (s Search) After(attempt int, err error) Sequel {
 	failure := Scope{}.Wrap(err)
 	switch reason := failure.Reason; {
-	case s.Fallback && failure.Target == remoteerr.Etcd && attempt == 0 && (reason == remoteerr.Refused || aboutCredentials(failure)):
+	case s.Fallback && failure.Target == remoteerr.Etcd && attempt == 0 && (reason == remoteerr.Refused || AboutCredentials(failure)):
 		return Stop // The tunnel has reached the member's port.
 	case s.Fallback, s.Addresses:
 		return NextAtOnce

@@ -1,4 +1,4 @@
-package state
+package rules
 
 import (
 	"fmt"
@@ -66,9 +66,9 @@ func (e *Evidence) Wanted(overdue bool) []Question {
 	q := e.Decisive()
 	r, answered := e.Replies[q]
 	wanted := []Question{q}
-	if q == Stored && (overdue && !answered || r.Code >= statusServerError && !e.blamesStorage()) {
+	if q == Stored && (overdue && !answered || r.Code >= statusServerError && !e.BlamesStorage()) {
 		wanted = append(wanted, Remembered, Readiness)
-	} else if q == Stored && e.throttled() {
+	} else if q == Stored && e.Throttled() {
 		wanted = append(wanted, Readiness) // API servers do not throttle it.
 	}
 	return slices.DeleteFunc(wanted, func(q Question) bool {
@@ -82,13 +82,13 @@ func (e *Evidence) Failure() error {
 	q := e.Decisive()
 	r, answered := e.Replies[q]
 	switch {
-	case (!answered || r.Code >= statusServerError) && e.blamesStorage(), e.throttled() && e.readinessNamesEtcd():
+	case (!answered || r.Code >= statusServerError) && e.BlamesStorage(), e.Throttled() && e.readinessNamesEtcd():
 		return e.storageFailure()
 	case !answered:
 		return e.Err
 	case r.Failure() != nil:
 		return r.Failure()
-	case r.Expected, e.throttled(), e.Unready():
+	case r.Expected, e.Throttled(), e.Unready():
 		return nil
 	case r.Code >= statusServerError:
 		return unreachable("%s answered %s", r.From, r.quote())
@@ -122,8 +122,8 @@ func (e *Evidence) refusal(last Reply) error {
 	}
 }
 
-// blamesStorage reports whether a failure to answer is that of the server's etcd.
-func (e *Evidence) blamesStorage() bool {
+// BlamesStorage reports whether a failure to answer is that of the server's etcd.
+func (e *Evidence) BlamesStorage() bool {
 	return e.Replies[Remembered].Expected || e.readinessNamesEtcd()
 }
 
@@ -154,9 +154,10 @@ func (e *Evidence) Unready() bool {
 // Identity returns the UID of the namespace kube-system, if that was read.
 func (e *Evidence) Identity() types.UID { return e.Replies[Stored].Identity }
 
-func (e *Evidence) throttled() bool { return e.Replies[e.Decisive()].Code == statusTooManyRequests }
+// Throttled reports whether the decisive question was answered with a 429.
+func (e *Evidence) Throttled() bool { return e.Replies[e.Decisive()].Code == statusTooManyRequests }
 
-// pathIsClear reports whether a later question has overtaken the decisive one.
-func (e *Evidence) pathIsClear() bool {
+// PathIsClear reports whether a later question has overtaken the decisive one.
+func (e *Evidence) PathIsClear() bool {
 	return e.Replies[Remembered].Code != 0 || e.Decisive() == Stored && e.Replies[Readiness].Code != 0
 }

@@ -1,8 +1,6 @@
-package state
+package rules
 
 import (
-	"time"
-
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -136,10 +134,18 @@ func (u Unanswered) Consequence() Consequence {
 	}
 }
 
-// SlowCall is when a call that has no answer yet sets off a probe. That finds a
-// dead connection long before the call times out.
-func (t Timings) SlowCall() time.Duration { return t.ProbeTimeout / 5 }
+// Verdict is the outcome of a probe or a trial, for a caller who asked for one.
+type Verdict int
 
-// SlowTunnel is when a tunnel that is not open yet sets off a trial. Without
-// one, a silent API server and a silent kubelet look alike.
-func (t Timings) SlowTunnel() time.Duration { return t.DialTimeout / 4 }
+const (
+	// Passed means that the same connection and the same credentials work.
+	Passed Verdict = iota + 1
+	// Slow means that there was no answer in time, and no proof of a fault.
+	Slow
+	// Failed means that no new connection can be opened, and that the old one
+	// still serves.
+	Failed
+	// Superseded means that the connection or its credentials are no longer in
+	// use. Look at the link again.
+	Superseded
+)
