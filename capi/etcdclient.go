@@ -18,7 +18,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
-	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
+	"github.com/goetcdpool/go-etcdpool/internal/hint"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -124,8 +124,8 @@ type member struct {
 func (m member) endpoint() string { return "etcd-" + m.node }
 
 func (m member) status(ctx context.Context) (*clientv3.StatusResponse, error) {
-	status, err := m.pooled.Status(unlisted.Skip(ctx), m.node)
-	if errors.Is(err, unlisted.Err) {
+	status, err := m.pooled.Status(hint.SkipUnlisted.On(ctx), m.node)
+	if errors.Is(err, hint.ErrUnlisted) {
 		failure := remoteerr.New(remoteerr.Etcd, remoteerr.Unreachable, err)
 		failure.Name, failure.Node = m.cluster.String(), m.node
 		return nil, failure

@@ -117,7 +117,7 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 	}
 
 	var result DefragmentResult
-	c := &attempt{admin: a, key: key, what: change, onDatabase: true, proof: ofVoters}
+	c := &operation{admin: a, key: key, what: change, onDatabase: true, proof: ofVoters}
 	err := c.run(ctx, func(r Report) error {
 		due, unsafe := rule.plan(r, a.memory.of(key).futile)
 		if unsafe != "" {
@@ -144,7 +144,7 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 }
 
 // defragment reports whether it was in vain, and remembers that.
-func (c *attempt) defragment(ctx context.Context, r Report, m *Member) (futile bool, err error) {
+func (c *operation) defragment(ctx context.Context, r Report, m *Member) (futile bool, err error) {
 	var size int64
 	err = c.sendWithin(ctx, noLimit, m, func(ctx context.Context, client *etcdpool.EtcdClient) error {
 		if _, err := client.Defragment(ctx, m.Node); err != nil {

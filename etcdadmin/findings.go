@@ -11,8 +11,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/hint"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
-	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -59,7 +59,7 @@ func (n *nodeFindings) lists(cluster uint64) bool {
 }
 
 // leftOut reports whether the node's member was not asked, because a list lacked it.
-func (n *nodeFindings) leftOut() bool { return errors.Is(n.statusErr, unlisted.Err) }
+func (n *nodeFindings) leftOut() bool { return errors.Is(n.statusErr, hint.ErrUnlisted) }
 
 // confirmed returns a linearizable list, the leader's if there is a choice, or nil.
 func (f *findings) confirmed() (list *clientv3.MemberListResponse) {

@@ -12,7 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
-	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
+	"github.com/goetcdpool/go-etcdpool/internal/hint"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -150,7 +150,7 @@ func (p *pass) ask(inner context.Context, i int, lagging, listed bool) {
 		p.calls.Go(func() { p.list(inner, client, i, overdue.C) })
 	}
 	if !listed {
-		ctx = unlisted.Skip(ctx)
+		ctx = hint.SkipUnlisted.On(ctx)
 	}
 	began := time.Now()
 	n.status, n.statusErr = client.Status(ctx, n.name)

@@ -95,7 +95,7 @@ func TestReleaseOutlastsACancellationAndNoDeadline(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), deadline)
 			cancel()
 			began := time.Now()
-			(&hold{lock: &scriptedLock{}}).release(ctx)
+			(&heldLock{lock: &scriptedLock{}}).release(ctx)
 			if got := time.Since(began); got != want {
 				t.Errorf("with a deadline in %v it had %v, want %v", deadline, got, want)
 			}

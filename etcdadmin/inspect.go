@@ -8,8 +8,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/goetcdpool/go-etcdpool/internal/recheck"
-	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
+	"github.com/goetcdpool/go-etcdpool/internal/hint"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -77,7 +76,7 @@ func (a *Admin) redial(ctx context.Context, key types.NamespacedName, f *finding
 		if failure, _ := remoteerr.Find(n.statusErr); !refused(n.statusErr) || !failure.BreakerOpen {
 			continue
 		}
-		dials.Go(func() { _, n.statusErr = a.pool.EtcdMember(recheck.Mark(ctx), key, n.name) })
+		dials.Go(func() { _, n.statusErr = a.pool.EtcdMember(hint.Redial.On(ctx), key, n.name) })
 	}
 	dials.Wait()
 	for i := range f.nodes {
@@ -99,7 +98,7 @@ func (a *Admin) awaitLearners(ctx context.Context, key types.NamespacedName, f *
 			continue
 		}
 		waits.Go(func() {
-			ctx, cancel := context.WithTimeout(unlisted.Skip(ctx), n.latency+a.grace)
+			ctx, cancel := context.WithTimeout(hint.SkipUnlisted.On(ctx), n.latency+a.grace)
 			defer cancel()
 			client, err := a.pool.EtcdMember(ctx, key, n.name)
 			for pause := time.Millisecond; err == nil && n.status.RaftAppliedIndex < committed && pauseFor(ctx, pause); pause = min(2*pause, firstPause) {

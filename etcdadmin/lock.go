@@ -3,6 +3,8 @@ package etcdadmin
 import (
 	"context"
 	"errors"
+	"fmt"
+	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -44,3 +46,117 @@ type Lock interface {
 // applies a request however late it arrives, as from a process that is frozen just
 // as it sends. And a defragmentation goes on after its caller has died.
 func WithLocker(locker Locker) Option { return func(a *Admin) { a.locker = locker } }
+
+const (
+	// lockTerm is how long a lock is taken or extended for. It leaves more than
+	// sendLimit after the slowest answer from the lock.
+	lockTerm = 20 * time.Second
+	// lockLimit bounds one call to take or extend it.
+	lockLimit = 5 * time.Second
+	// extendInterval is the pause between extensions during a request.
+	extendInterval = 2 * time.Second
+	// releaseLimit is short, since it delays a caller who may have cancelled.
+	releaseLimit = 2 * time.Second
+)
+
+var errLockRanOut = errors.New("the lock has too little time left")
+
+// heldLock is one call's time with a [Lock]. Only one goroutine uses it at a time.
+type heldLock struct {
+	lock Lock
+	// until is when the lock runs out at the earliest.
+	until time.Time
+}
+
+func takeLock(ctx context.Context, locker Locker, key types.NamespacedName) (*heldLock, error) {
+	until := time.Now().Add(lockTerm)
+	ctx, cancel := context.WithTimeout(ctx, lockLimit)
+	defer cancel()
+	lock, err := locker.Lock(ctx, key, lockTerm)
+	if err != nil {
+		return nil, fmt.Errorf("taking the lock: %w", err)
+	}
+	return &heldLock{lock: lock, until: until}, nil
+}
+
+// extend waits for the lock's answer until limit has passed.
+func (h *heldLock) extend(ctx context.Context, limit time.Duration) error {
+	until := time.Now().Add(lockTerm)
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	if err := h.lock.Extend(ctx, lockTerm); err != nil {
+		return fmt.Errorf("extending the lock: %w", err)
+	}
+	h.until = until
+	return nil
+}
+
+// spare is for how much longer a request may be sent.
+func (h *heldLock) spare() time.Duration { return time.Until(h.until) - sendLimit }
+
+// cover makes sure that the lock is still this holder's, and keeps it so for one
+// request. The request's context ends after limit, or once the lock is lost or has
+// no time to spare. The caller must call end, which says why if it was the lock.
+func (h *heldLock) cover(ctx context.Context, limit time.Duration) (_ context.Context, end func() error, _ error) {
+	inspectedUnder := h.until // The report that led here is good only while this term lasts.
+	if err := h.extend(ctx, lockLimit); err != nil {
+		return nil, nil, err
+	}
+	// The deadline is set first. So if the process is frozen after the check, a
+	// request with a limit has expired by the time that the lock has.
+	ctx, cancel := withLimit(ctx, limit)
+	if h.spare() <= 0 || time.Now().After(inspectedUnder) {
+		cancel()
+		return nil, nil, errLockRanOut
+	}
+
+	var lost error
+	var keeper sync.WaitGroup
+	keeper.Go(func() {
+		lost = h.keep(ctx)
+		cancel()
+	})
+	return ctx, func() error {
+		cancel()
+		keeper.Wait()
+		return lost
+	}, nil
+}
+
+// keep extends the lock until ctx ends, or returns why it could not.
+func (h *heldLock) keep(ctx context.Context) error {
+	err := errLockRanOut
+	for pauseFor(ctx, min(extendInterval, h.spare())) {
+		if h.spare() <= 0 {
+			return err
+		}
+		switch failure := h.extend(ctx, min(lockLimit, h.spare())); {
+		case errors.Is(failure, ErrLocked):
+			return failure
+		case failure != nil:
+			err = fmt.Errorf("%w: %w", errLockRanOut, failure)
+		}
+	}
+	return nil
+}
+
+// release outlasts the caller's cancellation, but not its deadline.
+func (h *heldLock) release(ctx context.Context) {
+	limit := releaseLimit
+	if deadline, ok := ctx.Deadline(); ok {
+		limit = min(limit, time.Until(deadline))
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
+	defer cancel()
+	h.lock.Release(ctx)
+}
+
+// noLimit leaves a request to the caller's deadline and the pool's own limits.
+const noLimit time.Duration = 0
+
+func withLimit(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
+	if limit == noLimit {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeout(ctx, limit)
+}

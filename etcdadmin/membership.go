@@ -32,7 +32,7 @@ var (
 // and returns an [UnsafeError], a [NotYetError], an [OutcomeUnknownError] or a
 // connection error where a later try may succeed.
 func (a *Admin) Remove(ctx context.Context, key types.NamespacedName, id uint64, options ...ChangeOption) error {
-	c := &attempt{admin: a, key: key, what: fmt.Sprintf("remove etcd member %x", id), proof: forMembership}
+	c := &operation{admin: a, key: key, what: fmt.Sprintf("remove etcd member %x", id), proof: forMembership}
 	if id == 0 { // It is not listed, and would pass for removed.
 		return c.failed(errZeroID)
 	}
@@ -75,7 +75,7 @@ func (a *Admin) Remove(ctx context.Context, key types.NamespacedName, id uint64,
 // Healthy voter, and the present leader must be within reach. To choose the
 // member, use [Report.NextLeader]. The errors are those of [Admin.Remove].
 func (a *Admin) MoveLeader(ctx context.Context, key types.NamespacedName, to uint64) error {
-	c := &attempt{admin: a, key: key, what: fmt.Sprintf("move leadership to etcd member %x", to), proof: ofVoters}
+	c := &operation{admin: a, key: key, what: fmt.Sprintf("move leadership to etcd member %x", to), proof: ofVoters}
 	return c.run(ctx, func(r Report) error {
 		m, leader := r.memberWithID(to), r.memberWithID(r.Leader)
 		switch conflict := r.conflict(0); {
@@ -107,7 +107,7 @@ func (a *Admin) MoveLeader(ctx context.Context, key types.NamespacedName, to uin
 // Start the member and then call [Admin.Promote]. The errors are those of
 // [Admin.Remove].
 func (a *Admin) AddLearner(ctx context.Context, key types.NamespacedName, peerURL string, options ...ChangeOption) (uint64, error) {
-	c := &attempt{admin: a, key: key, what: "add an etcd learner", proof: forMembership}
+	c := &operation{admin: a, key: key, what: "add an etcd learner", proof: forMembership}
 	urls, err := etcdtypes.NewURLs([]string{peerURL})
 	if err != nil || urls[0].User != nil { // err would quote a password.
 		return 0, c.failed(errors.New("the peer URL must have the form https://host:port"))
@@ -151,7 +151,7 @@ func (a *Admin) AddLearner(ctx context.Context, key types.NamespacedName, peerUR
 // isAdded returns nil if a member at the address of a new one can be that one, from an
 // earlier call. One that has started and does not work may be a former machine's, and
 // etcd lets no machine start afresh as a member that has started before.
-func (c *attempt) isAdded(r Report, m *Member, peerURL string, t terms) error {
+func (c *operation) isAdded(r Report, m *Member, peerURL string, t terms) error {
 	switch {
 	case !slices.Contains(m.PeerURLs, peerURL):
 		return c.unsafe(fmt.Sprintf("member %x has another peer URL with the same host and port: remove it first, or give its URL", m.ID))
@@ -178,7 +178,7 @@ func (m *Member) hasPeerAt(address string) bool {
 // which change no key. The healthy voters, the learner included, must be a majority
 // of the new size. The other errors are those of [Admin.Remove].
 func (a *Admin) Promote(ctx context.Context, key types.NamespacedName, id uint64, options ...ChangeOption) error {
-	c := &attempt{admin: a, key: key, what: fmt.Sprintf("promote etcd member %x", id), proof: forPromotion}
+	c := &operation{admin: a, key: key, what: fmt.Sprintf("promote etcd member %x", id), proof: forPromotion}
 	t := termsOf(options)
 	return c.run(ctx, func(r Report) error {
 		m := r.memberWithID(id)
@@ -215,7 +215,7 @@ func (a *Admin) Promote(ctx context.Context, key types.NamespacedName, id uint64
 
 // agent chooses the voter that a request goes through: the leader if possible,
 // since another would only forward it.
-func (c *attempt) agent(r Report, leaving uint64) (*Member, error) {
+func (c *operation) agent(r Report, leaving uint64) (*Member, error) {
 	id, verdict := r.NextLeader(leaving)
 	if !verdict.Allowed {
 		return nil, c.unsafe(verdict.Reason)
@@ -223,7 +223,7 @@ func (c *attempt) agent(r Report, leaving uint64) (*Member, error) {
 	return r.memberWithID(id), nil
 }
 
-func (c *attempt) handOver(ctx context.Context, leader *Member, to uint64) error {
+func (c *operation) handOver(ctx context.Context, leader *Member, to uint64) error {
 	return c.send(ctx, leader, func(ctx context.Context, client *etcdpool.EtcdClient) error {
 		_, err := client.MoveLeader(ctx, to)
 		return err
@@ -232,7 +232,7 @@ func (c *attempt) handOver(ctx context.Context, leader *Member, to uint64) error
 
 // confirmGone reads the list after etcd has accepted a removal. It sits out the
 // election that follows if the member was the leader.
-func (c *attempt) confirmGone(ctx context.Context, via *Member, id uint64) error {
+func (c *operation) confirmGone(ctx context.Context, via *Member, id uint64) error {
 	ctx, cancel := context.WithTimeout(ctx, sendLimit)
 	defer cancel()
 	client, err := c.admin.pool.EtcdMember(ctx, c.key, via.Node)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -67,7 +68,7 @@ func (r Report) Unaccounted(nodes ...string) []Member {
 // Where a new machine can take an old one's node name, a late call would remove
 // the new member. There, store the member's ID and call [Admin.Remove].
 func (a *Admin) RemoveNode(ctx context.Context, key types.NamespacedName, node string, options ...ChangeOption) error {
-	c := &attempt{admin: a, key: key, what: fmt.Sprintf("remove the etcd member of node %q", node)}
+	c := &operation{admin: a, key: key, what: fmt.Sprintf("remove the etcd member of node %q", node)}
 	if strings.TrimSpace(node) == "" {
 		return c.failed(errors.New("the node has no name: remove the member by its ID"))
 	}
@@ -86,7 +87,7 @@ func (a *Admin) RemoveNode(ctx context.Context, key types.NamespacedName, node s
 }
 
 // find returns the ID of a node's member in a linearizable list, or 0 if it has none.
-func (c *attempt) find(ctx context.Context, node string) (id uint64, err error) {
+func (c *operation) find(ctx context.Context, node string) (id uint64, err error) {
 	err = c.run(ctx, func(r Report) error {
 		var doubt string
 		id, doubt = r.onlyMemberOn(node)
@@ -124,4 +125,41 @@ func (r Report) onlyMemberOn(node string) (id uint64, doubt string) {
 	default:
 		return 0, fmt.Sprintf("member %s (%x) is on no known node, and its name does not rule this one out: give a rule with WithNaming, or remove it by its ID", m.label(), m.ID)
 	}
+}
+
+// reserved are the characters that etcd reads as more than text in --initial-cluster.
+const reserved = ",=&;%+ \t\r\n"
+
+// InitialCluster returns the value of --initial-cluster with which a member that
+// has been added joins, such as "cp-1=https://10.0.0.1:2380,cp-2=https://10.0.0.2:2380".
+// name is the member's --name. Take the report after [Admin.AddLearner], and start
+// etcd with --initial-cluster-state=existing.
+//
+// etcd goes by the peer URLs, and needs only distinct names for the others. So one
+// that has no usable name of its own is given its ID.
+func (r Report) InitialCluster(id uint64, name string) (string, error) {
+	if r.memberWithID(id) == nil {
+		return "", fmt.Errorf("etcd member %x is not in the report: inspect again after adding it", id)
+	}
+	if name == "" || strings.ContainsAny(name, reserved) {
+		return "", fmt.Errorf("%q cannot be a member's name in --initial-cluster", name)
+	}
+	var entries []string
+	taken := map[string]bool{"": true, name: true}
+	for _, m := range r.Members {
+		label := m.Name
+		if m.ID == id {
+			label = name
+		} else if taken[label] || strings.ContainsAny(label, reserved) {
+			label = strconv.FormatUint(m.ID, 16)
+		}
+		taken[label] = true
+		for _, url := range m.PeerURLs {
+			if strings.ContainsAny(url, reserved) {
+				return "", fmt.Errorf("the peer URL %q of etcd member %x cannot be written in --initial-cluster", url, m.ID)
+			}
+			entries = append(entries, label+"="+url)
+		}
+	}
+	return strings.Join(entries, ","), nil
 }

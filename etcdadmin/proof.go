@@ -70,7 +70,7 @@ func isLearnersRefusal(err error) bool {
 
 // read inspects, after the writes of the proof if the attempt is prepared. It sets
 // unproven if the report has a Healthy member that may have had nothing to store.
-func (c *attempt) read(ctx context.Context, turn *turn) (Report, error) {
+func (c *operation) read(ctx context.Context, turn *turn) (Report, error) {
 	c.unproven = nil
 	if c.prepared && c.proof.entries > 0 {
 		c.unproven = c.appendEntries(ctx, c.proof.entries)
@@ -100,7 +100,7 @@ func (c *attempt) read(ctx context.Context, turn *turn) (Report, error) {
 // commitDatabase has a member write its database file. One that hangs at that serves no
 // read afterwards. A member does so before it sends a snapshot, also under an alarm, when
 // it takes no write. So this begins a snapshot, and drops it.
-func (c *attempt) commitDatabase(ctx context.Context, m Member) error {
+func (c *operation) commitDatabase(ctx context.Context, m Member) error {
 	ctx, cancel := context.WithTimeout(ctx, c.admin.patience(m.Latency))
 	defer cancel()
 	client, err := c.admin.pool.EtcdMember(ctx, c.key, m.Node)
@@ -119,7 +119,7 @@ func (c *attempt) commitDatabase(ctx context.Context, m Member) error {
 
 // nudge appends an entry if that may be all that a member needs to count. One that has
 // caught up by a snapshot reports its old applied index until it applies another entry.
-func (c *attempt) nudge(ctx context.Context) {
+func (c *operation) nudge(ctx context.Context) {
 	if slices.ContainsFunc(c.latest.Members, func(m Member) bool { return m.RaftAppliedIndex < m.RaftIndex }) {
 		_ = c.appendEntries(ctx, 1) // The next call finds out whether it has helped.
 	}
@@ -127,7 +127,7 @@ func (c *attempt) nudge(ctx context.Context) {
 
 // appendEntries puts entries in the log, through a voter that was Healthy in the latest
 // reading. Listing the alarms makes one, and changes nothing.
-func (c *attempt) appendEntries(ctx context.Context, count int) error {
+func (c *operation) appendEntries(ctx context.Context, count int) error {
 	voters := c.latest.filter(Member.isHealthyVoter)
 	if len(voters) == 0 {
 		return errors.New("no voter was healthy a moment ago")

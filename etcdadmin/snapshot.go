@@ -76,7 +76,7 @@ type SnapshotResult struct {
 // another snapshot or a defragmentation of the cluster lasts, the error is a
 // [NotYetError]. Other changes go on meanwhile.
 func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Writer, options ...SnapshotOption) (SnapshotResult, error) {
-	c := &attempt{admin: a, key: key, what: "take a snapshot of etcd"}
+	c := &operation{admin: a, key: key, what: "take a snapshot of etcd"}
 	request := snapshotRequest{snapshotCopier: snapshotCopier{progress: func(int64, int64) {}}}
 	for _, option := range options {
 		option(&request)

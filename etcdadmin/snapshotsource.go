@@ -28,7 +28,7 @@ type source struct {
 }
 
 // snapshotSource returns the member to read from, which is the chosen one unless that is nil.
-func (c *attempt) snapshotSource(ctx context.Context, r Report, chosen *uint64) (source, error) {
+func (c *operation) snapshotSource(ctx context.Context, r Report, chosen *uint64) (source, error) {
 	answering := r.answering()
 	if chosen != nil {
 		switch m := r.memberWithID(*chosen); {

@@ -11,7 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
-	"github.com/goetcdpool/go-etcdpool/internal/lengthy"
+	"github.com/goetcdpool/go-etcdpool/internal/hint"
 )
 
 var errDataMoved = errors.New("a write came while the voters were being compared")
@@ -41,7 +41,7 @@ type Verification struct {
 func (a *Admin) Verify(ctx context.Context, key types.NamespacedName) (Verification, error) {
 	var result Verification
 	var found suspects
-	c := &attempt{admin: a, key: key, what: "verify etcd's data", onDatabase: true}
+	c := &operation{admin: a, key: key, what: "verify etcd's data", onDatabase: true}
 	err := c.run(ctx, func(r Report) error {
 		voters, err := c.votersToCompare(r)
 		if err != nil {
@@ -89,7 +89,7 @@ func (s suspects) include(r Report, m Member) bool {
 
 // votersToCompare returns the voters, with the leader last. One with a CORRUPT alarm
 // is welcome.
-func (c *attempt) votersToCompare(r Report) ([]Member, error) {
+func (c *operation) votersToCompare(r Report) ([]Member, error) {
 	if conflict := r.conflict(0); conflict != "" {
 		return nil, c.unsafe(conflict)
 	}
@@ -108,7 +108,7 @@ func (c *attempt) votersToCompare(r Report) ([]Member, error) {
 }
 
 // compare returns a comparison with no gaps, or the reason for the first.
-func (c *attempt) compare(ctx context.Context, r Report, voters []Member) (comparison, error) {
+func (c *operation) compare(ctx context.Context, r Report, voters []Member) (comparison, error) {
 	compared, err := c.admin.locate(ctx, c.key, r, voters)
 	if err != nil {
 		return comparison{}, c.failed(err)
@@ -139,9 +139,9 @@ func (c *attempt) compare(ctx context.Context, r Report, voters []Member) (compa
 	return compared, nil
 }
 
-func (c *attempt) hashOf(ctx context.Context, m *Member, revision int64) (reply *clientv3.HashKVResponse, err error) {
+func (c *operation) hashOf(ctx context.Context, m *Member, revision int64) (reply *clientv3.HashKVResponse, err error) {
 	err = c.sendWithin(ctx, noLimit, m, func(ctx context.Context, client *etcdpool.EtcdClient) (err error) {
-		reply, err = client.HashKV(lengthy.Mark(ctx), m.Node, revision)
+		reply, err = client.HashKV(hint.Lengthy.On(ctx), m.Node, revision)
 		return err
 	}, func(err error) error {
 		switch {

@@ -7,11 +7,13 @@ import (
 	"net"
 	"slices"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/goetcdpool/go-etcdpool/internal/etcdclient"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -35,7 +37,7 @@ func (p *Pool) connected(ctx context.Context, key types.NamespacedName) (*handle
 	if err != nil {
 		return nil, err
 	}
-	_, err = a.API(ctx)
+	_, err = a.cluster.API(ctx)
 	return a.handle, err
 }
 
@@ -76,7 +78,7 @@ func (p *Pool) RESTConfig(ctx context.Context, key types.NamespacedName) (*rest.
 	if err != nil {
 		return nil, err
 	}
-	return a.RESTConfig(ctx)
+	return a.cluster.RESTConfig(ctx)
 }
 
 // DialPod opens a tunnel to a TCP port of a pod. The caller must close it. It
@@ -142,9 +144,58 @@ func (p *Pool) EtcdNodes(ctx context.Context, key types.NamespacedName) ([]strin
 // alone. The call does no I/O, and fails unless a member has answered with that ID.
 func (p *Pool) AcceptEtcd(key types.NamespacedName, clusterID uint64) error {
 	a := p.held(key)
-	if a == nil || clusterID == 0 || !slices.ContainsFunc(a.Snapshot().Members, func(l state.LinkView) bool { return l.Facts.ClusterID == clusterID }) {
+	if a == nil || clusterID == 0 || !slices.ContainsFunc(a.cluster.Snapshot().Members, func(l state.LinkView) bool { return l.Facts.ClusterID == clusterID }) {
 		return fmt.Errorf("cluster %s: cannot accept etcd cluster %x: no member has answered with that ID; take it from a fresh report", key, clusterID)
 	}
-	a.Send(state.EtcdAccepted{ClusterID: clusterID})
+	a.cluster.Send(state.EtcdAccepted{ClusterID: clusterID})
 	return nil
+}
+
+// EtcdClient is etcd's client API on the pool's connections. It is cheap to
+// get, may be kept, and is safe for concurrent use.
+//
+// From [Pool.EtcdMember], all calls go to that member and the endpoint argument
+// of Status, Defragment and HashKV is ignored. From [Pool.Etcd], that argument
+// must be a node's name or a client URL that only one member has, and
+// MoveLeader goes to the leader; none of these fails over.
+//
+// Watches and keep-alives wait out an outage and resume, on another voter if
+// they may. They end when the cluster is forgotten, and when its etcd turns out
+// to have been replaced or restored; a keep-alive may instead find its lease gone. Watcher.Close ends only this client's
+// watches, and Lease.Close only its keep-alives.
+type EtcdClient struct {
+	clientv3.KV
+	clientv3.Watcher
+	clientv3.Lease
+	clientv3.Cluster
+	clientv3.Maintenance
+	clientv3.Auth
+
+	watcher etcdclient.Watcher
+	lease   etcdclient.Lease
+}
+
+func newEtcdClient(stubs *etcdclient.Stubs) *EtcdClient {
+	c := &EtcdClient{
+		KV: stubs.KV, Cluster: stubs.Cluster, Maintenance: stubs.Maintenance, Auth: stubs.Auth,
+		watcher: etcdclient.Watcher{Stubs: stubs}, lease: etcdclient.Lease{Lease: stubs.Lease, Stubs: stubs},
+	}
+	c.Watcher, c.Lease = &c.watcher, &c.lease
+	return c
+}
+
+// Close ends the watches and keep-alives of this client, as their contexts
+// would. It is optional, closes no connection and returns nil.
+func (c *EtcdClient) Close() error { return errors.Join(c.watcher.Close(), c.lease.Close()) }
+
+// Client returns a new *clientv3.Client on the same connections, for packages
+// such as concurrency. Closing it is optional, and ends only its own watches
+// and keep-alives. The pool manages the endpoints, so do not call its Sync,
+// SetEndpoints, Dial or ActiveConnection.
+func (c *EtcdClient) Client() *clientv3.Client {
+	own := newEtcdClient(c.watcher.Stubs)
+	client := clientv3.NewCtxClient(context.Background())
+	client.KV, client.Watcher, client.Lease = own.KV, own.Watcher, own.Lease
+	client.Cluster, client.Maintenance, client.Auth = own.Cluster, own.Maintenance, own.Auth
+	return client
 }

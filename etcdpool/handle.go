@@ -3,8 +3,11 @@ package etcdpool
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"reflect"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"weak"
@@ -15,10 +18,13 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/apicache"
 	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdclient"
 	"github.com/goetcdpool/go-etcdpool/internal/mapper"
+	"github.com/goetcdpool/go-etcdpool/internal/pods"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -50,7 +56,7 @@ func newHandle(p *Pool, key types.NamespacedName) *handle {
 	newClient := func(cache *client.CacheOptions) func() (client.Client, error) {
 		return sync.OnceValues(func() (client.Client, error) {
 			options := client.Options{HTTPClient: httpClient, Scheme: p.options.Scheme, Cache: cache}
-			return apiclient.NewObjectClient(key.String(), config, options, h.mapper, p.settings)
+			return apiclient.NewObjectClient(key.String(), config, options, h.mapper, p.api.Budget)
 		})
 	}
 	h.liveClient = newClient(nil)
@@ -67,7 +73,7 @@ func (h *handle) useActive(target remoteerr.Target) *activeCluster {
 	if a == nil {
 		return nil
 	}
-	alive := a.Use(target)
+	alive := a.cluster.Use(target)
 	if !alive {
 		return nil
 	}
@@ -139,7 +145,7 @@ func (h *handle) start(target remoteerr.Target) error {
 func (h *handle) refresh(trigger state.Trigger) {
 	h.dropIfEnded()
 	if a := h.active.Load(); a != nil {
-		a.Send(state.RefreshRequested{Trigger: trigger})
+		a.cluster.Send(state.RefreshRequested{Trigger: trigger})
 	} else if h.owned {
 		_ = h.connect() // It fails only if the handle has ended.
 	}
@@ -153,9 +159,9 @@ func (h *handle) connect() error {
 	a := h.active.Load()
 	if !h.owned {
 		h.owned = true
-		a.Hold()
+		a.cluster.Hold()
 	}
-	alive := a.Use(remoteerr.APIServer)
+	alive := a.cluster.Use(remoteerr.APIServer)
 	if !alive {
 		return h.connect() // It was evicted just now.
 	}
@@ -168,9 +174,9 @@ func (h *handle) dropIfEnded() {
 	if a == nil {
 		return
 	}
-	switch a.Ending() {
+	switch a.cluster.Ending() {
 	case state.Forgotten:
-		h.end(context.Cause(a.Context()))
+		h.end(context.Cause(a.cluster.Context()))
 	case state.Idle, state.Orphaned:
 		h.active.Store(nil)
 		if !h.owned {
@@ -189,7 +195,7 @@ func (h *handle) end(cause error) {
 	h.leavePool()
 	a := h.active.Swap(nil)
 	if a != nil {
-		a.Forget(ended)
+		a.cluster.Forget(ended)
 	}
 	h.cache.Forget()
 }
@@ -217,4 +223,91 @@ func (h *handle) makeDormant() {
 			delete(p.dormant, key)
 		}
 	}, h.key)
+}
+
+// activeCluster is a cluster's driver and all that is built on it. It is the
+// driver's [cluster.Owner].
+type activeCluster struct {
+	cluster *cluster.Cluster
+	handle  *handle
+	api     *apiclient.Client
+	etcd    *etcdclient.Client
+	store   *apicache.Store
+	stopped context.Context // ends when nothing of it is left
+}
+
+// newActiveCluster needs the pool's lock.
+func newActiveCluster(h *handle) *activeCluster {
+	p := h.pool
+	stopped, markStopped := context.WithCancel(context.Background())
+	a := &activeCluster{handle: h, stopped: stopped}
+	a.cluster = cluster.New(p.settings, h.key, a, h.mapper)
+	a.api, a.etcd = apiclient.New(a.cluster, &p.api), etcdclient.New(a.cluster, &p.etcd)
+	a.store = h.cache.NewStore(a.cluster, a.api, h.mapper)
+	if h.owned {
+		a.cluster.Hold()
+	}
+
+	p.running[h.key] = append(p.running[h.key], a)
+	context.AfterFunc(a.cluster.Context(), func() {
+		p.mu.Lock()
+		h.dropIfEnded()
+		p.mu.Unlock()
+		a.cluster.Wait()
+		a.store.Wait()
+
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.running[h.key] = slices.DeleteFunc(p.running[h.key], func(other *activeCluster) bool { return other == a })
+		if len(p.running[h.key]) == 0 {
+			delete(p.running, h.key)
+		}
+		markStopped()
+	})
+	return a
+}
+
+// WatchPods implements [cluster.Owner].
+func (a *activeCluster) WatchPods(ctx context.Context, job state.WatchPods) {
+	pods.Watch(ctx, a.cluster, a.api, job)
+}
+
+// ReadProfile implements [cluster.Owner].
+func (a *activeCluster) ReadProfile(ctx context.Context) (*cluster.Profile, error) {
+	p, key := a.handle.pool, a.handle.key
+	profile, err := a.chooseProfile(ctx)
+	if err != nil {
+		return nil, err
+	}
+	layout := profile.layout(key)
+	p.watchSecrets(a, layout.Secrets()) // before they are read, so that no change is missed
+
+	read := &cluster.Profile{
+		Profile: state.Profile{NoAPI: reflect.ValueOf(layout.Kubeconfig).IsZero(), Server: profile.server()},
+		Loader:  kubeconfig.Loader{Source: p.options.Credentials, Cluster: key, Layout: layout, Policy: profile.Policy, Certificate: profile.Certificate},
+		APIDial: profile.Dial,
+	}
+	if !profile.NoEtcd {
+		profile.route().resolve(read)
+	}
+	return read, nil
+}
+
+func (a *activeCluster) chooseProfile(ctx context.Context) (Profile, error) {
+	options := &a.handle.pool.options
+	if options.ProfileFor == nil {
+		return options.Profile, nil
+	}
+	profile, err := options.ProfileFor(ctx, a.handle.key)
+	if errors.Is(err, remoteerr.ErrConnection) {
+		return profile, err
+	}
+	if err != nil {
+		// Not %w: the management cluster's NotFound must not pass for the remote one's.
+		return profile, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsMissing, fmt.Errorf("ProfileFor: %s", err.Error()))
+	}
+	if err := profile.validate(); err != nil {
+		return profile, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, fmt.Errorf("the profile from ProfileFor: %w", err))
+	}
+	return profile, nil
 }

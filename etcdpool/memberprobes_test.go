@@ -47,16 +47,16 @@ func TestDialsProbesAndTrialsAskForNoStatus(t *testing.T) {
 	})
 }
 
-func TestAMemberIsDialledInThreeRoundTrips(t *testing.T) {
+func TestAMemberIsDialledInFourRoundTrips(t *testing.T) {
 	t.Parallel()
 	eachEtcdAuth(t, func(t *testing.T, secure func(*testutil.Etcd)) {
 		e := testutil.NewTestEtcd(t, testutil.EtcdOptions{})
 		secure(e)
-		const roundTrip = time.Second // TLS, gRPC's settings and the proof each take one.
+		const roundTrip = time.Second // TCP, TLS, gRPC's settings and the first read each take one.
 		e.Member(0).Relay.Delay(roundTrip / 2)
 		h, began := newHostedEtcd(t, e, e.Endpoints()), time.Now()
 		h.anyVoter()
-		if took := time.Since(began); took >= 4*roundTrip {
+		if took := time.Since(began); took >= 5*roundTrip {
 			t.Errorf("took %v, with a round trip of %v", took, roundTrip)
 		}
 	})

@@ -166,18 +166,16 @@ func (o *Options) settings() *cluster.Settings {
 			RefreshInterval: o.RefreshInterval, IdleTimeout: o.IdleTimeout,
 			Jitter: task.Jitter,
 		},
-		APITimeout: o.APITimeout, EtcdTimeout: o.EtcdTimeout, Breaker: o.Breaker,
-		MaxStaleness: o.Cache.MaxStaleness, ReadOwnWrites: o.Cache.ReadOwnWrites,
+		Breaker:   o.Breaker,
 		UserAgent: o.UserAgent, QPS: o.QPS, Burst: o.Burst, WrapTransport: o.WrapTransport, EtcdDialOptions: o.EtcdDialOptions,
 		Slots: admission.NewSlots(o.ConcurrentDials), Rereads: admission.NewRate(o.RefreshQPS, max(1, int(2*o.RefreshQPS))),
 		Hub: events.NewHub(), Logger: o.Logger,
 	}
-	s.Backoff = func(n int) time.Duration { return s.Limited(s.Breaker.Backoff(n)) }
 	s.QueueLimit, s.QueueLimitWithDeadline = cmp.Or(o.MaxQueueWait, 30*time.Second), cmp.Or(o.MaxQueueWait, task.Never)
 	if o.MaxQueueWait < 0 {
 		s.QueueLimit, s.QueueLimitWithDeadline = task.Never, task.Never
 	}
 	// Each part is capped, so that the sum cannot overflow.
-	s.CallLimit = min(max(s.QueueLimit, s.MaxConnectWait()), task.Never) + min(max(o.APITimeout, o.EtcdTimeout), task.Never)
+	s.Budget = cluster.Budget(min(max(s.QueueLimit, s.MaxConnectWait()), task.Never) + min(max(o.APITimeout, o.EtcdTimeout), task.Never))
 	return s
 }

@@ -3,15 +3,23 @@ package etcdpool
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 	"weak"
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/breaker"
+	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/etcdclient"
 	"github.com/goetcdpool/go-etcdpool/internal/metrics"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -24,7 +32,10 @@ import (
 type Pool struct {
 	options       Options
 	settings      *cluster.Settings
+	api           apiclient.Options
+	etcd          etcdclient.Options
 	caching       *caching
+	backoffLimit  atomic.Int64    // see LimitBackoff
 	ctx           context.Context // ends on Close
 	cancel        context.CancelCauseFunc
 	subscriptions sync.WaitGroup // added to under mu, until ctx ends
@@ -59,6 +70,13 @@ func New(options Options) (*Pool, error) {
 		options: options, settings: settings, caching: caching, running: map[types.NamespacedName][]*activeCluster{},
 		handles: map[types.NamespacedName]*handle{}, dormant: map[types.NamespacedName]weak.Pointer[handle]{}, readers: readers{},
 	}
+	settings.Backoff, caching.Backoff, caching.Budget = p.backoff, p.backoff, settings.Budget
+	p.etcd = etcdclient.Options{EtcdTimeout: options.EtcdTimeout, Budget: settings.Budget, Backoff: p.backoff}
+	p.api = apiclient.Options{
+		APITimeout: options.APITimeout, DialTimeout: options.DialTimeout, ProbeInterval: options.ProbeInterval, ProbeTimeout: options.ProbeTimeout,
+		MaxStaleness: options.Cache.MaxStaleness, ReadOwnWrites: options.Cache.ReadOwnWrites,
+		Budget: settings.Budget, Backoff: p.backoff, UserAgent: options.UserAgent,
+	}
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
 	return p, nil
 }
@@ -66,7 +84,16 @@ func New(options Options) (*Pool, error) {
 // LimitBackoff cuts to at most limit each wait before a retry that begins from
 // now on. It is for a pool that other code has built: otherwise set
 // [Options.Breaker]. It lengthens no wait, and a limit that is not positive lifts it.
-func (p *Pool) LimitBackoff(limit time.Duration) { p.settings.BackoffLimit.Store(int64(limit)) }
+func (p *Pool) LimitBackoff(limit time.Duration) { p.backoffLimit.Store(int64(limit)) }
+
+// backoff returns the wait after the nth failure in a row.
+func (p *Pool) backoff(n int) time.Duration {
+	wait := p.options.Breaker.Backoff(n)
+	if limit := time.Duration(p.backoffLimit.Load()); limit > 0 && wait > limit {
+		return breaker.Options{MinBackoff: limit, MaxBackoff: limit}.Backoff(1) // This keeps the jitter.
+	}
+	return wait
+}
 
 // lookup returns a cluster's handle if the pool holds it, and otherwise nil.
 func (p *Pool) lookup(key types.NamespacedName) *handle {
@@ -122,4 +149,134 @@ func (p *Pool) Connect(key types.NamespacedName) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return h.connect()
+}
+
+// Refresh has a cluster's Secrets read again now, bypassing caches. It does not
+// wait for that, and does nothing for a cluster that the pool does not hold.
+func (p *Pool) Refresh(key types.NamespacedName) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if h := p.handles[key]; h != nil {
+		h.refresh(state.ByRequest)
+	}
+}
+
+// SecretChanged refreshes the clusters whose credentials are, or would be, in a
+// Secret. Call it from a watch on Secrets. It does not block.
+func (p *Pool) SecretChanged(secret types.NamespacedName) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, h := range slices.Collect(maps.Keys(p.readers[secret])) {
+		h.refresh(state.BySecret)
+	}
+}
+
+// watchSecrets records which Secrets a cluster reads, unless it has ended.
+func (p *Pool) watchSecrets(a *activeCluster, secrets []types.NamespacedName) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if a.handle.active.Load() == a {
+		p.readers.set(a.handle, secrets)
+	}
+}
+
+// readers are the handles that read each Secret. Several may share one.
+type readers map[types.NamespacedName]map[*handle]struct{}
+
+func (r readers) set(h *handle, secrets []types.NamespacedName) {
+	for _, secret := range h.secrets {
+		delete(r[secret], h)
+		if len(r[secret]) == 0 {
+			delete(r, secret)
+		}
+	}
+	h.secrets = secrets
+	for _, secret := range secrets {
+		if r[secret] == nil {
+			r[secret] = map[*handle]struct{}{}
+		}
+		r[secret][h] = struct{}{}
+	}
+}
+
+// stopLimit bounds the wait for a cluster's goroutines. The pool's own stop at
+// once; this is for a hook or a handler that does not.
+const stopLimit = 2 * time.Second
+
+// Forget releases all that the pool holds for a cluster. Calls in progress, and
+// the clients given out so far, fail with the reason Closed. A later getter
+// starts the cluster afresh.
+//
+// It blocks until the cluster's goroutines and sockets are gone. If a hook or an
+// event handler does not return, it gives up on that one after 2 s.
+func (p *Pool) Forget(key types.NamespacedName) {
+	p.mu.Lock()
+	if h := p.anyHandle(key); h != nil {
+		h.end(closed("the cluster was forgotten"))
+	}
+	stopping := slices.Clone(p.running[key])
+	p.mu.Unlock()
+
+	ctx, cancel := context.WithTimeout(context.Background(), stopLimit)
+	defer cancel()
+	awaitStop(ctx, stopping)
+}
+
+// Close is [Pool.Shutdown] for a defer. It waits for 2 s, and 10 ms for each
+// cluster, at most, and does not say if something is left then.
+func (p *Pool) Close() {
+	stopping := p.end()
+	ctx, cancel := context.WithTimeout(context.Background(), stopLimit+time.Duration(len(stopping))*10*time.Millisecond)
+	defer cancel()
+	_ = p.await(ctx, stopping)
+}
+
+// Shutdown forgets all clusters, and makes the getters fail with the reason
+// Closed. It blocks until the pool's goroutines, sockets and exec plugins are gone.
+// Those of etcd watches and keep-alives end as their channels close.
+//
+// If ctx ends first, the error names a cluster that has not stopped, and wraps
+// ctx's. Only a hook or an event handler can hold one up for long. The pool is closed in either case, and
+// Shutdown can be called again to go on waiting.
+func (p *Pool) Shutdown(ctx context.Context) error { return p.await(ctx, p.end()) }
+
+// end closes the pool, and returns the clusters that have yet to stop.
+func (p *Pool) end() []*activeCluster {
+	cause := closed("the pool was closed")
+	p.mu.Lock()
+	p.cancel(cause)
+	for _, h := range p.handles {
+		h.end(cause)
+	}
+	stopping := slices.Concat(slices.Collect(maps.Values(p.running))...)
+	p.mu.Unlock()
+	if p.settings.Metrics != nil { // Only once: by now another pool may have the name.
+		p.unregister.Do(func() { p.options.Metrics.Unregister(p.settings.Metrics) })
+	}
+	return stopping
+}
+
+func (p *Pool) await(ctx context.Context, stopping []*activeCluster) error {
+	p.subscriptions.Wait() // They run no code of the user's.
+	left := awaitStop(ctx, stopping)
+	if len(left) == 0 {
+		return nil
+	}
+	return fmt.Errorf("etcdpool: %d of the clusters have not stopped, such as %s; a hook or an event handler may be blocking: %w",
+		len(left), left[0].handle.key, ctx.Err())
+}
+
+// awaitStop returns the clusters that have not stopped when ctx ends.
+func awaitStop(ctx context.Context, stopping []*activeCluster) (left []*activeCluster) {
+	for _, a := range stopping {
+		select {
+		case <-a.stopped.Done():
+		case <-ctx.Done():
+		}
+	}
+	return slices.DeleteFunc(stopping, func(a *activeCluster) bool { return a.stopped.Err() != nil })
+}
+
+func closed(why string) error {
+	return remoteerr.New(remoteerr.APIServer, remoteerr.Closed, errors.New(why))
 }

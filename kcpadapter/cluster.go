@@ -14,7 +14,6 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/apicache"
-	"github.com/goetcdpool/go-etcdpool/internal/stable"
 )
 
 // Cluster returns one of a pool's clusters as controller-runtime's own type, for
@@ -34,15 +33,15 @@ import (
 // CacheSyncTimeout the manager stops with an error. [NewWatcher] holds up no controller.
 func Cluster(pool *etcdpool.Pool, key types.NamespacedName) cluster.Cluster {
 	config := pool.StableConfig(key)
-	parts := stable.PartsOf(config)
-	standing := apicache.NewStanding(parts.Cache)
+	parts := apicache.PartsOf(config)
+	durable := apicache.NewDurable(parts.Cache)
 	inner, innerErr := cluster.New(config, func(o *cluster.Options) {
 		o.Scheme = parts.Scheme
 		o.MapperProvider = func(*rest.Config, *http.Client) (meta.RESTMapper, error) { return parts.Mapper, nil }
-		o.NewCache = func(*rest.Config, cache.Options) (cache.Cache, error) { return standing, nil }
+		o.NewCache = func(*rest.Config, cache.Options) (cache.Cache, error) { return durable, nil }
 		o.NewClient = func(*rest.Config, client.Options) (client.Client, error) {
 			shared, err := parts.Client()
-			return standing.Client(shared), err
+			return durable.Client(shared), err
 		}
 	})
 	reader, readerErr := parts.LiveClient()

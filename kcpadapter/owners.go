@@ -12,6 +12,9 @@ import (
 	"github.com/go-logr/logr"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
@@ -41,11 +44,11 @@ type owners struct {
 	synced  atomic.Bool    // set once the informer has shown all owners that it can
 
 	mu    sync.Mutex
-	known map[types.NamespacedName]standing
+	known map[types.NamespacedName]ownerState
 }
 
-// standing is all that matters about an owner. The zero value is "no owner".
-type standing struct {
+// ownerState is all that matters about an owner. The zero value is "no owner".
+type ownerState struct {
 	uid     types.UID
 	refusal remoteerr.Reason // NotReady, NotManaged or none
 	listed  bool             // by the informer, which will report its changes
@@ -63,11 +66,11 @@ func newOwners(mgr manager.Manager, options Options) (*owners, error) {
 		options.Ready = InfrastructureProvisioned
 	}
 	options.Owner = options.Owner.DeepCopyObject().(client.Object)
-	return &owners{mgr: mgr, options: options, kind: gvk.Kind, known: map[types.NamespacedName]standing{}}, nil
+	return &owners{mgr: mgr, options: options, kind: gvk.Kind, known: map[types.NamespacedName]ownerState{}}, nil
 }
 
-func (o *owners) judge(owner client.Object) standing {
-	s := standing{uid: owner.GetUID()}
+func (o *owners) judge(owner client.Object) ownerState {
+	s := ownerState{uid: owner.GetUID()}
 	switch {
 	case o.options.Filter != nil && !o.options.Filter(owner):
 		s.refusal = remoteerr.NotManaged
@@ -123,13 +126,13 @@ func (o *owners) register(ctx context.Context) (toolscache.ResourceEventHandlerR
 	})
 }
 
-func (o *owners) snapshot() map[types.NamespacedName]standing {
+func (o *owners) snapshot() map[types.NamespacedName]ownerState {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	return maps.Clone(o.known)
 }
 
-func (o *owners) standing(key types.NamespacedName) standing {
+func (o *owners) stateOf(key types.NamespacedName) ownerState {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	return o.known[key]
@@ -174,7 +177,7 @@ func (o *owners) deleted(object any) {
 func (o *owners) connect(key types.NamespacedName) {
 	select {
 	case <-o.mgr.Elected():
-		if s := o.standing(key); s.listed && s.refusal == "" {
+		if s := o.stateOf(key); s.listed && s.refusal == "" {
 			_ = o.pool.Connect(key) // It fails only if the cluster or the pool has just ended.
 		}
 	default:
@@ -194,7 +197,7 @@ func (o *owners) profileFor(ctx context.Context, key types.NamespacedName) (etcd
 
 // admit returns why a cluster may not be dialled, or nil.
 func (o *owners) admit(ctx context.Context, key types.NamespacedName) (err error) {
-	s := o.standing(key)
+	s := o.stateOf(key)
 	if !s.listed {
 		s, err = o.readLive(ctx, key)
 		if err != nil {
@@ -202,7 +205,7 @@ func (o *owners) admit(ctx context.Context, key types.NamespacedName) (err error
 		}
 	}
 	switch {
-	case s == standing{}:
+	case s == ownerState{}:
 		// The reason Closed makes the pool end the cluster. If an owner has appeared
 		// meanwhile, that undoes its Connect, so connect again a little later.
 		time.AfterFunc(ownerRetry, func() { o.connect(key) })
@@ -237,8 +240,8 @@ func (o *owners) dropHidden(key types.NamespacedName) {
 
 // readLive asks the server about an owner that the informer has not shown: it
 // may be gone, or the informer may lag or not have started.
-func (o *owners) readLive(ctx context.Context, key types.NamespacedName) (standing, error) {
-	var now standing
+func (o *owners) readLive(ctx context.Context, key types.NamespacedName) (ownerState, error) {
+	var now ownerState
 	owner := o.options.Owner.DeepCopyObject().(client.Object)
 	if err := o.mgr.GetAPIReader().Get(ctx, key, owner); err == nil {
 		now = o.judge(owner)
@@ -253,10 +256,30 @@ func (o *owners) readLive(ctx context.Context, key types.NamespacedName) (standi
 		return now, ctx.Err()
 	case before.listed:
 		return before, nil
-	case now == standing{}, had && before.uid != now.uid:
+	case now == ownerState{}, had && before.uid != now.uid:
 		delete(o.known, key)
-		return standing{}, nil
+		return ownerState{}, nil
 	}
 	o.known[key] = now
 	return now, nil
+}
+
+var clusterAPICluster = schema.GroupKind{Group: "cluster.x-k8s.io", Kind: "Cluster"}
+
+// InfrastructureProvisioned reports whether a Cluster API Cluster, typed or
+// unstructured, has status.initialization.infrastructureProvisioned set, or
+// status.infrastructureReady as v1beta1 calls it. It is the default of
+// [Options.Ready] for that kind.
+//
+// It does not wait for the control plane to be initialized, since a control
+// plane provider learns that through the connection.
+func InfrastructureProvisioned(cluster client.Object) bool {
+	fields, err := runtime.DefaultUnstructuredConverter.ToUnstructured(cluster)
+	if err != nil {
+		return false
+	}
+	// A field that is missing, or is no bool, reads as false.
+	provisioned, _, _ := unstructured.NestedBool(fields, "status", "initialization", "infrastructureProvisioned")
+	ready, _, _ := unstructured.NestedBool(fields, "status", "infrastructureReady")
+	return provisioned || ready
 }

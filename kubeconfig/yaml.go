@@ -6,10 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"regexp"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 )
@@ -75,4 +78,102 @@ func checkYAML(text string) (conflicts, error) {
 			return nil, err
 		}
 	}
+}
+
+var lineCleaner = strings.NewReplacer("\r\n", "\n", "\r", "\n", "\ufeff", "")
+
+// decodeText returns data as UTF-8 with LF line ends, or "" if it is blank.
+// Byte order marks go wherever they are, since joining files moves them inside.
+func decodeText(data []byte) string {
+	// UTF-16 without a byte order mark shows in the zero byte of its first character.
+	unmarked := unicode.UTF8
+	switch {
+	case len(data) < 2:
+	case data[0] != 0 && data[1] == 0:
+		unmarked = unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM)
+	case data[0] == 0 && data[1] != 0:
+		unmarked = unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)
+	}
+	// These decoders do not fail: they put U+FFFD for what is malformed. The second
+	// is needed because BOMOverride does not check what follows a UTF-8 mark.
+	decoded, _, _ := transform.Bytes(transform.Chain(unicode.BOMOverride(unmarked.NewDecoder()), unicode.UTF8.NewDecoder()), data)
+	text := lineCleaner.Replace(string(decoded))
+	trimmed := strings.TrimRight(text, " \t\n\x00\x1a")
+	switch {
+	case trimmed == "":
+		return ""
+	case strings.ContainsAny(text[len(trimmed):], "\t\x00\x1a"):
+		return trimmed + "\n"
+	default:
+		// Final spaces and line ends may belong to a YAML block scalar.
+		return text
+	}
+}
+
+const mergeTag = "!!merge"
+
+// resolve returns what an alias stands for, and any other node as it is.
+func resolve(node *yaml.Node) *yaml.Node {
+	if node.Alias != nil {
+		return node.Alias
+	}
+	return node
+}
+
+// textOf returns the string that a key or a name stands for, or "".
+func textOf(node *yaml.Node) string {
+	node = resolve(node)
+	if node.Tag == "!!str" {
+		return node.Value
+	}
+	var text string
+	if node.Kind != yaml.ScalarNode || node.Decode(&text) != nil {
+		return ""
+	}
+	return text
+}
+
+// pairs yields a mapping's own keys, repeats included, with their resolved values.
+func pairs(mapping *yaml.Node) iter.Seq2[*yaml.Node, *yaml.Node] {
+	return func(yield func(key, value *yaml.Node) bool) {
+		for i := 0; i+1 < len(mapping.Content); i += 2 {
+			if key := mapping.Content[i]; key.Tag != mergeTag && !yield(key, resolve(mapping.Content[i+1])) {
+				return
+			}
+		}
+	}
+}
+
+// withMerged returns node, if it is a mapping, and all that it merges with <<.
+func withMerged(node *yaml.Node) []*yaml.Node {
+	if node.Kind != yaml.MappingNode {
+		return nil
+	}
+	mappings := []*yaml.Node{node}
+	for i := 0; i+1 < len(node.Content); i += 2 {
+		if node.Content[i].Tag != mergeTag {
+			continue
+		}
+		sources := node.Content[i+1 : i+2]
+		if list := resolve(sources[0]); list.Kind == yaml.SequenceNode {
+			sources = list.Content
+		}
+		for _, source := range sources {
+			mappings = append(mappings, withMerged(resolve(source))...)
+		}
+	}
+	return mappings
+}
+
+// valuesOf returns every value that node gives for a key.
+func valuesOf(node *yaml.Node, name string) []*yaml.Node {
+	var values []*yaml.Node
+	for _, mapping := range withMerged(node) {
+		for key, value := range pairs(mapping) {
+			if textOf(key) == name {
+				values = append(values, value)
+			}
+		}
+	}
+	return values
 }

@@ -2,6 +2,8 @@ package pooltest
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -219,4 +221,77 @@ func (c *Cluster) noteRemovals() {
 			c.removed[m] = true
 		}
 	}
+}
+
+// These are the waits with which switches end. They need the cluster's turn.
+
+var errNotYet = errors.New("not yet")
+
+// awaitElection waits for a leader, if there can be one.
+func (c *Cluster) awaitElection() {
+	c.t.Helper()
+	if c.etcd.Quorate() {
+		c.Leader()
+	}
+}
+
+// awaitStatus waits until the status of every running member passes a check.
+func (c *Cluster) awaitStatus(what string, check func(*pb.StatusResponse) bool) {
+	c.t.Helper()
+	c.await(what, func(ctx context.Context, m *machine) error {
+		status, err := pb.NewMaintenanceClient(m.member.Admin().ActiveConnection()).Status(ctx, &pb.StatusRequest{})
+		if err == nil && !check(status) {
+			err = errNotYet
+		}
+		return err
+	})
+}
+
+// awaitPool waits until what the pool had connected to works again, but for
+// what lies behind a broken link or needs a quorum that is lost.
+func (c *Cluster) awaitPool() {
+	c.t.Helper()
+	if c.plane != nil {
+		if !c.etcd.Quorate() {
+			return
+		}
+		testutil.NoError(c.t, c.plane.AwaitServers(context.Background()))
+	}
+	if c.kube != nil && c.broken[c.kube.Relay()] {
+		return
+	}
+	if c.kube != nil && c.Pool.Status(c.Key).State != etcdpool.StateIdle {
+		testutil.EventuallyEqual(c.t, "the pool to reconnect", func() bool { return c.Pool.Status(c.Key).State.Up() }, true)
+	}
+	if len(c.Pool.Status(c.Key).Members) == 0 {
+		return
+	}
+	c.await("the pool to reconnect", func(ctx context.Context, m *machine) error {
+		if c.broken[m.link()] {
+			return nil
+		}
+		client, err := c.Pool.EtcdMember(ctx, c.Key, m.member.Node)
+		if err == nil {
+			_, err = client.Status(ctx, m.member.Node)
+		}
+		return err
+	})
+}
+
+// await waits until a check passes for every machine whose member is running.
+func (c *Cluster) await(what string, check func(context.Context, *machine) error) {
+	c.t.Helper()
+	ctx, cancel := bounded(context.Background())
+	defer cancel()
+	testutil.Eventually(c.t, what, func() error {
+		for _, m := range c.machines {
+			if !m.started || !m.member.Running() {
+				continue
+			}
+			if err := check(ctx, m); err != nil {
+				return fmt.Errorf("%s: %w", m.member.Node, err)
+			}
+		}
+		return nil
+	})
 }

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -68,4 +70,51 @@ func (f *fleet) nextKey() types.NamespacedName {
 		key.Name = fmt.Sprintf("test-%d", n)
 	}
 	return key
+}
+
+// directProfile is that of a cluster with no API server. It gives the members
+// made-up addresses, so that they can move, and so that a link that is cut
+// differs from a member that is down.
+func (c *Cluster) directProfile() etcdpool.Profile {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	route := etcdpool.Direct{ServerName: "localhost", Dial: c.dial}
+	for _, m := range c.machines {
+		if m.started {
+			route.Endpoints = append(route.Endpoints, etcdpool.Endpoint{Node: m.member.Node, Address: c.address(m)})
+		}
+	}
+	return etcdpool.Profile{Route: route, Layout: func(key types.NamespacedName) kubeconfig.Layout {
+		layout := kubeconfig.ClusterAPILayout(key)
+		layout.Kubeconfig = kubeconfig.Item{}
+		return layout
+	}}
+}
+
+// address needs c.mu to be held.
+func (c *Cluster) address(m *machine) string {
+	return fmt.Sprintf("%s.%d.invalid:2379", m.member.Node, c.moves)
+}
+
+func (c *Cluster) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	if target := c.resolve(address); target != "" {
+		// The refusal of a link that was cut meanwhile must not look like etcd's.
+		if conn, err := new(net.Dialer).DialContext(ctx, network, target); err == nil || c.resolve(address) != "" {
+			return conn, err
+		}
+	}
+	return nil, &net.OpError{Op: "dial", Net: network, Err: syscall.EHOSTUNREACH}
+}
+
+// resolve returns "" for an address that is out of date, cut off or a dead machine's.
+func (c *Cluster) resolve(address string) string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, m := range c.machines {
+		if c.address(m) == address && !m.cut && !m.dead {
+			c.moved = true
+			return m.member.Relay.Addr()
+		}
+	}
+	return ""
 }

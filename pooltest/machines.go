@@ -150,8 +150,8 @@ func (c *Cluster) provide(ctx context.Context, verb, node string, do func(contex
 	ctx, cancel := bounded(ctx)
 	defer cancel()
 	select {
-	case c.turn <- struct{}{}:
-		defer func() { <-c.turn }()
+	case c.busy <- struct{}{}:
+		defer func() { <-c.busy }()
 		if err = ctx.Err(); err == nil {
 			err = do(ctx)
 		}

@@ -52,9 +52,9 @@ type Cluster struct {
 	kube  *testutil.Cluster      // nil without an API server
 	plane *testutil.ControlPlane // nil unless stacked
 
-	// turn holds a token while a switch or a machine's method runs. It guards the
+	// busy holds a token while a switch or a machine's method runs. It guards the
 	// fields below it, and is taken before mu.
-	turn       chan struct{}
+	busy       chan struct{}
 	removed    map[*machine]bool
 	broken     map[*testutil.Relay]bool // cut or frozen
 	management []client.Client
@@ -88,7 +88,7 @@ func (c *Cluster) Another(options Options) *Cluster {
 func start(t testing.TB, f *fleet, options Options) *Cluster {
 	t.Helper()
 	c := &Cluster{
-		Pool: f.pool, Key: cmp.Or(options.Key, f.nextKey()), t: t, fleet: f, turn: make(chan struct{}, 1),
+		Pool: f.pool, Key: cmp.Or(options.Key, f.nextKey()), t: t, fleet: f, busy: make(chan struct{}, 1),
 		removed: map[*machine]bool{}, broken: map[*testutil.Relay]bool{}, secrets: map[string]*corev1.Secret{},
 	}
 	if c.Key.Namespace == "" || c.Key.Name == "" {
@@ -186,6 +186,6 @@ func bounded(ctx context.Context) (context.Context, context.CancelFunc) {
 
 // beginSwitch waits for the turn. Defer the function that it returns.
 func (c *Cluster) beginSwitch() (end func()) {
-	c.turn <- struct{}{}
-	return func() { <-c.turn }
+	c.busy <- struct{}{}
+	return func() { <-c.busy }
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/goetcdpool/go-etcdpool/internal/errtree"
 	"github.com/goetcdpool/go-etcdpool/internal/printable"
 )
 
@@ -144,3 +145,74 @@ func (e *RemoteClusterConnectionError) Unwrap() error { return e.Err }
 
 // Is reports whether target is [ErrConnection].
 func (e *RemoteClusterConnectionError) Is(target error) bool { return target == ErrConnection }
+
+// Find returns the first connection error in err. Unlike [errors.As] it also
+// looks inside Kubernetes' Aggregate, at any depth.
+func Find(err error) (*RemoteClusterConnectionError, bool) {
+	return errtree.Find[*RemoteClusterConnectionError](err)
+}
+
+// IsNotOurs reports whether err says only that a cluster, or the part of it that
+// was asked for, is not this pool's to reach: it is filtered out, forgotten or
+// deleted, or the pool is closed. Waiting does not mend that, so a reconciler
+// should return with no error and no requeue. Every other connection error is worth
+// another try, also one whose reason is Closed because of an eviction or a restore.
+//
+// If err joins several errors, all of them must say so.
+func IsNotOurs(err error) bool {
+	if failure, ok := err.(*RemoteClusterConnectionError); ok { //nolint:errorlint // This is the walk over the tree.
+		_, stillOurs := errors.AsType[freshStart](failure.Err)
+		return failure.Reason == NotManaged || failure.Reason == Closed && !stillOurs
+	}
+	causes, joined := errtree.Members(err)
+	if !joined {
+		causes = []error{errors.Unwrap(err)}
+	}
+	found := false
+	for _, cause := range causes {
+		if cause == nil {
+			continue
+		}
+		if !IsNotOurs(cause) {
+			return false
+		}
+		found = true
+	}
+	return found
+}
+
+// freshStart is a cause after which the pool starts the cluster afresh.
+type freshStart interface {
+	error
+	StartsAfresh()
+}
+
+// OverloadError is a call that the pool did not send, because its turn under
+// the cluster's rate limit would have come too late. A pointer to it is the error.
+//
+// It is no connection error: it says that the program asks too much, and nothing
+// about the cluster. It matches context.DeadlineExceeded if the call had too
+// little time left.
+type OverloadError struct {
+	// Name is the cluster, as "namespace/name".
+	Name string
+	// Err says how long the queue was. Unwrap returns it.
+	Err error
+	// RetryAfter is when another try is worth making. It is always positive.
+	RetryAfter time.Duration
+}
+
+// Error names the cluster and the cause.
+func (e *OverloadError) Error() string {
+	text := "too many API calls, so this one was not sent"
+	if e.Name != "" {
+		text = "cluster " + e.Name + ": " + text
+	}
+	if e.Err != nil {
+		text += ": " + e.Err.Error()
+	}
+	return text
+}
+
+// Unwrap returns the cause.
+func (e *OverloadError) Unwrap() error { return e.Err }

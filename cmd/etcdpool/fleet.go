@@ -4,13 +4,22 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strconv"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
+	"github.com/goetcdpool/go-etcdpool/portforward"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // fleet is an open pool, and how it reaches each cluster.
@@ -94,4 +103,93 @@ func checkRoute(route etcdpool.Route) error {
 	}
 	pool.Close()
 	return nil
+}
+
+// hostedPods are etcd members that run in the management cluster.
+type hostedPods struct {
+	Namespace string `json:"namespace"`
+	Selector  string `json:"selector"`
+	Port      int    `json:"port"`
+}
+
+// routeTo leads to each pod by a port-forward, since a Service's name means
+// nothing on the user's machine. A member's node is its pod's name.
+func (m *management) routeTo(ctx context.Context, hosted hostedPods, serverName string) (etcdpool.Direct, error) {
+	route := etcdpool.Direct{ServerName: serverName}
+	var pods corev1.PodList
+	if err := m.client.List(ctx, &pods, &client.ListOptions{Namespace: hosted.Namespace, Raw: &metav1.ListOptions{LabelSelector: hosted.Selector}}); err != nil {
+		return route, remoteerr.New(remoteerr.Etcd, remoteerr.TunnelFailed, fmt.Errorf("listing the management cluster's pods in %s: %w", hosted.Namespace, err))
+	}
+	dialer, err := portforward.New(m.config)
+	if err != nil {
+		return route, err
+	}
+	byAddress := map[string]types.NamespacedName{}
+	for i := range pods.Items {
+		pod := &pods.Items[i]
+		if owner := metav1.GetControllerOfNoCopy(pod); owner != nil && owner.Kind == "Job" {
+			continue
+		}
+		address := net.JoinHostPort(podHost(pod), strconv.Itoa(hosted.Port))
+		byAddress[address] = client.ObjectKeyFromObject(pod)
+		route.Endpoints = append(route.Endpoints, etcdpool.Endpoint{Node: pod.Name, Address: address})
+	}
+	route.Dial = func(ctx context.Context, _, address string) (net.Conn, error) {
+		return dialer.Dial(ctx, byAddress[address], hosted.Port)
+	}
+	return route, nil
+}
+
+// podHost is the name that a member's certificate must have, by default.
+func podHost(pod *corev1.Pod) string {
+	if pod.Spec.Hostname == "" || pod.Spec.Subdomain == "" {
+		return pod.Name
+	}
+	return pod.Spec.Hostname + "." + pod.Spec.Subdomain + "." + pod.Namespace + ".svc"
+}
+
+const (
+	noEtcdDeclared = "--no-etcd or --profiles says so"
+	noEtcdObserved = "its API server is healthy, and it has no etcd Secret, etcd pod or control-plane Node"
+)
+
+// showsNoEtcd reports whether a cluster shows that its etcd is someone else's, as
+// a cloud's is. A question that is not answered is no evidence.
+func (f *fleet) showsNoEtcd(ctx context.Context, key types.NamespacedName) bool {
+	route, inPods := f.plan(key).profile.Route.(etcdpool.PortForward)
+	if !inPods || f.management == nil {
+		return false
+	}
+	layout, usual := f.loader(key).Layout, kubeconfig.ClusterAPILayout(key)
+	secrets := []types.NamespacedName{usual.EtcdCA.Secret, usual.EtcdClientCert.Secret}
+	for _, item := range []kubeconfig.Item{layout.EtcdCA, layout.EtcdCAKey, layout.EtcdClientCert, layout.EtcdClientKey} {
+		if item.Secret.Name != "" && !slices.Contains(secrets, item.Secret) {
+			return false // The user has said where its etcd's Secrets are.
+		}
+	}
+	for _, secret := range secrets {
+		if _, err := f.credentials.Read(ctx, kubeconfig.Request{Cluster: key, Secret: secret, Live: true}); !errors.Is(err, kubeconfig.ErrNotFound) {
+			return false
+		}
+	}
+	clientset, err := f.Clientset(ctx, key)
+	if err != nil {
+		return false
+	}
+	if _, err := askReadiness(ctx, clientset); err != nil {
+		return false
+	}
+	for _, selector := range []string{route.Selector, "component=etcd", "app=etcd-proxy"} {
+		pods, err := clientset.CoreV1().Pods(metav1.NamespaceSystem).List(ctx, metav1.ListOptions{LabelSelector: selector})
+		if err != nil || len(pods.Items) > 0 {
+			return false
+		}
+	}
+	for _, role := range []string{"control-plane", "controlplane", "master", "etcd"} {
+		nodes, err := clientset.CoreV1().Nodes().List(ctx, metav1.ListOptions{LabelSelector: "node-role.kubernetes.io/" + role})
+		if err != nil || len(nodes.Items) > 0 {
+			return false
+		}
+	}
+	return true
 }

@@ -4,6 +4,7 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -11,8 +12,11 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"runtime"
+	"runtime/debug"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/go-logr/logr"
 	"github.com/spf13/cobra"
@@ -112,4 +116,82 @@ Exit codes: 0 healthy, 1 the command could not run, 2 unhealthy, 3 unreachable.`
 	completeFlag(root, "distribution", "kubeadm", "rke2", "k3s")
 	root.AddCommand(newStatus(t), newDoctor(t), newSnapshot(t), newVersion())
 	return root
+}
+
+// machine is what the command learns from where it runs.
+type machine struct {
+	getenv func(string) string
+	// pkiDirs are where control-plane nodes keep their certificates.
+	pkiDirs []string
+	// etcd is where such a node's own member listens.
+	etcd string
+}
+
+func thisMachine() machine {
+	return machine{
+		getenv:  os.Getenv,
+		pkiDirs: []string{"/etc/kubernetes/pki", "/var/lib/rancher/rke2/server/tls", "/var/lib/rancher/k3s/server/tls"},
+		etcd:    "127.0.0.1:2379",
+	}
+}
+
+// pipeGrace is how long a read or a write may go on after an interrupt.
+const pipeGrace = time.Second
+
+// untilInterrupted gives up on a read or a write, which takes no context and on
+// a pipe may never end. Its goroutine may then last until the command exits.
+func untilInterrupted[T int | []byte](ctx context.Context, call func() (T, error)) (nothing T, _ error) {
+	type result struct {
+		value T
+		err   error
+	}
+	done := make(chan result, 1)
+	go func() {
+		value, err := call()
+		done <- result{value, err}
+	}()
+	select {
+	case r := <-done:
+		return r.value, r.err
+	case <-ctx.Done():
+	}
+	select {
+	case r := <-done:
+		return r.value, r.err
+	case <-time.After(pipeGrace):
+		return nothing, ctx.Err()
+	}
+}
+
+// interruptible is an output whose reader cannot hold up an interrupt.
+type interruptible struct {
+	ctx  context.Context
+	next io.Writer
+}
+
+func (w interruptible) Write(data []byte) (int, error) {
+	data = bytes.Clone(data) // The write may outlast this call.
+	return untilInterrupted(w.ctx, func() (int, error) { return w.next.Write(data) })
+}
+
+func newVersion() *cobra.Command {
+	return &cobra.Command{
+		Use:               "version",
+		Short:             "Show the command's own version",
+		Args:              cobra.NoArgs,
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(command *cobra.Command, _ []string) error {
+			info, _ := debug.ReadBuildInfo()
+			_, err := fmt.Fprintf(command.OutOrStdout(), "etcdpool %s, %s %s/%s\n", version(info), runtime.Version(), runtime.GOOS, runtime.GOARCH)
+			return err
+		},
+	}
+}
+
+// version is the module's, which names the commit. info may be nil.
+func version(info *debug.BuildInfo) string {
+	if info == nil || info.Main.Version == "" {
+		return "(devel)"
+	}
+	return info.Main.Version
 }

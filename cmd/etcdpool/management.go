@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"fmt"
+	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -15,6 +17,7 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
@@ -80,4 +83,73 @@ func (m *management) clusters(ctx context.Context, namespace string) ([]types.Na
 		return nil, fmt.Errorf("listing the management cluster's Secrets: %w; %s", err, managementRemedy)
 	}
 	return m.rules.clustersIn(namespace, secrets.Items), nil
+}
+
+// clustersIn returns, sorted, the clusters that have a kubeconfig among a
+// namespace's Secrets, and those that a rule names in full. "" is all namespaces.
+func (rs rules) clustersIn(namespace string, secrets []metav1.PartialObjectMetadata) []types.NamespacedName {
+	kubeconfigOf := func(key types.NamespacedName) types.NamespacedName {
+		return rs.find(key).layout(key, etcdpool.Profile{}).Kubeconfig.Secret
+	}
+	var keys []types.NamespacedName
+	taken := map[types.NamespacedName]bool{}
+	add := func(key types.NamespacedName) { keys, taken[kubeconfigOf(key)] = append(keys, key), true }
+
+	var templates []string
+	for _, r := range rs {
+		templates = append(templates, r.Kubeconfig.Secret)
+		key := splitName(r.Match, "")
+		if key.Namespace != "" && !strings.ContainsAny(r.Match, `*?[\`) && (namespace == "" || namespace == key.Namespace) {
+			add(key)
+		}
+	}
+	const usual = "{name}-kubeconfig"
+	for _, template := range append(templates, usual) {
+		prefix, suffix, variable := strings.Cut(template, "{name}")
+		if !variable {
+			continue
+		}
+		for _, secret := range secrets {
+			name := strings.TrimSuffix(strings.TrimPrefix(secret.Name, prefix), suffix)
+			key, own := types.NamespacedName{Namespace: secret.Namespace, Name: name}, types.NamespacedName{Namespace: secret.Namespace, Name: secret.Name}
+			// Providers keep further ones, such as <cluster>-user-kubeconfig.
+			owner, labelled := secret.Labels["cluster.x-k8s.io/cluster-name"]
+			further := template == usual && labelled && owner != name
+			if name != secret.Name && !further && !taken[own] && kubeconfigOf(key) == own {
+				add(key)
+			}
+		}
+	}
+	slices.SortFunc(keys, func(a, b types.NamespacedName) int { return strings.Compare(a.String(), b.String()) })
+	return slices.Compact(keys)
+}
+
+// abandoning ends a request with its context, even while client-go waits for an
+// exec plugin. It is for the user's own kubeconfig, whose plugin may need the
+// terminal and so is left to client-go. Nothing can stop that plugin, so its
+// goroutine may last until the command exits.
+type abandoning struct{ next http.RoundTripper }
+
+func (a abandoning) RoundTrip(req *http.Request) (*http.Response, error) {
+	type result struct {
+		resp *http.Response
+		err  error
+	}
+	ctx, done := req.Context(), make(chan result)
+	go func() {
+		resp, err := a.next.RoundTrip(req)
+		select {
+		case done <- result{resp, err}:
+		case <-ctx.Done():
+			if err == nil {
+				_ = resp.Body.Close()
+			}
+		}
+	}()
+	select {
+	case r := <-done:
+		return r.resp, r.err
+	case <-ctx.Done():
+		return nil, fmt.Errorf("no answer from the server, or from the kubeconfig's exec plugin: %w", ctx.Err())
+	}
 }

@@ -59,9 +59,9 @@ type Ticket struct {
 	admitted chan struct{}
 
 	// Under the gate's mutex.
-	rank Rank
-	hold time.Duration // see Slots
-	left bool
+	rank     Rank
+	slotTime time.Duration // see Slots
+	left     bool
 }
 
 // inOrder serves routine work as it came. Of urgent work it serves the latest,
@@ -110,9 +110,9 @@ func (t *Ticket) Leave() {
 
 // The gate's mutex must be held for all that follows.
 
-func (g *Gate) join(rank Rank, hold time.Duration) *Ticket {
+func (g *Gate) join(rank Rank, slotTime time.Duration) *Ticket {
 	g.tickets++
-	t := &Ticket{gate: g, number: g.tickets, admitted: make(chan struct{}), rank: rank, hold: hold}
+	t := &Ticket{gate: g, number: g.tickets, admitted: make(chan struct{}), rank: rank, slotTime: slotTime}
 	g.insert(t)
 	g.admit()
 	return t

@@ -54,7 +54,7 @@ func (c *Cache) read(ctx context.Context, into runtime.Object, read func(client.
 	if err != nil {
 		return err
 	}
-	ctx = s.api.WithBudget(ctx)
+	ctx = s.options.Budget.Begin(ctx)
 	for n := s.needNow(); ; {
 		e, err := s.serving(ctx, kind, n)
 		if err != nil {
@@ -91,7 +91,7 @@ func (c *Cache) GetInformer(ctx context.Context, object client.Object, options .
 	if blocks(options) {
 		get = s.synced
 	}
-	e, err := get(s.api.WithBudget(ctx), kind)
+	e, err := get(s.options.Budget.Begin(ctx), kind)
 	if err != nil {
 		return nil, err
 	}
@@ -200,7 +200,7 @@ func (c *Cache) WaitForCacheSync(ctx context.Context) bool {
 	}
 	for _, e := range s.all() {
 		for {
-			before := s.api.Snapshot()
+			before := s.cluster.Snapshot()
 			_, err := s.synced(ctx, e.kind)
 			failure, unreachable := remoteerr.Find(err)
 			if ctx.Err() != nil || s.ctx.Err() != nil {

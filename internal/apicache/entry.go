@@ -16,7 +16,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
 	"github.com/goetcdpool/go-etcdpool/internal/follow"
 	"github.com/goetcdpool/go-etcdpool/internal/mapper"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
@@ -51,7 +50,7 @@ type entry struct {
 // lend keeps the cluster from eviction for as long as the informer runs,
 // because a caller who has it may add a handler.
 func (e *entry) lend() {
-	e.lent.Do(func() { context.AfterFunc(e.ctx, e.store.api.Hold()) })
+	e.lent.Do(func() { context.AfterFunc(e.ctx, e.store.cluster.Hold()) })
 }
 
 // run builds the informer, which takes discovery, and starts it.
@@ -74,7 +73,8 @@ func (e *entry) run() {
 
 func (e *entry) build() error {
 	s := e.store
-	mapping, err := s.mapper.Mapping(apiclient.Own(e.ctx), e.kind.GroupVersionKind)
+	_, own := s.api.Own()
+	mapping, err := s.mapper.MappingThrough(e.ctx, own.Transport, e.kind.GroupVersionKind)
 	if err != nil {
 		return err
 	}
@@ -109,11 +109,12 @@ func (e *entry) newCache(mapping *meta.RESTMapping, newInformer informerMaker) (
 	if err != nil {
 		return nil, err
 	}
-	config, httpClient := apiclient.Configure(s.api, s.api.UserAgent)
+	config, httpClient := s.api.Own()
 	options := s.options.forKind(e.kind)
-	var namespace string
+	namespace, informers := "", 0
 	options.HTTPClient, options.Mapper = httpClient, mapper.Only(mapping)
 	options.NewInformer = func(source toolscache.ListerWatcher, object runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
+		informers++
 		return newInformer(collection{toolscache.ToListerWatcherWithContext(source), mapping.Resource, namespace}, object, resync, indexers)
 	}
 	c, err := cache.New(config, options)
@@ -125,10 +126,11 @@ func (e *entry) newCache(mapping *meta.RESTMapping, newInformer informerMaker) (
 	if len(namespaces) == 0 {
 		namespaces = []string{cache.AllNamespaces}
 	}
-	for _, namespace = range namespaces {
+	for i := range namespaces {
+		namespace = namespaces[i]
 		err := c.Get(e.ctx, client.ObjectKey{Namespace: namespace}, object)
-		if _, made := errors.AsType[*cache.ErrCacheNotStarted](err); !made {
-			return nil, err
+		if _, made := errors.AsType[*cache.ErrCacheNotStarted](err); !made || informers != i+1 {
+			return nil, fmt.Errorf("controller-runtime did not make an informer for %s as the pool expects: %w", e.kind.Kind, err)
 		}
 	}
 	return c, nil
@@ -153,13 +155,13 @@ type need struct {
 	own []follow.Writes
 }
 
-func (s *Store) needNow() *need { return &need{since: time.Now().Add(-s.api.MaxStaleness)} }
+func (s *Store) needNow() *need { return &need{since: time.Now().Add(-s.options.MaxStaleness)} }
 
 // readable reports whether the informer has a proof that serves a read. If not, an
 // error means that waiting is no use.
 func (e *entry) readable(n *need) (bool, error) {
-	api := e.store.api
-	if refusal := api.APIRefusal(); refusal != nil {
+	c := e.store.cluster
+	if refusal := c.APIRefusal(); refusal != nil {
 		return false, refusal
 	}
 	if len(n.own) != len(e.feeds) {
@@ -168,7 +170,7 @@ func (e *entry) readable(n *need) (bool, error) {
 			n.own[i] = f.writes()
 		}
 	}
-	l, readable := api.Snapshot().APILink(), true
+	l, readable := c.Snapshot().APILink(), true
 	for i, f := range e.feeds {
 		switch currency := f.currency.Load(); {
 		case l == nil, currency.Breaks != l.Breaks:

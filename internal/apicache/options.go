@@ -20,6 +20,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
+
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 )
 
 // Options are shared by all clusters of a pool, and do not change.
@@ -27,6 +29,10 @@ type Options struct {
 	Scheme *runtime.Scheme
 	// ListTimeout bounds each page of a list.
 	ListTimeout time.Duration
+	// APITimeout bounds a reader's wait for an informer, and MaxStaleness the age of what it reads.
+	APITimeout, MaxStaleness time.Duration
+	Budget                   cluster.Budget
+	Backoff                  func(failures int) time.Duration
 
 	Defaults cache.ByObject
 	ByKind   map[schema.GroupVersionKind]cache.ByObject

@@ -18,6 +18,7 @@ import (
 // Store holds the informers and watches of one cluster, until that ends.
 type Store struct {
 	ctx     context.Context
+	cluster *cluster.Cluster
 	api     *apiclient.Client
 	mapper  *mapper.Mapper
 	options *Options
@@ -29,10 +30,10 @@ type Store struct {
 	watches map[string]*Watch
 }
 
-// NewStore returns the store behind c for as long as api's cluster lasts.
-func (c *Cache) NewStore(api *apiclient.Client, mapper *mapper.Mapper) *Store {
+// NewStore returns the store behind c for as long as a cluster lasts.
+func (c *Cache) NewStore(of *cluster.Cluster, api *apiclient.Client, mapper *mapper.Mapper) *Store {
 	return &Store{
-		ctx: api.Context(), api: api, mapper: mapper, options: c.options, cache: c,
+		ctx: of.Context(), cluster: of, api: api, mapper: mapper, options: c.options, cache: c,
 		entries: map[Kind]*entry{}, watches: map[string]*Watch{},
 	}
 }
@@ -62,7 +63,7 @@ func (s *Store) all() []*entry {
 func (s *Store) entry(ctx context.Context, kind Kind) (*entry, error) {
 	e := s.lookup(kind)
 	if e == nil {
-		if _, err := s.api.API(ctx); err != nil {
+		if _, err := s.cluster.API(ctx); err != nil {
 			return nil, err
 		}
 		e = s.start(kind)
@@ -124,10 +125,10 @@ func (s *Store) serving(ctx context.Context, kind Kind, n *need) (*entry, error)
 			return e, err
 		}
 		if limit == nil {
-			limit = time.After(cluster.Allow(ctx, s.api.APITimeout))
-			defer s.api.Awaited()()
+			limit = time.After(cluster.Allow(ctx, s.options.APITimeout))
+			defer s.cluster.Awaited()()
 		}
-		fed, stepped := e.changed.Next(), s.api.Snapshot().Outdated()
+		fed, stepped := e.changed.Next(), s.cluster.Snapshot().Outdated()
 		if ok, err := e.readable(n); ok || err != nil {
 			return e, err
 		}
@@ -152,7 +153,7 @@ func (s *Store) notSynced(ctx context.Context, kind Kind) error {
 		return ctx.Err()
 	}
 	failure := s.api.Scope.Errorf(remoteerr.CacheNotSynced, "the cache of %s is still catching up: %w", kind.Kind, context.DeadlineExceeded)
-	if s.api.Snapshot().APILink() == nil {
+	if s.cluster.Snapshot().APILink() == nil {
 		failure = s.api.Scope.Errorf(remoteerr.Timeout, "the cache of %s is waiting for a connection: %w", kind.Kind, context.DeadlineExceeded)
 	}
 	return failure

@@ -46,14 +46,14 @@ type Currency struct {
 type Follower struct {
 	// Name is the collection's, for the log.
 	Name string
-	// Source must make its requests through the Client.
+	// Source must make its requests with what [Client.Own] returns.
 	Source toolscache.ListerWatcherWithContext
 	Sink   Sink
 	// SpansNamespaces is set if the collection is that of a namespaced kind in all namespaces.
 	SpansNamespaces bool
 	// BeforeList, which may be nil, lets the source find out whether the collection has moved.
 	BeforeList func(context.Context)
-	// ListTimeout bounds each page of a list.
+	// ListTimeout bounds each page of a list. Default: the APITimeout.
 	ListTimeout time.Duration
 	// FirstFromMemory lets the API server answer the first list from its memory. That
 	// works while etcd has no quorum, and may lag, so the sink must need no proof.
@@ -92,16 +92,16 @@ type jobResult struct {
 
 // Follow runs a follower until ctx or the cluster has ended.
 func (c *Client) Follow(ctx context.Context, follower Follower) {
-	ctx, cancel := context.WithCancel(logr.NewContext(Own(ctx), logr.Discard())) // Failures go to the sink.
+	ctx, cancel := context.WithCancel(logr.NewContext(ctx, logr.Discard())) // Failures go to the sink.
 	f := &following{
 		Follower: follower, client: c, results: make(chan jobResult), ctx: ctx, jobs: map[follow.Job]context.CancelFunc{},
-		machine: follow.New(follow.Timings{Bound: c.MaxStaleness, Backoff: c.Backoff}),
+		machine: follow.New(follow.Timings{Bound: c.options.MaxStaleness, Backoff: c.options.Backoff}),
 	}
 	defer f.running.Wait()
 	defer cancel()
 
 	for {
-		if f.link = c.WaitForAPI(ctx); f.link == nil || ctx.Err() != nil {
+		if f.link = c.cluster.WaitForAPI(ctx); f.link == nil || ctx.Err() != nil {
 			return
 		}
 		f.step(jobResult{event: follow.Connected{}})
@@ -133,7 +133,7 @@ func (f *following) serve() {
 // that it was still alive, and so that the next may go on from its position.
 func (f *following) followRotation() bool {
 	var next *cluster.Link
-	f.client.WaitUntil(f.ctx, func(s *cluster.Snapshot) bool {
+	f.client.cluster.WaitUntil(f.ctx, func(s *cluster.Snapshot) bool {
 		next = s.APILink()
 		return next != nil || !s.API.Serving()
 	})
@@ -205,7 +205,7 @@ func (f *following) perform(action follow.Action, r jobResult) error {
 		}
 		f.Sink.Publish(Currency{Proof: a.Proof, Breaks: l.Breaks, Err: a.Err})
 	case follow.ReportPolling:
-		f.client.Log().Info("Listing again and again, since no watch shows that the copy is current", "collection", f.Name, "cause", printable.Compact(a.Cause))
+		f.client.cluster.Log().Info("Listing again and again, since no watch shows that the copy is current", "collection", f.Name, "cause", printable.Compact(a.Cause))
 	}
 	return nil
 }

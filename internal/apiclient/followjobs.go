@@ -1,6 +1,7 @@
 package apiclient
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -68,7 +69,7 @@ func probeAfter(ctx context.Context, l *cluster.Link, err error) {
 // page asks on the connection that serves now. If that is replaced, no probe
 // looks after it any more, so the page is given up once it stops arriving.
 func (f *following) page(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-	l := f.client.WaitForAPI(ctx)
+	l := f.client.cluster.WaitForAPI(ctx)
 	if l == nil {
 		return nil, errReplaced
 	}
@@ -81,11 +82,11 @@ func (f *following) page(ctx context.Context, options metav1.ListOptions) (runti
 	watchdog.Go(func() {
 		defer giveUp()
 		task.Pause(arriving, task.Never, l.Conn.Serving().Done())
-		for arriving.Err() == nil && time.Since(moved.Time()) < f.client.ProbeTimeout {
-			task.Pause(arriving, time.Until(moved.Time().Add(f.client.ProbeTimeout)), nil)
+		for arriving.Err() == nil && time.Since(moved.Time()) < f.client.options.ProbeTimeout {
+			task.Pause(arriving, time.Until(moved.Time().Add(f.client.options.ProbeTimeout)), nil)
 		}
 	})
-	page, err := f.Source.ListWithContext(pin{link: l, timeout: f.ListTimeout, moved: &moved}.onto(arriving), options)
+	page, err := f.Source.ListWithContext(pin{link: l, timeout: cmp.Or(f.ListTimeout, f.client.options.APITimeout), moved: &moved}.onto(arriving), options)
 	if err != nil && arriving.Err() != nil {
 		return nil, l.Scope.Wrap(errReplaced)
 	}
@@ -111,7 +112,7 @@ func (f *following) mark(ctx context.Context, job follow.Job, l *cluster.Link) j
 	if f.SpansNamespaces {
 		one["metadata.namespace"] = markName
 	}
-	list, err := f.Source.ListWithContext(pin{link: l, timeout: f.client.APITimeout, proves: true}.onto(ctx), metav1.ListOptions{FieldSelector: one.String(), Limit: 1})
+	list, err := f.Source.ListWithContext(pin{link: l, timeout: f.client.options.APITimeout, proves: true}.onto(ctx), metav1.ListOptions{FieldSelector: one.String(), Limit: 1})
 	probeAfter(ctx, l, err)
 	return answerTo(job, list, err)
 }

@@ -26,15 +26,14 @@ import (
 // share. So it gets a mapper that never asks the server. A call for a kind that
 // is not known yet fails before anything is sent, and is made again here.
 type objects struct {
-	// Client answers what needs no server.
-	client.Client
+	Decorated
 	config  *rest.Config
 	options client.Options
 	// latest is for the mapper's present knowledge, since a client never forgets a kind.
-	latest   atomic.Pointer[knowingClient]
-	mapper   *mapper.Mapper
-	settings *cluster.Settings
-	scope    rules.Scope
+	latest atomic.Pointer[knowingClient]
+	mapper *mapper.Mapper
+	budget cluster.Budget
+	scope  rules.Scope
 }
 
 // knowingClient is a client, and the generation of the mapper's knowledge that it has.
@@ -45,14 +44,15 @@ type knowingClient struct {
 
 // NewObjectClient is client.New for a cluster of the pool.
 func NewObjectClient(
-	name string, config *rest.Config, options client.Options, m *mapper.Mapper, settings *cluster.Settings,
+	name string, config *rest.Config, options client.Options, m *mapper.Mapper, budget cluster.Budget,
 ) (client.Client, error) {
 	options.Mapper = m.Offline()
 	inner, err := client.New(config, options)
 	if err != nil {
 		return nil, err
 	}
-	o := &objects{Client: inner, config: config, options: options, mapper: m, settings: settings, scope: rules.Scope{Cluster: name, Target: remoteerr.APIServer}}
+	o := &objects{config: config, options: options, mapper: m, budget: budget, scope: rules.Scope{Cluster: name, Target: remoteerr.APIServer}}
+	o.Decorated = Decorated{Client: inner, Around: o.call}
 	o.latest.Store(&knowingClient{Client: inner, generation: m.Generation()})
 	return o, nil
 }
@@ -81,8 +81,8 @@ func lacksResource(err error) bool {
 	return details == nil || details.Name == "" && details.Kind == "" || apierrors.IsUnexpectedServerError(err)
 }
 
-func (o *objects) call(ctx context.Context, try func(context.Context, client.Client) error) error {
-	ctx = o.settings.WithBudget(ctx)
+func (o *objects) call(ctx context.Context, try ObjectCall) error {
+	ctx = o.budget.Begin(ctx)
 	for rediscovered := false; ; {
 		inner, err := o.current()
 		if err != nil {
@@ -114,21 +114,13 @@ func (o *objects) IsObjectNamespaced(object runtime.Object) (bool, error) {
 	return apiutil.IsObjectNamespaced(object, o.Scheme(), o.mapper)
 }
 
-func (o *objects) Get(ctx context.Context, key client.ObjectKey, object client.Object, options ...client.GetOption) error {
-	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.Get(ctx, key, object, options...) })
-}
-
 func (o *objects) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
-	err := o.list(ctx, list, options)
+	err := o.Decorated.List(ctx, list, options...)
 	if err == nil && strays(list, new(client.ListOptions).ApplyOptions(options).Namespace) {
 		o.mapper.Reset()
-		return o.list(ctx, list, options)
+		return o.Decorated.List(ctx, list, options...)
 	}
 	return err
-}
-
-func (o *objects) list(ctx context.Context, list client.ObjectList, options []client.ListOption) error {
-	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.List(ctx, list, options...) })
 }
 
 // strays reports whether a list of one namespace has an object of another. The kind has then
@@ -144,68 +136,87 @@ func strays(list client.ObjectList, namespace string) bool {
 	})
 }
 
-func (o *objects) Apply(ctx context.Context, object runtime.ApplyConfiguration, options ...client.ApplyOption) error {
-	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.Apply(ctx, object, options...) })
+// Decorated is a controller-runtime client whose calls to the server all pass through one function.
+type Decorated struct {
+	// Client answers what needs no server.
+	client.Client
+	// Around makes a call, on a client of its choice, and may make it again.
+	Around func(context.Context, ObjectCall) error
 }
 
-func (o *objects) Create(ctx context.Context, object client.Object, options ...client.CreateOption) error {
-	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.Create(ctx, object, options...) })
+// An ObjectCall is one call of a client's method, with its arguments.
+type ObjectCall func(context.Context, client.Client) error
+
+func (d Decorated) Get(ctx context.Context, key client.ObjectKey, object client.Object, options ...client.GetOption) error {
+	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.Get(ctx, key, object, options...) })
 }
 
-func (o *objects) Update(ctx context.Context, object client.Object, options ...client.UpdateOption) error {
-	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.Update(ctx, object, options...) })
+func (d Decorated) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
+	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.List(ctx, list, options...) })
 }
 
-func (o *objects) Patch(ctx context.Context, object client.Object, patch client.Patch, options ...client.PatchOption) error {
-	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.Patch(ctx, object, patch, options...) })
+func (d Decorated) Apply(ctx context.Context, object runtime.ApplyConfiguration, options ...client.ApplyOption) error {
+	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.Apply(ctx, object, options...) })
 }
 
-func (o *objects) Delete(ctx context.Context, object client.Object, options ...client.DeleteOption) error {
-	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.Delete(ctx, object, options...) })
+func (d Decorated) Create(ctx context.Context, object client.Object, options ...client.CreateOption) error {
+	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.Create(ctx, object, options...) })
 }
 
-func (o *objects) DeleteAllOf(ctx context.Context, object client.Object, options ...client.DeleteAllOfOption) error {
-	return o.call(ctx, func(ctx context.Context, c client.Client) error { return c.DeleteAllOf(ctx, object, options...) })
+func (d Decorated) Update(ctx context.Context, object client.Object, options ...client.UpdateOption) error {
+	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.Update(ctx, object, options...) })
 }
 
-func (o *objects) Status() client.SubResourceWriter { return o.SubResource("status") }
+func (d Decorated) Patch(ctx context.Context, object client.Object, patch client.Patch, options ...client.PatchOption) error {
+	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.Patch(ctx, object, patch, options...) })
+}
 
-func (o *objects) SubResource(name string) client.SubResourceClient {
-	return &subResource{SubResourceClient: o.Client.SubResource(name), name: name, objects: o}
+func (d Decorated) Delete(ctx context.Context, object client.Object, options ...client.DeleteOption) error {
+	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.Delete(ctx, object, options...) })
+}
+
+func (d Decorated) DeleteAllOf(ctx context.Context, object client.Object, options ...client.DeleteAllOfOption) error {
+	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.DeleteAllOf(ctx, object, options...) })
+}
+
+func (d Decorated) Status() client.SubResourceWriter { return d.SubResource("status") }
+
+func (d Decorated) SubResource(name string) client.SubResourceClient {
+	return &subResource{SubResourceClient: d.Client.SubResource(name), name: name, around: d.Around}
 }
 
 type subResource struct {
 	client.SubResourceClient
-	name    string
-	objects *objects
+	name   string
+	around func(context.Context, ObjectCall) error
 }
 
 func (s *subResource) Get(ctx context.Context, object, sub client.Object, options ...client.SubResourceGetOption) error {
-	return s.objects.call(ctx, func(ctx context.Context, c client.Client) error {
+	return s.around(ctx, func(ctx context.Context, c client.Client) error {
 		return c.SubResource(s.name).Get(ctx, object, sub, options...)
 	})
 }
 
 func (s *subResource) Create(ctx context.Context, object, sub client.Object, options ...client.SubResourceCreateOption) error {
-	return s.objects.call(ctx, func(ctx context.Context, c client.Client) error {
+	return s.around(ctx, func(ctx context.Context, c client.Client) error {
 		return c.SubResource(s.name).Create(ctx, object, sub, options...)
 	})
 }
 
 func (s *subResource) Update(ctx context.Context, object client.Object, options ...client.SubResourceUpdateOption) error {
-	return s.objects.call(ctx, func(ctx context.Context, c client.Client) error {
+	return s.around(ctx, func(ctx context.Context, c client.Client) error {
 		return c.SubResource(s.name).Update(ctx, object, options...)
 	})
 }
 
 func (s *subResource) Patch(ctx context.Context, object client.Object, patch client.Patch, options ...client.SubResourcePatchOption) error {
-	return s.objects.call(ctx, func(ctx context.Context, c client.Client) error {
+	return s.around(ctx, func(ctx context.Context, c client.Client) error {
 		return c.SubResource(s.name).Patch(ctx, object, patch, options...)
 	})
 }
 
 func (s *subResource) Apply(ctx context.Context, object runtime.ApplyConfiguration, options ...client.SubResourceApplyOption) error {
-	return s.objects.call(ctx, func(ctx context.Context, c client.Client) error {
+	return s.around(ctx, func(ctx context.Context, c client.Client) error {
 		return c.SubResource(s.name).Apply(ctx, object, options...)
 	})
 }

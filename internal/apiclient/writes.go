@@ -34,7 +34,7 @@ type writeScope struct{ resource, namespace string }
 
 // Writes returns the writes to a resource, in one namespace or in all, that a cached read must see.
 func (c *Client) Writes(resource, namespace string) follow.Writes {
-	if !c.ReadOwnWrites { // Reads then take no lock.
+	if !c.options.ReadOwnWrites { // Reads then take no lock.
 		return follow.Writes{}
 	}
 	c.writes.mu.Lock()
@@ -63,7 +63,7 @@ func (c *Client) noteWrite(req *http.Request, resp *http.Response, err error) {
 		version = writtenVersion(resp)
 	}
 
-	breaks := c.Snapshot().API.Breaks
+	breaks := c.cluster.Snapshot().API.Breaks
 	c.writes.mu.Lock()
 	defer c.writes.mu.Unlock()
 	if c.writes.byScope == nil || breaks > c.writes.breaks {
@@ -71,7 +71,7 @@ func (c *Client) noteWrite(req *http.Request, resp *http.Response, err error) {
 	}
 	now := time.Now()
 	if len(c.writes.byScope) >= maxWriteScopes { // Any proof that may be read covers older writes.
-		maps.DeleteFunc(c.writes.byScope, func(_ writeScope, w follow.Writes) bool { return now.Sub(w.Latest) > c.MaxStaleness })
+		maps.DeleteFunc(c.writes.byScope, func(_ writeScope, w follow.Writes) bool { return now.Sub(w.Latest) > c.options.MaxStaleness })
 	}
 	for _, scope := range []writeScope{{path.resource(), path.namespace}, {path.resource(), ""}} {
 		c.writes.byScope[scope] = c.writes.byScope[scope].With(now, version)

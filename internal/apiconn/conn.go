@@ -1,15 +1,15 @@
 // Package apiconn is one connection to an API server. It dials, sends and
-// reports what came back. It never retries or reconnects, and decides nothing.
+// reports what came back. It never retries or reconnects, and leaves its decisions to package rules.
 package apiconn
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
-	"net/http/httptrace"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -47,7 +47,7 @@ type login struct {
 
 type baseTransport struct{ *sockets }
 
-// New returns a connection that has no socket before [Conn.Prove]. plugin, which
+// New returns a connection that has no socket before [Conn.Greet]. plugin, which
 // may be nil, gives the credentials. New then waits for it, and changes config.
 func New(ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, origin string, timings rules.Timings) (*Conn, error) {
 	c := &Conn{secured: make(chan struct{})}
@@ -66,15 +66,15 @@ func New(ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, or
 	return c, nil
 }
 
-// Prove opens the first socket and examines the server on it. ctx bounds only that.
+// Greet opens the first socket and examines the server on it. ctx bounds only that.
 // It calls answered when the socket is ready for requests, and closes c if it fails.
-func (c *Conn) Prove(ctx context.Context, slow time.Duration, answered func()) (state.Server, error) {
+func (c *Conn) Greet(ctx context.Context, slow time.Duration, answered func()) (state.Server, error) {
 	secured := sync.OnceFunc(func() { close(c.secured) })
-	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) {
+	c.opened = sync.OnceFunc(func() {
 		secured()
 		answered()
-	}})
-	evidence := c.Examine(ctx, rules.Stored, slow)
+	})
+	evidence := c.Examine(ctx, rules.ReadFromEtcd, slow)
 	secured() // A wrapper may have answered with no socket.
 	if evidence.Err != nil {
 		evidence.Err = fmt.Errorf("%s: %w", c.server.Host, c.explainHangUp(evidence.Err))
@@ -84,7 +84,7 @@ func (c *Conn) Prove(ctx context.Context, slow time.Duration, answered func()) (
 		return state.Server{}, err
 	}
 	if c.session != nil {
-		c.session.Proved()
+		c.session.Greeted()
 	}
 	return state.Server{Path: c.path, Identity: evidence.Identity(), Question: evidence.Next(), Unready: evidence.Unready()}, nil
 }
@@ -122,16 +122,20 @@ func (c *Conn) configure(config *rest.Config, timings rules.Timings) error {
 		c.path += " " + via.String()
 	}
 
-	c.sockets = newSockets(server, settings.Dial, timings.DialTimeout, &http.Transport{
-		Proxy:                  settings.Proxy,
-		OnProxyConnectResponse: kubehttp.ProxyRefusal,
-		TLSClientConfig:        settings.TLS,
-		TLSHandshakeTimeout:    timings.DialTimeout + timings.ProbeTimeout, // The dial's own limit comes first.
-		DisableCompression:     config.DisableCompression,
-		ForceAttemptHTTP2:      true,
-		// Probes keep one socket busy. Pings look after any others.
-		HTTP2: &http.HTTP2Config{SendPingTimeout: 2 * timings.ProbeInterval, PingTimeout: timings.ProbeTimeout},
-	})
+	noCompression := config.DisableCompression
+	c.sockets = &sockets{wires: newWires(settings.Dial, timings.DialTimeout), server: server, dialLock: make(chan struct{}, 1)}
+	c.newTransport = func() *http.Transport {
+		return &http.Transport{
+			Proxy:                  settings.Proxy,
+			OnProxyConnectResponse: kubehttp.ProxyRefusal,
+			TLSClientConfig:        settings.TLS.Clone(),
+			TLSHandshakeTimeout:    timings.DialTimeout + timings.ProbeTimeout, // The dial's own limit comes first.
+			DisableCompression:     noCompression,
+			ForceAttemptHTTP2:      true,
+			// Probes keep one socket busy. Pings look after any others.
+			HTTP2: &http.HTTP2Config{SendPingTimeout: 2 * timings.ProbeInterval, PingTimeout: timings.ProbeTimeout},
+		}
+	}
 	l := &login{base: &baseTransport{c.sockets}, streams: streams}
 	l.authenticated, err = settings.Wrap(l.base)
 	c.login.Store(l)
@@ -166,12 +170,38 @@ func (c *Conn) TakeToken(from *Conn) {
 // Host is the server's host and port, for messages.
 func (c *Conn) Host() string { return c.server.Host }
 
-// Send sends a request to the server, whichever host its URL names. req must be
-// the caller's own shallow copy.
-func (c *Conn) Send(req *http.Request) (*http.Response, error) {
+// Send sends a request to the server, whichever host its URL names. maybeSent is false
+// only if the server cannot have acted on it.
+func (c *Conn) Send(req *http.Request) (resp *http.Response, maybeSent bool, err error) {
+	record := &sending{}
+	resp, err = c.sendRecorded(req, record)
+	return resp, record.sent.Load() > 0, err
+}
+
+func (c *Conn) sendRecorded(req *http.Request, record *sending) (*http.Response, error) {
+	req = req.WithContext(context.WithValue(req.Context(), sendingKey{}, record))
 	req.URL, req.Host = c.locate(*req.URL), ""
 	return c.login.Load().authenticated.RoundTrip(req)
 }
 
 // Streams returns a dialer with the connection's credentials. Each stream has a socket of its own, and outlives c.
 func (c *Conn) Streams() *stream.Dialer { return c.login.Load().streams }
+
+// shareSessions returns the settings for a Conn's tunnels. Their sockets resume the TLS
+// sessions of that Conn alone, which spares each end a signature. Sockets made with
+// settings itself never do: they prove the credentials, and must present them.
+func shareSessions(settings *kubehttp.Settings) *kubehttp.Settings {
+	if settings.TLS == nil {
+		return settings
+	}
+	sessions := tls.NewLRUClientSessionCache(2) // The Conn's own sockets add a proxy's too.
+	tunnels := *settings
+	tunnels.TLS = settings.TLS.Clone()
+	tunnels.TLS.ClientSessionCache, settings.TLS.ClientSessionCache = sessions, giveOnly{sessions}
+	return &tunnels
+}
+
+// giveOnly adds sessions to a cache, and takes none.
+type giveOnly struct{ tls.ClientSessionCache }
+
+func (giveOnly) Get(string) (*tls.ClientSessionState, bool) { return nil, false }

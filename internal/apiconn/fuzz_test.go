@@ -38,7 +38,7 @@ func FuzzExamination(f *testing.F) {
 			t.Fatal(err)
 		}
 		defer conn.Close()
-		if _, err := conn.Prove(t.Context(), time.Hour, func() {}); err != nil {
+		if _, err := conn.Greet(t.Context(), time.Hour, func() {}); err != nil {
 			fuzz.CheckMessage(t, rules.Scope{}.Wrap(err).Error()) // As the machine reports it.
 		} else if code >= 500 && otherCode >= 500 {
 			t.Error("a server that fails every request has passed")

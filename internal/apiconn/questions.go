@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"net/http"
 	"net/url"
@@ -12,13 +13,18 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
+	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes/scheme"
 
 	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
 	"github.com/goetcdpool/go-etcdpool/internal/printable"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
 // This file makes the pool's own requests, and puts responses into the machine's terms.
@@ -31,10 +37,10 @@ const (
 )
 
 var paths = map[rules.Question]string{
-	rules.Stored:     "/api/v1/namespaces/kube-system",
-	rules.Remembered: "/api/v1/namespaces/kube-system?resourceVersion=0",
-	rules.Readiness:  "/readyz",
-	rules.Version:    "/version",
+	rules.ReadFromEtcd:  "/api/v1/namespaces/kube-system",
+	rules.ReadFromCache: "/api/v1/namespaces/kube-system?resourceVersion=0",
+	rules.Readiness:     "/readyz",
+	rules.Version:       "/version",
 }
 
 // failedCheck matches a line of /readyz such as "[-]etcd failed: reason withheld".
@@ -42,8 +48,8 @@ var failedCheck = regexp.MustCompile(`(?m)^\[-\](\S+) failed`)
 
 // ask returns the zero Reply with an error.
 func (c *Conn) ask(ctx context.Context, q rules.Question) (rules.Reply, error) {
-	var used *socket
-	resp, body, err := c.get(onAnySocket(ctx, &used), paths[q], runtime.ContentTypeJSON) //nolint:bodyclose // get does.
+	record := &sending{own: true}
+	resp, body, err := c.get(ctx, record, paths[q], runtime.ContentTypeJSON) //nolint:bodyclose // get does.
 	if err != nil {
 		return rules.Reply{}, err
 	}
@@ -66,7 +72,7 @@ func (c *Conn) ask(ctx context.Context, q rules.Question) (rules.Reply, error) {
 			reply.Expected = object.GitVersion != ""
 		default:
 			reply.Expected, reply.Identity = object.Metadata.UID != "", object.Metadata.UID
-			c.sawIdentity(used, reply.Identity)
+			c.sawIdentity(record.socket.Load(), reply.Identity)
 		}
 		if reply.Expected {
 			c.audited.Store(reply.Audited)
@@ -93,13 +99,13 @@ func (c *Conn) ask(ctx context.Context, q rules.Question) (rules.Reply, error) {
 }
 
 // get returns a response whose body has been read and closed.
-func (c *Conn) get(ctx context.Context, path, accept string) (*http.Response, []byte, error) {
+func (c *Conn) get(ctx context.Context, record *sending, path, accept string) (*http.Response, []byte, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, path, nil)
 	if err != nil {
 		return nil, nil, err
 	}
 	req.Header.Set("Accept", accept)
-	resp, err := c.Send(req)
+	resp, err := c.sendRecorded(req, record)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -115,7 +121,7 @@ func readBody(resp *http.Response) ([]byte, error) {
 // Lacks reports whether discovery, at the path of a group and version, shows that a resource
 // is not served. Only the core group is sure to exist.
 func (c *Conn) Lacks(ctx context.Context, groupVersion, resource string) bool {
-	resp, body, err := c.get(ctx, (&url.URL{Path: groupVersion}).String(), runtime.ContentTypeJSON) //nolint:bodyclose // get does.
+	resp, body, err := c.get(ctx, &sending{}, (&url.URL{Path: groupVersion}).String(), runtime.ContentTypeJSON) //nolint:bodyclose // get does.
 	if err != nil || resp.StatusCode == http.StatusNotFound {
 		return err == nil && groupVersion != "/api/v1"
 	}
@@ -168,4 +174,73 @@ func kindOf(body []byte) string {
 	var object metav1.TypeMeta
 	_ = json.Unmarshal(body, &object)
 	return object.Kind
+}
+
+// Examine asks the questions that the evidence calls for, beginning with first,
+// until it is whole or ctx ends. After slow, it is overdue.
+func (c *Conn) Examine(ctx context.Context, first rules.Question, slow time.Duration) *rules.Evidence {
+	type answer struct {
+		question rules.Question
+		reply    rules.Reply
+		err      error
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	var asking sync.WaitGroup
+	defer asking.Wait()
+	defer cancel()
+	timer := time.NewTimer(slow)
+	defer timer.Stop()
+
+	e := &rules.Evidence{First: first, Replies: map[rules.Question]rules.Reply{}}
+	asked, answers := map[rules.Question]bool{}, make(chan answer, len(paths))
+	for overdue := false; e.Err == nil && len(e.Wanted(overdue)) > 0; {
+		for _, q := range e.Wanted(overdue) {
+			if !asked[q] {
+				asked[q] = true
+				asking.Go(func() {
+					reply, err := c.ask(ctx, q)
+					answers <- answer{q, reply, err}
+				})
+			}
+		}
+		select {
+		case <-timer.C:
+			overdue = true
+		case a := <-answers:
+			if a.err != nil && a.question == e.Decisive() {
+				e.Err = a.err
+			} else {
+				e.Replies[a.question] = a.reply
+			}
+		}
+	}
+	return e
+}
+
+var errNoSharedSocket = errors.New("the list would not share the socket of the proof")
+
+// ListPods lists a route's pods from the server's memory, during [Conn.Greet] and
+// on the same socket, so that the proof holds for the list too.
+func (c *Conn) ListPods(ctx context.Context, route state.PodRoute) (*corev1.PodList, error) {
+	select {
+	case <-c.secured:
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	if !c.OneSocket() {
+		return nil, errNoSharedSocket
+	}
+	target := url.URL{
+		Path:     "/api/v1/namespaces/" + route.Namespace + "/pods",
+		RawQuery: url.Values{"labelSelector": {route.Selector}, "resourceVersion": {"0"}}.Encode(),
+	}
+	resp, body, err := c.get(ctx, &sending{}, target.String(), runtime.ContentTypeProtobuf+","+runtime.ContentTypeJSON) //nolint:bodyclose // get does.
+	if err != nil {
+		return nil, err
+	}
+	if resp.StatusCode != http.StatusOK || !Describe(resp, body).Kubernetes {
+		return nil, errors.New(resp.Status)
+	}
+	list := &corev1.PodList{}
+	return list, runtime.DecodeInto(scheme.Codecs.UniversalDeserializer(), body, list)
 }

@@ -1,20 +1,24 @@
 package apiconn
 
 import (
+	"bytes"
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
+	"io"
 	"net"
 	"net/http"
-	"net/http/httptrace"
 	"net/url"
 	"slices"
 	"strings"
 	"sync"
-	"time"
+	"sync/atomic"
 
-	"golang.org/x/net/http2"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
@@ -27,28 +31,27 @@ const maxIdle = 25
 // acted.
 type sockets struct {
 	*wires
-	server    *url.URL
-	transport *http.Transport
-	// turn is held during a dial, unless each request needs its own socket.
-	turn chan struct{}
+	server *url.URL
+	// newTransport returns one for a single socket.
+	newTransport func() *http.Transport
+	// opened is called whenever a socket is ready for requests.
+	opened func()
+	// dialLock holds a value during a dial, unless each request needs its own socket.
+	dialLock chan struct{}
 
 	mu    sync.Mutex
 	ready []*socket
-	http1 bool
-	// oneShot is set if the server closes each socket after one response, which
-	// leaves no room for a check.
-	oneShot bool
-	// identity is the first that a reply has shown, if any has.
-	identity types.UID
+	known rules.Sockets
 }
 
 type socket struct {
 	*http.ClientConn
 	wire *wire
-	// The rest is under sockets.mu. checked is set if it may carry callers'
-	// requests. limit is how many it could carry when it last took one.
-	checked, used bool
-	limit         int
+
+	// The rest is under sockets.mu.
+	known rules.Socket
+	// limit is how many requests it could carry when it last took one.
+	limit int
 }
 
 // reap reports whether the socket has failed, and then writes off its wire. net/http
@@ -61,19 +64,18 @@ func (s *socket) reap() bool {
 	return failed
 }
 
-func newSockets(server *url.URL, dial DialFunc, timeout time.Duration, transport *http.Transport) *sockets {
-	s := &sockets{wires: newWires(dial, timeout), server: server, transport: transport, turn: make(chan struct{}, 1)}
-	transport.DialContext = s.dialContext
-	return s
+// sending is what a request's sender and the sockets tell each other. It travels in the
+// request's context, because the wrappers of client-go and of the user stand between them.
+type sending struct {
+	// own is set for a dial's or a probe's question, which may use a socket that is not trusted yet.
+	own bool
+	// socket is the latest that the request was given.
+	socket atomic.Pointer[socket]
+	// sent counts the times that it may have reached the server. A wrapper may repeat it.
+	sent atomic.Int32
 }
 
-type ownKey struct{}
-
-// onAnySocket marks a request as the pool's own, past the wrappers that
-// authenticate it. It needs no checked socket, and stores the one that it uses.
-func onAnySocket(ctx context.Context, used **socket) context.Context {
-	return context.WithValue(ctx, ownKey{}, used)
-}
+type sendingKey struct{}
 
 // locate returns a path's URL on the server.
 func (s *sockets) locate(target url.URL) *url.URL {
@@ -89,55 +91,51 @@ func (s *sockets) locate(target url.URL) *url.URL {
 func (s *sockets) HTTP1() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.http1
+	return s.known.HTTP1
 }
 
 // OneSocket reports whether all requests, and so the probes too, share one socket.
 func (s *sockets) OneSocket() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return !s.http1 && len(s.ready) <= 1
+	return !s.known.HTTP1 && len(s.ready) <= 1
 }
 
-// RoundTrip sends a request once. As a Transport does, it calls the trace's
-// GotConn when the request may reach the server, and GetConn when it has not.
+// RoundTrip sends a request once, and records in its [sending] whether it may have reached the server.
 func (s *sockets) RoundTrip(req *http.Request) (*http.Response, error) {
-	ctx := req.Context()
-	trace := httptrace.ContextClientTrace(ctx)
-	notSent := func() {
-		if trace != nil && trace.GetConn != nil {
-			trace.GetConn(s.server.Host)
-		}
+	record, _ := req.Context().Value(sendingKey{}).(*sending)
+	var socket *socket
+	err := errContextReplaced
+	if record == nil && req.Method == http.MethodGet { // A read is safe to repeat, so it can do without.
+		record = &sending{}
 	}
-	notSent()
-	used, own := ctx.Value(ownKey{}).(**socket)
-	socket, err := s.reserve(req, own)
+	if record != nil {
+		socket, err = s.reserve(req, record.own)
+	}
 	if err != nil {
 		if req.Body != nil {
 			_ = req.Body.Close()
 		}
-		if busy, ok := errors.AsType[checkPutOff](err); ok {
+		if busy, ok := errors.AsType[checkDeferred](err); ok {
 			return busy.response, nil
 		}
 		return nil, err
 	}
-	if own {
-		*used = socket
-	}
-	if trace != nil && trace.GotConn != nil {
-		trace.GotConn(httptrace.GotConnInfo{Conn: socket.wire})
-	}
+	record.socket.Store(socket)
+	record.sent.Add(1)
 	resp, err := s.send(socket, req)
-	if err != nil && (turnedAway(err) || streamRefused(err)) {
-		notSent()
+	if err != nil && rules.Unsent(err) {
+		record.sent.Add(-1)
 	}
 	return resp, err
 }
 
+var errContextReplaced = errors.New("WrapTransport replaced the request's context: derive the new context from the old one")
+
 func (s *sockets) send(socket *socket, req *http.Request) (*http.Response, error) {
 	resp, err := socket.RoundTrip(req)
 	if err != nil {
-		if turnedAway(err) {
+		if rules.TurnedAway(err) {
 			s.end()
 		}
 		return nil, err
@@ -148,57 +146,37 @@ func (s *sockets) send(socket *socket, req *http.Request) (*http.Response, error
 		if resp.Close {
 			s.expectCloses()
 		}
-		if s.oneShot && !resp.Close {
-			socket.checked = false // It was let off the check, and lives on.
-		}
-		s.oneShot = resp.Close && (s.oneShot || !socket.used && resp.StatusCode == http.StatusOK)
+		s.known.OneShot = s.known.IsOneShot(socket.known, resp.StatusCode, resp.Close)
 	}
-	socket.used = true
+	socket.known.Used = true
 	return resp, nil
-}
-
-// streamRefused reports whether the server has reset the request's own stream before acting
-// on it. A GOAWAY with the same code promises nothing about the streams that it covers.
-func streamRefused(err error) bool {
-	var reset http2.StreamError
-	return errors.As(err, &reset) && reset.Code == http2.ErrCodeRefusedStream
-}
-
-// turnedAway reports whether an HTTP/2 socket took no more requests, so that the
-// server has not seen this one. Go 1.26 does not export these errors.
-func turnedAway(err error) bool {
-	return slices.Contains([]string{
-		"http2: Transport received Server's graceful shutdown GOAWAY",
-		"http2: client conn not usable",
-		"http2: client conn could not be established",
-	}, err.Error())
 }
 
 // reserve returns a socket that has room for a request, dialling one if need be.
 func (s *sockets) reserve(req *http.Request, own bool) (*socket, error) {
-	ctx, checked := req.Context(), !own
-	found, http1, err := s.reserveReady(checked)
+	ctx := req.Context()
+	found, http1, err := s.reserveReady(own)
 	if found != nil || err != nil {
 		return found, err
 	}
 	if !http1 {
 		select {
-		case s.turn <- struct{}{}:
-			defer func() { <-s.turn }()
+		case s.dialLock <- struct{}{}:
+			defer func() { <-s.dialLock }()
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		}
-		if found, _, err := s.reserveReady(checked); found != nil || err != nil {
+		if found, _, err := s.reserveReady(own); found != nil || err != nil {
 			return found, err
 		}
 	}
-	return s.reserveNew(req, checked)
+	return s.reserveNew(req, own)
 }
 
 var errRetired = errors.New("the server has asked for a new connection")
 
 // reserveReady returns no socket and no error if all are full.
-func (s *sockets) reserveReady(checked bool) (found *socket, http1 bool, err error) {
+func (s *sockets) reserveReady(own bool) (found *socket, http1 bool, err error) {
 	var surplus []*socket
 	defer func() { // After the unlock.
 		for _, socket := range surplus {
@@ -213,46 +191,41 @@ func (s *sockets) reserveReady(checked bool) (found *socket, http1 bool, err err
 		// Requests are only reserved under s.mu, so these two can be compared.
 		inFlight, available := socket.InFlight(), socket.Available()
 		switch {
-		case available == 0 && !s.http1 && inFlight < socket.limit:
+		case available == 0 && !s.known.HTTP1 && inFlight < socket.limit:
 			// It has had a GOAWAY. The state machine makes the next connection, so
 			// that watches do not stay behind on a socket that no probe can use.
 			s.end()
 			return nil, false, errRetired
 		case available == 0:
-		case found == nil && (socket.checked || !checked) && socket.Reserve() == nil:
+		case found == nil && (own || s.known.Trusts(socket.known)) && socket.Reserve() == nil:
 			found, socket.limit = socket, socket.Available()+socket.InFlight()
-			if !s.http1 {
+			if !s.known.HTTP1 {
 				return found, false, nil
 			}
-		case s.http1:
+		case s.known.HTTP1:
 			idle++
 			if idle > maxIdle && socket.Reserve() == nil {
 				surplus = append(surplus, socket)
 			}
 		}
 	}
-	return found, s.http1, nil
+	return found, s.known.HTTP1, nil
 }
 
-func (s *sockets) reserveNew(req *http.Request, checked bool) (*socket, error) {
-	fresh, err := s.open(req.Context())
+func (s *sockets) reserveNew(req *http.Request, own bool) (*socket, error) {
+	fresh, trusted, err := s.open(req.Context())
 	if err != nil {
 		return nil, err
 	}
-	letOff := fresh.checked
-	if checked && !letOff {
+	s.opened()
+	if !own && !trusted {
 		if err := s.check(fresh, req); err != nil {
 			_ = fresh.Close()
 			return nil, err
 		}
-		fresh.checked = true
 	}
-
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if letOff && !s.oneShot && s.identity != "" {
-		fresh.checked = false // The identity has become known meanwhile.
-	}
 	s.ready = append(s.ready, fresh)
 	if fresh.Reserve() != nil {
 		return nil, errRetired
@@ -261,19 +234,79 @@ func (s *sockets) reserveNew(req *http.Request, checked bool) (*socket, error) {
 	return fresh, nil
 }
 
-func (s *sockets) open(ctx context.Context) (*socket, error) {
+func (s *sockets) open(ctx context.Context) (_ *socket, trusted bool, err error) {
 	ctx, cancel := task.Until(ctx, s.usable)
 	defer cancel()
-	fresh := &socket{}
-	conn, err := s.transport.NewClientConn(reportWire(ctx, &fresh.wire), s.server.Scheme, net.JoinHostPort(s.server.Hostname(), s.server.Port()))
-	if err != nil {
-		return nil, err
+	fresh, transport := &socket{}, s.newTransport()
+	transport.DialContext = func(ctx context.Context, network, address string) (_ net.Conn, err error) {
+		if fresh.wire, err = s.dialWire(ctx, network, address); err != nil {
+			return nil, err
+		}
+		return fresh.wire, nil
 	}
-	fresh.ClientConn = conn
+	fresh.ClientConn, err = transport.NewClientConn(ctx, s.server.Scheme, net.JoinHostPort(s.server.Hostname(), s.server.Port()))
+	if err != nil {
+		return nil, false, err
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.http1 = conn.Available() == 1
-	// A further HTTP/2 socket is checked in any case, which brings its stream limit.
-	fresh.checked = s.oneShot || s.identity == "" && (s.http1 || len(s.ready) == 0)
-	return fresh, nil
+	s.known.HTTP1, fresh.known.First = fresh.Available() == 1, len(s.ready) == 0
+	return fresh, s.known.Trusts(fresh.known), nil
+}
+
+// This file keeps callers' requests off sockets that lead to another cluster.
+
+var errAnotherCluster = errors.New("a new socket leads to another cluster")
+
+// checkDeferred is a 429 or a 5xx for a check. The caller's request is not sent,
+// and gets that response for its own.
+type checkDeferred struct{ response *http.Response }
+
+func (checkDeferred) Error() string { return "the server has put off the check of a new socket" }
+
+// sawIdentity takes in what the reply to a question has shown. on is nil if a
+// wrapper has made up the reply.
+func (s *sockets) sawIdentity(on *socket, identity types.UID) {
+	if on == nil || identity == "" {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.known.Identity, on.known.Identity = cmp.Or(s.known.Identity, identity), identity
+}
+
+// check reads the cluster's identity on a new socket, before req is sent there.
+// It borrows req's credentials, since the wrappers that add them are the user's
+// and may not be entered twice. A server that refuses the read cannot be told
+// apart, and passes.
+func (s *sockets) check(fresh *socket, req *http.Request) error {
+	path, _ := url.Parse(paths[rules.ReadFromCache]) // It is a constant.
+	read := req.Clone(req.Context())
+	read.Method, read.URL, read.Close = http.MethodGet, s.locate(*path), false
+	read.Body, read.GetBody, read.ContentLength = nil, nil, 0
+	read.Header.Set("Accept", "application/json")
+	read.Header.Del("Accept-Encoding")
+	resp, err := s.send(fresh, read) //nolint:bodyclose // readBody does.
+	if err != nil {
+		return err
+	}
+	body, err := readBody(resp)
+	if err != nil {
+		return err
+	}
+	if resp.StatusCode == http.StatusTooManyRequests || resp.StatusCode >= http.StatusInternalServerError {
+		resp.Body = io.NopCloser(bytes.NewReader(body))
+		return checkDeferred{resp}
+	}
+
+	var namespace metav1.PartialObjectMetadata
+	_ = json.Unmarshal(body, &namespace) // A refusal has no UID.
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	fresh.known.Identity, fresh.known.Checked, fresh.known.CheckedAgainst = namespace.UID, true, s.known.Identity
+	if s.known.Contradicts(namespace.UID) {
+		s.end() // The dial that follows finds out which it is.
+		return errAnotherCluster
+	}
+	return nil
 }

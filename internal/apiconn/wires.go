@@ -49,7 +49,7 @@ func (w *wires) Usable() context.Context { return w.usable }
 // LastRead is when any socket last received a byte.
 func (w *wires) LastRead() time.Time { return w.lastRead.Time() }
 
-func (w *wires) dialContext(ctx context.Context, network, address string) (net.Conn, error) {
+func (w *wires) dialWire(ctx context.Context, network, address string) (*wire, error) {
 	if err := w.beginDial(); err != nil {
 		return nil, err
 	}
@@ -66,17 +66,7 @@ func (w *wires) dialContext(ctx context.Context, network, address string) (net.C
 		_ = tracked.Close()
 		return nil, errConnectionClosed
 	}
-	if report, ok := ctx.Value(wireKey{}).(**wire); ok {
-		*report = tracked
-	}
 	return tracked, nil
-}
-
-type wireKey struct{}
-
-// reportWire has a dial under the context store the connection that it opens.
-func reportWire(ctx context.Context, into **wire) context.Context {
-	return context.WithValue(ctx, wireKey{}, into)
 }
 
 func (w *wires) beginDial() error {

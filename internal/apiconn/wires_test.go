@@ -12,8 +12,8 @@ import (
 func TestAFailedWireEndsItsConnectionAndIsStillClosedWithIt(t *testing.T) {
 	near, far := net.Pipe()
 	w := newWires(func(context.Context, string, string) (net.Conn, error) { return near, nil }, time.Hour)
-	var only *wire
-	if _, err := w.dialContext(reportWire(t.Context(), &only), "tcp", "pipe"); err != nil {
+	only, err := w.dialWire(t.Context(), "tcp", "pipe")
+	if err != nil {
 		t.Fatal(err)
 	}
 

@@ -39,7 +39,7 @@ func (l *Link) begin(borrow func() bool) *Call {
 		count(context.Canceled)
 		return nil
 	}
-	return &Call{Link: l, began: time.Now(), count: count, slow: time.AfterFunc(l.cluster.SlowCall(), l.RequestProbe)}
+	return &Call{Link: l, began: time.Now(), count: count, slow: time.AfterFunc(l.cluster.settings.SlowCall(), l.RequestProbe)}
 }
 
 // reportFailure tells the machine that a failure has been counted: of the trip,
@@ -74,13 +74,13 @@ func (c *Call) Abandon() {
 func (c *Call) Fail(ctx context.Context, cause error, maybeSent bool) error {
 	err := c.Explain(ctx, cause, maybeSent)
 	now := c.cluster.Snapshot().link(c.ID)
-	timedOut, lastRead := errors.Is(cause, context.DeadlineExceeded), c.Conn.wire.LastRead()
+	timedOut, lastRead := errors.Is(cause, context.DeadlineExceeded), c.Conn.transport.LastRead()
 	unanswered := rules.Unanswered{
 		Cancelled:      errors.Is(ctx.Err(), context.Canceled),
 		PastDeadline:   outOfTime(ctx),
 		Superseded:     c.Conn.Superseded(),
 		OthersAnswered: c.circuit.lastAnswer.Time().After(c.began) || now != nil && now.LastSuccess.After(c.began),
-		Crowded:        timedOut && time.Since(lastRead) < min(c.cluster.SlowCall(), time.Since(c.began)/2),
+		Crowded:        timedOut && time.Since(lastRead) < min(c.cluster.settings.SlowCall(), time.Since(c.began)/2),
 		Defragmenting:  timedOut && now != nil && now.Defragmenting,
 	}
 	switch unanswered.Consequence() {
@@ -119,3 +119,45 @@ func (c *Call) Explain(ctx context.Context, cause error, maybeSent bool) error {
 
 // Release gives the connection back.
 func (c *Call) Release() { c.Conn.giveBack() }
+
+// Send steps the link's machine with an event.
+func (l *Link) Send(event state.Event) { l.cluster.Send(event) }
+
+// RequestProbe has the link's connection probed, and does not wait for that.
+func (l *Link) RequestProbe() { l.Send(state.ProbeRequested{Use: l.Use}) }
+
+// Probe returns the verdict of a probe that begins after this call.
+func (l *Link) Probe(ctx context.Context) rules.Verdict {
+	return l.cluster.check(ctx, func(w state.Waiter) state.Event { return state.ProbeRequested{Use: l.Use, Waiter: w} })
+}
+
+// Trial returns the verdict of a trial that begins after this call.
+func (l *Link) Trial(ctx context.Context) rules.Verdict {
+	return l.cluster.check(ctx, func(w state.Waiter) state.Event { return state.TrialRequested{Use: l.Use, Waiter: w} })
+}
+
+// check asks for a verdict and waits for it. If none has come when ctx ends or
+// MaxConnectWait has passed, it is Slow.
+func (c *Cluster) check(ctx context.Context, request func(state.Waiter) state.Event) rules.Verdict {
+	defer c.Awaited()()
+	verdict := make(chan rules.Verdict, 1)
+	c.mu.Lock()
+	c.waited++
+	c.waiters[c.waited] = verdict
+	c.step(request(c.waited))
+	c.mu.Unlock()
+
+	ctx, cancel := context.WithTimeout(ctx, Allow(ctx, c.settings.MaxConnectWait()))
+	defer cancel()
+	select {
+	case v := <-verdict:
+		// The answer is given during a step. Wait for its snapshot.
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		return v
+	case <-c.life.ctx.Done():
+		return rules.Superseded
+	case <-ctx.Done():
+		return rules.Slow
+	}
+}

@@ -35,12 +35,12 @@ import (
 // Cluster is one cluster, from its first use until it is evicted or forgotten.
 // It is safe for concurrent use.
 type Cluster struct {
-	*Settings
-	key    types.NamespacedName
-	name   string // the key, as errors give it
-	owner  Owner
-	mapper *mapper.Mapper
-	meter  *metrics.Meter
+	settings *Settings
+	key      types.NamespacedName
+	name     string // the key, as errors give it
+	owner    Owner
+	mapper   *mapper.Mapper
+	meter    *metrics.Meter
 	// requests is the rate limit of all API requests.
 	requests *admission.Rate
 
@@ -83,7 +83,7 @@ func newSpan(parent context.Context) span {
 // resets mapper whenever what was discovered may no longer hold.
 func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapper.Mapper) *Cluster {
 	c := &Cluster{
-		Settings: settings, key: key, name: key.String(), owner: owner, mapper: mapper, requests: admission.NewRate(settings.QPS, settings.Burst),
+		settings: settings, key: key, name: key.String(), owner: owner, mapper: mapper, requests: admission.NewRate(settings.QPS, settings.Burst),
 		life: newSpan(context.Background()), log: events.NewLog(settings.Logger, key),
 		jobs: map[state.ID]*job{}, circuits: map[state.ID]*circuit{}, waiters: map[state.Waiter]chan<- rules.Verdict{},
 	}
@@ -91,10 +91,10 @@ func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapp
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.machine = state.New(time.Now(), c.name, c.Timings)
+	c.machine = state.New(time.Now(), c.name, c.settings.Timings)
 	c.snapshot.Store(c.takeSnapshot())
 	c.timer = time.AfterFunc(time.Until(c.machine.Deadline()), c.tick)
-	c.meter = c.Metrics.Add(key, c)
+	c.meter = c.settings.Metrics.Add(key, c)
 	return c
 }
 
@@ -104,7 +104,7 @@ func (c *Cluster) Context() context.Context { return c.life.ctx }
 
 // Log returns the user's logger, with the cluster's name. Call it under no lock.
 func (c *Cluster) Log() logr.Logger {
-	return c.Logger.WithValues("Cluster", klog.KRef(c.key.Namespace, c.key.Name))
+	return c.settings.Logger.WithValues("Cluster", klog.KRef(c.key.Namespace, c.key.Name))
 }
 
 // Scope returns what a failure to reach a target is about.
@@ -146,7 +146,7 @@ func (c *Cluster) publish() {
 	before := c.snapshot.Swap(now)
 	close(before.outdated)
 	c.log.Write(&c.running, &before.View, &now.View)
-	c.Hub.Publish(c.key, events.Between(&before.View, &now.View))
+	c.settings.Hub.Publish(c.key, events.Between(&before.View, &now.View))
 }
 
 func (c *Cluster) tick() {
@@ -187,9 +187,9 @@ func (c *Cluster) stop(end state.End) {
 	c.meter.Remove()
 	c.mapper.Reset()
 	if end.Kind == state.Forgotten {
-		c.Hub.Withdraw(c.key, end.Cause)
+		c.settings.Hub.Withdraw(c.key, end.Cause)
 	} else {
-		c.Hub.Withdraw(c.key, nil) // An event would wake a reconciler, which would reconnect.
+		c.settings.Hub.Withdraw(c.key, nil) // An event would wake a reconciler, which would reconnect.
 	}
 }
 
@@ -212,3 +212,36 @@ func (c *Cluster) Wait() {
 func Ended(ctx context.Context, scope rules.Scope) *rules.Error {
 	return scope.Retarget(context.Cause(ctx))
 }
+
+// The values of Cluster.usage. A caller and an eviction both change it from
+// unused, so exactly one of them wins.
+const (
+	usedLately int32 = iota // since the last tick
+	unused
+	ended
+)
+
+// Use has a target connected from now on, and keeps the cluster from being
+// evicted as idle for a while. It reports false if the cluster has ended.
+func (c *Cluster) Use(target remoteerr.Target) bool {
+	if c.usage.Load() == unused {
+		c.usage.CompareAndSwap(unused, usedLately)
+	}
+	if c.usage.Load() == ended {
+		return false
+	}
+	if s := c.Snapshot(); target == remoteerr.Etcd && !s.WantsEtcd || target == remoteerr.APIServer && !s.WantsAPI {
+		c.Send(state.Wanted{Target: target})
+	}
+	return true
+}
+
+// Hold keeps the cluster from being evicted as idle until release is called,
+// which may be done more than once.
+func (c *Cluster) Hold() (release func()) {
+	c.holds.Add(1)
+	return sync.OnceFunc(func() { c.holds.Add(-1) })
+}
+
+// Alive reports whether the cluster has not ended.
+func (c *Cluster) Alive() bool { return c.life.ctx.Err() == nil }

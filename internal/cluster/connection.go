@@ -7,15 +7,17 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
 // Connection is an open connection and the count of its users.
 type Connection struct {
-	// One of these is set, and wire is the same.
-	API  *apiconn.Conn
-	Etcd *etcdconn.Conn
-	wire wire
+	// One of these is set, and transport is the same.
+	API       *apiconn.Conn
+	Etcd      *etcdconn.Conn
+	transport transport
 	// headStart is nil unless an API server's dial has one that is not over.
 	headStart atomic.Pointer[headStart]
 
@@ -28,7 +30,7 @@ type Connection struct {
 	latency latency
 }
 
-type wire interface {
+type transport interface {
 	Usable() context.Context
 	LastRead() time.Time
 	Close()
@@ -44,13 +46,13 @@ func (c *Cluster) adopt(conn *Connection, result state.Dialled) bool {
 		return false
 	}
 	j.conn, conn.life = conn, j.span
-	conn.serving, conn.retire = context.WithCancel(conn.wire.Usable())
+	conn.serving, conn.retire = context.WithCancel(conn.transport.Usable())
 	conn.users.Store(1)
 
 	// Both events need the mutex, so they come after the dial's.
 	c.whenEnded(conn.serving, func() { c.Send(state.Lost{ID: result.ID}) })
 	c.whenEnded(conn.life.ctx, func() {
-		conn.wire.Close()
+		conn.transport.Close()
 		c.finish(result.ID, state.Drained{ID: result.ID})
 	})
 	c.step(result)
@@ -110,3 +112,22 @@ func (conn *Connection) drain() {
 	conn.retire()
 	conn.giveBack()
 }
+
+// latency is how long something has been taking. The zero value is ready.
+type latency struct {
+	average atomic.Int64
+	latest  task.Stamp
+}
+
+func (l *latency) recent() time.Duration {
+	return rules.RecentLatency(time.Duration(l.average.Load()), time.Since(l.latest.Time()))
+}
+
+// note takes no lock, so if two do it at once, one may be left out.
+func (l *latency) note(took time.Duration) {
+	l.average.Store(int64(rules.NextLatency(l.recent(), took)))
+	l.latest.Touch()
+}
+
+// Took notes how long a caller's API request was under way.
+func (conn *Connection) Took(d time.Duration) { conn.latency.note(d) }

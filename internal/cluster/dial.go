@@ -2,8 +2,15 @@ package cluster
 
 import (
 	"context"
+	"errors"
+	"net"
+	"net/http"
+	"sync/atomic"
 	"time"
 
+	"k8s.io/client-go/rest"
+
+	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -19,7 +26,7 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 	}
 	var began time.Time
 	run := func(search searcher[opened]) (opened, error) {
-		ctx, cancel := context.WithTimeout(life, c.DialTimeout)
+		ctx, cancel := context.WithTimeout(life, c.settings.DialTimeout)
 		defer cancel()
 		began = time.Now()
 		return search.run(ctx, job.Search)
@@ -44,10 +51,10 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 		c.finish(job.ID, result)
 		return
 	}
-	c.dials.note(time.Since(began))
+	c.settings.dials.note(time.Since(began))
 	wanted := c.adopt(conn, result)
 	if !wanted {
-		conn.wire.Close()
+		conn.transport.Close()
 	}
 }
 
@@ -57,19 +64,138 @@ type opened struct {
 	result state.Dialled
 }
 
-func (o opened) close() { o.conn.wire.Close() }
+func (o opened) close() { o.conn.transport.Close() }
 
 func (c *Cluster) probe(ctx context.Context, job state.Probe, conn *Connection) {
 	began, result := time.Now(), state.Probed{ID: job.ID}
-	ctx, cancel := context.WithTimeout(ctx, c.ProbeTimeout)
+	ctx, cancel := context.WithTimeout(ctx, c.settings.ProbeTimeout)
 	defer cancel()
 	if conn.API != nil {
-		result.Evidence = conn.API.Examine(ctx, job.First, c.OverdueAfter())
+		result.Evidence = conn.API.Examine(ctx, job.First, c.settings.OverdueAfter())
 		result.Err = result.Evidence.Err
 	} else {
-		result.Member, result.Err = conn.Etcd.Probe(ctx, c.OverdueAfter())
+		result.Member, result.Err = conn.Etcd.Probe(ctx, c.settings.OverdueAfter())
 	}
 	result.TimedOut = result.Err != nil && expired(ctx)
-	result.Receiving = conn.wire.LastRead().After(began)
+	result.Receiving = conn.transport.LastRead().After(began)
 	c.finish(job.ID, result)
+}
+
+// apiSearch calls progress whenever a server has answered.
+func (c *Cluster) apiSearch(life context.Context, job state.Dial, progress func()) searcher[opened] {
+	var answered atomic.Bool
+	return searcher[opened]{slots: c.settings.Slots, discard: opened.close, answered: answered.Load, try: func(ctx context.Context, attempt int) (opened, error) {
+		api, err := c.newAPIConn(ctx, job.Credentials.(state.APICredentials))
+		if err != nil {
+			return opened{}, err
+		}
+		conn := &Connection{API: api, transport: api}
+		if job.HeadStart && attempt == 0 {
+			conn.headStart.Store(&headStart{})
+			c.running.Go(func() { c.runHeadStart(life, job.ID, conn) })
+		}
+		server, err := api.Greet(ctx, c.settings.OverdueAfter(), func() {
+			answered.Store(true)
+			progress()
+		})
+		return opened{conn: conn, result: state.Dialled{Server: server}}, err
+	}}
+}
+
+func (c *Cluster) newAPIConn(ctx context.Context, credentials state.APICredentials) (*apiconn.Conn, error) {
+	config := c.restConfig(credentials)
+	plugin, err := c.plugins.Take(credentials, config, c.settings.DialTimeout, &c.running)
+	if err != nil {
+		return nil, apiconn.Unusable(credentials.Origin(), err)
+	}
+	return apiconn.New(ctx, config, plugin, credentials.Origin(), c.settings.Timings)
+}
+
+// RESTConfig returns a copy of the API credentials that work now.
+func (c *Cluster) RESTConfig(ctx context.Context) (*rest.Config, error) {
+	l, err := c.API(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return c.restConfig(l.Use.Credentials.(state.APICredentials)), nil
+}
+
+func (c *Cluster) restConfig(credentials state.APICredentials) *rest.Config {
+	config := credentials.Kubeconfig.RESTConfig()
+	if credentials.Server != "" {
+		config.Host, config.ServerName = credentials.Server, ""
+		config.Proxy = http.ProxyURL(nil)
+	}
+	config.UserAgent, config.QPS, config.Burst = c.settings.UserAgent, c.settings.QPS, c.settings.Burst
+	config.Dial = c.latestProfile().APIDial
+	if c.settings.WrapTransport != nil {
+		config.Wrap(c.settings.WrapTransport)
+	}
+	return config
+}
+
+// memberDial is a dial to an etcd member.
+type memberDial struct {
+	cluster     *Cluster
+	credentials state.EtcdCredentials
+	previous    *etcdconn.Conn // may be nil
+	progress    func()
+}
+
+// open dials with run, which gives a search its time. The API server's own dial may
+// be queueing, so a wait for that is made between two searches, and not in one.
+func (d memberDial) open(life context.Context, run func(searcher[opened]) (opened, error)) (opened, error) {
+	o, err := run(d.search(d.cluster.apiIfAtHand))
+	if !errors.Is(err, errAPIAway) {
+		return o, err
+	}
+	d.cluster.awaitAPIsOutcome(life)
+	return run(d.search(d.cluster.API))
+}
+
+// search takes the way to get the API server's link, for a tunnel.
+func (d memberDial) search(api linkSource) searcher[opened] {
+	c := d.cluster
+	if d.credentials.Endpoint.Fallback.Address != "" {
+		api = c.API // The fallback does not wait for it.
+	}
+	return searcher[opened]{slots: c.settings.Slots, discard: opened.close, try: func(ctx context.Context, attempt int) (opened, error) {
+		credentials, byFallback := d.credentials, attempt > 0 && d.credentials.Endpoint.Tunnelled()
+		credentials.Endpoint = credentials.Endpoint.ForAttempt(attempt)
+		socket, err := d.reach(ctx, credentials.Endpoint, api)
+		if err != nil {
+			return opened{}, etcdconn.AttributeToMember(err, credentials.Endpoint)
+		}
+		conn, status, err := etcdconn.Open(ctx, socket, credentials, c.settings.EtcdDialOptions, d.previous, d.progress)
+		return opened{conn: &Connection{Etcd: conn, transport: conn}, result: state.Dialled{Member: status, ByFallback: byFallback}}, err
+	}}
+}
+
+func (d memberDial) reach(ctx context.Context, to state.Endpoint, api linkSource) (net.Conn, error) {
+	switch dial := d.cluster.latestProfile().DirectDial; {
+	case to.Tunnelled():
+		return d.cluster.tunnel(ctx, podPort{to.Pod, to.Port}, api, d.progress)
+	case dial != nil:
+		return dial(ctx, "tcp", to.Address)
+	default:
+		return new(net.Dialer).DialContext(ctx, "tcp", to.Address)
+	}
+}
+
+var errAPIAway = errors.New("the API server is not connected")
+
+// apiIfAtHand is a linkSource that does not wait.
+func (c *Cluster) apiIfAtHand(context.Context) (*Link, error) {
+	if l := c.Snapshot().APILink(); l != nil {
+		return l, nil
+	}
+	return nil, errAPIAway
+}
+
+// awaitAPIsOutcome waits until the API server either takes calls or refuses them.
+func (c *Cluster) awaitAPIsOutcome(ctx context.Context) {
+	c.WaitUntil(ctx, func(s *Snapshot) bool {
+		c.endPause(&s.API)
+		return s.APILink() != nil || s.Refusal(&s.API, time.Now()) != nil
+	})
 }

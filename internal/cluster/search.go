@@ -43,8 +43,8 @@ func (s searcher[T]) run(ctx context.Context, plan rules.Search) (T, error) {
 	}()
 
 	var errs []error // by attempt
-	turn := time.NewTimer(plan.Stagger)
-	defer turn.Stop()
+	stagger := time.NewTimer(plan.Stagger)
+	defer stagger.Stop()
 	more := func() bool { return len(errs) < plan.Attempts && !expired(ctx) }
 	begin := func() {
 		if !more() && len(errs) > 0 {
@@ -52,7 +52,7 @@ func (s searcher[T]) run(ctx context.Context, plan rules.Search) (T, error) {
 		}
 		attempt := len(errs)
 		errs, running = append(errs, nil), running+1
-		turn.Reset(plan.Stagger)
+		stagger.Reset(plan.Stagger)
 		go func() {
 			opened, err := s.try(attempts, attempt)
 			outcomes <- outcome[T]{attempt, opened, err}
@@ -70,12 +70,12 @@ func (s searcher[T]) run(ctx context.Context, plan rules.Search) (T, error) {
 		}
 		select {
 		case <-ended:
-		case <-turn.C:
-			turn.Reset(plan.Stagger)
+		case <-stagger.C:
+			stagger.Reset(plan.Stagger)
 			if running == 0 || plan.Fallback || plan.Addresses {
 				begin()
 			} else if room == nil && more() && (plan.Alive || s.answered()) {
-				ticket := s.slots.Join(admission.Rank{Awaited: true}, rules.SilenceHold)
+				ticket := s.slots.Join(admission.Rank{Awaited: true}, rules.SlotTimeInSilence)
 				defer ticket.Leave()
 				room = ticket.Admitted()
 			}

@@ -3,7 +3,6 @@ package cluster
 import (
 	"context"
 	"net/http"
-	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -23,13 +22,11 @@ import (
 // those that users set.
 type Settings struct {
 	rules.Timings
-	APITimeout, EtcdTimeout time.Duration
-	MaxStaleness            time.Duration
-	ReadOwnWrites           bool
-	// CallLimit bounds a whole call that has no deadline, and QueueLimit its
-	// wait for the rate limit. QueueLimitWithDeadline is for one that has.
-	CallLimit, QueueLimit, QueueLimitWithDeadline time.Duration
-	Breaker                                       breaker.Options
+	// Budget bounds a whole call that has no deadline, and QueueLimit that call's wait
+	// for the rate limit. QueueLimitWithDeadline bounds the wait of a call that has a deadline.
+	Budget                             Budget
+	QueueLimit, QueueLimitWithDeadline time.Duration
+	Breaker                            breaker.Options
 
 	UserAgent       string
 	QPS             float32
@@ -43,20 +40,8 @@ type Settings struct {
 	Metrics *metrics.Collector // nil if there are none
 	Logger  logr.Logger
 
-	// BackoffLimit is the longest wait before a retry, if it is positive. It alone
-	// may change while clusters run.
-	BackoffLimit atomic.Int64
-
 	// dials is how long those take that work, over all clusters.
 	dials latency
-}
-
-// Limited returns a wait before a retry, cut to BackoffLimit.
-func (s *Settings) Limited(wait time.Duration) time.Duration {
-	if limit := time.Duration(s.BackoffLimit.Load()); limit > 0 && wait > limit {
-		return breaker.Options{MinBackoff: limit, MaxBackoff: limit}.Backoff(1) // for its jitter
-	}
-	return wait
 }
 
 // Owner does the two jobs that need the packages above this one. Each runs on a

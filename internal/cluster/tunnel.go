@@ -78,11 +78,11 @@ func open[T io.Closer](ctx context.Context, c *Cluster, what string, api linkSou
 func (dial dialer[T]) search(ctx context.Context, l *Link) (T, error) {
 	ctx, cancel := task.Until(ctx, l.Conn.Serving())
 	defer cancel()
-	slow := time.AfterFunc(l.cluster.SlowTunnel(), func() { l.Send(state.TrialRequested{Use: l.Use}) })
+	slow := time.AfterFunc(l.cluster.settings.SlowTunnel(), func() { l.Send(state.TrialRequested{Use: l.Use}) })
 	defer slow.Stop()
 	return searcher[T]{
-		slots:   l.cluster.Slots,
+		slots:   l.cluster.settings.Slots,
 		try:     func(ctx context.Context, _ int) (T, error) { return dial(ctx, l.Conn) },
 		discard: func(opened T) { _ = opened.Close() },
-	}.run(ctx, l.cluster.TunnelSearch())
+	}.run(ctx, l.cluster.settings.TunnelSearch())
 }

@@ -47,7 +47,7 @@ func await[T Link | Snapshot | state.LinkView](
 		return nil, Ended(c.life.ctx, scope)
 	}
 	found, refusal := try(c.Snapshot())
-	limit := Allow(ctx, c.MaxConnectWait())
+	limit := Allow(ctx, c.settings.MaxConnectWait())
 	if found == nil && refusal == nil {
 		defer c.Awaited()()
 		bounded, cancel := context.WithTimeout(ctx, limit)
@@ -117,7 +117,7 @@ func (c *Cluster) Member(ctx context.Context, node string, tried []state.ID) (*L
 	if l := c.Snapshot().MemberLink(node, tried); l != nil {
 		return l, nil
 	}
-	ctx = c.WithBudget(ctx)
+	ctx = c.settings.Budget.Begin(ctx)
 	scope, awaited := c.Scope(remoteerr.Etcd), "a connection to any voter"
 	if node != state.AnyVoter {
 		scope.Node, awaited = node, "a connection"
@@ -192,4 +192,39 @@ func GaveUp(ctx context.Context, scope rules.Scope, awaited string) error {
 		limit = "the limit for a whole call"
 	}
 	return scope.Errorf(remoteerr.Timeout, "%s passed while waiting for %s: %w", limit, awaited, context.DeadlineExceeded)
+}
+
+// A Budget is the time that a call with no deadline has for all its waits and attempts.
+//
+// It travels in the call's context, because client-go and clientv3 stand between the places that
+// draw on it. It is no deadline: it costs no timer, and does not end a stream that the call has opened.
+type Budget time.Duration
+
+type budgetKey struct{}
+
+// Begin starts a call's budget, unless the call has a budget or a deadline already.
+func (b Budget) Begin(ctx context.Context) context.Context {
+	if _, hasDeadline := ctx.Deadline(); hasDeadline || ctx.Value(budgetKey{}) != nil {
+		return ctx
+	}
+	return context.WithValue(ctx, budgetKey{}, time.Now().Add(time.Duration(b)))
+}
+
+// Allow returns how long one step of a call may take: the step's own limit, or
+// the rest of the budget if that is less.
+func Allow(ctx context.Context, limit time.Duration) time.Duration {
+	if end, ok := ctx.Value(budgetKey{}).(time.Time); ok {
+		return max(min(limit, time.Until(end)), 0)
+	}
+	return limit
+}
+
+// outOfTime reports whether a call's deadline has passed or its budget is spent.
+func outOfTime(ctx context.Context) bool { return expired(ctx) || Allow(ctx, time.Nanosecond) == 0 }
+
+// expired reports whether ctx has ended. A server that was told the deadline
+// can report it before the context's timer has fired.
+func expired(ctx context.Context) bool {
+	deadline, ok := ctx.Deadline()
+	return ctx.Err() != nil || ok && !time.Now().Before(deadline)
 }

@@ -5,26 +5,41 @@ package etcdclient
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"sync/atomic"
+	"time"
 	"weak"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
-	"github.com/goetcdpool/go-etcdpool/internal/recheck"
+	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
+	"github.com/goetcdpool/go-etcdpool/internal/hint"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
+// Options are what the etcd calls of all clusters share. etcdpool.Options explains them.
+type Options struct {
+	EtcdTimeout time.Duration
+	Budget      cluster.Budget
+	Backoff     func(failures int) time.Duration
+}
+
 // Client makes the etcd calls of one cluster.
 type Client struct {
-	*cluster.Cluster
+	cluster *cluster.Cluster
+	options *Options
 	// Scope is what its failures are about, if they concern no one member.
 	Scope rules.Scope
 	// stubs are by node. The map is replaced, never changed. They are quick to
 	// make and take 5 KiB each, so they last only while callers use them.
-	stubs  atomic.Pointer[map[string]weak.Pointer[Stubs]]
-	trails trails
+	stubs atomic.Pointer[map[string]weak.Pointer[Stubs]]
 }
 
 // Resolver finds a cluster's current Client. Callers' clients hold one, so they
@@ -32,15 +47,15 @@ type Client struct {
 type Resolver func() (*Client, error)
 
 // New returns the client of a cluster.
-func New(c *cluster.Cluster) *Client {
-	client := &Client{Cluster: c, Scope: c.Scope(remoteerr.Etcd), trails: trails{byStream: map[context.Context]*trail{}}}
+func New(c *cluster.Cluster, options *Options) *Client {
+	client := &Client{cluster: c, options: options, Scope: c.Scope(remoteerr.Etcd)}
 	client.stubs.Store(&map[string]weak.Pointer[Stubs]{})
 	return client
 }
 
 // Nodes returns the sorted nodes of the members, once the route has named them.
 func (c *Client) Nodes(ctx context.Context) ([]string, error) {
-	s, err := c.Members(ctx)
+	s, err := c.cluster.Members(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -54,18 +69,18 @@ func (c *Client) Nodes(ctx context.Context) ([]string, error) {
 // Stubs waits until a node's member, or [state.AnyVoter], is connected, and
 // returns the stubs for it.
 func (c *Client) Stubs(ctx context.Context, resolve Resolver, node string) (*Stubs, error) {
-	if recheck.Marked(ctx) {
-		if err := c.Redial(ctx, node); err != nil {
+	if hint.Redial.In(ctx) {
+		if err := c.cluster.Redial(ctx, node); err != nil {
 			return nil, err
 		}
 	}
-	if _, err := c.Member(ctx, node, nil); err != nil {
+	if _, err := c.cluster.Member(ctx, node, nil); err != nil {
 		return nil, err
 	}
 	if s := (*c.stubs.Load())[node].Value(); s != nil {
 		return s, nil
 	}
-	s, err := newStubs(c.Settings, resolve, node)
+	s, err := newStubs(c.options, resolve, node)
 	if err != nil {
 		return nil, err
 	}
@@ -81,7 +96,7 @@ func (c *Client) Stubs(ctx context.Context, resolve Resolver, node string) (*Stu
 // among those tried, and borrows it.
 func (c *Client) begin(ctx context.Context, node string, tried []state.ID) (*cluster.Call, error) {
 	for {
-		l, err := c.Member(ctx, node, tried)
+		l, err := c.cluster.Member(ctx, node, tried)
 		if err != nil {
 			return nil, err
 		}
@@ -89,4 +104,80 @@ func (c *Client) begin(ctx context.Context, node string, tried []state.ID) (*clu
 			return call, nil
 		}
 	}
+}
+
+// Stubs are the parts of a client for one node, or for any voter, that all
+// callers share.
+type Stubs struct {
+	options  *Options
+	resolve  Resolver
+	node     string
+	grpc     *grpc.ClientConn
+	renewers renewers
+
+	KV          clientv3.KV
+	Cluster     clientv3.Cluster
+	Auth        clientv3.Auth
+	Lease       clientv3.Lease // never asked to keep alive, and never closed
+	Maintenance clientv3.Maintenance
+}
+
+// silent gives clientv3's constructors the logger that they insist on.
+var silent = clientv3.NewCtxClient(context.Background())
+
+func newStubs(options *Options, resolve Resolver, node string) (*Stubs, error) {
+	s := &Stubs{options: options, resolve: resolve, node: node}
+	// etcd's generated code takes a *grpc.ClientConn and no interface. This one
+	// only carries interceptors, which it still calls when it is closed.
+	var err error
+	s.grpc, err = grpc.NewClient("passthrough:///etcd", grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithUnaryInterceptor(s.invoke), grpc.WithStreamInterceptor(s.openStream))
+	if err != nil {
+		return nil, fmt.Errorf("building an etcd client: %w", err)
+	}
+	_ = s.grpc.Close()
+
+	s.KV = clientv3.NewKVFromKVClient(pb.NewKVClient(s.grpc), silent)
+	s.Cluster = clientv3.NewClusterFromClusterClient(pb.NewClusterClient(s.grpc), silent)
+	s.Auth = clientv3.NewAuthFromAuthClient(pb.NewAuthClient(s.grpc), silent)
+	s.Lease = clientv3.NewLeaseFromLeaseClient(pb.NewLeaseClient(s.grpc), silent, 0)
+	s.Maintenance = clientv3.NewMaintenanceFromMaintenanceClient(pb.NewMaintenanceClient(s.grpc), silent)
+	if node == state.AnyVoter {
+		s.Maintenance = routedMaintenance{Maintenance: s.Maintenance, voters: s}
+	}
+	return s, nil
+}
+
+func (s *Stubs) invoke(ctx context.Context, method string, request, reply any, _ *grpc.ClientConn, _ grpc.UnaryInvoker, options ...grpc.CallOption) error {
+	c, err := s.resolve()
+	if err != nil {
+		return err
+	}
+	return c.invoke(ctx, s.node, etcdconn.Unary{Method: method, Request: request, Reply: reply, Options: options})
+}
+
+func (s *Stubs) openStream(ctx context.Context, desc *grpc.StreamDesc, _ *grpc.ClientConn, method string, _ grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
+	request := etcdconn.Stream{Desc: desc, Method: method, Options: options}
+	for _, option := range options {
+		if r, ok := option.(resumable); ok {
+			return r.open(ctx, s.node, request)
+		}
+	}
+	c, err := s.resolve()
+	if err != nil {
+		return nil, err
+	}
+	return c.openBounded(ctx, s.node, request)
+}
+
+// resumable returns the option for streams that begin now. If the cluster has
+// ended for good, they end at once and say so.
+func (s *Stubs) resumable() resumable {
+	c, err := s.resolve()
+	if err != nil {
+		ended, cancel := context.WithCancelCause(context.Background())
+		cancel(err)
+		return resumable{history: ended}
+	}
+	return resumable{client: c, history: c.cluster.EtcdHistory()}
 }

@@ -11,11 +11,10 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
-	"github.com/goetcdpool/go-etcdpool/internal/lengthy"
+	"github.com/goetcdpool/go-etcdpool/internal/hint"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
-	"github.com/goetcdpool/go-etcdpool/internal/unlisted"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -32,7 +31,7 @@ type invocation struct {
 	left   time.Duration // of the EtcdTimeout
 	tried  []state.ID
 	last   error
-	// refusal is the latest passing answer, and refusals counts them.
+	// refusal is the latest transient answer, and refusals counts them.
 	refusal  error
 	refusals int
 }
@@ -40,8 +39,8 @@ type invocation struct {
 // invoke makes a call on a node's member, or on any voter, in as many attempts
 // as [rules.EtcdAttempt] allows. They share the EtcdTimeout.
 func (c *Client) invoke(ctx context.Context, node string, u etcdconn.Unary) error {
-	ctx = c.WithBudget(ctx)
-	i := invocation{Client: c, node: node, unary: u, number: 1, left: c.EtcdTimeout}
+	ctx = c.options.Budget.Begin(ctx)
+	i := invocation{Client: c, node: node, unary: u, number: 1, left: c.options.EtcdTimeout}
 	again, err := i.try(ctx)
 	for again && i.refusal == nil {
 		again, err = i.try(ctx)
@@ -83,7 +82,7 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 	if i.node == state.AnyVoter && (i.refusals == 0 || answer != rules.HasNoLeader || !call.Facts.Leaderless) {
 		reportRefusal(call, answer)
 	}
-	if answer.Passing() {
+	if answer.Transient() {
 		i.refusal = err
 		i.refusals++
 	}
@@ -96,12 +95,12 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 			TimedOut: errors.Is(err, context.DeadlineExceeded), Superseded: call.Conn.Superseded(),
 		},
 		Answer: answer, Refusals: i.refusals, OutOfTime: i.left <= 0,
-		AnyVoter: i.node == state.AnyVoter, LastVoter: i.Snapshot().Choose(state.AnyVoter, tried) == nil,
+		AnyVoter: i.node == state.AnyVoter, LastVoter: i.cluster.Snapshot().Choose(state.AnyVoter, tried) == nil,
 	}.Next()
 	switch {
 	case next == rules.RepeatElsewhere:
 		i.tried = tried
-	case next == rules.Repeat && answer.Passing():
+	case next == rules.Repeat && answer.Transient():
 		i.tried = nil
 		return i.pause(ctx, rules.RefusalPause(len(tried)))
 	case next == rules.Repeat:
@@ -115,7 +114,7 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 // pause waits before the next attempt, and reports whether there is time for one.
 func (i *invocation) pause(ctx context.Context, d time.Duration) (again bool, err error) {
 	if d < i.left {
-		task.Pause(ctx, d, i.Context().Done())
+		task.Pause(ctx, d, i.cluster.Context().Done())
 	}
 	i.left -= d
 	if errors.Is(ctx.Err(), context.Canceled) {
@@ -127,11 +126,11 @@ func (i *invocation) pause(ctx context.Context, d time.Duration) (again bool, er
 // attempt sends a request once. If it fails, answer says what the member said.
 func (c *Client) attempt(caller context.Context, call *cluster.Call, u etcdconn.Unary, limit time.Duration) (answer rules.EtcdAnswer, err error) {
 	defer call.Release()
-	if _, ok := u.Request.(*pb.StatusRequest); ok && call.Facts.Listing != state.Listed && unlisted.Skipped(caller) {
+	if _, ok := u.Request.(*pb.StatusRequest); ok && call.Facts.Listing != state.Listed && hint.SkipUnlisted.In(caller) {
 		call.Abandon()
-		return rules.OtherAnswer, unlisted.Err
+		return rules.OtherAnswer, hint.ErrUnlisted
 	}
-	if _, ok := u.Request.(*pb.DefragmentRequest); ok || lengthy.Marked(caller) {
+	if _, ok := u.Request.(*pb.DefragmentRequest); ok || hint.Lengthy.In(caller) {
 		call.Send(state.Defragmenting{Link: call.ID})
 		defer call.Send(state.Defragmenting{Link: call.ID, Ended: true})
 		limit = defragmentLimit
@@ -157,4 +156,35 @@ func (c *Client) attempt(caller context.Context, call *cluster.Call, u etcdconn.
 		cause = fmt.Errorf("no answer within %v: %w", limit.Round(time.Millisecond), cause)
 	}
 	return rules.NoAnswer, call.Fail(caller, cause, maybeSent)
+}
+
+// This file tells the machine what callers' calls show about the members. That
+// takes the cluster's lock, so replies are reported only if they are news.
+
+func (c *Client) reportReply(call *cluster.Call, u etcdconn.Unary) {
+	facts, tells := etcdconn.FactsOf(u)
+	if _, isStatus := u.Reply.(*pb.StatusResponse); !isStatus && facts.ID != call.Facts.ID {
+		tells = false // Behind etcd's gRPC proxy, each reply may be another member's.
+	}
+	if tells && (call.Facts.With(facts) != call.Facts || call.Responsiveness == state.Overdue) {
+		call.Send(state.MemberReported{ID: call.Use.Connection, Facts: facts})
+	}
+	if tells && !facts.Leaderless && !facts.Learner && call.Conn.Etcd.Behind() {
+		call.RequestProbe() // There is a quorum to ask, before new writes hide a restore.
+	}
+	if list, tells := etcdconn.ListOf(u, call.Endpoint.Lists); tells && c.cluster.Snapshot().IsNews(list) {
+		call.Send(list)
+	}
+	switch u.Reply.(type) {
+	case *pb.MemberPromoteResponse, *pb.MoveLeaderResponse:
+		call.Send(state.RolesChanged{})
+	}
+}
+
+// reportRefusal steers calls to any voter away from a member. It costs a probe,
+// so it is not done for a caller who has named the member and will ask it again.
+func reportRefusal(call *cluster.Call, answer rules.EtcdAnswer) {
+	if answer == rules.IsLearner || answer == rules.HasNoLeader {
+		call.Send(state.MemberRefused{ID: call.Use.Connection, Answer: answer})
+	}
 }

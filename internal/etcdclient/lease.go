@@ -3,8 +3,11 @@ package etcdclient
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
@@ -35,7 +38,7 @@ func (l *Lease) Close() error {
 // KeepAliveOnce renews a lease. clientv3 would ask a member that has no leader
 // again and again, until the context ends.
 func (l *Lease) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseKeepAliveResponse, error) {
-	ctx = l.Stubs.settings.WithBudget(ctx)
+	ctx = l.Stubs.options.Budget.Begin(ctx)
 	bounded, cancel := context.WithTimeout(ctx, cluster.Allow(ctx, task.Never))
 	defer cancel()
 	return l.Lease.KeepAliveOnce(bounded, id)
@@ -75,4 +78,103 @@ func (l *Lease) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *cli
 		}
 	}()
 	return out, nil
+}
+
+// renewers are shared by all the clients of one [Stubs], so that any number of
+// keep-alives take one of the server's streams. Each lasts from its first
+// keep-alive to the end of its last.
+type renewers struct {
+	mu     sync.Mutex
+	active map[renewerKey]*renewer
+}
+
+type renewerKey struct {
+	history context.Context
+	// requiresLeader keeps the two kinds of keep-alive apart. When clientv3 ends
+	// one kind, it confuses the contexts of others that renew the same lease.
+	requiresLeader bool
+}
+
+// renewer is a clientv3.Lease, and the pb.LeaseClient under it.
+type renewer struct {
+	pb.LeaseClient
+	closeAtEnd func()
+	key        renewerKey
+	option     resumable
+	lessor     clientv3.Lease
+	end        context.CancelFunc
+	stream     atomic.Pointer[renewalStream] // the latest, or nil
+	users      int                           // guarded by renewers.mu
+}
+
+// acquire returns the renewer for a keep-alive, which must release it.
+func (r *renewers) acquire(conn *grpc.ClientConn, now resumable, requiresLeader bool) *renewer {
+	key := renewerKey{history: now.history, requiresLeader: requiresLeader}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.active == nil {
+		r.active = map[renewerKey]*renewer{}
+	}
+	if r.active[key] == nil {
+		r.active[key] = newRenewer(conn, now, key)
+	}
+	r.active[key].users++
+	return r.active[key]
+}
+
+func (r *renewers) release(used *renewer) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	used.users--
+	if used.users == 0 {
+		delete(r.active, used.key)
+		used.end()
+	}
+}
+
+func newRenewer(conn *grpc.ClientConn, now resumable, key renewerKey) *renewer {
+	life, end := context.WithCancel(now.history)
+	r := &renewer{LeaseClient: pb.NewLeaseClient(conn), key: key, option: now, end: end}
+	r.lessor = clientv3.NewLeaseFromLeaseClient(r, silent, now.client.options.EtcdTimeout)
+	r.closeAtEnd = sync.OnceFunc(func() { context.AfterFunc(life, func() { _ = r.lessor.Close() }) })
+	return r
+}
+
+// keepAlive lets the lessor be closed only after its first keep-alive has begun.
+// In clientv3 v3.6, a Close during that one leaves its channel open for ever.
+func (r *renewer) keepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
+	defer r.closeAtEnd()
+	return r.lessor.KeepAlive(ctx, id)
+}
+
+// LeaseKeepAlive opens the lessor's stream.
+func (r *renewer) LeaseKeepAlive(ctx context.Context, options ...grpc.CallOption) (pb.Lease_LeaseKeepAliveClient, error) {
+	inner, err := r.LeaseClient.LeaseKeepAlive(ctx, append([]grpc.CallOption{r.option}, options...)...)
+	if err != nil {
+		return nil, err
+	}
+	stream := &renewalStream{Lease_LeaseKeepAliveClient: inner}
+	r.stream.Store(stream)
+	return stream, nil
+}
+
+// renewNow gets a new keep-alive its first response at once. The lessor would
+// take half a second, or a third of the TTL if another client renews that lease.
+func (r *renewer) renewNow(id clientv3.LeaseID) {
+	if stream := r.stream.Load(); stream != nil {
+		_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(id)}) // If it fails, the lessor sends one later.
+	}
+}
+
+// renewalStream lets several goroutines send.
+type renewalStream struct {
+	pb.Lease_LeaseKeepAliveClient
+	// sending is held across a send, which ends with the stream at the latest.
+	sending sync.Mutex
+}
+
+func (s *renewalStream) Send(request *pb.LeaseKeepAliveRequest) error {
+	s.sending.Lock()
+	defer s.sending.Unlock()
+	return s.Lease_LeaseKeepAliveClient.Send(request)
 }

@@ -18,7 +18,7 @@ type routedMaintenance struct {
 }
 
 func (r routedMaintenance) Status(ctx context.Context, endpoint string) (*clientv3.StatusResponse, error) {
-	ctx = r.voters.settings.WithBudget(ctx)
+	ctx = r.voters.options.Budget.Begin(ctx)
 	member, err := r.at(ctx, endpoint)
 	if err != nil {
 		return nil, err
@@ -27,7 +27,7 @@ func (r routedMaintenance) Status(ctx context.Context, endpoint string) (*client
 }
 
 func (r routedMaintenance) Defragment(ctx context.Context, endpoint string) (*clientv3.DefragmentResponse, error) {
-	ctx = r.voters.settings.WithBudget(ctx)
+	ctx = r.voters.options.Budget.Begin(ctx)
 	member, err := r.at(ctx, endpoint)
 	if err != nil {
 		return nil, err
@@ -36,7 +36,7 @@ func (r routedMaintenance) Defragment(ctx context.Context, endpoint string) (*cl
 }
 
 func (r routedMaintenance) HashKV(ctx context.Context, endpoint string, revision int64) (*clientv3.HashKVResponse, error) {
-	ctx = r.voters.settings.WithBudget(ctx)
+	ctx = r.voters.options.Budget.Begin(ctx)
 	member, err := r.at(ctx, endpoint)
 	if err != nil {
 		return nil, err
@@ -46,7 +46,7 @@ func (r routedMaintenance) HashKV(ctx context.Context, endpoint string, revision
 
 // MoveLeader asks the leader, and looks for it again if it has just changed.
 func (r routedMaintenance) MoveLeader(ctx context.Context, transferee uint64) (*clientv3.MoveLeaderResponse, error) {
-	ctx = r.voters.settings.WithBudget(ctx)
+	ctx = r.voters.options.Budget.Begin(ctx)
 	for n := 1; ; n++ {
 		status, err := r.Maintenance.Status(ctx, "")
 		if err != nil {
@@ -72,7 +72,7 @@ func (r routedMaintenance) at(ctx context.Context, endpoint string) (clientv3.Ma
 	if err != nil {
 		return nil, err
 	}
-	now, err := c.Members(ctx)
+	now, err := c.cluster.Members(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -109,7 +109,7 @@ func (r routedMaintenance) withID(ctx context.Context, id uint64) (clientv3.Main
 	if err != nil {
 		return nil, err
 	}
-	member, err := c.MemberWithID(ctx, id)
+	member, err := c.cluster.MemberWithID(ctx, id)
 	if err != nil {
 		return nil, err
 	}

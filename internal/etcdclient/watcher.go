@@ -1,14 +1,20 @@
 package etcdclient
 
 import (
+	"bytes"
 	"context"
 	"sync"
+	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
 // Watcher is one caller's clientv3.Watcher. It costs nothing until it is used,
@@ -31,10 +37,10 @@ func (w *Watcher) Watch(ctx context.Context, key string, options ...clientv3.OpO
 // stops by itself, after telling its watches why.
 func (w *Watcher) current() clientv3.Watcher {
 	now := w.Stubs.resumable()
-	now.isWatch = true
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.inner == nil || w.history != now.history && !w.closed {
+		now.trails = &trails{}
 		remote := resumableWatchClient{pb.NewWatchClient(w.Stubs.grpc), now}
 		w.inner, w.history = clientv3.NewWatchFromWatchClient(remote, silent), now.history
 		if w.closed {
@@ -53,11 +59,11 @@ func (w *Watcher) RequestProgress(ctx context.Context) error {
 	if err != nil || unused { // clientv3 would open a stream, and keep it.
 		return err
 	}
-	ctx = c.WithBudget(ctx)
-	if _, err := c.Member(ctx, w.Stubs.node, nil); err != nil {
+	ctx = c.options.Budget.Begin(ctx)
+	if _, err := c.cluster.Member(ctx, w.Stubs.node, nil); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, cluster.Allow(ctx, c.EtcdTimeout))
+	ctx, cancel := context.WithTimeout(ctx, cluster.Allow(ctx, c.options.EtcdTimeout))
 	defer cancel()
 	err = w.current().RequestProgress(ctx)
 	if err != nil && ctx.Err() != nil {
@@ -85,4 +91,161 @@ type resumableWatchClient struct {
 
 func (c resumableWatchClient) Watch(ctx context.Context, options ...grpc.CallOption) (pb.Watch_WatchClient, error) {
 	return c.WatchClient.Watch(ctx, append([]grpc.CallOption{c.option}, options...)...)
+}
+
+// trail is what a watch stream has seen of etcd's history. The stream resumes only on a member
+// that has the same history, since a restore uses revisions again.
+type trail struct {
+	landmark atomic.Pointer[rules.Landmark] // nil before the stream's first message
+
+	mu sync.Mutex
+	// reached is the highest revision that a watch of the stream takes for seen.
+	reached int64
+	// anchor is the newest event that is known, on any key, and delivered the latest that a
+	// watch has had. Either may be nil.
+	anchor, delivered *mvccpb.Event
+	// start is the revision that the latest watch has asked to begin at, or 0 for the present.
+	start int64
+	// seeker is the call on which an anchor is being fetched, or nil.
+	seeker *cluster.Call
+}
+
+// trails passes a trail from a stream that has broken to the one that clientv3 opens in its
+// place. A clientv3.Watcher has one stream for the watches that require a leader, and one for the rest.
+type trails struct{ requiringLeader, other atomic.Pointer[trail] }
+
+// slot returns where the trail of a broken stream waits. stream is the context that it was opened with.
+func (all *trails) slot(stream context.Context) *atomic.Pointer[trail] {
+	if requiresLeader(stream) {
+		return &all.requiringLeader
+	}
+	return &all.other
+}
+
+// sent takes in a request of the stream. clientv3 creates one watch at a time.
+func (t *trail) sent(request *pb.WatchRequest) {
+	if create := request.GetCreateRequest(); create != nil {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.start = create.StartRevision
+	}
+}
+
+// saw takes in a response of the stream, whose context is ctx. If that moves a watch past
+// the anchor with no event, another anchor is fetched in the background.
+func (t *trail) saw(ctx context.Context, call *cluster.Call, response *pb.WatchResponse) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	present := response.GetHeader().GetRevision()
+	switch events := response.GetEvents(); {
+	case len(events) > 0:
+		t.delivered = copyOf(events[len(events)-1])
+		t.reached = max(t.reached, t.delivered.Kv.ModRevision)
+		t.anchorAt(t.delivered)
+	case response.GetCanceled():
+	case response.GetCreated() && t.start > 0:
+		t.reached = max(t.reached, min(t.start-1, present))
+	default:
+		t.reached = max(t.reached, present)
+	}
+	if t.anchorRevision() < t.reached && t.seeker != call {
+		t.seeker = call
+		go t.seek(ctx, call, present)
+	}
+}
+
+// seek fetches anchors until one is as new as the watches are, or none can be had.
+func (t *trail) seek(ctx context.Context, call *cluster.Call, revision int64) {
+	for done := false; !done; {
+		fetch, cancel := context.WithCancel(ctx)
+		event := call.Conn.Etcd.EventFrom(fetch, revision)
+		t.mu.Lock()
+		if event != nil && t.seeker == call {
+			t.anchorAt(event)
+		}
+		revision, done = t.reached, event == nil || t.seeker != call || t.anchorRevision() >= t.reached
+		if done && t.seeker == call {
+			t.seeker = nil
+		}
+		t.mu.Unlock()
+		cancel()
+	}
+}
+
+// copyOf is for an event that goes on to a caller, who may change it.
+func copyOf(event *mvccpb.Event) *mvccpb.Event {
+	kv := event.Kv
+	return &mvccpb.Event{Type: event.Type, Kv: &mvccpb.KeyValue{
+		Key: bytes.Clone(kv.Key), Value: bytes.Clone(kv.Value),
+		CreateRevision: kv.CreateRevision, ModRevision: kv.ModRevision, Version: kv.Version, Lease: kv.Lease,
+	}}
+}
+
+func (t *trail) anchorAt(event *mvccpb.Event) {
+	if event.Kv.ModRevision > t.anchorRevision() {
+		t.anchor = event
+	}
+}
+
+func (t *trail) anchorRevision() int64 {
+	if t.anchor == nil {
+		return 0
+	}
+	return t.anchor.Kv.ModRevision
+}
+
+// begin takes the landmark, unless there is one. That comes before the stream's first message.
+func (t *trail) begin(ctx context.Context, c *Client, call *cluster.Call) error {
+	if t.landmark.Load() != nil {
+		return nil
+	}
+	ctx, cancel := c.limitOn(ctx, call)
+	defer cancel()
+	first, err := logPosition(ctx, call)
+	if err != nil {
+		return err
+	}
+	second, err := logPosition(ctx, call)
+	if err == nil {
+		t.landmark.Store(new(rules.LandmarkOf(first, second)))
+	}
+	return err
+}
+
+// check returns why the stream must not resume on a member, or nil. err is set if the member could not be asked.
+func (t *trail) check(ctx context.Context, c *Client, call *cluster.Call) (refusal *rules.Error, err error) {
+	t.mu.Lock()
+	anchor, delivered, r := t.anchor, t.delivered, rules.Resumption{Reached: t.reached, AnchorRevision: t.anchorRevision()}
+	t.mu.Unlock()
+	if r.Reached == 0 {
+		return nil, nil
+	}
+	ctx, cancel := c.limitOn(ctx, call)
+	defer cancel()
+	r.Landmark = *t.landmark.Load()
+	if r.Now, err = logPosition(ctx, call); err == nil && anchor != nil {
+		r.Anchor, err = call.Conn.Etcd.Match(ctx, anchor)
+	}
+	if err == nil && delivered != nil && delivered != anchor { // Another history can repeat a write such as a heartbeat.
+		r.Delivered, err = call.Conn.Etcd.Match(ctx, delivered)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return r.Refusal(c.Scope), nil
+}
+
+// limitOn bounds requests beside a stream. They end when their connection ceases to serve.
+func (c *Client) limitOn(ctx context.Context, call *cluster.Call) (context.Context, context.CancelFunc) {
+	ctx, stop := task.Until(ctx, call.Conn.Serving())
+	ctx, cancel := context.WithTimeout(ctx, c.options.EtcdTimeout)
+	return ctx, func() { cancel(); stop() }
+}
+
+// logPosition does not ask a member that may have been removed, which would panic.
+func logPosition(ctx context.Context, call *cluster.Call) (rules.LogPosition, error) {
+	if call.Facts.Listing != state.Listed {
+		return rules.LogPosition{Revision: call.Conn.Etcd.Revision()}, nil
+	}
+	return call.Conn.Etcd.LogPosition(ctx)
 }

@@ -73,7 +73,7 @@ func take(t *testing.T, cache *Cache[int], key int, config *rest.Config) *Plugin
 func open(t *testing.T, config *rest.Config) (*Session, error) {
 	s, err := take(t, new(Cache[int]), 0, config).Open(t.Context(), config, func() {})
 	if err == nil {
-		s.Proved()
+		s.Greeted()
 		t.Cleanup(s.Close)
 	}
 	return s, err
@@ -221,8 +221,8 @@ func TestARunOutlivesAllButTheLastSession(t *testing.T) {
 	closing := testutil.Must(p.Open(t.Context(), rest.CopyConfig(config), nil))
 	staying := testutil.Must(p.Open(t.Context(), config, nil))
 	defer staying.Close()
-	closing.Proved()
-	staying.Proved()
+	closing.Greeted()
+	staying.Greeted()
 	testutil.NoError(t, os.WriteFile(filepath.Join(dir, "hang"), nil, 0o600))
 	testutil.Must(send(t.Context(), config, answers(http.StatusUnauthorized)))
 

@@ -4,13 +4,21 @@ package mapper
 import (
 	"context"
 	"net/http"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/discovery"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
+
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
 // Mapper is a RESTMapper that discovers on demand, and can forget what it knows.
@@ -24,8 +32,8 @@ type Mapper struct {
 
 	mu    sync.Mutex
 	known *knowledge
-	// turns has each kind that a Discover is asking for.
-	turns map[schema.GroupVersionKind]chan struct{}
+	// asking has each kind that a Discover is asking for.
+	asking map[schema.GroupVersionKind]chan struct{}
 
 	resets atomic.Int64
 }
@@ -40,7 +48,7 @@ type knowledge struct {
 
 // New returns a Mapper that knows nothing yet.
 func New(config *rest.Config, client *http.Client) *Mapper {
-	m := &Mapper{config: config, client: client, turns: map[schema.GroupVersionKind]chan struct{}{}}
+	m := &Mapper{config: config, client: client, asking: map[schema.GroupVersionKind]chan struct{}{}}
 	m.Reset()
 	return m
 }
@@ -107,4 +115,154 @@ func (m *Mapper) RESTMappings(kind schema.GroupKind, versions ...string) ([]*met
 // ResourceSingularizer implements meta.RESTMapper.
 func (m *Mapper) ResourceSingularizer(resource string) (string, error) {
 	return ask(m, func(i meta.RESTMapper) (string, error) { return i.ResourceSingularizer(resource) })
+}
+
+// This file finds the resource of one kind, under a context.
+
+// Offline returns a mapper that fails with an [UndiscoveredError] where it would
+// have to ask for a kind.
+func (m *Mapper) Offline() meta.RESTMapper {
+	return offline{m}
+}
+
+// UndiscoveredError asks for a call of [Mapper.Discover].
+type UndiscoveredError struct{ Kind schema.GroupVersionKind }
+
+func (e *UndiscoveredError) Error() string { return e.Kind.String() + " has not been discovered" }
+
+type offline struct{ *Mapper }
+
+func (o offline) RESTMapping(kind schema.GroupKind, versions ...string) (*meta.RESTMapping, error) {
+	if len(versions) != 1 {
+		return o.Mapper.RESTMapping(kind, versions...)
+	}
+	if _, mapping := o.lookup(kind.WithVersion(versions[0])); mapping != nil {
+		return mapping, nil
+	}
+	return nil, &UndiscoveredError{Kind: kind.WithVersion(versions[0])}
+}
+
+// Only returns a mapper that knows one kind and its list for good, and never asks the server.
+func Only(mapping *meta.RESTMapping) meta.RESTMapper {
+	kind := mapping.GroupVersionKind
+	only := meta.NewDefaultRESTMapper([]schema.GroupVersion{mapping.GroupVersionKind.GroupVersion()})
+	for _, name := range []string{kind.Kind + "List", kind.Kind} {
+		only.AddSpecific(mapping.GroupVersionKind.GroupVersion().WithKind(name), mapping.Resource, mapping.Resource, mapping.Scope)
+	}
+	return only
+}
+
+// Discover makes a kind known. One caller asks at a time, so that a crowd makes one request.
+// A caller whose ctx or patience ends while it waits asks all the same, which gets it the
+// transport's error for being out of time.
+func (m *Mapper) Discover(ctx context.Context, kind schema.GroupVersionKind, patience time.Duration) error {
+	waiting, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	for waiting.Err() == nil {
+		done, ours := m.beginAsking(kind)
+		if ours {
+			defer m.endAsking(kind)
+			break
+		}
+		task.Pause(waiting, task.Never, done)
+		if _, mapping := m.lookup(kind); mapping != nil {
+			return nil
+		}
+	}
+	_, err := m.Mapping(ctx, kind)
+	return err
+}
+
+// beginAsking reports whether the caller is to ask for a kind. done is closed when the request that is under way has ended.
+func (m *Mapper) beginAsking(kind schema.GroupVersionKind) (done <-chan struct{}, ours bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.asking[kind] == nil {
+		m.asking[kind], ours = make(chan struct{}), true
+	}
+	return m.asking[kind], ours
+}
+
+func (m *Mapper) endAsking(kind schema.GroupVersionKind) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	close(m.asking[kind])
+	delete(m.asking, kind)
+}
+
+// lookup returns the present knowledge, and the kind's mapping or nil.
+func (m *Mapper) lookup(kind schema.GroupVersionKind) (*knowledge, *meta.RESTMapping) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if mapping, ok := m.known.mappings[kind]; ok {
+		return m.known, &mapping
+	}
+	return m.known, nil
+}
+
+// Mapping returns the resource of a kind, and asks the server if that is not known.
+func (m *Mapper) Mapping(ctx context.Context, kind schema.GroupVersionKind) (*meta.RESTMapping, error) {
+	return m.MappingThrough(ctx, m.client.Transport, kind)
+}
+
+// MappingThrough is Mapping with another way to the same server.
+func (m *Mapper) MappingThrough(ctx context.Context, transport http.RoundTripper, kind schema.GroupVersionKind) (*meta.RESTMapping, error) {
+	known, mapping := m.lookup(kind)
+	if mapping != nil {
+		return mapping, nil
+	}
+	client := *m.client
+	client.Transport = withContext{ctx, transport}
+	mapping, err := m.request(&client, kind)
+	if err != nil {
+		return nil, err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	known.mappings[kind] = *mapping
+	return mapping, nil
+}
+
+func (m *Mapper) request(httpClient *http.Client, kind schema.GroupVersionKind) (*meta.RESTMapping, error) {
+	if kind.Version == "" { // The server chooses one.
+		full, err := apiutil.NewDynamicRESTMapper(m.config, httpClient)
+		if err != nil {
+			return nil, err
+		}
+		return full.RESTMapping(kind.GroupKind())
+	}
+	client, err := discovery.NewDiscoveryClientForConfigAndClient(m.config, httpClient)
+	if err != nil {
+		return nil, err
+	}
+	served, err := client.ServerResourcesForGroupVersion(kind.GroupVersion().String())
+	if apierrors.IsNotFound(err) {
+		served = &metav1.APIResourceList{}
+	} else if err != nil {
+		return nil, err
+	}
+	// Like client-go's, this mapper knows the kinds of lists too.
+	for _, name := range []string{kind.Kind, strings.TrimSuffix(kind.Kind, "List")} {
+		i := slices.IndexFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Kind == name && !strings.Contains(r.Name, "/") })
+		if i < 0 {
+			continue
+		}
+		resource := served.APIResources[i]
+		mapping := &meta.RESTMapping{Resource: kind.GroupVersion().WithResource(resource.Name), GroupVersionKind: kind, Scope: meta.RESTScopeRoot}
+		if resource.Namespaced {
+			mapping.Scope = meta.RESTScopeNamespace
+		}
+		return mapping, nil
+	}
+	return nil, &meta.NoKindMatchError{GroupKind: kind.GroupKind(), SearchedVersions: []string{kind.Version}}
+}
+
+// withContext gives a context to the requests of client-go's discovery, which takes none.
+type withContext struct {
+	ctx  context.Context
+	next http.RoundTripper
+}
+
+func (w withContext) RoundTrip(req *http.Request) (*http.Response, error) {
+	return w.next.RoundTrip(req.WithContext(w.ctx))
 }

@@ -1,7 +1,7 @@
 // Package rules holds the decisions that need no memory: each is a pure function of the facts
 // that it is given. The code that does the I/O gathers those facts, asks, and obeys.
 //
-//   - calls.go and etcdcalls.go: whether a failed call is sent again.
+//   - calls.go: whether a failed call is sent again.
 //   - sockets.go: whether a socket may carry a call, and whether a request has been sent.
 //   - reply.go and evidence.go: whether an answer is the API server's, and whether the cluster works.
 //   - search.go and waits.go: how many sockets a dial tries, and how long anything waits.

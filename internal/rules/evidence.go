@@ -17,18 +17,18 @@ import (
 // Question is a small request that a dial or a probe makes of an API server.
 type Question int
 
-// Stored, Readiness and Version are asked in this order, each if the one before
+// ReadFromEtcd, Readiness and Version are asked in this order, each if the one before
 // is closed to us. A working cluster is usually asked one question.
 const (
-	// Stored reads the namespace kube-system from etcd.
-	Stored Question = iota
+	// ReadFromEtcd reads the namespace kube-system from etcd.
+	ReadFromEtcd Question = iota
 	// Readiness reads /readyz, which includes a check of etcd.
 	Readiness
 	// Version reads /version.
 	Version
-	// Remembered reads the namespace from the server's memory. Beside Readiness,
-	// it tells why Stored has failed or is slow.
-	Remembered
+	// ReadFromCache reads the namespace from the server's memory. Beside Readiness,
+	// it tells why ReadFromEtcd has failed or is slow.
+	ReadFromCache
 )
 
 // Evidence is what a dial or a probe has gathered.
@@ -43,7 +43,7 @@ type Evidence struct {
 // Decisive returns the question that the outcome hangs on, as far as is known.
 func (e *Evidence) Decisive() Question {
 	q := e.First
-	if r, ok := e.Replies[Stored]; q == Stored && ok && r.denied() && !r.Anonymous {
+	if r, ok := e.Replies[ReadFromEtcd]; q == ReadFromEtcd && ok && r.denied() && !r.Anonymous {
 		q = Readiness
 	}
 	if r, ok := e.Replies[Readiness]; q == Readiness && ok && (r.denied() || r.Code < statusBadRequest && !r.Expected) {
@@ -55,7 +55,7 @@ func (e *Evidence) Decisive() Question {
 // Next returns the question that the next probe should begin with.
 func (e *Evidence) Next() Question {
 	if e.Replies[e.Decisive()].denied() {
-		return Stored // All are closed to us, and only its refusal says by whom.
+		return ReadFromEtcd // All are closed to us, and only its refusal says by whom.
 	}
 	return e.Decisive()
 }
@@ -66,9 +66,9 @@ func (e *Evidence) Wanted(overdue bool) []Question {
 	q := e.Decisive()
 	r, answered := e.Replies[q]
 	wanted := []Question{q}
-	if q == Stored && (overdue && !answered || r.Code >= statusServerError && !e.BlamesStorage()) {
-		wanted = append(wanted, Remembered, Readiness)
-	} else if q == Stored && e.Throttled() {
+	if q == ReadFromEtcd && (overdue && !answered || r.Code >= statusServerError && !e.BlamesStorage()) {
+		wanted = append(wanted, ReadFromCache, Readiness)
+	} else if q == ReadFromEtcd && e.Throttled() {
 		wanted = append(wanted, Readiness) // API servers do not throttle it.
 	}
 	return slices.DeleteFunc(wanted, func(q Question) bool {
@@ -92,10 +92,10 @@ func (e *Evidence) Failure() error {
 		return nil
 	case r.Code >= statusServerError:
 		return unreachable("%s answered %s", r.From, r.quote())
-	case q == Stored && r.denied():
+	case q == ReadFromEtcd && r.denied():
 		// The server did not ask for a certificate from our issuer, or there is none.
 		return unauthorized("the server took us for an anonymous user: " + r.quote())
-	case q == Stored && r.Audited:
+	case q == ReadFromEtcd && r.Audited:
 		return nil
 	default:
 		return e.refusal(r)
@@ -124,7 +124,7 @@ func (e *Evidence) refusal(last Reply) error {
 
 // BlamesStorage reports whether a failure to answer is that of the server's etcd.
 func (e *Evidence) BlamesStorage() bool {
-	return e.Replies[Remembered].Expected || e.readinessNamesEtcd()
+	return e.Replies[ReadFromCache].Expected || e.readinessNamesEtcd()
 }
 
 func (e *Evidence) readinessNamesEtcd() bool {
@@ -136,9 +136,9 @@ func (e *Evidence) storageFailure() error {
 	if e.readinessNamesEtcd() {
 		sign = "its /readyz names etcd"
 	}
-	if r, answered := e.Replies[Stored]; answered && r.Code >= statusServerError {
+	if r, answered := e.Replies[ReadFromEtcd]; answered && r.Code >= statusServerError {
 		sign += ", and a read from etcd gets " + r.quote()
-	} else if !answered && e.First == Stored {
+	} else if !answered && e.First == ReadFromEtcd {
 		sign += ", and a read from etcd gets no answer"
 	}
 	return remoteerr.New(remoteerr.APIServer, remoteerr.StorageUnavailable,
@@ -152,12 +152,12 @@ func (e *Evidence) Unready() bool {
 }
 
 // Identity returns the UID of the namespace kube-system, if that was read.
-func (e *Evidence) Identity() types.UID { return e.Replies[Stored].Identity }
+func (e *Evidence) Identity() types.UID { return e.Replies[ReadFromEtcd].Identity }
 
 // Throttled reports whether the decisive question was answered with a 429.
 func (e *Evidence) Throttled() bool { return e.Replies[e.Decisive()].Code == statusTooManyRequests }
 
 // PathIsClear reports whether a later question has overtaken the decisive one.
 func (e *Evidence) PathIsClear() bool {
-	return e.Replies[Remembered].Code != 0 || e.Decisive() == Stored && e.Replies[Readiness].Code != 0
+	return e.Replies[ReadFromCache].Code != 0 || e.Decisive() == ReadFromEtcd && e.Replies[Readiness].Code != 0
 }

@@ -28,7 +28,7 @@ var (
 func failing(checks ...string) rules.Reply { return rules.Reply{Code: 500, FailedChecks: checks} }
 
 func everywhere(r rules.Reply) replies {
-	return replies{rules.Stored: r, rules.Remembered: r, rules.Readiness: r, rules.Version: r}
+	return replies{rules.ReadFromEtcd: r, rules.ReadFromCache: r, rules.Readiness: r, rules.Version: r}
 }
 
 // examine does as apiconn.Examine, on a server that never answers what is not among its replies.
@@ -52,7 +52,7 @@ func examine(server replies) string {
 }
 
 func TestWhatTheEvidenceShows(t *testing.T) {
-	const stored, memory, readyz, version = rules.Stored, rules.Remembered, rules.Readiness, rules.Version
+	const stored, memory, readyz, version = rules.ReadFromEtcd, rules.ReadFromCache, rules.Readiness, rules.Version
 	check(t, examine, []row[replies, string]{
 		{"a working cluster", everywhere(expected), "works after 1"},
 		{"throttling", everywhere(rules.Reply{Code: 429}), "works after 2"},
@@ -117,19 +117,19 @@ func TestWhatACallersAnswerShows(t *testing.T) {
 }
 
 func TestWhenASearchGoesOn(t *testing.T) {
-	after := func(err error) rules.Sequel { return timings.TunnelSearch().After(0, err) }
-	check(t, after, []row[error, rules.Sequel]{
+	after := func(err error) rules.NextStep { return timings.TunnelSearch().After(0, err) }
+	check(t, after, []row[error, rules.NextStep]{
 		{"a hang-up", io.EOF, rules.NextAtOnce},
 		{"a dead backend", failure(remoteerr.Refused), rules.NextAtOnce},
-		{"a server with no etcd", failure(remoteerr.StorageUnavailable), rules.NextInTurn},
+		{"a server with no etcd", failure(remoteerr.StorageUnavailable), rules.NextAfterStagger},
 		{"one that cannot read the pod", remoteerr.New("", remoteerr.TunnelFailed, errors.New("etcdserver: request timed out")), rules.NextAtOnce},
 		{"a refused upgrade", failure(remoteerr.TunnelFailed), rules.Stop},
 		{"refused credentials", failure(remoteerr.Unauthorized), rules.Stop},
 	})
-	second := func(err error) rules.Sequel { return timings.TunnelSearch().After(1, err) }
-	check(t, second, []row[error, rules.Sequel]{
+	second := func(err error) rules.NextStep { return timings.TunnelSearch().After(1, err) }
+	check(t, second, []row[error, rules.NextStep]{
 		{"a second hang-up", io.EOF, rules.NextAtOnce},
-		{"a gateway's second error, which may be part of a burst", rules.Reply{Code: 502}.Failure(), rules.NextInTurn},
+		{"a gateway's second error, which may be part of a burst", rules.Reply{Code: 502}.Failure(), rules.NextAfterStagger},
 	})
 	fallsBack := func(err error) bool { return rules.Search{Fallback: true}.After(0, err) == rules.NextAtOnce }
 	check(t, fallsBack, []row[error, bool]{

@@ -33,17 +33,17 @@ type Search struct {
 	Addresses bool
 }
 
-// Sequel is what follows a failed attempt.
-type Sequel int
+// NextStep is what follows a failed attempt.
+type NextStep int
 
 const (
 	// Stop ends the search: another attempt would fail alike.
-	Stop Sequel = iota
+	Stop NextStep = iota
 	// NextAtOnce begins the next attempt.
 	NextAtOnce
-	// NextInTurn leaves it to the Stagger, which gives etcd time for an election,
+	// NextAfterStagger leaves it to the Stagger, which gives etcd time for an election,
 	// and a gateway time to find another server.
-	NextInTurn
+	NextAfterStagger
 )
 
 // TunnelSearch is the plan for a tunnel, whose upgrade stalls if it reaches an
@@ -53,7 +53,7 @@ func (t Timings) TunnelSearch() Search {
 }
 
 // After says what follows the failure of an attempt, counted from 0.
-func (s Search) After(attempt int, err error) Sequel {
+func (s Search) After(attempt int, err error) NextStep {
 	failure := Scope{}.Wrap(err)
 	switch reason := failure.Reason; {
 	case s.Fallback && failure.Target == remoteerr.Etcd && attempt == 0 && (reason == remoteerr.Refused || AboutCredentials(failure)):
@@ -61,9 +61,9 @@ func (s Search) After(attempt int, err error) Sequel {
 	case s.Fallback, s.Addresses:
 		return NextAtOnce
 	case reason == remoteerr.StorageUnavailable:
-		return NextInTurn
+		return NextAfterStagger
 	case s.Alive && attempt > 0 && errors.As(err, new(badAnswer)):
-		return NextInTurn
+		return NextAfterStagger
 	case reason == remoteerr.Refused, reason == remoteerr.Unreachable, reason == remoteerr.Timeout:
 		return NextAtOnce
 	case reason == remoteerr.TunnelFailed && (apierrors.IsTimeout(err) || strings.Contains(err.Error(), "etcdserver:")):

@@ -38,11 +38,11 @@ func RecentLatency(average, age time.Duration) time.Duration {
 	return average
 }
 
-// maxPutOffs is how often client-go would come back.
-const maxPutOffs = 10
+// maxRetryAfters is how often client-go would come back.
+const maxRetryAfters = 10
 
-// PutOff is a response that has a Retry-After.
-type PutOff struct {
+// RetryAfter is a response that has a Retry-After.
+type RetryAfter struct {
 	// Number counts from 1.
 	Number int
 	// Repeatable is set for a read. TooMany is set for a 429, which says that the
@@ -53,8 +53,8 @@ type PutOff struct {
 }
 
 // Repeats reports whether the call waits and is sent again.
-func (p PutOff) Repeats() bool {
-	return (p.Repeatable || p.TooMany) && p.Number <= maxPutOffs && p.Wait < p.Left
+func (p RetryAfter) Repeats() bool {
+	return (p.Repeatable || p.TooMany) && p.Number <= maxRetryAfters && p.Wait < p.Left
 }
 
 // Timings are what the pool's options say about time.
@@ -87,17 +87,19 @@ func (t Timings) SlowCall() time.Duration { return t.ProbeTimeout / 5 }
 // one, a silent API server and a silent kubelet look alike.
 func (t Timings) SlowTunnel() time.Duration { return t.DialTimeout / 4 }
 
-// A dial takes a slot at first for SilenceHold, and for [RenewedHold] from each
-// answer of its server. A read takes one for AnswerHold, so that a management
+// A dial takes a slot at first for SlotTimeInSilence, and for [RenewedSlotTime] from each
+// answer of its server. A read takes one for SlotTimeAfterAnswer, so that a management
 // cluster that is slow gets no more than it can answer.
 const (
-	SilenceHold = 250 * time.Millisecond
-	AnswerHold  = 1500 * time.Millisecond
+	SlotTimeInSilence   = 250 * time.Millisecond
+	SlotTimeAfterAnswer = 1500 * time.Millisecond
 )
 
-// RenewedHold is longer while dials work, and take long. They are then not stalled
+// RenewedSlotTime is longer while dials work, and take long. They are then not stalled
 // but crowded, and letting in more would slow them until all time out.
-func RenewedHold(dialsTake time.Duration) time.Duration { return max(AnswerHold, 2*dialsTake) }
+func RenewedSlotTime(dialsTake time.Duration) time.Duration {
+	return max(SlotTimeAfterAnswer, 2*dialsTake)
+}
 
 // RereadWait bounds how long a first failure to connect waits for the Secrets to be read again.
 const RereadWait = time.Second

@@ -39,8 +39,8 @@ func TestTheLatencyFollowsATrendAndNotOneSlowCall(t *testing.T) {
 }
 
 func TestAnAnsweredDialKeepsItsSlotLongerWhileOthersAreSlow(t *testing.T) {
-	for dialsTake, want := range map[time.Duration]time.Duration{0: rules.AnswerHold, 400 * time.Millisecond: rules.AnswerHold, 3 * time.Second: 6 * time.Second} {
-		if got := rules.RenewedHold(dialsTake); got != want {
+	for dialsTake, want := range map[time.Duration]time.Duration{0: rules.SlotTimeAfterAnswer, 400 * time.Millisecond: rules.SlotTimeAfterAnswer, 3 * time.Second: 6 * time.Second} {
+		if got := rules.RenewedSlotTime(dialsTake); got != want {
 			t.Errorf("while dials take %v: got %v, want %v", dialsTake, got, want)
 		}
 	}

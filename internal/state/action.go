@@ -9,9 +9,9 @@ import (
 // are. One that is Urgent goes ahead of the pool's routine work.
 type Action interface{ action() }
 
-// AwaitTurn waits for a turn in the pool's budget for reads that follow a
-// failure. Its result is [TurnCame].
-type AwaitTurn struct {
+// AwaitAdmission waits for a turn in the pool's budget for reads that follow a
+// failure. Its result is [Admitted].
+type AwaitAdmission struct {
 	ID     ID
 	Urgent bool
 }
@@ -128,7 +128,7 @@ const (
 	Forgotten
 )
 
-func (AwaitTurn) action()      {}
+func (AwaitAdmission) action() {}
 func (ReadProfile) action()    {}
 func (LoadKubeconfig) action() {}
 func (LoadEtcd) action()       {}

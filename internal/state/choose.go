@@ -196,9 +196,9 @@ func (v *View) bestVoter(tried []ID) *LinkView {
 func (v *View) merit(l *LinkView, leader uint64) (merit int) {
 	for _, has := range [...]bool{
 		l.Facts.Listing == Listed,
-		l.Standing != Overdue && !v.defragments(l),
+		l.Responsiveness != Overdue && !v.defragments(l),
 		!l.Facts.Leaderless,
-		l.Standing == Responsive,
+		l.Responsiveness == Responsive,
 		leader != 0 && l.Facts.ID == leader, // The leader saves a hop.
 	} {
 		merit *= 2

@@ -113,14 +113,14 @@ func (m *Machine) urgently(wanted bool) bool {
 	if !wanted {
 		return false
 	}
-	granted := !m.restless()
+	granted := !m.usedUpUrgentJobs()
 	debt := max(m.debtPaidAt.Sub(m.now), 0) + urgentJobCost
 	m.debtPaidAt = m.now.Add(min(debt, (urgentJobs+urgentJobs/4)*urgentJobCost))
 	return granted
 }
 
-// restless reports whether the cluster has used up its urgent work.
-func (m *Machine) restless() bool { return m.debtPaidAt.Sub(m.now) >= urgentJobs*urgentJobCost }
+// usedUpUrgentJobs reports whether the cluster has used up its urgent work.
+func (m *Machine) usedUpUrgentJobs() bool { return m.debtPaidAt.Sub(m.now) >= urgentJobs*urgentJobCost }
 
 // Settled reports whether the cluster has been connected, and has needed little
 // urgent work lately. Such a one is the likeliest to answer.
@@ -134,7 +134,7 @@ func (m *Machine) Settled() bool {
 // that a tunnel can open on it and a watch resume. With the next dial, that is twice
 // the time of a dial, and 50 ms.
 func (m *Machine) nextTrialAt(l *link, c *connection) time.Time {
-	if l.member != nil || !m.restless() {
+	if l.member != nil || !m.usedUpUrgentJobs() {
 		return m.now
 	}
 	return c.openedAt.Add(min(c.dialTook, m.timings.DialTimeout) + 50*time.Millisecond)

@@ -110,7 +110,7 @@ func (d *driver) finish(id state.ID, result state.Event) {
 func (d *driver) perform(action state.Action) {
 	d.t.Helper()
 	switch a := action.(type) {
-	case state.AwaitTurn:
+	case state.AwaitAdmission:
 		d.jobs[a.ID] = a
 	case state.ReadProfile:
 		d.jobs[a.ID] = a

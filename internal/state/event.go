@@ -94,8 +94,8 @@ type Defragmenting struct {
 	Ended bool
 }
 
-// TurnCame is the result of [AwaitTurn].
-type TurnCame struct{ ID ID }
+// Admitted is the result of [AwaitAdmission].
+type Admitted struct{ ID ID }
 
 // ProfileRead is the result of [ReadProfile].
 type ProfileRead struct {
@@ -195,7 +195,7 @@ func (EtcdAccepted) event()       {}
 func (MembersListed) event()      {}
 func (RolesChanged) event()       {}
 func (Defragmenting) event()      {}
-func (TurnCame) event()           {}
+func (Admitted) event()           {}
 func (ProfileRead) event()        {}
 func (KubeconfigLoaded) event()   {}
 func (EtcdLoaded) event()         {}
@@ -208,7 +208,7 @@ func (Drained) event()            {}
 func (MemberReported) event()     {}
 func (MemberRefused) event()      {}
 
-func (e TurnCame) job() (ID, jobKind)         { return e.ID, awaitingTurn }
+func (e Admitted) job() (ID, jobKind)         { return e.ID, awaitingAdmission }
 func (e ProfileRead) job() (ID, jobKind)      { return e.ID, readingProfile }
 func (e KubeconfigLoaded) job() (ID, jobKind) { return e.ID, loadingKubeconfig }
 func (e EtcdLoaded) job() (ID, jobKind)       { return e.ID, loadingEtcd }

@@ -95,7 +95,7 @@ func (v *View) IsNews(list MembersListed) bool {
 			return true
 		}
 	}
-	return v.discovery.isNews(list)
+	return v.lists.isNews(list)
 }
 
 // MemberStatus is a member's answer to a dial or a probe.
@@ -126,8 +126,8 @@ func (m *Machine) learnStatus(l *link, status MemberStatus) {
 
 func (m *Machine) onMemberReported(l *link, e MemberReported) {
 	m.learn(l, e.Facts)
-	if p := &l.phase.(*serving).probes; p.standing == Overdue {
-		p.standing = Suspected
+	if p := &l.phase.(*serving).probes; p.responsiveness == Overdue {
+		p.responsiveness = Suspected
 	}
 }
 

@@ -34,8 +34,8 @@ func differ(a, b Server) bool {
 // handsOverTo reports whether a connection to the API server still works when another
 // opens to the same place.
 func (s *serving) handsOverTo(next *connection) bool {
-	was, is := s.proof.Server, next.proof.Server
-	return s.probes.standing != Overdue && was.Path == is.Path && !differ(was, is)
+	was, is := s.greeting.Server, next.greeting.Server
+	return s.probes.responsiveness != Overdue && was.Path == is.Path && !differ(was, is)
 }
 
 // apiServer is all that is known about the API server.
@@ -56,7 +56,7 @@ type apiServer struct {
 // checkIdentity takes in what a dial has found, before its connection serves.
 func (m *Machine) checkIdentity(l *link, c *connection) {
 	if l.member == nil {
-		m.checkAPIServer(c.proof.Server)
+		m.checkAPIServer(c.greeting.Server)
 	} else {
 		m.checkMember(l, c)
 	}
@@ -110,7 +110,7 @@ func (m *Machine) forgetTunnelledEtcd() {
 // Service's does, and another member may only lag: then the revision is awaited.
 func (m *Machine) checkMember(l *link, c *connection) {
 	m.etcd.proven = c.credentials.(EtcdCredentials).TLS
-	known, before, status := l.member, c.proof.RevisionBefore, c.proof.Member
+	known, before, status := l.member, c.greeting.RevisionBefore, c.greeting.Member
 	known.facts.Listing = min(known.facts.Listing, Unlisted) // A restore can bring a removed member back.
 
 	switch {
@@ -210,8 +210,8 @@ func (m *Machine) ballots() []uint64 {
 
 func (m *Machine) endEtcdHistory(clusterID uint64) {
 	m.etcd.clusterID = clusterID
-	if m.etcd.discovery != nil {
-		m.etcd.discovery.removed = 0 // A restore can bring it back.
+	if m.etcd.lists != nil {
+		m.etcd.lists.removed = 0 // A restore can bring it back.
 	}
 	for _, l := range m.etcd.members {
 		l.member.awaitedRevision = 0

@@ -20,7 +20,7 @@ const (
 	readingProfile jobKind = iota + 1
 	loadingKubeconfig
 	loadingEtcd
-	awaitingTurn
+	awaitingAdmission
 	watchingPods
 	diallingServer
 	probingServer
@@ -113,8 +113,8 @@ func (m *Machine) record(event Event) {
 // recordResult takes the result of a job that is still wanted. l is its link.
 func (m *Machine) recordResult(l *link, r result) {
 	switch e := r.(type) {
-	case TurnCame:
-		m.onTurnCame(e)
+	case Admitted:
+		m.onAdmitted(e)
 	case ProfileRead:
 		m.onProfileRead(e)
 	case KubeconfigLoaded:

@@ -9,7 +9,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Route is the way to the members: a [PodRoute], a [DirectRoute] or a [DiscoveryRoute].
+// Route is the way to the members: a [PodRoute], a [DirectRoute] or a [MemberListRoute].
 type Route interface{ route() }
 
 // PodRoute leads through the API server, to the pods that Selector finds.
@@ -37,10 +37,10 @@ type etcdCluster struct {
 	proven *kubeconfig.Etcd
 
 	// These are what membersOf goes by. route is nil until a profile has been read.
-	route     Route
-	fallback  DirectRoute // of a PodRoute
-	pods      *podWatch   // nil unless the route is a PodRoute
-	discovery *discovery  // nil unless the route is a DiscoveryRoute
+	route    Route
+	fallback DirectRoute  // of a PodRoute
+	pods     *podWatch    // nil unless the route is a PodRoute
+	lists    *memberLists // nil unless the route is a MemberListRoute
 
 	// members has a link for each of endpoints, and is sorted by node.
 	members   []*link
@@ -70,12 +70,12 @@ type Fallback struct{ Address, ServerName string }
 
 // membersOf returns where the members are. It reports false if the route cannot say yet,
 // in which case the members of the route before stay. pods is for a PodRoute, and
-// advertised holds what etcd's lists have named on a DiscoveryRoute.
+// advertised holds what etcd's lists have named on a MemberListRoute.
 func membersOf(route Route, fallback DirectRoute, pods *podWatch, advertised []Endpoint) (endpoints []Endpoint, named bool) {
 	switch r := route.(type) {
 	case DirectRoute:
 		return r, true
-	case DiscoveryRoute:
+	case MemberListRoute:
 		endpoints = slices.Clip(r.Seeds)
 		for _, e := range advertised { // The seeds may have changed since these were named.
 			if !slices.ContainsFunc(r.Seeds, func(seed Endpoint) bool { return seed.Node == e.Node || seed.Address == e.Address }) {
@@ -103,10 +103,10 @@ func membersOf(route Route, fallback DirectRoute, pods *podWatch, advertised []E
 	}
 }
 
-// membersKnown reports whether callers may rely on the members. On a DiscoveryRoute
+// membersKnown reports whether callers may rely on the members. On a MemberListRoute
 // they wait until the seeds have had the chance to name the others.
 func (e *etcdCluster) membersKnown() bool {
-	return e.named && (e.discovery == nil || e.discovery.seedsTried)
+	return e.named && (e.lists == nil || e.lists.seedsTried)
 }
 
 func (e *etcdCluster) withdrawal() *rules.Error { return cmp.Or(e.withheld, e.secret.withdrawal()) }
@@ -138,7 +138,7 @@ func (m *Machine) takeRoute(route Route, fallback DirectRoute) {
 	if e.pods != nil && e.pods.unlistable && !e.pods.listed && len(fallback) == 0 { // Only the fallback had named them.
 		m.dropMembers(func(l *link) *rules.Error { return unknownNode(l.scope, false) })
 	}
-	e.route, e.fallback, e.discovery = route, fallback, e.discovery.on(route)
+	e.route, e.fallback, e.lists = route, fallback, e.lists.on(route)
 }
 
 func (m *Machine) watchPods(route PodRoute) {
@@ -178,7 +178,7 @@ func (m *Machine) followRoute() {
 	if pods := e.pods; pods != nil {
 		pods.unlistable = len(e.fallback) > 0 && (m.apiFailure() != nil || !pods.listed && (pods.unlistable || e.listErr != nil))
 	}
-	endpoints, named := membersOf(e.route, e.fallback, e.pods, e.discovery.advertised())
+	endpoints, named := membersOf(e.route, e.fallback, e.pods, e.lists.advertised())
 	if !named || e.named && slices.Equal(endpoints, e.endpoints) {
 		return
 	}

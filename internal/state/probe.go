@@ -15,8 +15,8 @@ type probes struct {
 	dueAt    time.Time
 	requests requests
 	// survived is the latest probe after which the connection was kept.
-	survived ID
-	standing Standing
+	survived       ID
+	responsiveness Responsiveness
 	// interrupted is when a probe began that a new token has cancelled, or zero.
 	interrupted time.Time
 }
@@ -35,12 +35,12 @@ type probe struct {
 	began time.Time
 }
 
-// Standing is how far a serving connection can be relied on to answer.
-type Standing int
+// Responsiveness is how far a serving connection can be relied on to answer.
+type Responsiveness int
 
 const (
 	// Responsive means that nothing speaks against it.
-	Responsive Standing = iota
+	Responsive Responsiveness = iota
 	// Suspected means that a probe was asked for and has not passed yet.
 	Suspected
 	// Overdue means that a probe has gone unanswered for OverdueAfter.
@@ -103,13 +103,13 @@ func (m *Machine) onProbed(l *link, e Probed) {
 
 	switch judgeProbe(e, m.api.known, m.defragmenting()) {
 	case healthy:
-		p.survived, p.standing, l.lastSuccess, l.immediateDrops = e.ID, Responsive, m.now, 0
+		p.survived, p.responsiveness, l.lastSuccess, l.immediateDrops = e.ID, Responsive, m.now, 0
 		if p.requests.pending {
-			p.standing = Suspected
+			p.responsiveness = Suspected
 		}
 		s.ailing = false
 		if e.Evidence != nil {
-			s.proof.Server.Question = e.Evidence.Next()
+			s.greeting.Server.Question = e.Evidence.Next()
 			m.api.known.Identity = cmp.Or(m.api.known.Identity, e.Evidence.Identity())
 		}
 		if e.Member != nil {
@@ -148,7 +148,7 @@ func (m *Machine) onProbeRequested(e ProbeRequested) {
 // suspect asks for a probe, and has callers prefer other members meanwhile.
 func (p *probes) suspect(waiter Waiter) {
 	p.requests.add(waiter)
-	p.standing = max(p.standing, Suspected)
+	p.responsiveness = max(p.responsiveness, Suspected)
 }
 
 func (m *Machine) advanceProbe(l *link, s *serving) {
@@ -156,7 +156,7 @@ func (m *Machine) advanceProbe(l *link, s *serving) {
 	switch {
 	case p.running != nil:
 		if m.due(p.deadline(m.timings)) {
-			p.standing = Overdue
+			p.responsiveness = Overdue
 		}
 	case !p.requests.pending && !m.due(p.dueAt):
 	case !p.requests.pending && l.member != nil && l.lastSuccess.After(l.lastProbe) && m.now.Sub(l.lastSuccess) < m.timings.ProbeInterval/2:
@@ -166,7 +166,7 @@ func (m *Machine) advanceProbe(l *link, s *serving) {
 	default:
 		p.requests.begin()
 		p.running, p.interrupted = &probe{id: m.begin(probingServer, l), began: cmp.Or(p.interrupted, m.now)}, time.Time{}
-		m.do(Probe{ID: p.running.id, Connection: s.id, First: s.proof.Server.Question})
+		m.do(Probe{ID: p.running.id, Connection: s.id, First: s.greeting.Server.Question})
 	}
 }
 

@@ -142,7 +142,7 @@ func (w *world) countChurn(action state.Action) {
 		w.urgentJobs += when(a.Urgent, 1)
 	case state.ReadProfile:
 		w.urgentJobs += when(a.Urgent, 1)
-	case state.AwaitTurn:
+	case state.AwaitAdmission:
 		w.urgentJobs += when(a.Urgent, 1)
 	}
 }

@@ -42,18 +42,18 @@ type refresh struct {
 	retryAt    time.Time // after a failed read
 
 	// afterFailure is the refresh that a failure has asked for, or nil.
-	afterFailure *rationed
+	afterFailure *limitedRead
 	// allowanceFullAt is when the cluster's own allowance of those will have
 	// recovered from the ones so far.
 	allowanceFullAt time.Time
 }
 
-// rationed is a refresh that waits for the cluster's own allowance, and then for
+// limitedRead is a refresh that waits for the cluster's own allowance, and then for
 // a turn in the pool's.
-type rationed struct {
+type limitedRead struct {
 	notBefore time.Time
 	urgent    bool
-	turn      ID // of its AwaitTurn, or 0
+	job       ID // of its AwaitAdmission, or 0
 	admitted  bool
 }
 
@@ -103,15 +103,15 @@ func (m *Machine) readAfterFailure(urgent bool) {
 			r.allowanceFullAt = m.now
 		}
 		cost := m.timings.Backoff(1)
-		r.afterFailure = &rationed{notBefore: r.allowanceFullAt.Add(-cost), urgent: urgent}
+		r.afterFailure = &limitedRead{notBefore: r.allowanceFullAt.Add(-cost), urgent: urgent}
 		r.allowanceFullAt = r.allowanceFullAt.Add(cost)
 	case urgent && !asked.urgent:
-		m.cancel(asked.turn, nil) // It queues again, further ahead.
-		asked.urgent, asked.turn = true, 0
+		m.cancel(asked.job, nil) // It queues again, further ahead.
+		asked.urgent, asked.job = true, 0
 	}
 }
 
-func (m *Machine) onTurnCame(e TurnCame) {
+func (m *Machine) onAdmitted(e Admitted) {
 	m.finish(e.ID)
 	m.refresh.afterFailure.admitted = true // Its job is cancelled when it goes.
 }
@@ -138,9 +138,9 @@ func (m *Machine) advanceRefresh() {
 	if trigger := m.dueTrigger(); trigger != "" && r.running == nil {
 		m.beginRefresh(trigger)
 	}
-	if asked := r.afterFailure; asked != nil && asked.turn == 0 && !asked.admitted && m.due(asked.notBefore) {
-		asked.turn = m.begin(awaitingTurn, nil)
-		m.do(AwaitTurn{ID: asked.turn, Urgent: m.urgently(asked.urgent)})
+	if asked := r.afterFailure; asked != nil && asked.job == 0 && !asked.admitted && m.due(asked.notBefore) {
+		asked.job = m.begin(awaitingAdmission, nil)
+		m.do(AwaitAdmission{ID: asked.job, Urgent: m.urgently(asked.urgent)})
 	}
 }
 
@@ -153,7 +153,7 @@ func (m *Machine) beginRefresh(trigger Trigger) {
 	urgent := r.requested != ""
 	if r.afterFailure != nil {
 		urgent = urgent || r.afterFailure.urgent
-		m.cancel(r.afterFailure.turn, nil)
+		m.cancel(r.afterFailure.job, nil)
 	}
 	r.requested, r.afterFailure, r.recheckAt, r.retryAt = "", nil, time.Time{}, time.Time{}
 	r.running = &reading{id: m.begin(readingProfile, nil), live: r.live, urgent: m.urgently(urgent)}

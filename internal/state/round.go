@@ -156,7 +156,7 @@ func (m *Machine) onDialled(l *link, e Dialled) {
 
 	m.hearFromMember(e.Member)
 	m.jobs[e.ID] = job{kind: openConnection, link: l}
-	opened := &connection{id: e.ID, credentials: credentials, openedAt: m.now, dialTook: m.now.Sub(began), proof: e}
+	opened := &connection{id: e.ID, credentials: credentials, openedAt: m.now, dialTook: m.now.Sub(began), greeting: e}
 	_, trial := l.phase.(*serving)
 	if trial && credentials == l.inUse {
 		*d = worked{spare: opened}

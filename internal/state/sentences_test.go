@@ -61,7 +61,7 @@ var sentences = []sentence{
 	}),
 	says(`etcd certificates are to be renewed after (\S+)`, func(s *story, w []string) { s.renewIn = s.duration(w[1]) }),
 	says(`reads (hang|resume)`, func(s *story, w []string) { s.holdingReads = w[1] == "hang" }),
-	says(`re-reads (queue|get their turn)`, func(s *story, w []string) { s.holdingTurns = w[1] == "queue" }),
+	says(`re-reads (queue|get their turn)`, func(s *story, w []string) { s.holdingAdmission = w[1] == "queue" }),
 	says(`the profile is read`, func(s *story, _ []string) { finishRead[state.ReadProfile](s) }),
 	says(`the kubeconfig has loaded`, func(s *story, _ []string) { finishRead[state.LoadKubeconfig](s) }),
 
@@ -195,10 +195,10 @@ func (s *story) opens(dial state.Dial, details string) {
 
 // findings are the ways in which a story's probe of an API server may not pass.
 var findings = map[string]rules.Evidence{
-	"gets a 401":                     {Replies: replies{rules.Stored: {Code: 401}}},
-	"gets a 429":                     {Replies: replies{rules.Stored: {Code: 429}}},
-	"gets a 503":                     {Replies: replies{rules.Stored: {Code: 503, Kubernetes: true}}},
-	"is answered only from memory":   {Replies: replies{rules.Remembered: expected}, Err: context.DeadlineExceeded},
+	"gets a 401":                     {Replies: replies{rules.ReadFromEtcd: {Code: 401}}},
+	"gets a 429":                     {Replies: replies{rules.ReadFromEtcd: {Code: 429}}},
+	"gets a 503":                     {Replies: replies{rules.ReadFromEtcd: {Code: 503, Kubernetes: true}}},
+	"is answered only from memory":   {Replies: replies{rules.ReadFromCache: expected}, Err: context.DeadlineExceeded},
 	"is overtaken by a refusal":      {Replies: replies{rules.Readiness: {Code: 403}}, Err: context.DeadlineExceeded},
 	"finds the server shutting down": {First: rules.Readiness, Replies: replies{rules.Readiness: {Code: 500, FailedChecks: []string{"shutdown"}}}},
 }
@@ -309,5 +309,5 @@ var expected = rules.Reply{Code: 200, Kubernetes: true, Audited: true, Expected:
 func working(identity types.UID) *rules.Evidence {
 	namespace := expected
 	namespace.Identity = identity
-	return &rules.Evidence{Replies: replies{rules.Stored: namespace}}
+	return &rules.Evidence{Replies: replies{rules.ReadFromEtcd: namespace}}
 }

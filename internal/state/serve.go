@@ -22,7 +22,7 @@ type connection struct {
 	credentials Credentials
 	openedAt    time.Time
 	dialTook    time.Duration
-	proof       Dialled
+	greeting    Dialled
 }
 
 // Use names a connection and the credentials that it had when a caller took it.
@@ -32,7 +32,7 @@ type Use struct {
 	Credentials Credentials
 }
 
-func (c *connection) isTunnel() bool { return isTunnel(c.credentials) && !c.proof.ByFallback }
+func (c *connection) isTunnel() bool { return isTunnel(c.credentials) && !c.greeting.ByFallback }
 
 func (c *connection) use() Use { return Use{Connection: c.id, Credentials: c.credentials} }
 
@@ -70,7 +70,7 @@ func (m *Machine) serve(l *link, next *connection, from *round) {
 		m.do(SwapToken{Connection: old.id, From: next.id})
 		m.cancel(next.id, nil)
 		s.connection = old.connection
-		s.credentials, s.proof = next.credentials, next.proof
+		s.credentials, s.greeting = next.credentials, next.greeting
 		s.probes.takeOver(&old.probes, m.now)
 	} else {
 		if wasServing {

@@ -33,8 +33,8 @@ type story struct {
 	*driver
 	*secrets
 	holdingReads bool
-	// holdingTurns has re-reads queue for the pool's budget, and shows that in the lines.
-	holdingTurns bool
+	// holdingAdmission has re-reads queue for the pool's budget, and shows that in the lines.
+	holdingAdmission bool
 	// passingProbes has each probe pass at once, and leaves it out of the lines.
 	passingProbes bool
 	// renewIn is how long etcd's certificates last from their load, or 0.
@@ -77,8 +77,8 @@ func (s *story) settle() {
 }
 
 func (s *story) resultOf(job state.Action) state.Event {
-	if turn, ok := job.(state.AwaitTurn); ok && !s.holdingTurns {
-		return state.TurnCame{ID: turn.ID}
+	if turn, ok := job.(state.AwaitAdmission); ok && !s.holdingAdmission {
+		return state.Admitted{ID: turn.ID}
 	}
 	if probe, ok := job.(state.Probe); ok && s.passingProbes {
 		return s.passed(probe, "")

@@ -13,8 +13,8 @@ import (
 
 func (s *story) noteAction(action state.Action) {
 	switch a := action.(type) {
-	case state.AwaitTurn:
-		if s.holdingTurns {
+	case state.AwaitAdmission:
+		if s.holdingAdmission {
 			s.note("queue for a re-read%s", when(!a.Urgent, ", routine"))
 		}
 	case state.ReadProfile:
@@ -73,8 +73,8 @@ func (s *story) noteCancel(a state.Cancel) {
 		s.note("cancel the dial of %s", s.connectionName(a.ID))
 	case state.Probe:
 		s.note("cancel the probe of %s", s.connectionName(job.Connection))
-	case state.AwaitTurn:
-		if s.holdingTurns {
+	case state.AwaitAdmission:
+		if s.holdingAdmission {
 			s.note("leave the queue")
 		}
 	case state.WatchPods:
@@ -91,7 +91,7 @@ func (s *story) noteStatuses() {
 		if l.Err != nil {
 			status += fmt.Sprintf(" (%s)", l.Err.Reason)
 		}
-		if l.Standing == state.Overdue {
+		if l.Responsiveness == state.Overdue {
 			status += ", with a probe overdue"
 		}
 		s.noteStatus(s.linkName(l.ID), status, string(state.Connecting))

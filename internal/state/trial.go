@@ -148,11 +148,11 @@ func (m *Machine) advanceTrying(l *link, s *serving, r *round) {
 
 // isBetter reports whether a spare should take the place of the serving connection.
 func (m *Machine) isBetter(spare *connection, s *serving) bool {
-	now, next := s.proof.Server, spare.proof.Server
+	now, next := s.greeting.Server, spare.greeting.Server
 	return m.outdated(&s.connection) || differ(now, next) ||
 		s.ailing && !next.Unready ||
 		next.Question < now.Question ||
-		s.proof.ByFallback && !spare.proof.ByFallback
+		s.greeting.ByFallback && !spare.greeting.ByFallback
 }
 
 // hasMovedAway reports whether the API server's address or credentials have

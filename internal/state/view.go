@@ -41,7 +41,7 @@ type View struct {
 	listNeedsAPI  bool // the route leads through pods
 	listed        bool
 	listErr       *rules.Error
-	discovery     *discovery
+	lists         *memberLists
 }
 
 // LinkView is what callers may know of one link.
@@ -62,8 +62,8 @@ type LinkView struct {
 	BreakerOpen bool
 
 	// Use has the Connection 0 unless the link is serving.
-	Use      Use
-	Standing Standing
+	Use            Use
+	Responsiveness Responsiveness
 	// Breaks counts the API server's connections that did not take over from a working one
 	// to the same address. While it stays the same, nothing is known to have come in between.
 	Breaks int
@@ -106,8 +106,8 @@ func (m *Machine) View() View {
 		etcdRead: m.etcd.secret.newest != nil || m.etcd.withdrawal() != nil, etcdWithdrawn: m.etcd.withdrawal(),
 		listNeedsAPI: m.etcd.pods != nil, listed: m.etcd.membersKnown(), listErr: m.etcd.listErr,
 	}
-	if m.etcd.discovery != nil {
-		v.discovery = new(*m.etcd.discovery)
+	if m.etcd.lists != nil {
+		v.lists = new(*m.etcd.lists)
 	}
 	for i, l := range m.etcd.members {
 		v.Members[i] = m.viewOf(l)
@@ -132,7 +132,7 @@ func (m *Machine) viewOf(l *link) LinkView {
 	case dialling:
 		v.BreakerOpen, v.retryAt, v.shortestBackoff = p.retry, p.backoffEnds, m.timings.Backoff(1)
 	case *serving:
-		v.Use, v.Standing = p.use(), p.probes.standing
+		v.Use, v.Responsiveness = p.use(), p.probes.responsiveness
 	}
 	if l.member == nil {
 		v.Defragmenting, v.Breaks = m.defragmenting(), m.api.breaks

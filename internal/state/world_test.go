@@ -75,7 +75,7 @@ func (w *world) setRoute(kind string) {
 	case "a seed":
 		seeds := addresses(w.nodes[0])
 		seeds[0].Lists = true
-		w.profile.Route = state.DiscoveryRoute{Seeds: seeds}
+		w.profile.Route = state.MemberListRoute{Seeds: seeds}
 	}
 }
 
@@ -83,7 +83,7 @@ func kindOf(profile state.Profile) string {
 	switch profile.Route.(type) {
 	case state.DirectRoute:
 		return "addresses"
-	case state.DiscoveryRoute:
+	case state.MemberListRoute:
 		return "a seed"
 	}
 	return "pods" + when(len(profile.Fallback) > 0, " and a fallback")
@@ -114,8 +114,8 @@ func (w *world) run(id state.ID) {
 	w.ranAt[id] = w.clock
 	result := w.read(w.jobs[id])
 	switch job := w.jobs[id].(type) {
-	case state.AwaitTurn:
-		result = state.TurnCame{ID: id}
+	case state.AwaitAdmission:
+		result = state.Admitted{ID: id}
 	case state.Dial:
 		result = w.dialled(job)
 	case state.Probe:
@@ -157,14 +157,16 @@ func (w *world) probed(job state.Probe) state.Probed {
 		evidence := findings["is answered only from memory"]
 		return state.Probed{ID: job.ID, Evidence: &evidence, Err: evidence.Err, TimedOut: true}
 	case !w.accepted[w.name(credentials)]:
-		return state.Probed{ID: job.ID, Evidence: &rules.Evidence{Replies: replies{rules.Stored: {Code: 401}}}}
+		return state.Probed{ID: job.ID, Evidence: &rules.Evidence{Replies: replies{rules.ReadFromEtcd: {Code: 401}}}}
 	default:
 		return state.Probed{ID: job.ID, Evidence: working(w.identity())}
 	}
 }
 
 // isDown also holds for a member that has left the cluster.
-func (w *world) isDown(node string) bool { return w.down[node] || node != "" && !slices.Contains(w.nodes, node) }
+func (w *world) isDown(node string) bool {
+	return w.down[node] || node != "" && !slices.Contains(w.nodes, node)
+}
 
 func (w *world) identity() types.UID { return types.UID(fmt.Sprint("uid-", w.apiCluster)) }
 

@@ -59,7 +59,7 @@ func (a *attempt) use(socket *Socket) {
 func try[S any](ctx context.Context, a *attempt, open func(*attempt) (S, error)) (S, error) {
 	authenticating := "getting credentials for the request"
 	if a.dialer.Plugin != "" {
-		authenticating = fmt.Sprintf("getting credentials from the exec plugin %q", a.dialer.Plugin)
+		authenticating = fmt.Sprintf("the exec plugin %q did not answer", a.dialer.Plugin)
 	}
 	a.ctx = ctx
 	a.enter(authenticating)

@@ -1,0 +1,259 @@
+package apicache
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/selection"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// Durable is a [Cache] for code that sets up its informers once, and gives up if
+// that fails. What it is asked for stands, through outages and evictions, until
+// its Start returns or the cluster is forgotten.
+type Durable struct {
+	*Cache
+	ctx     context.Context
+	stop    context.CancelFunc
+	started atomic.Bool
+
+	mu        sync.Mutex
+	informers map[Kind]*durableInformer
+	// filters has an entry for each of its indexes. That is nil if the informer has the index.
+	filters map[indexName]client.IndexerFunc
+}
+
+// NewDurable returns a Durable on c's informers.
+func NewDurable(c *Cache) *Durable {
+	s := &Durable{Cache: c, informers: map[Kind]*durableInformer{}, filters: map[indexName]client.IndexerFunc{}}
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	return s
+}
+
+// Start blocks until ctx ends, and then removes the handlers.
+func (s *Durable) Start(ctx context.Context) error {
+	s.started.Store(true)
+	<-ctx.Done()
+	s.stop()
+	return nil
+}
+
+// WaitForCacheSync waits, through outages too, until each informer that was got from s has
+// had a whole list. A manager calls it before it starts its controllers, when there is usually none.
+func (s *Durable) WaitForCacheSync(ctx context.Context) bool {
+	s.mu.Lock()
+	informers := slices.Collect(maps.Values(s.informers))
+	s.mu.Unlock()
+	for _, i := range informers {
+		select {
+		case <-i.synced.done:
+		case <-i.ended:
+		case <-ctx.Done():
+		}
+		if !i.HasSynced() {
+			return false
+		}
+	}
+	return ctx.Err() == nil
+}
+
+// GetInformer implements cache.Informers. Once s has started it waits for the first
+// list, but not for a cluster that is down.
+func (s *Durable) GetInformer(ctx context.Context, object client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {
+	kind, err := s.options.KindOf(object)
+	if err != nil {
+		return nil, err
+	}
+	listed := false
+	if s.started.Load() && blocks(options) {
+		if listed, err = s.awaitList(ctx, kind); err != nil {
+			return nil, err
+		}
+	}
+	i, err := s.informerOf(kind)
+	if err != nil {
+		return nil, err
+	}
+	if listed {
+		select {
+		case <-i.synced.done:
+		case <-i.ended:
+		case <-ctx.Done():
+		case <-time.After(time.Second): // The cluster has gone down just now.
+		}
+	}
+	return i, nil
+}
+
+// awaitList reports false, and no error, for a cluster that is down or forgotten.
+func (s *Durable) awaitList(ctx context.Context, kind Kind) (listed bool, _ error) {
+	for {
+		store, err := s.resolve()
+		if err == nil {
+			_, err = store.synced(ctx, kind)
+		}
+		failure, unreachable := remoteerr.Find(err)
+		switch {
+		case !unreachable, ctx.Err() != nil:
+			return err == nil, err
+		case failure.Reason != remoteerr.CacheNotSynced:
+			return false, nil
+		}
+	}
+}
+
+func (s *Durable) informerOf(kind Kind) (*durableInformer, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if i := s.informers[kind]; i != nil {
+		return i, nil
+	}
+	i, err := newDurableInformer(s.ctx, s.Cache, kind)
+	if err != nil {
+		return nil, err
+	}
+	s.informers[kind] = i
+	return i, nil
+}
+
+// GetInformerForKind implements cache.Informers.
+func (s *Durable) GetInformerForKind(ctx context.Context, gvk schema.GroupVersionKind, options ...cache.InformerGetOption) (cache.Informer, error) {
+	object, err := s.options.empty(Kind{GroupVersionKind: gvk})
+	if err != nil {
+		return nil, err
+	}
+	return s.GetInformer(ctx, object, options...)
+}
+
+// RemoveInformer implements cache.Informers. The handlers that were added through s end.
+func (s *Durable) RemoveInformer(ctx context.Context, object client.Object) error {
+	kind, err := s.options.KindOf(object)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	i := s.informers[kind]
+	delete(s.informers, kind)
+	s.mu.Unlock()
+	if i != nil {
+		i.end()
+	}
+	return s.Cache.RemoveInformer(ctx, object)
+}
+
+// An informer cannot drop an index, so the first index of each name stays with the cluster.
+// Another Durable may use the same name, perhaps for a different function. To keep repeated
+// set-ups from piling up indexes, that Durable's lists apply its function as a filter.
+
+// indexName is how a Durable's user knows an index.
+type indexName struct {
+	kind  Kind
+	field string
+}
+
+// IndexField implements client.FieldIndexer.
+func (s *Durable) IndexField(ctx context.Context, object client.Object, field string, extract client.IndexerFunc) error {
+	kind, err := s.options.KindOf(object)
+	if err != nil {
+		return err
+	}
+	index, name := Index{Kind: kind, Field: field, Extract: extract}, indexName{kind, field}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, own := s.filters[name]; own {
+		return indexTakenError{index}
+	}
+	err = s.addIndex(ctx, index)
+	if _, taken := errors.AsType[indexTakenError](err); taken {
+		s.filters[name] = extract
+		return nil
+	}
+	if err == nil {
+		s.filters[name] = nil
+	}
+	return err
+}
+
+// List implements client.Reader.
+func (s *Durable) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
+	return s.listFrom(ctx, s.Cache, list, options)
+}
+
+// Client returns a client on s's informers whose lists know s's indexes.
+func (s *Durable) Client(shared client.Client) client.Client { return durableClient{shared, s} }
+
+type durableClient struct {
+	client.Client
+	durable *Durable
+}
+
+func (c durableClient) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
+	return c.durable.listFrom(ctx, c.Client, list, options)
+}
+
+func (s *Durable) listFrom(ctx context.Context, reader client.Reader, list client.ObjectList, options []client.ListOption) error {
+	chosen := new(client.ListOptions).ApplyOptions(options)
+	if chosen.FieldSelector == nil {
+		return reader.List(ctx, list, options...)
+	}
+	kind, err := s.options.KindOf(list)
+	if err != nil {
+		return err
+	}
+	var filters []func(client.Object) bool
+	var indexed []fields.Selector
+	s.mu.Lock()
+	for _, r := range chosen.FieldSelector.Requirements() {
+		switch extract := s.filters[indexName{kind, r.Field}]; {
+		case r.Operator == selection.NotEquals: // The reader says what is wrong with it.
+			indexed = append(indexed, fields.OneTermNotEqualSelector(r.Field, r.Value))
+		case extract == nil:
+			indexed = append(indexed, fields.OneTermEqualSelector(r.Field, r.Value))
+		default:
+			filters = append(filters, func(o client.Object) bool { return slices.Contains(extract(o), r.Value) })
+		}
+	}
+	s.mu.Unlock()
+	if len(filters) == 0 {
+		return reader.List(ctx, list, options...)
+	}
+
+	// Only the objects that pass are copied.
+	candidates := *chosen
+	candidates.FieldSelector, candidates.Limit, candidates.UnsafeDisableDeepCopy = nil, 0, new(true)
+	if len(indexed) > 0 {
+		candidates.FieldSelector = fields.AndSelectors(indexed...)
+	}
+	if err := reader.List(ctx, list, &candidates); err != nil {
+		return err
+	}
+	return keepMatches(list, kind, filters, chosen.Limit)
+}
+
+// keepMatches leaves in a list copies of the objects that pass all filters. A limit of 0 is none.
+func keepMatches(list client.ObjectList, kind Kind, filters []func(client.Object) bool, limit int64) error {
+	var matches []runtime.Object
+	err := meta.EachListItem(list, func(item runtime.Object) error {
+		object, _ := item.(client.Object) // An informer holds nothing else.
+		fails := func(passes func(client.Object) bool) bool { return !passes(object) }
+		if (limit <= 0 || int64(len(matches)) < limit) && !slices.ContainsFunc(filters, fails) {
+			match := object.DeepCopyObject()
+			match.GetObjectKind().SetGroupVersionKind(kind.GroupVersionKind)
+			matches = append(matches, match)
+		}
+		return nil
+	})
+	return errors.Join(err, meta.SetList(list, matches))
+}

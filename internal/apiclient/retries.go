@@ -1,0 +1,129 @@
+package apiclient
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// This file honours Retry-After in client-go's place. client-go would wait up to
+// ten times, for as long as it is asked to, and the cluster's end could not wake it.
+
+// sendPatiently sends a request again when the server puts it off, until its deadline
+// or, if it has none, for one APITimeout.
+func (c *Client) sendPatiently(req *http.Request, kind requestKind, wait rateLimit) (*http.Response, error) {
+	ctx := req.Context()
+	resp, err := c.admitAndSend(req, kind, wait)
+	patienceEnds, hasDeadline := ctx.Deadline()
+	if !hasDeadline {
+		patienceEnds = time.Now().Add(c.options.APITimeout)
+	}
+	for n := 1; err == nil; n++ {
+		seconds, asked := retryAfter(resp)
+		if !asked {
+			return resp, nil
+		}
+		asking := rules.RetryAfter{
+			Number: n, Repeatable: req.Method == http.MethodGet, TooMany: resp.StatusCode == http.StatusTooManyRequests,
+			Wait: time.Duration(seconds) * time.Second, Left: cluster.Allow(ctx, time.Until(patienceEnds)),
+		}
+		answer := stripRetryAfter(resp, req.Method, seconds)
+		if !asking.Repeats() || !canRewind(req) {
+			return answer, nil
+		}
+		task.Pause(ctx, asking.Wait, c.cluster.Context().Done())
+		if ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
+		again := rewound(req)
+		if again == nil {
+			return answer, nil
+		}
+		resp, err = c.admitAndSend(again, kind, wait)
+		if _, shed := errors.AsType[*remoteerr.OverloadError](err); shed {
+			return answer, nil
+		}
+	}
+	return nil, err
+}
+
+// retryAfter returns the wait that client-go v0.36 would see in a response.
+func retryAfter(resp *http.Response) (seconds int, asked bool) {
+	if resp.StatusCode != http.StatusTooManyRequests && resp.StatusCode < http.StatusInternalServerError {
+		return 0, false
+	}
+	seconds, err := strconv.Atoi(resp.Header.Get("Retry-After"))
+	return min(seconds, 1<<30), err == nil
+}
+
+// stripRetryAfter keeps client-go from waiting, and moves the wait into a Status, where
+// apierrors.SuggestsClientDelay finds it. The response's body is in memory.
+func stripRetryAfter(resp *http.Response, method string, seconds int) *http.Response {
+	resp.Header.Del("Retry-After")
+	body, _ := io.ReadAll(resp.Body)
+	if !apiconn.IsStatus(resp, body) {
+		text := strings.TrimSpace(string(body[:min(len(body), 2048)]))
+		status := apierrors.NewGenericServerResponse(resp.StatusCode, method, schema.GroupResource{}, "", text, seconds, true).Status()
+		status.TypeMeta = metav1.TypeMeta{APIVersion: "v1", Kind: "Status"}
+		body, _ = json.Marshal(status) // It has nothing that could fail.
+		resp.Header.Set("Content-Type", "application/json")
+		resp.Header.Del("Content-Length")
+	}
+	resp.Body, resp.ContentLength = io.NopCloser(bytes.NewReader(body)), int64(len(body))
+	return resp
+}
+
+// hideFromClientGoRetry keeps client-go from acting on a connection error.
+// client-go v0.36 knows a broken connection by an errno and by certain phrases
+// (IsConnectionReset and IsProbableEOF in apimachinery's util/net). It then
+// repeats a GET ten times, a second apart, and passes a failed watch off as an
+// empty one. It has no switch for either.
+func hideFromClientGoRetry(err error) error {
+	failure, ok := err.(*remoteerr.RemoteClusterConnectionError) //nolint:errorlint // The transport does not wrap them.
+	if !ok || failure.Err == nil {
+		return err
+	}
+	reworded := *failure
+	reworded.Err = rewordedCause{failure.Err}
+	return &reworded
+}
+
+var rewording = strings.NewReplacer(
+	"connection reset by peer", "connection reset by the peer",
+	"use of closed network connection", "the network connection is closed",
+	"http2: client connection lost", "http2: the connection was lost",
+	"http2: server sent GOAWAY and closed the connection", "http2: the server sent GOAWAY and hung up",
+)
+
+// rewordedCause rewords the text as it will be printed, since tidying can make a phrase.
+type rewordedCause struct{ cause error }
+
+func (e rewordedCause) Error() string { return rewording.Replace(printable.Cause(e.cause)) }
+func (e rewordedCause) Unwrap() error { return e.cause }
+
+// As answers client-go's search for an errno. errors.Is still finds ECONNRESET.
+func (e rewordedCause) As(target any) bool {
+	errno, ok := target.(*syscall.Errno)
+	if !ok || !errors.Is(e.cause, syscall.ECONNRESET) {
+		return false
+	}
+	*errno = syscall.ECONNABORTED
+	return true
+}

@@ -1,0 +1,33 @@
+// Package hint lets etcdadmin and capi ask the pool to treat an etcd call specially.
+//
+// A hint travels in the call's context. etcdadmin reaches the pool through an interface that
+// users implement, and the calls are clientv3's, so neither can be given another argument.
+package hint
+
+import (
+	"context"
+	"errors"
+)
+
+// A Hint is one request to the pool.
+type Hint int
+
+const (
+	// Lengthy says that a call may take long and holds up its member, as a defragmentation does.
+	Lengthy Hint = iota
+	// Redial has the pool dial a member that has refused connections, in place of repeating
+	// that refusal until its backoff is over. The member may have started since.
+	Redial
+	// SkipUnlisted has a status request fail with [ErrUnlisted] if etcd's newest member list lacks
+	// the member. etcd 3.5 to 3.7 panic on that request between a member's removal and its exit.
+	SkipUnlisted
+)
+
+// ErrUnlisted is the result of a status request that was held back.
+var ErrUnlisted = errors.New("the member was not asked for its status, because the newest member list lacks it")
+
+// On returns a context that has the hint.
+func (h Hint) On(ctx context.Context) context.Context { return context.WithValue(ctx, h, true) }
+
+// In reports whether a context has the hint.
+func (h Hint) In(ctx context.Context) bool { return ctx.Value(h) != nil }

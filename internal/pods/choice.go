@@ -1,0 +1,182 @@
+package pods
+
+import (
+	"cmp"
+	"maps"
+	"net/netip"
+	"net/url"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+)
+
+// This file chooses the pod that leads to each node's member. Other pods may
+// carry the same labels: a backup, a defragmentation job, a shell.
+
+// role is what a pod is. A later one is a better way to a member.
+type role int
+
+const (
+	// unknown may be a proxy or a bystander.
+	unknown role = iota
+	// proxy passes connections on to an etcd outside it, as on k3s.
+	proxy
+	// server runs etcd.
+	server
+	// static is the pod etcd-<node> of kubeadm and RKE2.
+	static
+)
+
+type podFacts struct {
+	name, node string
+	role       role
+	resident   bool // kept on its node by a kubelet, a DaemonSet or a StatefulSet
+	running    bool // and not terminating
+	ready      bool // by its kubelet's word on each container
+	created    int64
+	listenURLs string // etcd's --listen-client-urls, or empty if the pod does not show them
+}
+
+// factsOf reports false for a pod that cannot lead to a member.
+func factsOf(pod *corev1.Pod) (podFacts, bool) {
+	var controller string
+	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil {
+		controller = owner.Kind
+	}
+	return podFacts{
+		name: pod.Name, node: pod.Spec.NodeName, role: roleOf(pod), created: pod.CreationTimestamp.Unix(), listenURLs: listenURLsOf(pod),
+		resident: controller == "Node" || controller == "DaemonSet" || controller == "StatefulSet",
+		ready:    len(pod.Status.ContainerStatuses) > 0 && !slices.ContainsFunc(pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return !c.Ready }),
+		running:  pod.Status.Phase == corev1.PodRunning && pod.DeletionTimestamp == nil,
+	}, pod.Spec.NodeName != "" && controller != "Job"
+}
+
+func roleOf(pod *corev1.Pod) role {
+	switch {
+	case pod.Name == "etcd-"+pod.Spec.NodeName:
+		return static
+	case strings.Contains(strings.TrimSuffix(pod.Name, pod.Spec.NodeName), "proxy"):
+		return proxy
+	}
+	best := unknown
+	for i := range pod.Spec.Containers {
+		best = max(best, roleOfContainer(&pod.Spec.Containers[i]))
+	}
+	return best
+}
+
+func roleOfContainer(c *corev1.Container) role {
+	// Without a command, the image says what runs.
+	program, _, _ := strings.Cut(strings.ReplaceAll(path.Base(c.Image), "@", ":"), ":")
+	if len(c.Command) > 0 {
+		program = path.Base(c.Command[0])
+	}
+	words := slices.Concat(c.Command, c.Args)
+	switch {
+	case program == "socat", slices.Contains(words, "grpc-proxy"), slices.Contains(words, "gateway"):
+		return proxy
+	case program == "etcdctl", program == "etcdutl":
+		return unknown
+	case program == "etcd", c.Name == "etcd":
+		return server
+	default:
+		return unknown
+	}
+}
+
+// compare orders the pods of one node, the best last. What a pod is comes before
+// whether it runs: if a member's pod is down, so is the way to the member.
+func compare(a, b podFacts) int {
+	return cmp.Or(
+		cmp.Compare(a.rank(), b.rank()),
+		cmp.Compare(a.created, b.created),
+		cmp.Compare(a.name, b.name),
+	)
+}
+
+// rank ranks pods. Each quality outweighs all those after it.
+func (p podFacts) rank() (rank int) {
+	for _, has := range [...]bool{p.role == static, p.role != unknown, p.resident, p.running} {
+		rank *= 2
+		if has {
+			rank++
+		}
+	}
+	return rank
+}
+
+// choose returns one endpoint for each node that has a member, sorted.
+func choose(pods map[string]podFacts, route state.PodRoute) []state.Endpoint {
+	best, highest := map[string]podFacts{}, unknown
+	for _, pod := range pods {
+		highest = max(highest, pod.role)
+		if rival, contested := best[pod.node]; !contested || compare(pod, rival) > 0 {
+			best[pod.node] = pod
+		}
+	}
+	var endpoints []state.Endpoint
+	for _, node := range slices.Sorted(maps.Keys(best)) {
+		pod := best[node]
+		if pod.role == unknown && highest == static {
+			continue // Where members have static pods, this is a bystander.
+		}
+		endpoints = append(endpoints, state.Endpoint{
+			Node: node, Pod: types.NamespacedName{Namespace: route.Namespace, Name: pod.name},
+			Port: route.Port, ServerName: route.ServerName,
+			// Beside static pods, one that only looks like etcd is not taken for it.
+			Proxied:    pod.role < max(server, highest),
+			NoLoopback: pod.mayListenElsewhere(route.Port),
+		})
+	}
+	return endpoints
+}
+
+// This file reads where a pod's etcd listens. A port-forward ends on the pod's
+// loopback, so an etcd that listens elsewhere refuses just as a dead one does.
+
+// listenFlag also finds the flag inside a shell's script.
+var listenFlag = regexp.MustCompile(`-listen-client-urls[= ]+["']?([^\s"']+)`)
+
+// listenURLsOf returns "" if the pod does not show them, as with a configuration file.
+func listenURLsOf(pod *corev1.Pod) string {
+	for i := range pod.Spec.Containers {
+		c := &pod.Spec.Containers[i]
+		if flags := listenFlag.FindAllStringSubmatch(strings.Join(slices.Concat(c.Command, c.Args), " "), -1); flags != nil {
+			return strings.Clone(flags[len(flags)-1][1]) // The last one counts.
+		}
+		if v := slices.IndexFunc(c.Env, func(v corev1.EnvVar) bool { return v.Name == "ETCD_LISTEN_CLIENT_URLS" }); v >= 0 {
+			return c.Env[v].Value
+		}
+	}
+	return ""
+}
+
+// mayListenElsewhere reports whether etcd may run in a pod that refuses a tunnel. If the
+// pod does not show where etcd listens, its kubelet's word that it is ready counts.
+func (p podFacts) mayListenElsewhere(port int) bool {
+	if p.listenURLs == "" {
+		return p.ready
+	}
+	return !coverLoopback(p.listenURLs, port)
+}
+
+// coverLoopback reports whether one of the URLs is known to take connections to a
+// port on loopback. One that holds a variable is not.
+func coverLoopback(urls string, port int) bool {
+	return slices.ContainsFunc(strings.Split(urls, ","), func(text string) bool {
+		u, err := url.Parse(text)
+		if err != nil || u.Port() != strconv.Itoa(port) {
+			return false
+		}
+		ip, _ := netip.ParseAddr(u.Hostname())
+		return ip.IsUnspecified() || slices.Contains([]string{"", "localhost", "127.0.0.1", "::1"}, u.Hostname())
+	})
+}

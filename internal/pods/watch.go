@@ -1,0 +1,118 @@
+// Package pods finds a cluster's etcd members by following their pods. It
+// keeps a few words about each and no informer, so users' selectors and transforms
+// cannot affect it.
+package pods
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	toolscache "k8s.io/client-go/tools/cache"
+
+	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
+	"github.com/goetcdpool/go-etcdpool/internal/cluster"
+	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
+)
+
+// sink keeps what matters of each pod. Only its follower uses it.
+type sink struct {
+	cluster *cluster.Cluster
+	job     state.WatchPods
+	byName  map[string]podFacts
+	// failing is set from a failure that was logged until the list works again.
+	failing bool
+}
+
+// Watch sends the cluster the results of a job until ctx ends.
+func Watch(ctx context.Context, c *cluster.Cluster, api *apiclient.Client, job state.WatchPods) {
+	known := &sink{cluster: c, job: job}
+	core, err := corev1client.NewForConfigAndClient(api.Own())
+	if err != nil {
+		known.Publish(apiclient.Currency{Err: err})
+		return
+	}
+	client := core.Pods(job.Route.Namespace)
+	api.Follow(ctx, apiclient.Follower{
+		Name: "etcd's pods", Sink: known, FirstFromMemory: true, Small: true,
+		Source: &toolscache.ListWatch{
+			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+				if l := c.Snapshot().APILink(); l != nil && options.ResourceVersion == "0" {
+					if list := l.Conn.PodsAhead(ctx, job.Route); list != nil {
+						return list, nil
+					}
+				}
+				options.LabelSelector = job.Route.Selector
+				return client.List(ctx, options)
+			},
+			WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+				options.LabelSelector = job.Route.Selector
+				return client.Watch(ctx, options)
+			},
+		},
+	})
+}
+
+// Flush has nothing to wait for.
+func (p *sink) Flush() error { return nil }
+
+// Publish heeds only failures. The members that are known stay in use until a list
+// says otherwise, because open tunnels work without the API server.
+func (p *sink) Publish(currency apiclient.Currency) {
+	err := currency.Err
+	if err == nil {
+		return
+	}
+	if !errors.Is(err, remoteerr.ErrConnection) {
+		err = remoteerr.New(remoteerr.Etcd, remoteerr.TunnelFailed,
+			fmt.Errorf("listing the pods %q in %s: %w", p.job.Route.Selector, p.job.Route.Namespace, err))
+	}
+	p.cluster.Send(state.PodsFailed{ID: p.job.ID, Err: err})
+	if p.byName != nil && !p.failing { // Before the first list, the error is the cluster's own.
+		p.failing = true
+		p.cluster.Log().Info("Keeping the etcd members that are known, since their pods cannot be listed", "err", err)
+	}
+}
+
+func (p *sink) Replace(list runtime.Object) error {
+	p.byName, p.failing = map[string]podFacts{}, false
+	err := meta.EachListItem(list, func(object runtime.Object) error {
+		p.note(watch.Event{Type: watch.Added, Object: object})
+		return nil
+	})
+	p.publish()
+	return err
+}
+
+func (p *sink) Apply(event watch.Event) {
+	changed := p.note(event)
+	if changed {
+		p.publish()
+	}
+}
+
+// note records an event, and reports whether it has changed anything that matters here.
+func (p *sink) note(event watch.Event) bool {
+	pod, ok := event.Object.(*corev1.Pod)
+	if !ok {
+		return false
+	}
+	before := p.byName[pod.Name]
+	if facts, usable := factsOf(pod); usable && event.Type != watch.Deleted {
+		p.byName[pod.Name] = facts
+	} else {
+		delete(p.byName, pod.Name)
+	}
+	return p.byName[pod.Name] != before
+}
+
+func (p *sink) publish() {
+	p.cluster.Send(state.PodsListed{ID: p.job.ID, Endpoints: choose(p.byName, p.job.Route)})
+}
