@@ -47,7 +47,6 @@ linters:
           deny: *module
           allow:
             - github.com/goetcdpool/go-etcdpool/internal/apicache
-            - github.com/goetcdpool/go-etcdpool/internal/stable
             - github.com/goetcdpool/go-etcdpool/etcdadmin
             - github.com/goetcdpool/go-etcdpool/etcdpool
             - github.com/goetcdpool/go-etcdpool/kubeconfig
@@ -62,20 +61,17 @@ linters:
           allow:
             - github.com/goetcdpool/go-etcdpool/etcdpool
             - github.com/goetcdpool/go-etcdpool/remoteerr
-            - github.com/goetcdpool/go-etcdpool/internal/lengthy
-            - github.com/goetcdpool/go-etcdpool/internal/recheck
-            - github.com/goetcdpool/go-etcdpool/internal/unlisted
-            - github.com/goetcdpool/go-etcdpool/internal/vote
+            - github.com/goetcdpool/go-etcdpool/internal/hint
+            - github.com/goetcdpool/go-etcdpool/internal/rules
             - github.com/goetcdpool/go-etcdpool/internal/printable
         etcdpool:
           list-mode: lax
           files: ["${config-path}/etcdpool/*.go", "!$test"]
           deny: *module
           allow:
-            - github.com/goetcdpool/go-etcdpool/internal/podexec
-            - github.com/goetcdpool/go-etcdpool/internal/stable
+            - github.com/goetcdpool/go-etcdpool/internal/stream
             - github.com/goetcdpool/go-etcdpool/internal/apicache
-            - github.com/goetcdpool/go-etcdpool/internal/discovery
+            - github.com/goetcdpool/go-etcdpool/internal/pods
             - github.com/goetcdpool/go-etcdpool/internal/apiclient
             - github.com/goetcdpool/go-etcdpool/internal/etcdclient
             - github.com/goetcdpool/go-etcdpool/internal/cluster
@@ -85,20 +81,14 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/mapper
             - github.com/goetcdpool/go-etcdpool/internal/metrics
             - github.com/goetcdpool/go-etcdpool/internal/state
+            - github.com/goetcdpool/go-etcdpool/internal/rules
             - github.com/goetcdpool/go-etcdpool/internal/task
             - github.com/goetcdpool/go-etcdpool/kubeconfig
             - github.com/goetcdpool/go-etcdpool/breaker
             - github.com/goetcdpool/go-etcdpool/remoteerr
-        stable:
-          list-mode: lax
-          files: ["${config-path}/internal/stable/*.go", "!$test"]
-          deny: *module
-          allow:
-            - github.com/goetcdpool/go-etcdpool/internal/apicache
-            - github.com/goetcdpool/go-etcdpool/internal/apiclient
         followers:
           list-mode: lax
-          files: ["${config-path}/internal/apicache/*.go", "${config-path}/internal/discovery/*.go", "!$test"]
+          files: ["${config-path}/internal/apicache/*.go", "${config-path}/internal/pods/*.go", "!$test"]
           deny: *module
           allow:
             - github.com/goetcdpool/go-etcdpool/internal/apiclient
@@ -106,6 +96,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/follow
             - github.com/goetcdpool/go-etcdpool/internal/mapper
             - github.com/goetcdpool/go-etcdpool/internal/state
+            - github.com/goetcdpool/go-etcdpool/internal/rules
             - github.com/goetcdpool/go-etcdpool/internal/task
             - github.com/goetcdpool/go-etcdpool/remoteerr
         clients:
@@ -113,19 +104,17 @@ linters:
           files: ["${config-path}/internal/apiclient/*.go", "${config-path}/internal/etcdclient/*.go", "!$test"]
           deny: *module
           allow:
-            - github.com/goetcdpool/go-etcdpool/internal/podexec
+            - github.com/goetcdpool/go-etcdpool/internal/stream
             - github.com/goetcdpool/go-etcdpool/internal/cluster
             - github.com/goetcdpool/go-etcdpool/internal/apiconn
             - github.com/goetcdpool/go-etcdpool/internal/etcdconn
             - github.com/goetcdpool/go-etcdpool/internal/follow
             - github.com/goetcdpool/go-etcdpool/internal/mapper
             - github.com/goetcdpool/go-etcdpool/internal/state
+            - github.com/goetcdpool/go-etcdpool/internal/rules
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/task
-            - github.com/goetcdpool/go-etcdpool/internal/lengthy
-            - github.com/goetcdpool/go-etcdpool/internal/recheck
-            - github.com/goetcdpool/go-etcdpool/internal/unlisted
-            - github.com/goetcdpool/go-etcdpool/internal/tunnel
+            - github.com/goetcdpool/go-etcdpool/internal/hint
             - github.com/goetcdpool/go-etcdpool/remoteerr
             - github.com/goetcdpool/go-etcdpool/internal/printable
         cluster:
@@ -133,7 +122,7 @@ linters:
           files: ["${config-path}/internal/cluster/*.go", "!$test"]
           deny: *module
           allow:
-            - github.com/goetcdpool/go-etcdpool/internal/podexec
+            - github.com/goetcdpool/go-etcdpool/internal/stream
             - github.com/goetcdpool/go-etcdpool/internal/apiconn
             - github.com/goetcdpool/go-etcdpool/internal/etcdconn
             - github.com/goetcdpool/go-etcdpool/internal/execplugin
@@ -142,9 +131,8 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/mapper
             - github.com/goetcdpool/go-etcdpool/internal/metrics
             - github.com/goetcdpool/go-etcdpool/internal/state
+            - github.com/goetcdpool/go-etcdpool/internal/rules
             - github.com/goetcdpool/go-etcdpool/internal/task
-            - github.com/goetcdpool/go-etcdpool/internal/tunnel
-            - github.com/goetcdpool/go-etcdpool/internal/upgrade
             - github.com/goetcdpool/go-etcdpool/kubeconfig
             - github.com/goetcdpool/go-etcdpool/breaker
             - github.com/goetcdpool/go-etcdpool/remoteerr
@@ -153,14 +141,13 @@ linters:
           files: ["${config-path}/internal/apiconn/*.go", "${config-path}/internal/etcdconn/*.go", "!$test"]
           deny: *module
           allow:
-            - github.com/goetcdpool/go-etcdpool/internal/podexec
+            - github.com/goetcdpool/go-etcdpool/internal/stream
             - github.com/goetcdpool/go-etcdpool/internal/execplugin
             - github.com/goetcdpool/go-etcdpool/internal/printable
             - github.com/goetcdpool/go-etcdpool/internal/state
+            - github.com/goetcdpool/go-etcdpool/internal/rules
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/task
-            - github.com/goetcdpool/go-etcdpool/internal/tunnel
-            - github.com/goetcdpool/go-etcdpool/internal/upgrade
             - github.com/goetcdpool/go-etcdpool/remoteerr
         services:
           list-mode: lax
@@ -173,13 +160,14 @@ linters:
           deny: *module
           allow:
             - github.com/goetcdpool/go-etcdpool/internal/state
+            - github.com/goetcdpool/go-etcdpool/internal/rules
             - github.com/goetcdpool/go-etcdpool/internal/task
             - github.com/goetcdpool/go-etcdpool/remoteerr
         # The machines are pure. This list keeps locks, chance and I/O out of them,
         # and forbidigo does the same for the impure parts of these packages.
         state:
           list-mode: strict
-          files: ["${config-path}/internal/state/*.go", "${config-path}/internal/follow/*.go", "${config-path}/internal/vote/*.go", "!$test"]
+          files: ["${config-path}/internal/state/*.go", "${config-path}/internal/follow/*.go", "${config-path}/internal/rules/*.go", "!$test"]
           allow:
             - cmp$
             - context$
@@ -190,9 +178,10 @@ linters:
             - strconv$
             - strings$
             - time$
+            - golang.org/x/net/http2$
             - k8s.io/apimachinery/pkg/api/errors$
             - k8s.io/apimachinery/pkg/types$
-            - github.com/goetcdpool/go-etcdpool/internal/vote
+            - github.com/goetcdpool/go-etcdpool/internal/rules
             - github.com/goetcdpool/go-etcdpool/kubeconfig
             - github.com/goetcdpool/go-etcdpool/remoteerr
         leaves:
@@ -202,16 +191,13 @@ linters:
             - "${config-path}/kubeconfig/*.go"
             - "${config-path}/breaker/*.go"
             - "${config-path}/internal/execplugin/*.go"
-            - "${config-path}/internal/podexec/*.go"
-            - "${config-path}/internal/tunnel/*.go"
-            - "${config-path}/internal/upgrade/*.go"
+            - "${config-path}/internal/stream/*.go"
             - "!$test"
           deny: *module
           allow:
             - github.com/goetcdpool/go-etcdpool/internal/execplugin
             - github.com/goetcdpool/go-etcdpool/internal/task
-            - github.com/goetcdpool/go-etcdpool/internal/tunnel
-            - github.com/goetcdpool/go-etcdpool/internal/upgrade
+            - github.com/goetcdpool/go-etcdpool/internal/stream
             - github.com/goetcdpool/go-etcdpool/remoteerr
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/printable
@@ -226,6 +212,7 @@ linters:
           list-mode: lax
           files:
             - "${config-path}/internal/errtree/*.go"
+            - "${config-path}/internal/hint/*.go"
             - "${config-path}/internal/kubehttp/*.go"
             - "${config-path}/internal/printable/*.go"
             - "${config-path}/internal/task/*.go"
@@ -251,7 +238,7 @@ linters:
   exclusions:
     rules:
       # forbidigo guards the machines alone.
-      - path-except: (^|/)internal/(state|follow|vote)/
+      - path-except: (^|/)internal/(state|follow|rules)/
         linters: [forbidigo]
       - path: _test\.go$
         linters: [forbidigo]

@@ -36,15 +36,15 @@ func marked[T any](value T, err error) (T, error) { return value, mark(err) }
 // markingClient marks the errors of calls. Cluster API's cached client serves old
 // data in an outage and the pool's fails, so controllers that keep their
 // conditions on the sentinel must get it from a read as well as from a getter.
-type markingClient struct{ apiclient.Decorated }
+type markingClient struct{ client.Client }
 
 func marking(c client.Client, err error) (client.Client, error) {
 	if err != nil {
 		return nil, mark(err)
 	}
-	return markingClient{apiclient.Decorated{Client: c, Around: func(ctx context.Context, call apiclient.ObjectCall) error {
+	return markingClient{apiclient.Decorate(c, func(ctx context.Context, call apiclient.ObjectCall) error {
 		return mark(call(ctx, c))
-	}}}, nil
+	})}, nil
 }
 
 func (c markingClient) IsObjectNamespaced(object runtime.Object) (bool, error) {

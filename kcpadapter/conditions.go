@@ -147,11 +147,12 @@ func (in *ConditionInput) inOutage() bool {
 // would end the grace at once. The result is zero if nothing dates the outage.
 func (in *ConditionInput) outageStart() time.Time {
 	var start time.Time
-	if !in.Previous.DownSince.IsZero() {
+	switch {
+	case !in.Previous.DownSince.IsZero():
 		start = in.Previous.DownSince.Time
-	} else if wasShed(in.Err) { // The connection is sound, and dates nothing.
+	case wasShed(in.Err): // The connection is sound, and dates nothing.
 		start = in.Now
-	} else {
+	default:
 		// Tunnels can outlast the API server, so the members' last answer counts,
 		// unless some answer still: it would then move on with every probe.
 		answering := false

@@ -3,8 +3,10 @@ package apicache
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -14,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/selection"
+	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -59,7 +62,7 @@ func (s *Durable) WaitForCacheSync(ctx context.Context) bool {
 	for _, i := range informers {
 		select {
 		case <-i.synced.done:
-		case <-i.ended:
+		case <-i.Done():
 		case <-ctx.Done():
 		}
 		if !i.HasSynced() {
@@ -89,7 +92,7 @@ func (s *Durable) GetInformer(ctx context.Context, object client.Object, options
 	if listed {
 		select {
 		case <-i.synced.done:
-		case <-i.ended:
+		case <-i.Done():
 		case <-ctx.Done():
 		case <-time.After(time.Second): // The cluster has gone down just now.
 		}
@@ -148,7 +151,7 @@ func (s *Durable) RemoveInformer(ctx context.Context, object client.Object) erro
 	delete(s.informers, kind)
 	s.mu.Unlock()
 	if i != nil {
-		i.end()
+		i.stop() // This ends its handlers too.
 	}
 	return s.Cache.RemoveInformer(ctx, object)
 }
@@ -256,4 +259,83 @@ func keepMatches(list client.ObjectList, kind Kind, filters []func(client.Object
 		return nil
 	})
 	return errors.Join(err, meta.SetList(list, matches))
+}
+
+// durableInformer stands for whichever informer a kind has, now or later.
+type durableInformer struct {
+	// Watch has a handler that does nothing. It keeps the informer running, and says when that has synced.
+	*Watch
+	cache *Cache
+}
+
+func newDurableInformer(ctx context.Context, c *Cache, kind Kind) (*durableInformer, error) {
+	i := &durableInformer{cache: c}
+	var err error
+	i.Watch, err = i.register(ctx, kind, toolscache.ResourceEventHandlerFuncs{}, toolscache.HandlerOptions{})
+	return i, err
+}
+
+// register starts a watch that goes on after each eviction, until ctx ends or the cluster is forgotten.
+func (i *durableInformer) register(ctx context.Context, kind Kind, handler toolscache.ResourceEventHandler, options toolscache.HandlerOptions) (*Watch, error) {
+	if ctx.Err() != nil {
+		return nil, fmt.Errorf("the informer of %s has stopped", kind.Kind)
+	}
+	if _, err := i.cache.resolve(); err != nil && !remoteerr.IsNotOurs(err) {
+		return nil, err
+	}
+	w := newWatch(ctx, watchID{"a handler on " + kind.Kind, kind}, handler, newRecipient())
+	w.options = options
+	go func() {
+		defer w.stop()
+		for w.ctx.Err() == nil {
+			s, err := i.cache.resolve()
+			if err != nil {
+				return
+			}
+			release := s.cluster.Hold()
+			w.run(s)
+			release()
+		}
+	}()
+	return w, nil
+}
+
+func (i *durableInformer) HasSynced() bool { return toolscache.IsDone(i.synced) }
+func (i *durableInformer) IsStopped() bool { return i.ctx.Err() != nil }
+
+func (i *durableInformer) AddEventHandler(handler toolscache.ResourceEventHandler) (toolscache.ResourceEventHandlerRegistration, error) {
+	return i.AddEventHandlerWithOptions(handler, toolscache.HandlerOptions{})
+}
+
+func (i *durableInformer) AddEventHandlerWithResyncPeriod(handler toolscache.ResourceEventHandler, period time.Duration) (toolscache.ResourceEventHandlerRegistration, error) {
+	return i.AddEventHandlerWithOptions(handler, toolscache.HandlerOptions{ResyncPeriod: &period})
+}
+
+func (i *durableInformer) AddEventHandlerWithOptions(handler toolscache.ResourceEventHandler, options toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
+	w, err := i.register(i.ctx, i.kind, handler, options)
+	if err != nil {
+		return nil, err
+	}
+	return w, nil
+}
+
+func (i *durableInformer) RemoveEventHandler(registration toolscache.ResourceEventHandlerRegistration) error {
+	w, ok := registration.(*Watch)
+	if !ok {
+		return fmt.Errorf("a %T is not a registration of this informer", registration)
+	}
+	w.stop()
+	return nil
+}
+
+// AddIndexers lets the same set-up run again. No list can go by such an index, unless its name
+// is one that controller-runtime gives to a field's, so it does not matter whose function runs.
+func (i *durableInformer) AddIndexers(indexers toolscache.Indexers) (err error) {
+	for name, function := range indexers {
+		failure := i.cache.addIndex(i.ctx, Index{Kind: i.kind, Field: name, Raw: function})
+		if _, taken := errors.AsType[indexTakenError](failure); !taken || strings.HasPrefix(name, "field:") {
+			err = errors.Join(err, failure)
+		}
+	}
+	return err
 }

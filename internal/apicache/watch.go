@@ -1,12 +1,12 @@
 package apicache
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -18,27 +18,20 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Watch is a named handler on one kind. It is attached to the informer as
-// soon as there can be one: when the cluster is up and serves the kind.
+// Watch is a handler on one kind. It is attached to the informer as soon as there can be
+// one, which is when the cluster is up and serves the kind, and to each later informer.
 type Watch struct {
-	subscription
-	store   *Store
-	ctx     context.Context
-	stop    context.CancelCauseFunc
-	retry   chan struct{} // cuts short the backoff of attach
-	changed task.Signal
-
-	attached atomic.Pointer[attachment]
-}
-
-// subscription is what a watch is made from.
-type subscription struct {
 	watchID
-	handler toolscache.ResourceEventHandler
-	options toolscache.HandlerOptions
-	// newHandler is set until the handler has been attached to an informer.
-	newHandler bool
-	recipient  *recipient
+	handler   toolscache.ResourceEventHandler
+	options   toolscache.HandlerOptions
+	recipient *recipient
+	// store is nil for the watch of a [Durable], which goes from one store to the next.
+	store *Store
+
+	ctx    context.Context
+	stop   context.CancelFunc
+	retry  chan struct{} // cuts short the backoff between two tries to attach the handler
+	synced *allDone      // done when the handler has had its first list
 }
 
 type watchID struct {
@@ -46,11 +39,10 @@ type watchID struct {
 	kind Kind
 }
 
-type attachment struct {
-	entry        *entry
-	registration toolscache.ResourceEventHandlerRegistration
-	// synced is closed when the handler has had the first list, and the deletions that it shows.
-	synced <-chan struct{}
+func newWatch(ctx context.Context, id watchID, handler toolscache.ResourceEventHandler, to *recipient) *Watch {
+	w := &Watch{watchID: id, handler: handler, recipient: to, retry: make(chan struct{}, 1), synced: &allDone{name: id.name, done: make(chan struct{})}}
+	w.ctx, w.stop = context.WithCancel(ctx)
+	return w
 }
 
 // ErrWatchStopped ends the waits on a watch that was stopped.
@@ -59,21 +51,29 @@ var ErrWatchStopped = errors.New("the watch was stopped")
 // Watch adds a watch, or returns the one that has the name. It does not block. If an eviction
 // has ended a watch of that name, the handler also gets the deletions made since.
 func (c *Cache) Watch(name string, object client.Object, handler toolscache.ResourceEventHandler) (*Watch, error) {
-	kind, err := c.options.KindOf(object)
+	s, kind, err := c.find(object)
 	if err != nil {
 		return nil, err
 	}
-	return c.watch(subscription{watchID: watchID{name, kind}, handler: handler, newHandler: true})
-}
-
-// recipientOf returns the recipient that lasts until a watch is stopped or the cluster is forgotten.
-func (c *Cache) recipientOf(id watchID) *recipient {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch w := s.watches[name]; {
+	case s.ctx.Err() != nil:
+		return nil, s.api.Ended()
+	case w != nil && w.kind != kind:
+		return nil, fmt.Errorf("cluster %s has a watch named %q already, on another type (%s): choose another name", s.api.Scope.Cluster, name, w.kind.Kind)
+	case w != nil:
+		return w, nil
+	}
+	id := watchID{name, kind}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.recipients[id] == nil {
-		c.recipients[id] = newRecipient()
-	}
-	return c.recipients[id]
+	c.recipients[id] = cmp.Or(c.recipients[id], newRecipient())
+	w := newWatch(s.ctx, id, handler, c.recipients[id])
+	w.store, s.watches[name] = s, w
+	context.AfterFunc(w.ctx, s.cluster.Hold())
+	s.running.Go(func() { w.run(s) })
+	return w, nil
 }
 
 // Forget drops what c has kept for the watches that come after an eviction.
@@ -83,56 +83,31 @@ func (c *Cache) Forget() {
 	clear(c.recipients)
 }
 
-func (c *Cache) watch(sub subscription) (*Watch, error) {
-	name, kind := sub.name, sub.kind
-	s, err := c.resolve()
-	if err != nil {
-		return nil, err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.ctx.Err() != nil {
-		return nil, s.api.Ended()
-	}
-	if w := s.watches[name]; w != nil {
-		if w.kind != kind {
-			return nil, fmt.Errorf("cluster %s has a watch named %q already, on another type (%s): choose another name", s.api.Scope.Cluster, name, w.kind.Kind)
-		}
-		return w, nil
-	}
-	if sub.recipient == nil {
-		sub.recipient = c.recipientOf(sub.watchID)
-	}
-	w := &Watch{subscription: sub, store: s, retry: make(chan struct{}, 1)}
-	w.ctx, w.stop = context.WithCancelCause(s.ctx)
-	context.AfterFunc(w.ctx, s.cluster.Hold())
-	s.watches[name] = w
-	s.running.Go(w.attach)
-	return w, nil
-}
-
-// attach adds the handler to the informer, and tries until that has worked.
-func (w *Watch) attach() {
-	c := w.store.cluster
-	for failures := 1; w.ctx.Err() == nil; failures++ {
-		l := c.WaitForAPI(w.ctx)
+// run keeps the handler attached to a store's informer, until the watch or the store ends.
+func (w *Watch) run(s *Store) {
+	ctx, cancel := task.Until(w.ctx, s.ctx)
+	defer cancel()
+	for failures := 0; w.ctx.Err() == nil; {
+		l := s.cluster.WaitForAPI(ctx)
 		if l == nil {
 			return
 		}
-		if err := w.tryAttach(); err == nil {
-			return
+		if err := w.attach(ctx, s); err == nil {
+			failures = 0
+		} else {
+			failures++
+			w.pause(ctx, s, s.options.Backoff(failures), l.LinkView)
 		}
-		w.pause(w.store.options.Backoff(failures), l.LinkView)
 	}
 }
 
 // pause ends early if WaitForSync asks, or the API server's link is no longer as it was.
-func (w *Watch) pause(d time.Duration, was *state.LinkView) {
-	ctx, cancel := context.WithTimeout(w.ctx, d)
+func (w *Watch) pause(ctx context.Context, s *Store, d time.Duration, was *state.LinkView) {
+	ctx, cancel := context.WithTimeout(ctx, d)
 	defer cancel()
-	for s := w.store.cluster.Snapshot(); s.API.Use == was.Use && s.API.State == was.State; s = w.store.cluster.Snapshot() {
+	for now := s.cluster.Snapshot(); now.API.Use == was.Use && now.API.State == was.State; now = s.cluster.Snapshot() {
 		select {
-		case <-s.Outdated():
+		case <-now.Outdated():
 		case <-w.retry:
 			return
 		case <-ctx.Done():
@@ -141,118 +116,84 @@ func (w *Watch) pause(d time.Duration, was *state.LinkView) {
 	}
 }
 
-func (w *Watch) tryAttach() error {
-	s := w.store
-	e, err := s.entry(w.ctx, w.kind)
+// attach adds the handler to the kind's informer, and blocks until ctx ends or that informer is removed.
+func (w *Watch) attach(ctx context.Context, s *Store) error {
+	e, err := s.entry(ctx, w.kind)
 	if meta.IsNoMatchError(err) { // Whatever the handler holds has gone with its kind.
-		delivery, _ := w.recipient.begin(w.handler, w.newHandler)
-		delivery.listed()
+		w.recipient.begin(w).listed()
 	}
 	if err != nil {
 		return err
 	}
-	delivery, resumes := w.recipient.begin(w.handler, w.newHandler)
+	delivery := w.recipient.begin(w)
 	registration, err := e.informer.AddEventHandlerWithOptions(delivery, w.options)
 	if err != nil {
 		return err
 	}
-	w.newHandler = false
-	a := &attachment{entry: e, registration: registration, synced: registration.HasSyncedChecker().Done()}
-
-	both, cancel := task.Until(w.ctx, e.ctx)
-	if resumes {
-		listed, synced := a.synced, make(chan struct{})
-		a.synced = synced
-		s.running.Go(func() {
-			if task.Pause(both, task.Never, listed) {
-				delivery.listed()
-				close(synced)
-			}
-		})
+	defer func() { _ = e.informer.RemoveEventHandler(registration) }() // It fails only for another informer's.
+	ctx, cancel := task.Until(ctx, e.ctx)
+	defer cancel()
+	if task.Pause(ctx, task.Never, registration.HasSyncedChecker().Done()) {
+		delivery.listed()
+		if !toolscache.IsDone(w.synced) {
+			close(w.synced.done)
+		}
 	}
-	w.attached.Store(a)
-	w.changed.Broadcast()
-	s.running.Add(1)
-	context.AfterFunc(both, func() {
-		defer s.running.Done()
-		cancel()
-		_ = e.informer.RemoveEventHandler(registration) // It is this informer's.
-		w.attached.Store(nil)
-		w.attach() // The watch goes on if it was the informer that was removed.
-	})
+	<-ctx.Done()
 	return nil
 }
 
-// HasSynced reports whether the handler has been given the whole first list.
-func (w *Watch) HasSynced() bool {
-	a := w.attached.Load()
-	if a == nil || w.ctx.Err() != nil {
-		return false
-	}
-	select {
-	case <-a.synced:
-		return true
-	default:
-		return false
-	}
-}
+// HasSynced reports whether the handler has been given the whole first list, and the watch goes on.
+func (w *Watch) HasSynced() bool { return toolscache.IsDone(w.synced) && w.ctx.Err() == nil }
+
+// HasSyncedChecker makes a Watch a handler's registration.
+func (w *Watch) HasSyncedChecker() toolscache.DoneChecker { return w.synced }
 
 // WaitForSync waits until HasSynced. It gives up as a cached read would.
 func (w *Watch) WaitForSync(ctx context.Context) error {
 	s := w.store
 	ctx = s.options.Budget.Begin(ctx)
-	limit := time.After(s.options.APITimeout)
-	for !w.HasSynced() {
-		if s.ctx.Err() != nil {
-			return s.api.Ended()
-		}
-		if w.ctx.Err() != nil {
-			return ErrWatchStopped
-		}
+	handling, cancel := context.WithTimeout(ctx, s.options.APITimeout)
+	defer cancel()
+	if w.ctx.Err() == nil && !w.HasSynced() {
 		if _, err := s.synced(ctx, w.kind); err != nil {
 			return err
 		}
-		progress := w.changed.Next()
-		if a := w.attached.Load(); a != nil && a.entry.ctx.Err() == nil {
-			progress = a.synced
-		} else {
-			select {
-			case w.retry <- struct{}{}:
-			default:
-			}
+		select {
+		case w.retry <- struct{}{}:
+		default:
 		}
 		select {
-		case <-progress:
-			continue
+		case <-w.synced.done:
 		case <-w.ctx.Done():
-			continue
-		case <-ctx.Done():
-		case <-limit:
-		}
-		if errors.Is(ctx.Err(), context.Canceled) {
-			return ctx.Err()
-		}
-		if !w.HasSynced() {
-			return s.api.Scope.Errorf(remoteerr.CacheNotSynced, "the handler of the watch %q has not had the whole list yet: %w", w.name, context.DeadlineExceeded)
+		case <-handling.Done():
 		}
 	}
-	return nil
+	switch {
+	case w.HasSynced():
+		return nil
+	case s.ctx.Err() != nil:
+		return s.api.Ended()
+	case w.ctx.Err() != nil:
+		return ErrWatchStopped
+	case errors.Is(ctx.Err(), context.Canceled):
+		return ctx.Err()
+	default:
+		return s.api.Scope.Errorf(remoteerr.CacheNotSynced, "the handler of the watch %q has not had the whole list yet: %w", w.name, context.DeadlineExceeded)
+	}
 }
 
-// Stop removes the handler, and frees the name.
+// Stop ends the watch, and frees the name.
 func (w *Watch) Stop() {
+	w.stop()
 	s := w.store
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	if s.watches[w.name] == w && s.ctx.Err() == nil { // After an eviction, the next watch needs the recipient.
 		delete(s.watches, w.name)
 		s.cache.mu.Lock()
+		defer s.cache.mu.Unlock()
 		delete(s.cache.recipients, w.watchID)
-		s.cache.mu.Unlock()
-	}
-	w.stop(ErrWatchStopped)
-	s.mu.Unlock()
-	if a := w.attached.Load(); a != nil {
-		_ = a.entry.informer.RemoveEventHandler(a.registration) // It is this informer's.
 	}
 }
 
@@ -263,36 +204,39 @@ func (w *Watch) Done() <-chan struct{} { return w.ctx.Done() }
 // the next informer's first list can show what was deleted in between.
 type recipient struct {
 	// mu is held while a handler runs, so that two informers never call it at once.
-	mu      sync.Mutex
-	current *delivery
-	held    map[client.ObjectKey]client.Object
+	mu         sync.Mutex
+	deliveries int // the number of the latest
+	held       map[client.ObjectKey]client.Object
 	// unlisted are the objects from earlier informers that the current one has not given yet.
 	unlisted map[client.ObjectKey]client.Object
 }
 
 func newRecipient() *recipient { return &recipient{held: map[client.ObjectKey]client.Object{}} }
 
-// delivery is the handler that one informer gets. It passes nothing on once there is a later one.
+// delivery is the handler that one informer gets. It passes nothing on once its watch has
+// ended, or there is a later delivery.
 type delivery struct {
-	to      *recipient
-	handler toolscache.ResourceEventHandler
+	*Watch
+	number int
 	// newHandler is set if the handler has had no list before, and so gets an add for each object.
 	newHandler bool
 }
 
-// begin returns the delivery for the next informer, and whether any earlier one has left objects.
-func (r *recipient) begin(handler toolscache.ResourceEventHandler, isNew bool) (_ *delivery, resumes bool) {
+// begin returns the delivery for a watch's next informer.
+func (r *recipient) begin(w *Watch) *delivery {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.current, r.unlisted = &delivery{to: r, handler: handler, newHandler: isNew}, maps.Clone(r.held)
-	return r.current, len(r.held) > 0
+	if w.ctx.Err() == nil { // Otherwise the next watch of the name may have begun already.
+		r.deliveries, r.unlisted = r.deliveries+1, maps.Clone(r.held)
+	}
+	return &delivery{Watch: w, number: r.deliveries, newHandler: !toolscache.IsDone(w.synced)}
 }
 
 func (d *delivery) pass(f func(r *recipient)) {
-	d.to.mu.Lock()
-	defer d.to.mu.Unlock()
-	if d.to.current == d {
-		f(d.to)
+	d.recipient.mu.Lock()
+	defer d.recipient.mu.Unlock()
+	if d.recipient.deliveries == d.number && d.ctx.Err() == nil {
+		f(d.recipient)
 	}
 }
 

@@ -26,7 +26,7 @@ import (
 // share. So it gets a mapper that never asks the server. A call for a kind that
 // is not known yet fails before anything is sent, and is made again here.
 type objects struct {
-	Decorated
+	client.Client
 	config  *rest.Config
 	options client.Options
 	// latest is for the mapper's present knowledge, since a client never forgets a kind.
@@ -52,7 +52,7 @@ func NewObjectClient(
 		return nil, err
 	}
 	o := &objects{config: config, options: options, mapper: m, budget: budget, scope: rules.Scope{Cluster: name, Target: remoteerr.APIServer}}
-	o.Decorated = Decorated{Client: inner, Around: o.call}
+	o.Client = Decorate(inner, o.call)
 	o.latest.Store(&knowingClient{Client: inner, generation: m.Generation()})
 	return o, nil
 }
@@ -115,10 +115,10 @@ func (o *objects) IsObjectNamespaced(object runtime.Object) (bool, error) {
 }
 
 func (o *objects) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
-	err := o.Decorated.List(ctx, list, options...)
+	err := o.Client.List(ctx, list, options...)
 	if err == nil && strays(list, new(client.ListOptions).ApplyOptions(options).Namespace) {
 		o.mapper.Reset()
-		return o.Decorated.List(ctx, list, options...)
+		return o.Client.List(ctx, list, options...)
 	}
 	return err
 }
@@ -136,53 +136,56 @@ func strays(list client.ObjectList, namespace string) bool {
 	})
 }
 
-// Decorated is a controller-runtime client whose calls to the server all pass through one function.
-type Decorated struct {
-	// Client answers what needs no server.
+// Decorate returns a controller-runtime client whose calls to the server all pass through around.
+// That function makes each call on a client of its choice, and may make it again. c answers what needs no server.
+func Decorate(c client.Client, around func(context.Context, ObjectCall) error) client.Client {
+	return decorated{c, around}
+}
+
+type decorated struct {
 	client.Client
-	// Around makes a call, on a client of its choice, and may make it again.
-	Around func(context.Context, ObjectCall) error
+	around func(context.Context, ObjectCall) error
 }
 
 // An ObjectCall is one call of a client's method, with its arguments.
 type ObjectCall func(context.Context, client.Client) error
 
-func (d Decorated) Get(ctx context.Context, key client.ObjectKey, object client.Object, options ...client.GetOption) error {
-	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.Get(ctx, key, object, options...) })
+func (d decorated) Get(ctx context.Context, key client.ObjectKey, object client.Object, options ...client.GetOption) error {
+	return d.around(ctx, func(ctx context.Context, c client.Client) error { return c.Get(ctx, key, object, options...) })
 }
 
-func (d Decorated) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
-	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.List(ctx, list, options...) })
+func (d decorated) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
+	return d.around(ctx, func(ctx context.Context, c client.Client) error { return c.List(ctx, list, options...) })
 }
 
-func (d Decorated) Apply(ctx context.Context, object runtime.ApplyConfiguration, options ...client.ApplyOption) error {
-	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.Apply(ctx, object, options...) })
+func (d decorated) Apply(ctx context.Context, object runtime.ApplyConfiguration, options ...client.ApplyOption) error {
+	return d.around(ctx, func(ctx context.Context, c client.Client) error { return c.Apply(ctx, object, options...) })
 }
 
-func (d Decorated) Create(ctx context.Context, object client.Object, options ...client.CreateOption) error {
-	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.Create(ctx, object, options...) })
+func (d decorated) Create(ctx context.Context, object client.Object, options ...client.CreateOption) error {
+	return d.around(ctx, func(ctx context.Context, c client.Client) error { return c.Create(ctx, object, options...) })
 }
 
-func (d Decorated) Update(ctx context.Context, object client.Object, options ...client.UpdateOption) error {
-	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.Update(ctx, object, options...) })
+func (d decorated) Update(ctx context.Context, object client.Object, options ...client.UpdateOption) error {
+	return d.around(ctx, func(ctx context.Context, c client.Client) error { return c.Update(ctx, object, options...) })
 }
 
-func (d Decorated) Patch(ctx context.Context, object client.Object, patch client.Patch, options ...client.PatchOption) error {
-	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.Patch(ctx, object, patch, options...) })
+func (d decorated) Patch(ctx context.Context, object client.Object, patch client.Patch, options ...client.PatchOption) error {
+	return d.around(ctx, func(ctx context.Context, c client.Client) error { return c.Patch(ctx, object, patch, options...) })
 }
 
-func (d Decorated) Delete(ctx context.Context, object client.Object, options ...client.DeleteOption) error {
-	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.Delete(ctx, object, options...) })
+func (d decorated) Delete(ctx context.Context, object client.Object, options ...client.DeleteOption) error {
+	return d.around(ctx, func(ctx context.Context, c client.Client) error { return c.Delete(ctx, object, options...) })
 }
 
-func (d Decorated) DeleteAllOf(ctx context.Context, object client.Object, options ...client.DeleteAllOfOption) error {
-	return d.Around(ctx, func(ctx context.Context, c client.Client) error { return c.DeleteAllOf(ctx, object, options...) })
+func (d decorated) DeleteAllOf(ctx context.Context, object client.Object, options ...client.DeleteAllOfOption) error {
+	return d.around(ctx, func(ctx context.Context, c client.Client) error { return c.DeleteAllOf(ctx, object, options...) })
 }
 
-func (d Decorated) Status() client.SubResourceWriter { return d.SubResource("status") }
+func (d decorated) Status() client.SubResourceWriter { return d.SubResource("status") }
 
-func (d Decorated) SubResource(name string) client.SubResourceClient {
-	return &subResource{SubResourceClient: d.Client.SubResource(name), name: name, around: d.Around}
+func (d decorated) SubResource(name string) client.SubResourceClient {
+	return &subResource{SubResourceClient: d.Client.SubResource(name), name: name, around: d.around}
 }
 
 type subResource struct {

@@ -3,9 +3,12 @@
 package events
 
 import (
+	"sync"
 	"time"
 
+	"github.com/go-logr/logr"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
 
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
@@ -87,3 +90,107 @@ func reasonOf(err *rules.Error) remoteerr.Reason {
 	}
 	return err.Reason
 }
+
+// Log writes one line for each change of state in one cluster. It is not safe
+// for concurrent use.
+type Log struct {
+	logger  logr.Logger
+	cluster types.NamespacedName
+	written chan struct{} // closed when all lines so far are written; nil at first
+}
+
+type line struct {
+	message string
+	node    string
+	err     *rules.Error
+	detail  bool // for V(1)
+}
+
+// NewLog returns the log of a cluster.
+func NewLog(logger logr.Logger, cluster types.NamespacedName) Log {
+	return Log{logger: logger, cluster: cluster}
+}
+
+// Write logs what has changed between two views. The logger is the user's and
+// may block, so it is called on a goroutine in group, after all earlier lines.
+func (l *Log) Write(group *sync.WaitGroup, before, now *state.View) {
+	if l.logger.IsZero() {
+		return
+	}
+	lines := append(clusterLines(before, now), memberLines(before, now)...)
+	if len(lines) == 0 {
+		return
+	}
+	earlier, written := l.written, make(chan struct{})
+	l.written = written
+	group.Go(func() {
+		defer close(written)
+		if earlier != nil {
+			<-earlier
+		}
+		logger := l.logger.WithValues("Cluster", klog.KRef(l.cluster.Namespace, l.cluster.Name))
+		for _, line := range lines {
+			line.writeTo(logger)
+		}
+	})
+}
+
+func (l line) writeTo(logger logr.Logger) {
+	if l.node != "" {
+		logger = logger.WithValues("Node", klog.KRef("", l.node))
+	}
+	if l.detail {
+		logger = logger.V(1)
+	}
+	if l.err == nil {
+		logger.Info(l.message)
+	} else {
+		logger.Info(l.message, "reason", l.err.Reason, "err", new(*l.err))
+	}
+}
+
+func clusterLines(before, now *state.View) (lines []line) {
+	is := now.Overall()
+	switch was := before.Overall(); is.State {
+	case was.State, state.Connecting:
+	case state.Connected:
+		lines = append(lines, line{message: "Connected to the cluster"})
+	case state.Degraded:
+		lines = append(lines, line{message: "New connections to the cluster fail, though the held one works", err: is.Err})
+	case state.Down:
+		lines = append(lines, line{message: "Cannot reach the cluster", err: is.Err})
+	case state.NotReady:
+		lines = append(lines, line{message: "Not connecting to the cluster", err: is.Err, detail: true})
+	}
+	if err := now.RefreshErr; err != nil && err.Reason != reasonOf(before.RefreshErr) {
+		lines = append(lines, line{message: "Keeping the credentials in use, since the newest cannot be used", err: err})
+	}
+	if err := now.EtcdErr(); err != nil && err.Reason != reasonOf(before.EtcdErr()) && err.Reason != remoteerr.NotManaged && is.State.Up() {
+		lines = append(lines, line{message: "Cannot reach etcd", err: err})
+	}
+	return lines
+}
+
+func memberLines(before, now *state.View) (lines []line) {
+	for i := range now.Members {
+		is := &now.Members[i]
+		was := memberOf(before, is.Scope.Node)
+		l := line{node: is.Scope.Node, err: is.Err}
+		switch is.State {
+		case was.State, state.Connecting:
+			continue
+		case state.Connected:
+			l.message = "Connected to the etcd member"
+		case state.Degraded:
+			l.message = "New connections to the etcd member fail, though the held one works"
+		default:
+			l.message = "Cannot reach the etcd member"
+		}
+		// What only follows from the cluster's own state is a detail.
+		l.detail = !isMembersFault(is.Err) && !isMembersFault(was.Err) || now.EtcdErr() != nil
+		lines = append(lines, l)
+	}
+	return lines
+}
+
+func isMembersFault(err *rules.Error) bool { return err != nil && err.Target == remoteerr.Etcd }

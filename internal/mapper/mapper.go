@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -17,8 +18,6 @@ import (
 	"k8s.io/client-go/discovery"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
-
-	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
 // Mapper is a RESTMapper that discovers on demand, and can forget what it knows.
@@ -32,8 +31,8 @@ type Mapper struct {
 
 	mu    sync.Mutex
 	known *knowledge
-	// asking has each kind that a Discover is asking for.
-	asking map[schema.GroupVersionKind]chan struct{}
+	// asking lets one Discover at a time ask for each kind.
+	asking map[schema.GroupVersionKind]*semaphore.Weighted
 
 	resets atomic.Int64
 }
@@ -48,7 +47,7 @@ type knowledge struct {
 
 // New returns a Mapper that knows nothing yet.
 func New(config *rest.Config, client *http.Client) *Mapper {
-	m := &Mapper{config: config, client: client, asking: map[schema.GroupVersionKind]chan struct{}{}}
+	m := &Mapper{config: config, client: client, asking: map[schema.GroupVersionKind]*semaphore.Weighted{}}
 	m.Reset()
 	return m
 }
@@ -158,36 +157,17 @@ func Only(mapping *meta.RESTMapping) meta.RESTMapper {
 func (m *Mapper) Discover(ctx context.Context, kind schema.GroupVersionKind, patience time.Duration) error {
 	waiting, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	for waiting.Err() == nil {
-		done, ours := m.beginAsking(kind)
-		if ours {
-			defer m.endAsking(kind)
-			break
-		}
-		task.Pause(waiting, task.Never, done)
-		if _, mapping := m.lookup(kind); mapping != nil {
-			return nil
-		}
+	m.mu.Lock()
+	if m.asking[kind] == nil {
+		m.asking[kind] = semaphore.NewWeighted(1)
+	}
+	asking := m.asking[kind]
+	m.mu.Unlock()
+	if asking.Acquire(waiting, 1) == nil {
+		defer asking.Release(1)
 	}
 	_, err := m.Mapping(ctx, kind)
 	return err
-}
-
-// beginAsking reports whether the caller is to ask for a kind. done is closed when the request that is under way has ended.
-func (m *Mapper) beginAsking(kind schema.GroupVersionKind) (done <-chan struct{}, ours bool) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.asking[kind] == nil {
-		m.asking[kind], ours = make(chan struct{}), true
-	}
-	return m.asking[kind], ours
-}
-
-func (m *Mapper) endAsking(kind schema.GroupVersionKind) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	close(m.asking[kind])
-	delete(m.asking, kind)
 }
 
 // lookup returns the present knowledge, and the kind's mapping or nil.

@@ -4,7 +4,7 @@
 //   - calls.go: whether a failed call is sent again.
 //   - sockets.go: whether a socket may carry a call, and whether a request has been sent.
 //   - reply.go and evidence.go: whether an answer is the API server's, and whether the cluster works.
-//   - search.go and waits.go: how many sockets a dial tries, and how long anything waits.
+//   - waits.go: how many sockets a dial tries, and how long anything waits.
 //   - history.go: whether etcd is still the one that a watch began on.
 //   - errors.go: how a failure becomes a connection error.
 package rules

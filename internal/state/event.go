@@ -10,7 +10,7 @@ import (
 )
 
 // Event is something that has happened. Those in this file are all there are.
-type Event interface{ event() }
+type Event interface{ apply(*Machine) }
 
 // result is an event about a job. It may come late, twice or never.
 type result interface {
@@ -81,8 +81,8 @@ type MembersListed struct {
 	Removed uint64
 }
 
-func (l MembersListed) has(id uint64) bool {
-	return slices.Contains(l.Voters, id) || slices.Contains(l.Learners, id)
+func (e MembersListed) has(id uint64) bool {
+	return slices.Contains(e.Voters, id) || slices.Contains(e.Learners, id)
 }
 
 // RolesChanged says that a caller has promoted a learner or moved the leader.
@@ -183,30 +183,30 @@ type MemberRefused struct {
 	Answer rules.EtcdAnswer
 }
 
-func (Tick) event()               {}
-func (Wanted) event()             {}
-func (RefreshRequested) event()   {}
-func (ConnectRequested) event()   {}
-func (ProbeRequested) event()     {}
-func (TrialRequested) event()     {}
-func (CredentialsRefused) event() {}
-func (Tripped) event()            {}
-func (EtcdAccepted) event()       {}
-func (MembersListed) event()      {}
-func (RolesChanged) event()       {}
-func (Defragmenting) event()      {}
-func (Admitted) event()           {}
-func (ProfileRead) event()        {}
-func (KubeconfigLoaded) event()   {}
-func (EtcdLoaded) event()         {}
-func (PodsListed) event()         {}
-func (PodsFailed) event()         {}
-func (Dialled) event()            {}
-func (Probed) event()             {}
-func (Lost) event()               {}
-func (Drained) event()            {}
-func (MemberReported) event()     {}
-func (MemberRefused) event()      {}
+func (e Tick) apply(m *Machine)               { m.onTick(e) }
+func (e Wanted) apply(m *Machine)             { m.onWanted(e) }
+func (e RefreshRequested) apply(m *Machine)   { m.onRefreshRequested(e) }
+func (e ConnectRequested) apply(m *Machine)   { m.onConnectRequested(e) }
+func (e ProbeRequested) apply(m *Machine)     { m.onProbeRequested(e) }
+func (e TrialRequested) apply(m *Machine)     { m.onTrialRequested(e) }
+func (e CredentialsRefused) apply(m *Machine) { m.onCredentialsRefused(e) }
+func (e Tripped) apply(m *Machine)            { m.onTripped(e) }
+func (e EtcdAccepted) apply(m *Machine)       { m.onEtcdAccepted(e) }
+func (e MembersListed) apply(m *Machine)      { m.onMembersListed(e) }
+func (RolesChanged) apply(m *Machine)         { m.onRolesChanged() }
+func (e Defragmenting) apply(m *Machine)      { m.onDefragmenting(e) }
+func (e Admitted) apply(m *Machine)           { m.onAdmitted(e) }
+func (e ProfileRead) apply(m *Machine)        { m.onProfileRead(e) }
+func (e KubeconfigLoaded) apply(m *Machine)   { m.onKubeconfigLoaded(e) }
+func (e EtcdLoaded) apply(m *Machine)         { m.onEtcdLoaded(e) }
+func (e PodsListed) apply(m *Machine)         { m.onPodsListed(e) }
+func (e PodsFailed) apply(m *Machine)         { m.onPodsFailed(e) }
+func (e Dialled) apply(m *Machine)            { m.onDialled(m.jobs[e.ID].link, e) }
+func (e Probed) apply(m *Machine)             { m.onProbed(m.jobs[e.ID].link, e) }
+func (e Lost) apply(m *Machine)               { m.onLost(m.jobs[e.ID].link, e) }
+func (e Drained) apply(m *Machine)            { m.finish(e.ID) }
+func (e MemberReported) apply(m *Machine)     { m.onMemberReported(m.jobs[e.ID].link, e) }
+func (e MemberRefused) apply(m *Machine)      { m.onMemberRefused(m.jobs[e.ID].link, e) }
 
 func (e Admitted) job() (ID, jobKind)         { return e.ID, awaitingAdmission }
 func (e ProfileRead) job() (ID, jobKind)      { return e.ID, readingProfile }

@@ -69,75 +69,22 @@ func New(now time.Time, cluster string, timings rules.Timings) *Machine {
 // driver must also send a [Tick] at [Machine.Deadline].
 func (m *Machine) Step(now time.Time, event Event) []Action {
 	m.now, m.actions = now, nil
-	if r, isResult := event.(result); isResult {
-		// This is the one place where a late or repeated result is dropped.
-		if id, kind := r.job(); m.jobs[id].kind == kind {
-			m.recordResult(m.jobs[id].link, r)
-		}
-	} else {
-		m.record(event)
+	if m.wants(event) {
+		event.apply(m)
 	}
 	m.advance()
 	return m.actions
 }
 
-func (m *Machine) record(event Event) {
-	switch e := event.(type) {
-	case Tick:
-		m.onTick(e)
-	case Wanted:
-		m.onWanted(e)
-	case RefreshRequested:
-		m.onRefreshRequested(e)
-	case ConnectRequested:
-		m.onConnectRequested(e)
-	case ProbeRequested:
-		m.onProbeRequested(e)
-	case TrialRequested:
-		m.onTrialRequested(e)
-	case CredentialsRefused:
-		m.onCredentialsRefused(e)
-	case Tripped:
-		m.onTripped(e)
-	case EtcdAccepted:
-		m.onEtcdAccepted(e)
-	case MembersListed:
-		m.onMembersListed(e)
-	case RolesChanged:
-		m.onRolesChanged()
-	case Defragmenting:
-		m.onDefragmenting(e)
+// wants reports false for the result of a job that has ended or was cancelled. This is the
+// one place where a late or repeated result is dropped.
+func (m *Machine) wants(event Event) bool {
+	r, isResult := event.(result)
+	if !isResult {
+		return true
 	}
-}
-
-// recordResult takes the result of a job that is still wanted. l is its link.
-func (m *Machine) recordResult(l *link, r result) {
-	switch e := r.(type) {
-	case Admitted:
-		m.onAdmitted(e)
-	case ProfileRead:
-		m.onProfileRead(e)
-	case KubeconfigLoaded:
-		m.onKubeconfigLoaded(e)
-	case EtcdLoaded:
-		m.onEtcdLoaded(e)
-	case PodsListed:
-		m.onPodsListed(e)
-	case PodsFailed:
-		m.onPodsFailed(e)
-	case Dialled:
-		m.onDialled(l, e)
-	case Probed:
-		m.onProbed(l, e)
-	case Lost:
-		m.onLost(l, e)
-	case Drained:
-		m.finish(e.ID)
-	case MemberReported:
-		m.onMemberReported(l, e)
-	case MemberRefused:
-		m.onMemberRefused(l, e)
-	}
+	id, kind := r.job()
+	return m.jobs[id].kind == kind
 }
 
 // advance starts whatever is due and possible. The order matters: a member's new

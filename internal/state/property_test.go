@@ -73,7 +73,7 @@ func TestTheMachineKeepsItsPromises(t *testing.T) {
 
 func checkAllWereSent(t *testing.T, sent map[string]bool) {
 	source, err := os.ReadFile("event.go")
-	events := regexp.MustCompile(`func \((\w+)\) event\(\)`).FindAllStringSubmatch(string(source), -1)
+	events := regexp.MustCompile(`(\w+)\) apply\(`).FindAllStringSubmatch(string(source), -1)
 	if len(events) == 0 {
 		t.Fatalf("found no kind of event: %v", err)
 	}

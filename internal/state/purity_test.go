@@ -13,7 +13,7 @@ import (
 // is checked here is syntax, and has no name.
 func TestTheMachinesHaveNoGoroutineChannelOrGlobal(t *testing.T) {
 	var paths []string
-	for _, machine := range []string{"../state", "../follow"} {
+	for _, machine := range []string{"../state", "../follow", "../rules"} {
 		source, err := filepath.Glob(machine + "/*.go")
 		if err != nil || len(source) == 0 {
 			t.Fatalf("found no source in %s: %v", machine, err)

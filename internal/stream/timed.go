@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"net"
@@ -21,12 +22,10 @@ var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 type timed struct {
 	tunnel *Tunnel
 
-	readDeadline, writeDeadline deadline
-
-	// The receiver offers bytes on offered, and Read answers on taken with how
-	// many it copied.
-	offered chan []byte
-	taken   chan int
+	// The receiver writes the pod's bytes into a pipe. The pipe's other end is received,
+	// which gives Read its deadline.
+	received      net.Conn
+	writeDeadline deadline
 
 	// writeMu keeps the chunks of one Write together.
 	writeMu sync.Mutex
@@ -42,62 +41,39 @@ type timed struct {
 // Timed takes the tunnel over, and returns it as a connection that outlives its
 // deadlines, answers pings by itself and may be used by any goroutine.
 func (c *Tunnel) Timed() net.Conn {
-	t := &timed{
-		tunnel:  c,
-		offered: make(chan []byte),
-		taken:   make(chan int),
-		sent:    make(chan error, 1),
-		ended:   make(chan struct{}),
-		closed:  make(chan struct{}),
-	}
+	received, receiver := net.Pipe()
+	t := &timed{tunnel: c, received: received, sent: make(chan error, 1), ended: make(chan struct{}), closed: make(chan struct{})}
 	t.sent <- nil
-	go t.receive()
+	go t.receive(receiver)
 	return t
 }
 
-func (c *timed) receive() {
+func (c *timed) receive(into net.Conn) {
 	defer close(c.ended)
 	for c.tunnel.await() == nil {
 		chunk := chunks.Get().(*[chunkSize]byte)
-		taken := c.offer(chunk[:c.tunnel.readPiece(chunk[:])])
+		if n := c.tunnel.readPiece(chunk[:]); n > 0 {
+			if _, err := into.Write(chunk[:n]); err != nil {
+				c.tunnel.end(net.ErrClosed)
+			}
+		}
 		chunks.Put(chunk)
-		if !taken {
-			c.tunnel.end(net.ErrClosed)
-		}
 	}
-}
-
-// offer blocks until Read has taken all of p, and reports false if it never will.
-func (c *timed) offer(p []byte) bool {
-	for len(p) > 0 {
-		select {
-		case c.offered <- p:
-			p = p[<-c.taken:]
-		case <-c.closed:
-			return false
-		}
-	}
-	return true
+	_ = into.Close()
 }
 
 func (c *timed) Read(p []byte) (int, error) {
-	timeout := c.readDeadline.passed()
-	if err := c.interrupted("read", timeout); err != nil || len(p) == 0 {
-		return 0, err
-	}
-	select {
-	case data := <-c.offered:
-		n := copy(p, data)
-		c.taken <- n
+	n, err := c.received.Read(p)
+	switch {
+	case err == nil:
 		return n, nil
-	case <-c.ended:
-	case <-c.closed:
-	case <-timeout:
+	case isClosed(c.closed):
+		return n, c.opError("read", net.ErrClosed)
+	case errors.Is(err, io.EOF):
+		return n, c.tunnel.cause
+	default:
+		return n, c.opError("read", os.ErrDeadlineExceeded)
 	}
-	if err := c.interrupted("read", timeout); err != nil {
-		return 0, err
-	}
-	return 0, c.tunnel.cause
 }
 
 // Write returns once the socket has taken p. After a timeout the count includes
@@ -178,11 +154,11 @@ func (c *timed) opError(op string, err error) error {
 func (c *timed) Close() error {
 	c.closeOnce.Do(func() {
 		close(c.closed)
+		_ = c.received.Close()
 		_ = c.tunnel.Close()
 		<-c.ended
 		<-c.sent
 		c.sent <- net.ErrClosed
-		c.readDeadline.set(time.Time{})
 		c.writeDeadline.set(time.Time{})
 	})
 	return c.tunnel.Close()
@@ -192,21 +168,17 @@ func (c *timed) LocalAddr() net.Addr  { return c.tunnel.LocalAddr() }
 func (c *timed) RemoteAddr() net.Addr { return c.tunnel.remote }
 
 func (c *timed) SetDeadline(t time.Time) error {
-	if err := c.SetReadDeadline(t); err != nil {
-		return err
-	}
-	return c.SetWriteDeadline(t)
+	return cmp.Or(c.SetReadDeadline(t), c.SetWriteDeadline(t))
 }
 
-func (c *timed) SetReadDeadline(t time.Time) error  { return c.setDeadline(&c.readDeadline, t) }
-func (c *timed) SetWriteDeadline(t time.Time) error { return c.setDeadline(&c.writeDeadline, t) }
+func (c *timed) SetReadDeadline(t time.Time) error {
+	_ = c.received.SetReadDeadline(t) // It fails once the pod's bytes have ended, when no Read blocks any more.
+	return c.interrupted("set", nil)
+}
 
-func (c *timed) setDeadline(d *deadline, t time.Time) error {
-	if isClosed(c.closed) {
-		return c.opError("set", net.ErrClosed)
-	}
-	d.set(t)
-	return nil
+func (c *timed) SetWriteDeadline(t time.Time) error {
+	c.writeDeadline.set(t)
+	return c.interrupted("set", nil)
 }
 
 // deadline is a movable point in time that a select can wait for. The zero
