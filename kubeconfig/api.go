@@ -65,9 +65,9 @@ func (l Loader) API(ctx context.Context, previous *API) (*API, error) {
 // and no trailing slash. Its Proxy is nil unless the kubeconfig has a proxy-url.
 func (a *API) RESTConfig() *rest.Config { return a.config() }
 
-// SameButToken reports whether a and other differ in nothing, or only in the
-// value of their bearer token, so that it can be swapped on open connections.
-// It is false if only one of them has a token, or if either is nil.
+// SameButToken reports whether a and other are the same, or differ only in the value of their bearer
+// token, so that the token can be swapped on open connections. It is false if only one of them has a
+// token, or if either of them is nil.
 func (a *API) SameButToken(other *API) bool {
 	return a != nil && other != nil && a.noToken == other.noToken
 }
@@ -75,9 +75,9 @@ func (a *API) SameButToken(other *API) bool {
 // Origin says where the kubeconfig was first read: `Secret ns/name, key "value"`.
 func (a *API) Origin() string { return a.origin }
 
-// Expiries lists those of the CA, client certificate and token that expire.
-// It leaves out a certificate that had expired and given way to a token or a
-// password when it was loaded.
+// Expiries lists when the CA, the client certificate and the token expire, for each that has an expiry. It
+// leaves out a client certificate that had already expired when it was loaded, if there was a token or a
+// password to use in its place.
 func (a *API) Expiries() []Expiry { return slices.Clone(a.expiries) }
 
 // String names the origin.
@@ -89,7 +89,7 @@ func (a API) Format(f fmt.State, verb rune) { format(f, verb, a.String()) }
 // MarshalJSON gives [API.String].
 func (a API) MarshalJSON() ([]byte, error) { return json.Marshal(a.String()) }
 
-// restConfig shares nothing mutable with s, which rest.CopyConfig would.
+// restConfig builds a config that shares nothing mutable with s. rest.CopyConfig would not copy deeply enough.
 func (s *settings) restConfig() *rest.Config {
 	config := &rest.Config{
 		Host:               s.Server,
@@ -140,10 +140,10 @@ type Expiry struct {
 	// client certificate that was supplied, and so is not renewed, is listed once
 	// more as "etcd-supplied-certificate".
 	Credential string
-	// NotAfter is, for a client certificate, the first expiry in its chain that
-	// was still to come when it was loaded, and for a token its exp claim. For a
-	// CA bundle it is the last expiry, or that of the CA that signs the minted
-	// certificate.
+	// NotAfter is, for a client certificate, the first expiry in its chain that was still to come
+	// when it was loaded. For a token it is the exp claim. For a CA bundle it is the last expiry
+	// in the bundle or, if a client certificate is minted with a CA's key, the expiry of the CA
+	// that signs that certificate.
 	NotAfter time.Time
 }
 

@@ -12,9 +12,9 @@ import (
 
 var errMismatch = errors.New("the private key matches no certificate; store the key and the certificate that belong together")
 
-// chainFor returns the certificate of key, followed by the intermediates above
-// it in certs, none of which has expired. Of several certificates for one key
-// it takes the best.
+// chainFor returns the certificate for key, followed by the intermediates above it in certs. It fails
+// if any certificate in that chain has expired. If several certificates are for the same key, the
+// function best chooses among them.
 func chainFor(key crypto.Signer, certs []*x509.Certificate) ([]*x509.Certificate, error) {
 	leaf := bestFor(key, certs)
 	if leaf == nil {
@@ -29,21 +29,21 @@ func chainFor(key crypto.Signer, certs []*x509.Certificate) ([]*x509.Certificate
 	return chain, nil
 }
 
-// clientChain is what is presented of a certificate file that a user supplied.
+// clientChain is the part of a supplied certificate file that is presented to the server.
 type clientChain struct {
 	certs []*x509.Certificate
-	// expired is about the leaf. Unless it is set, notAfter is the next expiry
-	// on the best path.
+	// expired is set if the leaf has expired. Otherwise notAfter is the next expiry among the certificates on the
+	// path that pathFrom chose.
 	expired  bool
 	notAfter time.Time
 }
 
-// clientChainFor chooses certificates that a server takes for the same user as
-// the whole file, which is what client-go sends. That user is the first
-// certificate's; another is chosen only where client-go would get nowhere.
-// spare says that the server has another credential to fall back on.
+// clientChainFor chooses the certificates to present. client-go sends the whole file, so the server
+// identifies the user by the first certificate. We use the same leaf, and choose another only where
+// client-go would fail. spare means that the server has another credential to fall back on, so an
+// expired leaf is no error.
 //
-// An expired intermediate is no error, since the server may have its successor.
+// An expired intermediate is no error, since the server may have a renewed copy of it.
 func clientChainFor(key crypto.Signer, certs []*x509.Certificate, spare bool) (clientChain, error) {
 	leaf := certs[0]
 	if !samePublicKey(key, leaf.PublicKey) || !spare && !isCurrent(leaf) {
@@ -84,8 +84,8 @@ func pathFrom(leaf *x509.Certificate, certs []*x509.Certificate) []*x509.Certifi
 	return path
 }
 
-// withOtherPaths adds to path the intermediates that may lead to another root,
-// as a cross-signed one does: only the server knows which it trusts.
+// withOtherPaths adds to path the intermediates that may lead to another root, such as cross-signed certificates. They
+// are all sent because only the server knows which root it trusts.
 func withOtherPaths(path, certs []*x509.Certificate) []*x509.Certificate {
 	bySubject := map[string][]*x509.Certificate{}
 	for _, cert := range slices.SortedFunc(slices.Values(certs), byContent) {
@@ -148,8 +148,8 @@ func isCurrent(cert *x509.Certificate) bool {
 	return !time.Now().Before(cert.NotBefore) && !hasExpired(cert)
 }
 
-// checkExpiry lets a certificate that is not valid yet pass: it will be, with
-// no change to the Secret, and the server's clock is the one that counts.
+// checkExpiry fails if cert has expired. It accepts a certificate that is not valid yet, because that certificate will
+// become valid with no change to the Secret, and because validity goes by the server's clock.
 func checkExpiry(cert *x509.Certificate) error {
 	if hasExpired(cert) {
 		return fmt.Errorf("the certificate %q %w at %s; renew it", cert.Subject, ErrExpired, cert.NotAfter.UTC().Format(time.RFC3339))

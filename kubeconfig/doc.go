@@ -22,10 +22,10 @@
 // indented, in any order, and have text around them. Keys may be PKCS #1,
 // PKCS #8 or SEC 1. A kubeconfig with one context needs no current-context.
 //
-// What client-go can use gives the same identity and trust here, but for the
-// exceptions in docs/credentials.md. What is ambiguous is refused, such as two
-// kubeconfigs in one value, two different servers for the cluster in use, or a
-// bundle with one damaged certificate.
+// A kubeconfig that client-go can use gives the same identity and trust here, apart from
+// the exceptions in docs/credentials.md. Ambiguous input is refused, such as two
+// kubeconfigs in one value, two different servers for the cluster in use, or a bundle
+// with one damaged certificate.
 //
 // # Errors
 //

@@ -120,8 +120,8 @@ func (l *etcdLoad) withoutCAKey(ctx context.Context, keyErr error) (*Etcd, error
 		return etcd, err
 	}
 	if l.previous != nil && l.previous.fromCAKey {
-		// The pair's Secret was never needed. What happened is that the key
-		// went, and a bad update must not pass for a deleted Secret.
+		// The previous load used the CA's key, so the pair's Secret was never needed. Report that the key has gone, and
+		// not that the pair is absent: a bad update must not look like a deleted Secret.
 		return nil, keyErr
 	}
 	if failure, ok := remoteerr.Find(err); ok {
@@ -173,7 +173,7 @@ func (l *etcdLoad) invalidPair(certItem, keyItem Item, cause error) error {
 	return l.invalid(certItem, cause)
 }
 
-// digest identifies the bundle together with what decides the client certificate.
+// digest hashes the trusted CAs together with client, the values that determine the client certificate.
 func (l *etcdLoad) digest(client ...string) digest {
 	return sha256.Sum256(fmt.Appendf(nil, "%q %q", encodeCertificates(l.bundle.trusted), client))
 }
@@ -193,7 +193,7 @@ func (l *etcdLoad) build(content digest, chain []*x509.Certificate, notAfter tim
 			for _, der := range ders {
 				cert.Certificate = append(cert.Certificate, []byte(der))
 			}
-			cert.Leaf, _ = x509.ParseCertificate(cert.Certificate[0]) // It parsed before.
+			cert.Leaf, _ = x509.ParseCertificate(cert.Certificate[0]) // The same bytes were parsed during the load.
 			return cert
 		},
 	}

@@ -24,12 +24,12 @@ type Item struct {
 	Key string
 	// Data, if not empty, is the credential itself, and no Secret is read.
 	Data []byte
-	// Origin names Data in messages, as the path of its file would. Default:
-	// "inline data".
+	// Origin is what messages call Data, such as the path of the file that it was read from. The
+	// default is "inline data".
 	Origin string
 }
 
-// inline holds for an empty file's content too, which is a fault and not "none".
+// inline reports whether Data is the credential. An empty file's content counts, so it gives an error and not "none".
 func (i Item) inline() bool { return len(i.Data) > 0 || i.Data != nil && i.Secret.Name == "" }
 
 func (i Item) zero() bool {
@@ -76,9 +76,9 @@ type Layout struct {
 	EtcdClientCert, EtcdClientKey Item
 }
 
-// ClusterAPILayout returns Cluster API's layout: the Secrets <name>-kubeconfig,
-// <name>-etcd and, for when that has no key, <name>-apiserver-etcd-client, all
-// in the cluster's namespace.
+// ClusterAPILayout returns Cluster API's layout: the Secrets <name>-kubeconfig, <name>-etcd and
+// <name>-apiserver-etcd-client, all in the cluster's namespace. The last is used only if <name>-etcd
+// does not have the CA's key.
 func ClusterAPILayout(cluster types.NamespacedName) Layout {
 	item := func(suffix, key string) Item {
 		return Item{Secret: types.NamespacedName{Namespace: cluster.Namespace, Name: cluster.Name + suffix}, Key: key}
@@ -92,7 +92,7 @@ func ClusterAPILayout(cluster types.NamespacedName) Layout {
 	}
 }
 
-// Secrets returns each Secret that the layout names, once: those to watch.
+// Secrets returns each Secret that the layout names, once. These are the Secrets to watch for changes.
 func (l Layout) Secrets() []types.NamespacedName {
 	var names []types.NamespacedName
 	for _, item := range []Item{l.Kubeconfig, l.EtcdCA, l.EtcdCAKey, l.EtcdClientCert, l.EtcdClientKey} {
@@ -103,8 +103,8 @@ func (l Layout) Secrets() []types.NamespacedName {
 	return names
 }
 
-// ErrNotFound means that a Secret is certainly absent. A [Source] must not
-// return it for a cache miss or a failed read, since it closes connections.
+// ErrNotFound means that a Secret is certainly absent. A [Source] must not return it for a cache miss or a failed read,
+// since the pool closes connections when their Secret is gone.
 var ErrNotFound = errors.New("the Secret does not exist")
 
 // Source reads Secrets, from Kubernetes or from any other store.

@@ -132,9 +132,9 @@ func (l *load) hookFailed(cause error, absent bool) error {
 	return err
 }
 
-// hookError lets errors.Is and errors.As reach a cause, except for its API
-// status: a reconciler would take the management cluster's NotFound for the
-// remote cluster's. That is why it has no Unwrap.
+// hookError wraps the error of a Source or a Signer. errors.Is and errors.As reach the cause, but not its API status,
+// because a reconciler would mistake the management cluster's NotFound for an answer from the remote cluster. It has no
+// Unwrap method, which would expose that status.
 type hookError struct {
 	text   string
 	cause  error

@@ -101,7 +101,7 @@ func (o CertificateOptions) template(now time.Time, key crypto.Signer) *x509.Cer
 		Subject:   o.Subject,
 		PublicKey: key.Public(),
 		NotBefore: now.Add(-o.Backdate),
-		// Certificates count whole seconds. Rounding down could end one at once.
+		// Certificates count whole seconds. Round up, or a short-lived certificate could expire at once.
 		NotAfter:              now.Add(o.Lifetime).Add(time.Second - 1).Truncate(time.Second),
 		KeyUsage:              x509.KeyUsageDigitalSignature,
 		ExtKeyUsage:           []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
@@ -177,7 +177,7 @@ func (l *etcdLoad) minted(ctx context.Context, ca *authority) (*Etcd, error) {
 	etcd.fromCAKey = ca != nil
 	end := chain[0].NotAfter
 	if ca == nil {
-		end = chainExpiry(chain) // A Signer may have a newer intermediate by then.
+		end = chainExpiry(chain) // Renew before an intermediate expires too: the Signer may have a newer one.
 	}
 	etcd.renewAt = now.Add(end.Sub(now) / 3 * 2)
 	return etcd, nil
@@ -187,8 +187,8 @@ func (l *etcdLoad) cannotMint(cause error) error {
 	return l.fail(remoteerr.CredentialsInvalid, fmt.Errorf("%s: cannot mint a client certificate: %w", l.Layout.EtcdCA, cause))
 }
 
-// askSigner does not verify the answer against the bundle: etcd may take its
-// clients from another CA than the one that it serves with.
+// askSigner gets a certificate chain from the Signer. It does not verify the chain against the bundle, because etcd may
+// trust a different CA for its clients than the CA that signed its serving certificates.
 func (l *etcdLoad) askSigner(ctx context.Context, template *x509.Certificate, key crypto.Signer) ([]*x509.Certificate, error) {
 	csr, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: template.Subject}, key)
 	if err != nil {

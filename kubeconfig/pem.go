@@ -20,8 +20,8 @@ const (
 	pemCertificate = "CERTIFICATE"
 )
 
-// pemBlocks returns all blocks in text. pem.Decode passes over a damaged block
-// in silence, which would drop a CA from a bundle, so the markers are counted.
+// pemBlocks returns all blocks in text. pem.Decode silently skips a damaged block, which would drop a CA from a bundle,
+// so pemBlocks counts the BEGIN and END markers and fails if a block is missing.
 func pemBlocks(text string) ([]*pem.Block, error) {
 	var trimmed []byte
 	var begins, ends int
@@ -58,8 +58,8 @@ func parseCertificates(text string) ([]*x509.Certificate, error) {
 	return certificatesIn(blocks)
 }
 
-// certificatesIn passes over a whole certificate that crypto/x509 does not
-// support, as client-go does. Bundles of public CAs have had such.
+// certificatesIn returns the distinct certificates in blocks. Like client-go, it skips a complete certificate that
+// crypto/x509 does not support, since bundles of public CAs have included such certificates.
 func certificatesIn(blocks []*pem.Block) ([]*x509.Certificate, error) {
 	var certs []*x509.Certificate
 	whyNone := errors.New("it holds no CERTIFICATE block; check that the certificate and the key are not swapped")
@@ -109,7 +109,7 @@ func isWholeCertificate(der []byte) bool {
 // bundle is CA certificates, in an order that does not depend on the input's.
 type bundle struct {
 	all, trusted []*x509.Certificate
-	// notAfter is the time until which at least one that is trusted is valid.
+	// notAfter is the latest expiry among the trusted certificates.
 	notAfter time.Time
 }
 
@@ -123,8 +123,8 @@ func parseBundle(text string) (bundle, error) {
 		return bundle{}, err
 	}
 	slices.SortFunc(all, byContent)
-	// client-go does not trust a block that has headers. They count here only in
-	// a bundle that would be of no use without them.
+	// client-go does not trust a PEM block that has headers. We trust such blocks only if the bundle has no other
+	// certificate that is unexpired.
 	bare := map[string]bool{}
 	for _, block := range blocks {
 		if block.Type == pemCertificate && len(block.Headers) == 0 {
@@ -150,8 +150,8 @@ func parseCAKey(text string) (crypto.Signer, error) {
 	return key, err
 }
 
-// parseClientKey returns the first private key in text, as client-go does,
-// unless another has a client's certificate in certs: that is two pairs joined.
+// parseClientKey returns the first private key in text, as client-go does. It fails if a further key matches a non-CA
+// certificate in certs, because then two pairs have been joined and either may be meant.
 func parseClientKey(text string, certs []*x509.Certificate) (crypto.Signer, error) {
 	key, others, err := parseKeys(text)
 	for _, other := range others {
@@ -162,7 +162,7 @@ func parseClientKey(text string, certs []*x509.Certificate) (crypto.Signer, erro
 	return key, err
 }
 
-// parseKeys returns the first private key in text, and those that differ from it.
+// parseKeys returns the first private key in text, and any further keys that differ from the first.
 func parseKeys(text string) (first crypto.Signer, others []crypto.Signer, err error) {
 	blocks, err := pemBlocks(text)
 	if err != nil {
@@ -191,7 +191,7 @@ func parseKeys(text string) (first crypto.Signer, others []crypto.Signer, err er
 	return first, others, nil
 }
 
-// parseKeyDER ignores the block's label, which tools get wrong.
+// parseKeyDER tries each key format, whatever the PEM block's label says, because tools get the label wrong.
 func parseKeyDER(der []byte) crypto.Signer {
 	if key, err := x509.ParsePKCS8PrivateKey(der); err == nil {
 		signer, _ := key.(crypto.Signer)

@@ -8,15 +8,15 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// Of a repeated key, client-go takes the last value in silence. That is safe
-// unless the key decides the server, the user or the CA, and an earlier value
-// says something else. Such a repeat is a conflict.
+// This file finds conflicts among repeated YAML keys. If a key is repeated, client-go silently takes the last value.
+// That is safe unless the key decides the server, the user or the CA, and an earlier value is different. Such a
+// repeat is called a conflict.
 
-// fields names the keys of a mapping that matter, each with those that matter
-// below it. Where it is nil, all do.
+// fields names the keys of a mapping that are checked for conflicts, each with the keys to check in its value. A nil
+// fields means that every key is checked.
 type fields map[string]fields
 
-// part is what matters in the entries of one of a kubeconfig's lists.
+// part names one of a kubeconfig's lists, and the fields to check in each of the list's entries.
 type part struct {
 	list   string
 	fields fields
@@ -34,7 +34,7 @@ var (
 		"as": nil, "as-uid": nil, "as-groups": nil, "as-user-extra": nil,
 		"exec": {"command": nil, "args": nil, "env": nil, "apiVersion": nil, "provideClusterInfo": nil},
 	}}}
-	// An exec plugin may choose the user by an extension of the cluster.
+	// An exec plugin is given an extension of the cluster as input, and may use it to choose the user.
 	pluginInputPart = part{"clusters", fields{"cluster": {"extensions": nil}}}
 
 	parts = []*part{&contextPart, &clusterPart, &userPart, &pluginInputPart}
@@ -45,8 +45,8 @@ type entry struct {
 	name string
 }
 
-// conflicts has the line of a conflict for each entry that has one. It counts
-// only if the entry turns out to be in use.
+// conflicts maps each entry that has a conflict to the conflict's line number. A conflict is an error only if its
+// entry turns out to be in use.
 type conflicts map[entry]int
 
 func (c conflicts) check(inUse []entry) error {
@@ -62,8 +62,8 @@ func conflictError(line int) error {
 	return fmt.Errorf("line %d repeats a field with another value, which could change the server, the user or the CA; keep one of them", line)
 }
 
-// findConflicts fails at once for a conflict at the top. The tree must be known
-// to expand within bounds.
+// findConflicts returns the conflicts in the lists' entries. A conflict among the top-level keys is an error at once.
+// It follows aliases, so the caller must have checked that the tree expands within bounds.
 func findConflicts(root *yaml.Node) (conflicts, error) {
 	for _, mapping := range withMerged(root) {
 		if line := joinedAt(mapping); line != 0 {
@@ -84,8 +84,8 @@ func findConflicts(root *yaml.Node) (conflicts, error) {
 	return found, nil
 }
 
-// add records an entry under each of its names. It has two if it ran into the
-// next entry, for want of a dash.
+// add records item's conflict, if it has one, under each of item's names. An item has two names if a missing dash has
+// merged it with the next entry.
 func (c conflicts) add(p *part, item *yaml.Node) {
 	line := conflictIn(item, p.fields)
 	if line == 0 {
@@ -100,8 +100,8 @@ func (c conflicts) add(p *part, item *yaml.Node) {
 	}
 }
 
-// joinedAt returns the line of the first repeated key if a list that has entries
-// is given again, even with the same ones. Otherwise it returns 0.
+// joinedAt detects two kubeconfigs that were concatenated: a list that has entries is given again, even if with the
+// same entries. It then returns the line of the first repeated key, and otherwise 0.
 func joinedAt(root *yaml.Node) int {
 	first, filled := 0, map[string]bool{}
 	for key, value := range pairs(root) {

@@ -25,8 +25,8 @@ type settings struct {
 	CA, Cert, Key                string
 	Token, Username, Password    string
 	Insecure, DisableCompression bool
-	// CertExpired makes the certificate's expiry a change of credentials: from
-	// then on the server goes by the token or the password.
+	// CertExpired is hashed so that the certificate's expiry counts as a change of credentials: from then on, the
+	// server identifies the user by the token or the password.
 	CertExpired bool
 
 	Impersonate, ImpersonateUID string
@@ -66,7 +66,7 @@ func parseSettings(text string, policy Policy) (*settings, error) {
 	if err := s.setUser(cluster, user); err != nil {
 		return nil, err
 	}
-	// A file that was cut short would otherwise pass, and so would an anonymous probe.
+	// Without this check a file that was cut short would load, and an anonymous probe might pass too.
 	if s.Cert == "" && s.Token == "" && s.Username == "" && s.Exec == nil && !policy.AllowInsecure {
 		return nil, errors.New("the context's user has no credentials; give a token or a client certificate, or set Policy.AllowInsecure")
 	}
@@ -100,7 +100,7 @@ func (s *settings) setAddress(cluster *clientcmdapi.Cluster) error {
 	return nil
 }
 
-// parseURL returns nil for a bad URL. url.Parse's error would quote a password.
+// parseURL returns nil for a bad URL. It drops url.Parse's error, which could quote a password.
 func parseURL(raw string, schemes ...string) *url.URL {
 	u, err := url.Parse(raw)
 	if err != nil || !slices.Contains(schemes, u.Scheme) || u.Hostname() == "" {
@@ -109,7 +109,7 @@ func parseURL(raw string, schemes ...string) *url.URL {
 	if strings.Contains(u.Hostname(), ":") && !strings.HasPrefix(u.Host, "[") {
 		return nil
 	}
-	// An unescaped /, ? or # in a password makes its start pass for the host.
+	// With an unescaped /, ? or # in a password, the text before that character is parsed as the host.
 	if u.User == nil && strings.Contains(raw, "@") {
 		return nil
 	}
@@ -143,8 +143,8 @@ func (s *settings) setTrust(cluster *clientcmdapi.Cluster) error {
 
 func (s *settings) setCertificate(user *clientcmdapi.AuthInfo) error {
 	hasCert, hasKey := len(user.ClientCertificateData) > 0, len(user.ClientKeyData) > 0
-	// A server that rejects the certificate goes on to the Authorization header.
-	// A plugin gives none then: client-go does not run it beside a certificate.
+	// A server that rejects the certificate goes on to check the Authorization header. An exec plugin does not count as
+	// a source of that header, because client-go does not run the plugin if there is a certificate.
 	hasHeader := strings.TrimSpace(user.Token) != "" || user.Username != ""
 	switch {
 	case !hasCert && (!hasKey || hasHeader || user.Exec != nil):
@@ -246,7 +246,7 @@ func readContext(text string) (*clientcmdapi.Cluster, *clientcmdapi.AuthInfo, er
 	return cluster, user, nil
 }
 
-// selectContext follows client-go in taking a missing name for the name "".
+// selectContext returns the context in use. Like client-go, it treats a missing name as the name "".
 func selectContext(config *clientcmdapi.Config) (string, *clientcmdapi.Context, error) {
 	name := config.CurrentContext
 	if context := config.Contexts[name]; context != nil {

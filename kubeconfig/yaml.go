@@ -43,9 +43,9 @@ var (
 	yamlLine = regexp.MustCompile(`^yaml: (line \d+):`)
 )
 
-// checkYAML refuses what clientcmd would expand without limit, or would read
-// only a part of. It keeps no node, so that one parser's tree is gone before
-// the other's is built.
+// checkYAML refuses text that clientcmd would expand without limit, or would read only in part, and returns
+// the conflicts among repeated keys. It keeps no yaml.Node, so that its tree can be freed before
+// clientcmd's parser builds another.
 func checkYAML(text string) (conflicts, error) {
 	if estimateNodes(text) > maxNodes {
 		return nil, errTooComplex
@@ -82,10 +82,10 @@ func checkYAML(text string) (conflicts, error) {
 
 var lineCleaner = strings.NewReplacer("\r\n", "\n", "\r", "\n", "\ufeff", "")
 
-// decodeText returns data as UTF-8 with LF line ends, or "" if it is blank.
-// Byte order marks go wherever they are, since joining files moves them inside.
+// decodeText returns data as UTF-8 with LF line ends, or "" if it is blank. It removes byte order marks wherever they
+// are, since joining files leaves marks in the middle of the text.
 func decodeText(data []byte) string {
-	// UTF-16 without a byte order mark shows in the zero byte of its first character.
+	// UTF-16 without a byte order mark is recognised by the zero byte in its first character.
 	unmarked := unicode.UTF8
 	switch {
 	case len(data) < 2:
@@ -94,8 +94,8 @@ func decodeText(data []byte) string {
 	case data[0] == 0 && data[1] != 0:
 		unmarked = unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)
 	}
-	// These decoders do not fail: they put U+FFFD for what is malformed. The second
-	// is needed because BOMOverride does not check what follows a UTF-8 mark.
+	// These decoders do not fail: they replace malformed input with U+FFFD. The second decoder is needed because
+	// BOMOverride does not check what follows a UTF-8 byte order mark.
 	decoded, _, _ := transform.Bytes(transform.Chain(unicode.BOMOverride(unmarked.NewDecoder()), unicode.UTF8.NewDecoder()), data)
 	text := lineCleaner.Replace(string(decoded))
 	trimmed := strings.TrimRight(text, " \t\n\x00\x1a")
@@ -144,7 +144,7 @@ func pairs(mapping *yaml.Node) iter.Seq2[*yaml.Node, *yaml.Node] {
 	}
 }
 
-// withMerged returns node, if it is a mapping, and all that it merges with <<.
+// withMerged returns node and all the mappings that it merges with <<, or nil if node is not a mapping.
 func withMerged(node *yaml.Node) []*yaml.Node {
 	if node.Kind != yaml.MappingNode {
 		return nil

@@ -7,9 +7,9 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// Both YAML parsers build their whole tree before they return, at up to 200
-// bytes for each byte of input, and neither takes a limit. So the text is
-// measured before the first runs, and its tree before the second.
+// A kubeconfig is parsed twice: by checkYAML and then by clientcmd. Each parser builds its whole tree before it
+// returns, at up to 200 bytes for each byte of input, and neither takes a limit. So the text is measured before the
+// first parser runs, and the first parser's tree is measured before the second runs.
 const (
 	// maxNodes is a little over the estimate for the densest kubeconfig that
 	// fits in maxExpanded: 12,000 contexts with short names.
@@ -25,9 +25,9 @@ const (
 var errTooComplex = errors.New("the YAML has too many items, expands too far or nests too deeply; store one cluster's kubeconfig, without aliases")
 
 // estimateNodes returns an upper bound on the nodes that parsing text makes, or
-// some number over maxNodes. Every node but the root is brought in by a
-// punctuation mark, so it counts those. It does not try to tell which are
-// quoted, and so cannot be misled.
+// some number over maxNodes. Every node but the root is introduced by a punctuation
+// mark, so it counts the marks. It counts quoted marks too, so that crafted quoting
+// cannot hide nodes from it.
 func estimateNodes(text string) int {
 	nodes, tags := 0, strings.Count(text, "!")
 	for line := range strings.Lines(text) {
@@ -35,8 +35,8 @@ func estimateNodes(text string) int {
 			// The directive's prefix is copied into every tag that uses it.
 			nodes += int(min(int64(len(line))*int64(tags)/32, maxNodes+1))
 		}
-		// A quote could end a string that began above, and U+0085, U+2028 and
-		// U+2029 end a comment.
+		// Count a comment line as a lone "#", unless it may hold more than a comment: a quote could end a string that
+		// began on an earlier line, and U+0085, U+2028 and U+2029 end a comment.
 		if strings.HasPrefix(strings.TrimLeft(line, " "), "#") && !strings.ContainsAny(line, "\"'\u0085\u2028\u2029") {
 			line = "#"
 		}
@@ -51,7 +51,7 @@ func estimateNodes(text string) int {
 func estimateLine(line string) int {
 	const pair = 2 // a key and its value
 	nodes := 0
-	paid := 0 // how much of the next colon's pair a { or a comma has counted
+	paid := 0 // nodes of the next colon's pair that were already counted at a { or a comma
 	for i := range len(line) {
 		before, after := byteAt(line, i-1), byteAt(line, i+1)
 		switch line[i] {
@@ -70,7 +70,7 @@ func estimateLine(line string) int {
 				nodes, paid = nodes+pair-paid, 0
 			}
 		case '&', '*':
-			// Unless the word is an anchor's name, which any colon ends.
+			// Any colon ends an anchor's or alias's name, even within a word, so count that colon's pair here.
 			if inWord(after) {
 				nodes += pair
 			}
@@ -81,7 +81,7 @@ func estimateLine(line string) int {
 		case '?':
 			nodes += pair
 		case '#':
-			// The parser keeps each comment, in more room than two nodes take.
+			// The parser keeps each comment, and a comment takes more memory than two nodes.
 			if before != '#' {
 				nodes += 3
 			}
@@ -138,7 +138,7 @@ func (e *expansion) add(node *yaml.Node, depth int) error {
 
 func escapesIn(node *yaml.Node) int {
 	if node.Tag == "!!binary" {
-		return len(node.Value) / 4 // Decoded, many of its bytes may be such.
+		return len(node.Value) / 4 // Once the value is decoded, many of its bytes may need escapes.
 	}
 	n := 0
 	for _, r := range node.Value {

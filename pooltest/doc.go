@@ -7,10 +7,10 @@
 // reaches etcd through port-forwards as in production. To run a manager of your
 // own against that, see [NewManagement].
 //
-// A switch that breaks something returns when it is broken, and one that mends
-// or changes something returns when the pool works again, so tests need no
-// sleeps. Switches add up, and none waits for what another has broken.
-// A switch that fails ends the test: call them from the test's own goroutine.
+// A switch is a method that breaks, mends or changes something, such as [Cluster.Cut]. If it breaks something, it
+// returns when the fault is in place. Otherwise it returns when the pool works again, so tests need no sleeps. The
+// effects of switches add up, and no switch waits for something that another switch has broken. A switch that fails
+// ends the test, so call switches from the test's own goroutine.
 //
 // The methods that take a context stand in for an infrastructure provider. They
 // return errors, and the reconciler under test may call them from any goroutine.

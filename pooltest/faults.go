@@ -25,8 +25,8 @@ func (c *Cluster) StopMember(node string) {
 	c.awaitElection()
 }
 
-// LoseQuorum stops just enough voters, from the newest, and waits until the
-// others know that they have no leader.
+// LoseQuorum stops just enough voters to lose the quorum, newest first, and waits until the remaining members know
+// that they have no leader.
 func (c *Cluster) LoseQuorum() {
 	c.t.Helper()
 	defer c.beginSwitch()()
@@ -53,17 +53,17 @@ func (c *Cluster) Cut(nodes ...string) {
 	})
 }
 
-// Freeze makes the pool's connections to these nodes silent, new ones too. With
-// no nodes it freezes the whole cluster's. Calls then last until a timeout, so
-// consider shorter ones in Options.Pool.
+// Freeze makes the pool's connections to these nodes silent, including those that it opens later. With no nodes it
+// freezes the connections to the whole cluster. Calls then last until a timeout, so consider setting shorter
+// timeouts in Options.Pool.
 func (c *Cluster) Freeze(nodes ...string) {
 	c.t.Helper()
 	defer c.beginSwitch()()
 	c.breakLinks(nodes, func(link *testutil.Relay, _ *machine) { link.Freeze() })
 }
 
-// breakLinks applies a fault to the relays on the way to nodes or, with none, to
-// the whole cluster. to is nil for the API server's.
+// breakLinks applies a fault to the relays on the way to nodes or, if there are no nodes, on the way to the whole
+// cluster. fault's second argument is the machine behind the relay, or nil for the API server's relay.
 func (c *Cluster) breakLinks(nodes []string, fault func(link *testutil.Relay, to *machine)) {
 	c.t.Helper()
 	strike := func(m *machine) {
@@ -161,10 +161,10 @@ func (c *Cluster) RotateCA() {
 	}
 }
 
-// MoveEndpoint gives the API server a new address in the kubeconfig or, if there
-// is none, each member a new address in the route. The old addresses take no
-// new connections, and the new ones are neither cut nor frozen. The links
-// behind an API server, to single nodes, stay as they are.
+// MoveEndpoint gives the API server a new address in the kubeconfig. If there is no API server, it gives
+// each member a new address in the route. The old addresses take no new connections, and the new
+// addresses are neither cut nor frozen. The links from an API server to single nodes stay as they are,
+// even if they are cut or frozen.
 func (c *Cluster) MoveEndpoint() {
 	c.t.Helper()
 	defer c.beginSwitch()()
@@ -214,7 +214,7 @@ func (m *machine) link() *testutil.Relay {
 	return m.member.Relay
 }
 
-// noteRemovals remembers who was removed, while there are members to tell.
+// noteRemovals records which members were removed from etcd. Only running members know, so call it before any stop.
 func (c *Cluster) noteRemovals() {
 	for _, m := range c.machines {
 		if m.member.Removed() {
@@ -223,7 +223,7 @@ func (c *Cluster) noteRemovals() {
 	}
 }
 
-// These are the waits with which switches end. They need the cluster's turn.
+// The functions below are the waits with which switches end. Their callers must hold c.busy.
 
 var errNotYet = errors.New("not yet")
 
@@ -247,8 +247,8 @@ func (c *Cluster) awaitStatus(what string, check func(*pb.StatusResponse) bool) 
 	})
 }
 
-// awaitPool waits until what the pool had connected to works again, but for
-// what lies behind a broken link or needs a quorum that is lost.
+// awaitPool waits until everything that the pool had connected to works again. It does not wait for a server that is
+// behind a broken link, or that needs a quorum which is lost.
 func (c *Cluster) awaitPool() {
 	c.t.Helper()
 	if c.plane != nil {

@@ -52,7 +52,7 @@ func (f *fleet) add(c *Cluster) {
 	f.clusters = append(f.clusters, c)
 }
 
-// cluster returns nil for a key that is none of the clusters'.
+// cluster returns the cluster with this key, or nil if there is none.
 func (f *fleet) cluster(key types.NamespacedName) *Cluster {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -72,9 +72,9 @@ func (f *fleet) nextKey() types.NamespacedName {
 	return key
 }
 
-// directProfile is that of a cluster with no API server. It gives the members
-// made-up addresses, so that they can move, and so that a link that is cut
-// differs from a member that is down.
+// directProfile returns the profile of a cluster with no API server. It gives the members made-up addresses, so
+// that MoveEndpoint can change them, and so that the pool sees a different error for a link that is cut than
+// for a member that is down.
 func (c *Cluster) directProfile() etcdpool.Profile {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -91,14 +91,14 @@ func (c *Cluster) directProfile() etcdpool.Profile {
 	}}
 }
 
-// address needs c.mu to be held.
+// address returns a machine's current made-up address. The caller must hold c.mu.
 func (c *Cluster) address(m *machine) string {
 	return fmt.Sprintf("%s.%d.invalid:2379", m.member.Node, c.moves)
 }
 
 func (c *Cluster) dial(ctx context.Context, network, address string) (net.Conn, error) {
 	if target := c.resolve(address); target != "" {
-		// The refusal of a link that was cut meanwhile must not look like etcd's.
+		// If the link was cut during the dial, report an unreachable host: a refusal would mean that etcd is down.
 		if conn, err := new(net.Dialer).DialContext(ctx, network, target); err == nil || c.resolve(address) != "" {
 			return conn, err
 		}
@@ -106,7 +106,7 @@ func (c *Cluster) dial(ctx context.Context, network, address string) (net.Conn, 
 	return nil, &net.OpError{Op: "dial", Net: network, Err: syscall.EHOSTUNREACH}
 }
 
-// resolve returns "" for an address that is out of date, cut off or a dead machine's.
+// resolve returns the relay's address for a made-up address, or "" if that is out of date, cut off or a dead machine's.
 func (c *Cluster) resolve(address string) string {
 	c.mu.Lock()
 	defer c.mu.Unlock()

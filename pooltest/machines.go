@@ -29,7 +29,7 @@ type machine struct {
 	member *testutil.Member
 	node   *testutil.Node // nil without an API server
 
-	// These change under both the cluster's turn and its mutex.
+	// These fields change only while both Cluster.busy and Cluster.mu are held.
 	started, dead, cut bool
 }
 
@@ -45,9 +45,9 @@ func (c *Cluster) Machines() []Machine {
 	return machines
 }
 
-// CreateMachine adds a machine that has a Node and has never started etcd, unless
-// there is one of that name. etcd knows nothing of it: add its PeerURL as a
-// learner, and then call [Cluster.StartMachine].
+// CreateMachine adds a machine that has a Node and has never started etcd, unless a machine of
+// that name exists. etcd knows nothing of the new machine: add its PeerURL as a learner, and then
+// call [Cluster.StartMachine].
 func (c *Cluster) CreateMachine(ctx context.Context, node string) error {
 	return c.provide(ctx, "create", node, func(ctx context.Context) error {
 		_, err := c.create(ctx, node)
@@ -55,9 +55,9 @@ func (c *Cluster) CreateMachine(ctx context.Context, node string) error {
 	})
 }
 
-// StartMachine starts a machine's etcd with a value for --initial-cluster, as from
-// [etcdadmin.Report.InitialCluster], and gives it its pod. It fails if etcd refuses
-// that value, does nothing the second time, and waits for nothing to catch up.
+// StartMachine starts a machine's etcd with a value for --initial-cluster, as from [etcdadmin.Report.InitialCluster],
+// and creates its etcd pod. It fails if etcd refuses that value. It does nothing if the machine has started already,
+// and it does not wait for anything to catch up.
 //
 // In a stacked cluster the machine's API server follows, some seconds after its
 // member has been promoted.
@@ -84,9 +84,9 @@ func (c *Cluster) StartMachine(ctx context.Context, node, initialCluster string)
 	})
 }
 
-// DeleteMachine switches a machine off with no handover, and deletes it with its
-// pod and its Node, if there is one of that name. Like a cloud, it leaves etcd's
-// member list alone. After an error the machine is Dead, and can be deleted again.
+// DeleteMachine switches a machine off with no handover, and deletes it with its pod and its Node. It does nothing if
+// there is no machine of that name. Like a cloud provider, it leaves etcd's member list alone. After an error the
+// machine is Dead, and can be deleted again.
 func (c *Cluster) DeleteMachine(ctx context.Context, node string) error {
 	return c.provide(ctx, "delete", node, func(ctx context.Context) error {
 		m := c.find(node)
@@ -145,7 +145,7 @@ func (c *Cluster) Crash(node string) {
 	c.awaitElection()
 }
 
-// provide runs one of a provider's calls in its turn.
+// provide runs one of the methods that stand in for an infrastructure provider, while it holds c.busy.
 func (c *Cluster) provide(ctx context.Context, verb, node string, do func(context.Context) error) (err error) {
 	ctx, cancel := bounded(ctx)
 	defer cancel()
@@ -164,8 +164,8 @@ func (c *Cluster) provide(ctx context.Context, verb, node string, do func(contex
 	return nil
 }
 
-// checkStorage keeps a call from waiting, in its turn, for API servers that only
-// a switch can mend. With no machine left alive, there are no objects to write.
+// checkStorage fails if stacked API servers have lost their quorum. A call that waited for them would hold c.busy, and
+// so block the switch that could mend them. If no machine is left alive it passes, as there are no objects to write.
 func (c *Cluster) checkStorage() error {
 	if c.plane != nil && !c.etcd.Quorate() && slices.ContainsFunc(c.machines, func(m *machine) bool { return m.started && !m.dead }) {
 		return errors.New("the API servers' etcd has no quorum")
@@ -236,8 +236,8 @@ func (c *Cluster) switchOff(m *machine) {
 	m.member.Crash()
 }
 
-// reroute tells the pool that the machines have changed. With an API server, the
-// pods do.
+// reroute tells the pool that the machines have changed. With an API server it does nothing, because the pool learns of
+// the change from etcd's pods.
 func (c *Cluster) reroute() {
 	if c.kube == nil {
 		c.Pool.Refresh(c.Key)

@@ -25,10 +25,10 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 
-// NewManagement starts a kube-apiserver on which to run your own manager, and
-// returns an administrator's way to it. Call [Cluster.Publish] for each cluster
-// that the manager is to reach. The server is found as for Options.APIServer, and
-// no switch affects it.
+// NewManagement starts a kube-apiserver on which to run your own manager, and returns an
+// administrator's config for it. Call [Cluster.Publish] for each cluster that the manager
+// is to reach. The kube-apiserver program is found as for Options.APIServer, and no
+// switch affects this server.
 //
 // manifests are YAML or JSON files, or patterns such as "config/crd/*.yaml". Their
 // objects are created in order, in the namespace "default" unless they name one.
@@ -122,9 +122,9 @@ func connect(t testing.TB, config *rest.Config) client.Client {
 	return c
 }
 
-// Secrets returns copies of the cluster's Secrets as they are now, in Cluster
-// API's layout. With an API server, they let a pool of your own reach the
-// cluster; [Cluster.Publish] keeps them up to date for it.
+// Secrets returns copies of the cluster's Secrets as they are now, in Cluster API's layout. With an API server,
+// they let a pool of your own reach the cluster. To keep such a pool's Secrets up to date as switches change
+// them, use [Cluster.Publish].
 func (c *Cluster) Secrets() (secrets []corev1.Secret) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -139,7 +139,7 @@ func (c *Cluster) Secrets() (secrets []corev1.Secret) {
 // their namespace if need be. A manager there reaches the cluster as Key, with
 // kcpadapter.NewPool and no options. It needs Options.APIServer or Stacked.
 //
-// Faults strike that manager's pool as they do c.Pool, but switches do not wait for it.
+// Faults affect that manager's pool as they do c.Pool, but switches wait only for c.Pool.
 func (c *Cluster) Publish(management *rest.Config) {
 	c.t.Helper()
 	defer c.beginSwitch()()
@@ -168,7 +168,7 @@ func (c *Cluster) store(secret *corev1.Secret) {
 	}
 }
 
-// write leaves alone what others have added to the Secret, such as owners.
+// write creates or patches a Secret. It leaves alone what others have added to the Secret, such as owners.
 func (c *Cluster) write(to client.Client, secret *corev1.Secret) {
 	c.t.Helper()
 	ctx, cancel := bounded(context.Background())

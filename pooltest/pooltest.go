@@ -28,12 +28,12 @@ type Options struct {
 	// keeps its objects in an etcd of its own, which the switches leave alone.
 	// The stand-in kubelets log broken tunnels through klog.
 	APIServer bool
-	// Pool configures the pool. Its Credentials, Profile and ProfileFor are the
-	// kit's, and its backoff defaults to a test's pace.
+	// Pool configures the pool. This package replaces its Credentials, Profile and ProfileFor. Its backoff has shorter
+	// defaults, to suit a test.
 	Pool etcdpool.Options
-	// Stacked is APIServer in kubeadm's layout: a kube-apiserver on each machine,
-	// stored in that machine's member alone, behind a balancer that checks
-	// /readyz. So a fault in etcd is a fault in the API servers too.
+	// Stacked is like APIServer, but in kubeadm's layout. Each machine runs a kube-apiserver that uses only that
+	// machine's etcd member, and a balancer in front of the servers checks /readyz. So a fault in etcd is a
+	// fault in the API servers too.
 	Stacked bool
 	// Key names the cluster. Default: default/test, and for those from
 	// [Cluster.Another] default/test-2 and so on.
@@ -52,14 +52,14 @@ type Cluster struct {
 	kube  *testutil.Cluster      // nil without an API server
 	plane *testutil.ControlPlane // nil unless stacked
 
-	// busy holds a token while a switch or a machine's method runs. It guards the
-	// fields below it, and is taken before mu.
+	// busy is a lock: it holds a token while a switch or a provider's method, such as CreateMachine, runs. It guards
+	// the fields from here to mu, and is taken before mu.
 	busy       chan struct{}
 	removed    map[*machine]bool
 	broken     map[*testutil.Relay]bool // cut or frozen
 	management []client.Client
-	// everywhere has the faults of a whole cluster with no API server, which
-	// befall each new machine too.
+	// everywhere has the faults that were applied to the whole of a cluster with no API server. They are
+	// applied to each new machine too.
 	everywhere []func(*machine)
 
 	mu       sync.Mutex
@@ -123,7 +123,7 @@ func (c *Cluster) startServers(options Options) {
 		c.plane = testutil.NewTestControlPlane(c.t, members)
 		c.kube = testutil.NewTestCluster(c.t, testutil.ClusterOptions{Plane: c.plane, Key: c.Key})
 		c.etcd = c.kube.Etcd
-		// With the servers gone first, nobody tries to delete Nodes without a quorum.
+		// Cleanups run in reverse order. Stop the API servers first, so that no Node is deleted without a quorum.
 		c.t.Cleanup(c.plane.Close)
 	case options.APIServer:
 		server := testutil.NewTestAPIServer(c.t, testutil.APIServerOptions{})
@@ -163,9 +163,9 @@ func (c *Cluster) Leader() string {
 // setting up and checking. Do not close it.
 func (c *Cluster) Etcd() *clientv3.Client { return c.etcd.Admin() }
 
-// RESTConfig returns an administrator's way to the API server that bypasses the
-// pool and all broken links. In a stacked cluster, each request goes to a server
-// whose member is running.
+// RESTConfig returns an administrator's config for the API server, which bypasses the
+// pool and all broken links. In a stacked cluster, each request goes to an API server
+// whose etcd member is running.
 func (c *Cluster) RESTConfig() *rest.Config {
 	c.t.Helper()
 	if c.kube == nil {
@@ -184,7 +184,7 @@ func bounded(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(ctx, patience)
 }
 
-// beginSwitch waits for the turn. Defer the function that it returns.
+// beginSwitch waits until it holds c.busy. Defer the function that it returns, which releases c.busy.
 func (c *Cluster) beginSwitch() (end func()) {
 	c.busy <- struct{}{}
 	return func() { <-c.busy }

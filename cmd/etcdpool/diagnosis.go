@@ -43,7 +43,7 @@ func memberRemedy(cause error, p plan) string {
 	}
 }
 
-// voters has the names of a report's voters, by what is known of them.
+// voters has the names of a report's voters, grouped into those that answer, are known to be down, or are out of reach.
 type voters struct{ answering, down, silent []string }
 
 func sortVoters(report etcdadmin.Report) (v voters) {
@@ -68,7 +68,7 @@ func isSplit(report etcdadmin.Report) bool {
 	return slices.ContainsFunc(report.Disagreements, func(d etcdadmin.Disagreement) bool { return d.Kind == etcdadmin.ClusterSplit })
 }
 
-// diagnose is empty if there is a quorum.
+// diagnose says in one line what is wrong with the quorum. It returns "" if there is a quorum.
 func diagnose(report etcdadmin.Report) string {
 	v, text := sortVoters(report), "etcd's quorum cannot be confirmed."
 	switch {
@@ -111,8 +111,8 @@ func judgeQuorum(report etcdadmin.Report) finding {
 	}
 }
 
-// judgeMembers has a finding for each member, those that do not answer first, and
-// for each alarm and disagreement. reported are the nodes whose cause has been given.
+// judgeMembers returns a finding for each member, silent members first, and then for each alarm and disagreement.
+// reported lists the nodes whose fault an earlier step has already explained.
 func judgeMembers(report etcdadmin.Report, p plan, reported []string) (found []finding) {
 	add := func(step string, f []finding) {
 		f[0].Step = step
@@ -125,7 +125,7 @@ func judgeMembers(report etcdadmin.Report, p plan, reported []string) (found []f
 			case m.Health == etcdadmin.Healthy:
 				add(step, fine(summariseMember(m, report).Role+", etcd "+m.Version+", "+size(m.DBSize)))
 			case m.Answered && !report.Quorum:
-				add(step, unhealthy(causeText(m.Cause), "")) // The quorum's remedy is its own.
+				add(step, unhealthy(causeText(m.Cause), "")) // The quorum's finding gives the remedy.
 			case m.Node == "" && m.Name != "":
 				add(step, unhealthy(causeText(m.Cause), "Find the machine of the member that is on no known node. If that is gone, remove the member."))
 			case !m.Answered && slices.Contains(reported, m.Node):
@@ -145,7 +145,7 @@ func judgeMembers(report etcdadmin.Report, p plan, reported []string) (found []f
 	for _, d := range report.Disagreements {
 		remedy := "Unless a rollout is under way, make the member list and the machines agree."
 		if d.Kind == etcdadmin.ClusterSplit {
-			remedy = "" // The quorum has given it.
+			remedy = "" // The quorum's finding gives the remedy.
 		}
 		add("membership", unhealthy(d.Message, remedy))
 	}

@@ -36,17 +36,17 @@ type finding struct {
 func fine(detail string) []finding    { return []finding{{Result: resultOK, Detail: detail}} }
 func skipped(detail string) []finding { return []finding{{Result: resultSkipped, Detail: detail}} }
 
-// blocked is a fault past which there is no way.
+// blocked reports a fault that makes the cluster unreachable, so the later steps are not taken.
 func blocked(cause error, remedy string) []finding {
 	return []finding{{Result: resultBroken, Detail: causeText(cause), Remedy: remedy, code: exitUnreachable, final: true}}
 }
 
-// unhealthy is a fault that the next steps can go past.
+// unhealthy reports a fault that does not prevent the later steps.
 func unhealthy(detail, remedy string) []finding {
 	return []finding{{Result: resultBroken, Detail: detail, Remedy: remedy, code: exitUnhealthy}}
 }
 
-// step gives its name to those of its findings that have none.
+// step is one of the doctor's checks. Its name is used for each finding that does not set Step itself.
 type step struct {
 	name  string
 	check func(context.Context) []finding
@@ -70,7 +70,7 @@ func walk(ctx context.Context, steps []step) (all []finding) {
 	return all
 }
 
-// doctorReport is an interface that scripts rely on. All its text is printable.
+// doctorReport is what doctor prints. Scripts rely on its JSON. All its text is printable.
 type doctorReport struct {
 	Namespace string `json:"namespace"`
 	Name      string `json:"name"`
@@ -109,7 +109,7 @@ func newDoctor(t *target) *cobra.Command {
 				if _, err := out.WriteTo(command.OutOrStdout()); report.ExitCode == exitHealthy {
 					return err
 				}
-				return report.ExitCode // It says more than a failed write would.
+				return report.ExitCode // The diagnosis matters more than an error from the write.
 			})
 		},
 	}

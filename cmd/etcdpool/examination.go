@@ -18,9 +18,9 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// examination is the doctor's steps for one cluster, and what each leaves for
-// the next. The pool does several steps in one go, so its error waits until
-// the step that it belongs to.
+// examination holds the doctor's steps for one cluster, and the results that later steps need. One call to the pool
+// covers several steps (TLS, authentication and storage, for example), so the call's error is saved and then reported
+// by the step that it belongs to.
 type examination struct {
 	*fleet
 	key     types.NamespacedName
@@ -31,7 +31,7 @@ type examination struct {
 	apiErr    error
 	nodes     []string
 	memberErr []error // by node
-	// reported holds the nodes whose fault has had its line.
+	// reported holds the nodes whose fault already has a finding.
 	reported []string
 	// report is nil until etcd has listed its members.
 	report *etcdadmin.Report
@@ -50,7 +50,7 @@ func (f *fleet) examine(ctx context.Context, key types.NamespacedName, compare b
 	return r
 }
 
-// findings follow the way to etcd, so the API server comes first only if it is on that way.
+// findings takes the steps in order along the route to etcd. The API server comes first only if it is on that route.
 func (e *examination) findings(ctx context.Context) []finding {
 	p, loader := e.plan(e.key), e.loader(e.key)
 	api, etcd := loadKubeconfig(ctx, loader), loadEtcd(ctx, loader)
@@ -80,10 +80,10 @@ func (e *examination) findings(ctx context.Context) []finding {
 		return found
 	}
 	if _, err := e.profile(ctx, e.key); err != nil {
-		return found // The pool would blame the API server for it.
+		return found // The pool would report the profile's error as a fault of the API server.
 	}
 	for _, f := range walk(ctx, slices.Concat(e.credentialSteps("API ", api), e.apiSteps())) {
-		// etcd has had its say, and a fault here does not put it out of reach.
+		// etcd is reached directly, so a fault of the API server makes the cluster unhealthy, not unreachable.
 		f.code = min(f.code, exitUnhealthy)
 		found = append(found, f)
 	}

@@ -19,7 +19,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// orBypass adds to a remedy how to reach etcd without the API server, if that is in the way.
+// orBypass adds to a remedy how to reach etcd without the API server, if the route to etcd goes through that server.
 func (e *examination) orBypass(remedy string) string {
 	switch p := e.plan(e.key); {
 	case p.direct() || p.profile.NoEtcd:
@@ -103,7 +103,7 @@ func declined(err error) bool {
 // failedCheck matches a line of /readyz such as "[-]shutdown failed: reason withheld".
 var failedCheck = regexp.MustCompile(`(?m)^\[-\](\S{1,100}) failed`)
 
-// askReadiness names the checks that fail, if the server does.
+// askReadiness reads /readyz, and returns the names of the failing checks if the server lists them.
 func askReadiness(ctx context.Context, clientset kubernetes.Interface) (failed []string, _ error) {
 	body, err := clientset.Discovery().RESTClient().Get().AbsPath("/readyz").DoRaw(ctx)
 	for _, match := range failedCheck.FindAllSubmatch(body, 20) {
@@ -130,7 +130,7 @@ func (e *examination) rbac(ctx context.Context) []finding {
 	const remedy = "Let the kubeconfig's user list and watch pods, and get and create pods/portforward, in kube-system."
 	allowed := map[string]bool{}
 	for verb, subresource := range map[string]string{"list": "", "watch": "", "get": "portforward", "create": "portforward"} {
-		// A review is a question, and is not stored.
+		// Creating a review changes nothing in the cluster: the server answers it and does not store it.
 		review, err := e.clientset.AuthorizationV1().SelfSubjectAccessReviews().Create(ctx, &authorizationv1.SelfSubjectAccessReview{
 			Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &authorizationv1.ResourceAttributes{
 				Namespace: metav1.NamespaceSystem, Verb: verb, Resource: "pods", Subresource: subresource,

@@ -41,8 +41,8 @@ func (e *examination) dialMembers(ctx context.Context) {
 	wg.Wait()
 }
 
-// faults has a finding for each node whose error passes a test. They make the
-// cluster unhealthy, or unreachable if no member works.
+// faults returns a finding for each node whose error satisfies belongs. These findings make the cluster unhealthy, or
+// unreachable if no member works.
 func (e *examination) faults(belongs func(error) bool) (found []finding) {
 	for i, err := range e.memberErr {
 		if err == nil || !belongs(err) {
@@ -73,8 +73,8 @@ func (e *examination) etcdTLS(context.Context) []finding {
 	return fine("every member that was reached is trusted, and accepts the client certificate")
 }
 
-// connections is broken only if no member answers: the member list says which
-// of the other addresses matter.
+// connections dials the members directly, and reports a fault only if none answers. Whether a silent address matters
+// depends on etcd's member list, which the later steps read.
 func (e *examination) connections(ctx context.Context) []finding {
 	var err error
 	e.nodes, err = e.EtcdNodes(ctx, e.key)
@@ -129,7 +129,7 @@ func (e *examination) data(ctx context.Context) []finding {
 	}
 	switch {
 	case err != nil:
-		// It was asked for, so it must not pass unchecked.
+		// The user asked for the comparison, so a failure to compare must not count as healthy.
 		return unhealthy("not compared: "+causeText(err), "The data can be compared once every voter answers and has caught up: try again then.")
 	case len(verification.Odd) > 0:
 		return unhealthy("these members differ from the majority: "+names(verification.Odd),
@@ -144,7 +144,7 @@ func (e *examination) data(ctx context.Context) []finding {
 	return fine(detail)
 }
 
-// soundVoter returns the ID of a voter in the majority. Unlike a name, that is safe to paste.
+// soundVoter returns the ID of a voter in the majority. Unlike a name, an ID is safe to paste into a shell.
 func soundVoter(report etcdadmin.Report, verification etcdadmin.Verification) string {
 	for _, m := range report.Members {
 		if !m.Learner && !slices.ContainsFunc(verification.Odd, func(odd etcdadmin.Member) bool { return odd.ID == m.ID }) {

@@ -18,7 +18,7 @@ import (
 // maxFile is the limit that package kubeconfig puts on a credential.
 const maxFile = 1 << 20
 
-// readFile ends at the limit or at an interrupt, so the file may be a pipe or a device.
+// readFile stops reading at maxFile or at an interrupt, so the file may be a pipe or a device.
 func readFile(ctx context.Context, path string) ([]byte, error) {
 	return untilInterrupted(ctx, func() ([]byte, error) { return readLimited(path) })
 }
@@ -43,7 +43,7 @@ func withRootHint(err error) error {
 	return err
 }
 
-// exists also holds if the path may not be looked at, so that reading it says so.
+// exists also returns true if permission is denied, so that the caller goes on to read the path and reports that error.
 func exists(path string) bool {
 	_, err := os.Stat(path)
 	return err == nil || errors.Is(err, fs.ErrPermission)
@@ -54,8 +54,8 @@ func readItem(ctx context.Context, path string) (kubeconfig.Item, error) {
 	return kubeconfig.Item{Data: data, Origin: path}, err
 }
 
-// readKubeconfig embeds the files that the context in use refers to. The pool
-// refuses those in a Secret, but this kubeconfig is the user's own.
+// readKubeconfig reads a kubeconfig and embeds the files that the context in use refers to. The pool refuses file paths
+// because a Secret must not read local files, but this kubeconfig is the user's own.
 func readKubeconfig(ctx context.Context, path string) (kubeconfig.Item, error) {
 	item, err := readItem(ctx, path)
 	if err != nil {

@@ -31,17 +31,17 @@ type fleet struct {
 	credentials kubeconfig.Source
 	dialTimeout time.Duration
 	plan        func(types.NamespacedName) plan
-	// localErr is why standalone mode has passed over this machine's own member.
+	// localErr is why standalone mode does not use this machine's own etcd member.
 	localErr error
 	seen     addressBook
 }
 
 // plan is how one cluster is reached.
 type plan struct {
-	// profile has its Layout set. With hosted, its Route lacks the members.
+	// profile always has its Layout set. If hosted is set, its Route has no endpoints: fleet.profile finds them.
 	profile etcdpool.Profile
 	hosted  *hostedPods
-	// route says it in words that follow "etcd".
+	// route describes the route for the user, in words that can follow "etcd", such as "at 10.0.0.1:2379".
 	route string
 }
 
@@ -79,7 +79,7 @@ func (f *fleet) loader(key types.NamespacedName) kubeconfig.Loader {
 	return kubeconfig.Loader{Source: f.credentials, Cluster: key, Layout: profile.Layout(key), Policy: profile.Policy}
 }
 
-// clusterKey returns the cluster that args begin with or, in standalone mode, the only one.
+// clusterKey returns the cluster that args[0] names or, in standalone mode, the only cluster.
 func (f *fleet) clusterKey(ctx context.Context, args []string) (types.NamespacedName, error) {
 	if f.management == nil {
 		return standaloneKey, nil
@@ -92,7 +92,7 @@ var noSecrets kubeconfig.SourceFunc = func(context.Context, kubeconfig.Request) 
 	return nil, kubeconfig.ErrNotFound
 }
 
-// checkRoute returns what the pool has against a route, less the name of its option.
+// checkRoute validates a route by making a pool with it. It strips the name of the pool's option from the error.
 func checkRoute(route etcdpool.Route) error {
 	pool, err := etcdpool.New(etcdpool.Options{Credentials: noSecrets, Profile: etcdpool.Profile{Route: route}})
 	if err != nil {
@@ -112,8 +112,8 @@ type hostedPods struct {
 	Port      int    `json:"port"`
 }
 
-// routeTo leads to each pod by a port-forward, since a Service's name means
-// nothing on the user's machine. A member's node is its pod's name.
+// routeTo returns a route that reaches each hosted pod by a port-forward, since a Service's name does not resolve on
+// the user's machine. Each pod's name is used as its member's node name.
 func (m *management) routeTo(ctx context.Context, hosted hostedPods, serverName string) (etcdpool.Direct, error) {
 	route := etcdpool.Direct{ServerName: serverName}
 	var pods corev1.PodList
@@ -153,8 +153,8 @@ const (
 	noEtcdObserved = "its API server is healthy, and it has no etcd Secret, etcd pod or control-plane Node"
 )
 
-// showsNoEtcd reports whether a cluster shows that its etcd is someone else's, as
-// a cloud's is. A question that is not answered is no evidence.
+// showsNoEtcd reports whether there is evidence that someone else runs the cluster's etcd, as a cloud provider does. A
+// request that is not answered is no evidence, so it makes the result false.
 func (f *fleet) showsNoEtcd(ctx context.Context, key types.NamespacedName) bool {
 	route, inPods := f.plan(key).profile.Route.(etcdpool.PortForward)
 	if !inPods || f.management == nil {
@@ -164,7 +164,7 @@ func (f *fleet) showsNoEtcd(ctx context.Context, key types.NamespacedName) bool 
 	secrets := []types.NamespacedName{usual.EtcdCA.Secret, usual.EtcdClientCert.Secret}
 	for _, item := range []kubeconfig.Item{layout.EtcdCA, layout.EtcdCAKey, layout.EtcdClientCert, layout.EtcdClientKey} {
 		if item.Secret.Name != "" && !slices.Contains(secrets, item.Secret) {
-			return false // The user has said where its etcd's Secrets are.
+			return false // The user has named etcd Secrets for this cluster, so an etcd is expected.
 		}
 	}
 	for _, secret := range secrets {

@@ -27,7 +27,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// exitCode is also the error of a command that has said all there is to say.
+// exitCode is the process's exit status. A command returns it as an error when there is no message left to print.
 type exitCode int
 
 const (
@@ -39,7 +39,7 @@ const (
 
 func (c exitCode) Error() string { return fmt.Sprint("exit code ", int(c)) }
 
-// orNil makes an error of any code but exitHealthy.
+// orNil returns nil for exitHealthy, and any other code as an error.
 func (c exitCode) orNil() error {
 	if c == exitHealthy {
 		return nil
@@ -48,10 +48,10 @@ func (c exitCode) orNil() error {
 }
 
 func main() {
-	// The libraries would print what remote servers tell them.
+	// Silence the libraries' logs, which would print text that remote servers have sent.
 	klog.SetLogger(logr.Discard())
 	log.SetLogger(logr.Discard())
-	// A closed terminal must leave no partial snapshot either, but nohup is obeyed.
+	// Catch SIGHUP too, so that closing the terminal leaves no partial snapshot. Under nohup it stays ignored.
 	signals := []os.Signal{os.Interrupt, syscall.SIGTERM}
 	if !signal.Ignored(syscall.SIGHUP) {
 		signals = append(signals, syscall.SIGHUP)
@@ -118,12 +118,12 @@ Exit codes: 0 healthy, 1 the command could not run, 2 unhealthy, 3 unreachable.`
 	return root
 }
 
-// machine is what the command learns from where it runs.
+// machine describes the host that the command runs on.
 type machine struct {
 	getenv func(string) string
 	// pkiDirs are where control-plane nodes keep their certificates.
 	pkiDirs []string
-	// etcd is where such a node's own member listens.
+	// etcd is the address at which a control-plane node's own member listens.
 	etcd string
 }
 
@@ -138,8 +138,8 @@ func thisMachine() machine {
 // pipeGrace is how long a read or a write may go on after an interrupt.
 const pipeGrace = time.Second
 
-// untilInterrupted gives up on a read or a write, which takes no context and on
-// a pipe may never end. Its goroutine may then last until the command exits.
+// untilInterrupted runs a read or a write, which takes no context and on a pipe may never end. It stops waiting
+// pipeGrace after ctx ends. The goroutine that makes the call may then last until the command exits.
 func untilInterrupted[T int | []byte](ctx context.Context, call func() (T, error)) (nothing T, _ error) {
 	type result struct {
 		value T
@@ -163,7 +163,7 @@ func untilInterrupted[T int | []byte](ctx context.Context, call func() (T, error
 	}
 }
 
-// interruptible is an output whose reader cannot hold up an interrupt.
+// interruptible is a writer that gives up after an interrupt, so that a stalled reader cannot keep the command running.
 type interruptible struct {
 	ctx  context.Context
 	next io.Writer
@@ -188,7 +188,7 @@ func newVersion() *cobra.Command {
 	}
 }
 
-// version is the module's, which names the commit. info may be nil.
+// version returns the main module's version, which names the commit. info may be nil.
 func version(info *debug.BuildInfo) string {
 	if info == nil || info.Main.Version == "" {
 		return "(devel)"

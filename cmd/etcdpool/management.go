@@ -23,7 +23,7 @@ import (
 
 const managementRemedy = "check --kubeconfig and --context or, if there is no management cluster, pass --standalone"
 
-// management is the cluster that holds the others' Secrets.
+// management is the management cluster, which holds the other clusters' Secrets.
 type management struct {
 	config    *rest.Config
 	client    client.Client
@@ -45,7 +45,7 @@ func openManagement(kube *genericclioptions.ConfigFlags, rs rules) (*management,
 	if err != nil {
 		return nil, err
 	}
-	// Discovery takes no context, so an interrupt could not end it.
+	// Use a fixed mapper: API discovery takes no context, so an interrupt could not end it.
 	mapper := meta.NewDefaultRESTMapper(nil)
 	mapper.Add(corev1.SchemeGroupVersion.WithKind("Secret"), meta.RESTScopeNamespace)
 	mapper.Add(corev1.SchemeGroupVersion.WithKind("Pod"), meta.RESTScopeNamespace)
@@ -60,8 +60,8 @@ func openManagement(kube *genericclioptions.ConfigFlags, rs rules) (*management,
 	return m, err
 }
 
-// key reads NAME or NAMESPACE/NAME. It fails if the management cluster does not
-// answer, which the pool would report as a fault of the cluster.
+// key parses NAME or NAMESPACE/NAME, and checks that the management cluster answers. Without that check, the pool would
+// report the management cluster's failure as a fault of the named cluster.
 func (m *management) key(ctx context.Context, argument string) (types.NamespacedName, error) {
 	key := splitName(argument, m.namespace)
 	if key.Namespace == "" || key.Name == "" || strings.Contains(key.Name, "/") {
@@ -75,8 +75,8 @@ func (m *management) key(ctx context.Context, argument string) (types.Namespaced
 	return key, nil
 }
 
-// clusters finds the clusters in a namespace, or in all. It does not fetch the
-// Secrets' data.
+// clusters finds the clusters in a namespace, or in all namespaces if namespace is "". It lists only the Secrets'
+// metadata, and does not fetch their data.
 func (m *management) clusters(ctx context.Context, namespace string) ([]types.NamespacedName, error) {
 	secrets := &metav1.PartialObjectMetadataList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "SecretList"}}
 	if err := m.client.List(ctx, secrets, client.InNamespace(namespace)); err != nil {
@@ -85,8 +85,8 @@ func (m *management) clusters(ctx context.Context, namespace string) ([]types.Na
 	return m.rules.clustersIn(namespace, secrets.Items), nil
 }
 
-// clustersIn returns, sorted, the clusters that have a kubeconfig among a
-// namespace's Secrets, and those that a rule names in full. "" is all namespaces.
+// clustersIn returns, sorted, the clusters that have a kubeconfig among a namespace's Secrets, and the clusters that a
+// rule matches as NAMESPACE/NAME with no wildcard. The namespace "" stands for all namespaces.
 func (rs rules) clustersIn(namespace string, secrets []metav1.PartialObjectMetadata) []types.NamespacedName {
 	kubeconfigOf := func(key types.NamespacedName) types.NamespacedName {
 		return rs.find(key).layout(key, etcdpool.Profile{}).Kubeconfig.Secret
@@ -112,7 +112,7 @@ func (rs rules) clustersIn(namespace string, secrets []metav1.PartialObjectMetad
 		for _, secret := range secrets {
 			name := strings.TrimSuffix(strings.TrimPrefix(secret.Name, prefix), suffix)
 			key, own := types.NamespacedName{Namespace: secret.Namespace, Name: name}, types.NamespacedName{Namespace: secret.Namespace, Name: secret.Name}
-			// Providers keep further ones, such as <cluster>-user-kubeconfig.
+			// Providers keep extra kubeconfigs, such as <cluster>-user-kubeconfig, which are not further clusters.
 			owner, labelled := secret.Labels["cluster.x-k8s.io/cluster-name"]
 			further := template == usual && labelled && owner != name
 			if name != secret.Name && !further && !taken[own] && kubeconfigOf(key) == own {
@@ -124,10 +124,10 @@ func (rs rules) clustersIn(namespace string, secrets []metav1.PartialObjectMetad
 	return slices.Compact(keys)
 }
 
-// abandoning ends a request with its context, even while client-go waits for an
-// exec plugin. It is for the user's own kubeconfig, whose plugin may need the
-// terminal and so is left to client-go. Nothing can stop that plugin, so its
-// goroutine may last until the command exits.
+// abandoning is a transport that returns when a request's context ends, even while client-go
+// waits for an exec plugin. It is used for the user's own kubeconfig, whose plugin may need the
+// terminal and so is run by client-go. Nothing can stop that plugin, so the request's goroutine
+// may last until the command exits.
 type abandoning struct{ next http.RoundTripper }
 
 func (a abandoning) RoundTrip(req *http.Request) (*http.Response, error) {

@@ -20,7 +20,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// format is the value of --output. The empty one is for people.
+// format is the value of --output. The empty format is text for people to read.
 type format string
 
 func (f *format) addFlag(command *cobra.Command) {
@@ -45,11 +45,11 @@ func encode[T fleetSummary | doctorReport](out *bytes.Buffer, f format, document
 	return err
 }
 
-// say writes one line to standard error, whose failure could be reported nowhere.
+// say writes one line to standard error. It ignores a failed write, since there is nowhere to report it.
 func say(stderr io.Writer, text string) { _, _ = fmt.Fprintln(stderr, printable.Line(text)) }
 
-// causeText is for where the cluster has been named already. It also leaves out
-// the pool's breaker, which says nothing of the cluster.
+// causeText returns an error's text without the cluster's name, for output that has named the cluster already. It also
+// leaves out whether the pool's breaker is open, which says nothing about the cluster.
 func causeText(err error) string {
 	if err == nil {
 		return ""

@@ -40,14 +40,14 @@ type rule struct {
 	Key        secretKey `json:"key"`
 }
 
-// secretKey replaces those parts of an item in the layout that it sets.
+// secretKey overrides the Secret, the key or both of an item in the layout. An empty field keeps the default.
 type secretKey struct {
 	// Secret is NAME or NAMESPACE/NAME.
 	Secret string `json:"secret"`
 	Key    string `json:"key"`
 }
 
-// rules are in order: the first that matches a cluster is its rule.
+// rules is an ordered list: a cluster uses the first rule that matches it.
 type rules []rule
 
 func parseRules(data []byte) (rules, error) {
@@ -71,11 +71,11 @@ func parseRules(data []byte) (rules, error) {
 	return file.Clusters, nil
 }
 
-// hasFurtherDocument looks where yaml.UnmarshalStrict does not.
+// hasFurtherDocument reports whether data has several YAML documents. yaml.UnmarshalStrict reads only the first.
 func hasFurtherDocument(data []byte) bool {
 	reader, found := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(data))), 0
 	for document, err := reader.Read(); err == nil; document, err = reader.Read() {
-		if content, _ := yaml.YAMLToJSON(document); string(content) != "null" { // One that is malformed counts too.
+		if content, _ := yaml.YAMLToJSON(document); string(content) != "null" { // A malformed document counts too.
 			found++
 		}
 	}
@@ -95,7 +95,7 @@ func matches(pattern string, key types.NamespacedName) bool {
 	if strings.Contains(pattern, "/") {
 		name = key.String()
 	}
-	matched, _ := path.Match(pattern, name) // It has been checked.
+	matched, _ := path.Match(pattern, name) // checkPattern has accepted the pattern.
 	return matched
 }
 

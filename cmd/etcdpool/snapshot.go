@@ -159,8 +159,8 @@ func (f *fleet) save(ctx context.Context, key types.NamespacedName, path string,
 		return result, err
 	}
 	if !replace {
-		// Unlike a rename, a link fails if the name has been taken meanwhile.
-		// Some file systems have no links.
+		// Unlike a rename, a hard link fails if the name has been taken meanwhile, so it never replaces a file. Some
+		// file systems have no links, so any other error falls back to the rename.
 		if err := os.Link(partial.Name(), path); err == nil || errors.Is(err, fs.ErrExist) {
 			return result, err
 		}

@@ -41,7 +41,7 @@ func (s *standaloneFlags) add(flags *pflag.FlagSet) {
 type etcdAccess struct {
 	pki
 	endpoints []string
-	// given names the flag or variable with the endpoints. It is empty for this node's own.
+	// given names the flag or variable that gave the endpoints. It is empty if they default to this node's member.
 	given string
 }
 
@@ -72,7 +72,7 @@ func (s standaloneFlags) resolve(m machine, exists func(path string) bool) (etcd
 	if s.pkiDir != "" || s.cacert == "" || s.cert == "" {
 		for _, dir := range dirs {
 			if s.pkiDir == "" {
-				dir = filepath.Join(dir, "etcd") // A worker has Kubernetes' own CA alone, which looks like etcd's folder.
+				dir = filepath.Join(dir, "etcd") // On a worker, Kubernetes' own pki/ca.crt would pass for etcd's CA.
 			}
 			if a.pki, found = findPKI(dir, exists); found {
 				break
@@ -112,14 +112,14 @@ type pki struct {
 	ca string
 	// pairs is in order of preference.
 	pairs []pair
-	// caKey, if set, can sign a certificate when no pair will do.
+	// caKey, if set, is the CA's key. It signs a client certificate if none of the pairs is usable.
 	caKey string
-	// distribution is the one that lays its files out so, if that is known.
+	// distribution names the distribution whose layout the files match, if that is known.
 	distribution string
 }
 
-// pkiLayouts gives the names in etcd's own folder, less ".crt" and ".key". The
-// serving certificates come last: they are valid for clients too.
+// pkiLayouts gives each distribution's file names, relative to etcd's own folder and without ".crt" and ".key". The
+// serving certificates are valid for clients too, and are tried last.
 var pkiLayouts = []struct {
 	distribution, ca string
 	clients          []string
@@ -162,7 +162,7 @@ func findPKI(dir string, exists func(path string) bool) (_ pki, found bool) {
 // standaloneKey names the one cluster of standalone mode.
 var standaloneKey = types.NamespacedName{Namespace: "standalone", Name: "etcd"}
 
-// openStandalone says on stderr which etcd it has chosen.
+// openStandalone opens the fleet of standalone mode, and says on stderr which etcd it has chosen.
 func (t *target) openStandalone(ctx context.Context, stderr io.Writer) (*fleet, error) {
 	if t.standalone.pkiDir != "" {
 		if err := checkFolder(t.standalone.pkiDir); err != nil {
@@ -187,7 +187,7 @@ func (t *target) openStandalone(ctx context.Context, stderr io.Writer) (*fleet, 
 			return nil, fmt.Errorf("--cluster-kubeconfig: %w", err)
 		}
 		_, apiErr = kubeconfig.Loader{Layout: layout, Policy: t.policy()}.API(ctx, nil)
-		if errors.Is(apiErr, kubeconfig.ErrExpired) { // It may be why the user is here, and etcd does not need it.
+		if errors.Is(apiErr, kubeconfig.ErrExpired) { // The user may be diagnosing this, and etcd needs no kubeconfig.
 			warnings = append(warnings, unusable{apiErr})
 		} else if apiErr != nil {
 			return nil, unusable{apiErr}
@@ -204,7 +204,7 @@ func (t *target) openStandalone(ctx context.Context, stderr io.Writer) (*fleet, 
 		return newFleet(nil, t.dialTimeout, func(types.NamespacedName) plan { return p })
 	}
 	f, err := open(direct, " ("+cmp.Or(access.given, "this node")+")")
-	// A node's own member needs no API server. Elsewhere, the kubeconfig is the way.
+	// Prefer this node's own member, which needs no API server. If it fails, tunnel with the kubeconfig.
 	if err == nil && access.given == "" && t.standalone.kubeconfig != "" && apiErr == nil {
 		if _, silent := f.EtcdMember(ctx, standaloneKey, t.machine.etcd); silent != nil {
 			f.Close()
@@ -228,8 +228,8 @@ func (t *target) openStandalone(ctx context.Context, stderr io.Writer) (*fleet, 
 	return f, err
 }
 
-// load returns the layout of the first client certificate that can be used, its
-// name, and what is wrong with those before it.
+// load returns the layout and the name of the first client certificate that can be used. passedOver has the errors of
+// the candidates that were tried before it.
 func (p pki) load(ctx context.Context) (_ kubeconfig.Layout, client string, passedOver []error, _ error) {
 	ca, err := readItem(ctx, p.ca)
 	if err != nil {
@@ -249,7 +249,7 @@ func (p pki) load(ctx context.Context) (_ kubeconfig.Layout, client string, pass
 	return kubeconfig.Layout{}, "", nil, passedOver[0]
 }
 
-// load takes a key with no certificate for the CA's.
+// load reads and validates the pair. If the pair has no certificate, its key is taken to be the CA's key.
 func (p pair) load(ctx context.Context, ca kubeconfig.Item) (layout kubeconfig.Layout, err error) {
 	layout.EtcdCA = ca
 	if p.cert == "" {
@@ -270,7 +270,7 @@ func (p pair) load(ctx context.Context, ca kubeconfig.Item) (layout kubeconfig.L
 	return layout, nil
 }
 
-// unusable is a loader's error about a file. It has the exit code of a bad Secret.
+// unusable wraps a loader's error about a file, and rewords it. It gives the same exit code as a bad Secret.
 type unusable struct{ cause error }
 
 func (u unusable) Unwrap() error { return u.cause }

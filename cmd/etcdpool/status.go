@@ -17,7 +17,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// parallelClusters bounds the sockets that a status of a large fleet holds.
+// parallelClusters limits how many clusters status inspects at once, which bounds its open sockets.
 const parallelClusters = 64
 
 // statusRequest is what the user has asked of status.
@@ -122,7 +122,7 @@ func (r *statusRequest) print(out *bytes.Buffer, summary fleetSummary, now time.
 	return nil
 }
 
-// inspect calls done as soon as it has finished with a cluster.
+// inspect summarises the clusters in parallel, and calls done for each as soon as it has finished with that cluster.
 func (f *fleet) inspect(ctx context.Context, keys []types.NamespacedName, done func(types.NamespacedName)) fleetSummary {
 	summaries := make([]clusterSummary, len(keys))
 	var group errgroup.Group
@@ -134,7 +134,7 @@ func (f *fleet) inspect(ctx context.Context, keys []types.NamespacedName, done f
 			return nil
 		})
 	}
-	_ = group.Wait() // Errors are findings.
+	_ = group.Wait() // Each cluster's error is in its summary.
 	return fleetSummary{summaries}
 }
 
@@ -158,13 +158,13 @@ func (f *fleet) inspectCluster(ctx context.Context, key types.NamespacedName) cl
 		s.Route = printable.Line(p.route)
 	}
 	pooled := loaded{expiries: f.Status(key).Expiries, err: err}
-	if p.direct() { // The pool has had no use for the kubeconfig.
+	if p.direct() { // On a direct route the pool did not need the kubeconfig, so load it for its expiries.
 		return s.withExpiry(loadKubeconfig(ctx, f.loader(key)), pooled)
 	}
 	return s.withExpiry(pooled)
 }
 
-// withExpiry adds a certificate that has expired, and so did not load, or else
+// withExpiry sets Expired if one of the loads failed because a certificate has expired. Otherwise it sets NextExpiry to
 // the next credential to expire.
 func (s clusterSummary) withExpiry(loads ...loaded) clusterSummary {
 	var expiries []kubeconfig.Expiry
@@ -179,8 +179,8 @@ func (s clusterSummary) withExpiry(loads ...loaded) clusterSummary {
 	return s
 }
 
-// nextExpiry returns nil if nothing expires. It leaves out a certificate that the
-// command has just minted: one that was supplied is listed under another name too.
+// nextExpiry returns the earliest expiry, or nil if nothing expires. It skips "etcd-client-certificate", which the
+// command may have just minted. A supplied certificate still counts, as "etcd-supplied-certificate".
 func nextExpiry(expiries []kubeconfig.Expiry) (first *expirySummary) {
 	for _, e := range expiries {
 		if e.Credential != "etcd-client-certificate" && (first == nil || e.NotAfter.Before(first.NotAfter)) {

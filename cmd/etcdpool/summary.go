@@ -141,7 +141,7 @@ func summariseMember(m etcdadmin.Member, report etcdadmin.Report) memberSummary 
 	return s
 }
 
-// lag returns nil for a member that is silent or has another cluster's log.
+// lag counts the committed entries that m has yet to apply. It is nil if m is silent or belongs to another cluster.
 func lag(m etcdadmin.Member, report etcdadmin.Report) *uint64 {
 	counts := func(m etcdadmin.Member) bool {
 		return m.Answered && !slices.ContainsFunc(report.Disagreements, func(d etcdadmin.Disagreement) bool {

@@ -23,7 +23,7 @@ const defaultDialTimeout = 10 * time.Second
 // target is the flags that say where the clusters are and how they are reached.
 type target struct {
 	machine machine
-	// flags has all of them. The other two sets have those of one mode.
+	// flags has every flag. The other two sets have the flags that belong to only one mode.
 	flags, managementOnly, standaloneOnly *pflag.FlagSet
 
 	distribution string
@@ -73,7 +73,7 @@ func (t *target) isStandalone() bool { return firstGiven(t.standaloneOnly) != ""
 
 func (t *target) policy() kubeconfig.Policy { return kubeconfig.Policy{AllowExec: t.allowExec} }
 
-// args checks that there is a CLUSTER, unless in standalone mode, and then as many others.
+// args checks that there is a CLUSTER, unless in standalone mode, followed by exactly others more arguments.
 func (t *target) args(others int) cobra.PositionalArgs {
 	return func(command *cobra.Command, args []string) error {
 		switch {
@@ -96,7 +96,7 @@ func (t *target) args(others int) cobra.PositionalArgs {
 func (t *target) checkFlags() error {
 	var empty error
 	t.flags.VisitAll(func(flag *pflag.Flag) {
-		// An unset variable in a script must not lead to another etcd.
+		// Refuse an empty value: an unset variable in a script must not make the command choose another etcd.
 		choosesEtcd := t.standaloneOnly.Lookup(flag.Name) != nil || flag.Name == "profiles" || flag.Name == "etcd-endpoints"
 		if value := flag.Value.String(); choosesEtcd && flag.Changed && (value == "" || value == "[]") {
 			empty = fmt.Errorf("--%s is empty", flag.Name)
@@ -181,8 +181,8 @@ func (t *target) with(command *cobra.Command, args []string, run func(*fleet, ty
 // completionWait is how long a shell may be held up by the management cluster.
 const completionWait = 5 * time.Second
 
-// completeCluster offers the clusters' names for the first argument. then is for
-// all other arguments.
+// completeCluster offers the clusters' names for the first argument. For all other arguments, and in standalone mode,
+// it offers nothing and returns the parameter "then" as the shell's directive.
 func (t *target) completeCluster(then cobra.ShellCompDirective) cobra.CompletionFunc {
 	return func(command *cobra.Command, args []string, typed string) ([]cobra.Completion, cobra.ShellCompDirective) {
 		if len(args) > 0 || t.isStandalone() {
@@ -210,11 +210,11 @@ func (t *target) completeCluster(then cobra.ShellCompDirective) cobra.Completion
 	}
 }
 
-// addCompletion adds cobra's command, which writes to the output that root has now.
+// addCompletion adds cobra's completion command. Set root's output first: cobra captures it at this point.
 func addCompletion(root *cobra.Command) {
 	root.InitDefaultCompletionCmd()
 	if command, _, err := root.Find([]string{"completion"}); err == nil {
-		// Only a command that can run refuses an unknown shell.
+		// cobra checks the arguments only of a runnable command, so set RunE to make an unknown shell an error.
 		command.RunE = func(command *cobra.Command, _ []string) error { return command.Help() }
 	}
 }

@@ -19,10 +19,10 @@ import (
 // normal end, and gives the exit code of the last status.
 func (r *statusRequest) follow(command *cobra.Command, f *fleet, keys []types.NamespacedName) error {
 	ctx := command.Context()
-	f.LimitBackoff(r.interval) // A member that returns must show at once.
+	f.LimitBackoff(r.interval) // A long backoff would hide that a member has come back.
 	refreshHosted := func(key types.NamespacedName) {
 		if f.plan(key).hosted != nil {
-			f.Refresh(key) // Nothing else follows those pods.
+			f.Refresh(key) // Hosted pods are not watched, so only a refresh finds changes to them.
 		}
 	}
 	var shown, warned string
@@ -95,8 +95,8 @@ type clusterAddress struct {
 	address string
 }
 
-// excuseFormer drops the complaint that an address has no member, if it had one
-// earlier. A rollout replaces the members whose addresses a watch was given too.
+// excuseFormer drops the disagreement that an address has no member, if a member was seen there earlier. During
+// --watch, a rollout may replace even the members whose addresses the user gave, and that is not a fault.
 func (b *addressBook) excuseFormer(key types.NamespacedName, report etcdadmin.Report) etcdadmin.Report {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -112,8 +112,8 @@ func (b *addressBook) excuseFormer(key types.NamespacedName, report etcdadmin.Re
 	return report
 }
 
-// gist leaves out what differs between any two looks at a busy cluster. Of a lag
-// it keeps the number of digits beyond two, which shows a learner catching up.
+// gist returns the text that --watch compares to detect a change. It omits figures that always vary on a busy cluster.
+// Of a lag it keeps only the number of digits, counted as at least two, which shows a learner catching up.
 func (s fleetSummary) gist() string {
 	var b strings.Builder
 	for _, c := range s.Clusters {
