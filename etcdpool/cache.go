@@ -25,25 +25,24 @@ type CacheOptions struct {
 	Uncached []client.Object
 	// ByObject gives a kind its selectors, namespaces and transform.
 	ByObject map[client.Object]cache.ByObject
-	// DefaultTransform serves the kinds that have none in ByObject.
+	// DefaultTransform is the transform for the kinds that have no transform in ByObject.
 	DefaultTransform toolscache.TransformFunc
-	// Indexes are the field indexes. A kind that is not cached can have none.
+	// Indexes are the field indexes. Only cached kinds can have them.
 	Indexes []Index
 	// SyncPeriod is how often handlers are given every object again. Default:
 	// controller-runtime's, about 10 h.
 	SyncPeriod time.Duration
-	// ListTimeout bounds each request of an informer's list. A reader waits for
-	// the list only for APITimeout; the list goes on without it. Default: 5 min.
+	// ListTimeout bounds each request of an informer's list. A reader waits for the list only for APITimeout, and the
+	// list goes on after the reader has given up. Default: 5 min.
 	ListTimeout time.Duration
-	// MaxStaleness bounds how old a cached read can be: one that succeeds has every
-	// write that was acknowledged longer than this before it began. An informer's watches
-	// last 5 s less, and each costs two requests, so a longer bound saves requests. With
-	// less than 8 s, reads at times wait for a second or two. Default: twice
-	// ProbeInterval, counted as at least 1 s, plus ProbeTimeout, which makes 25 s.
+	// MaxStaleness bounds how old a cached read can be: a successful read sees every write that was acknowledged more
+	// than MaxStaleness before the read began. Each of an informer's watches lasts 5 s less than this bound and costs
+	// two requests, so a longer bound saves requests. With less than 8 s, reads sometimes wait for a second or two.
+	// Default: twice ProbeInterval (counted as at least 1 s) plus ProbeTimeout, which makes 25 s.
 	MaxStaleness time.Duration
-	// ReadOwnWrites makes a cached read wait until it sees the writes to its kind that
-	// had ended before it began, by any client of this pool. That usually takes a moment.
-	// After a delete, or a write that the kind's selector hides, it can take two seconds.
+	// ReadOwnWrites makes a cached read wait until it sees every write to its kind that any client of this pool had
+	// finished before the read began. The wait is usually brief. After a delete, or a write that the kind's selector
+	// hides, it can take two seconds.
 	ReadOwnWrites bool
 }
 
@@ -153,9 +152,9 @@ func (p *Pool) Cache(ctx context.Context, key types.NamespacedName) (cache.Cache
 // state to the new.
 type Watch struct{ inner *apicache.Watch }
 
-// Watch gives handler the events of object's kind, beginning with an add for
-// each that exists. If the cluster has a watch of that name already, it returns
-// that one and drops handler, so a reconciler can call it on every pass.
+// Watch gives handler the events of object's kind, beginning with an add for each existing object. If the cluster
+// already has a watch with that name, Watch returns the existing watch and ignores handler, so a reconciler can call
+// Watch on every pass.
 //
 // It does not block, and works while the cluster is down or does not serve the
 // kind yet. Controllers use kcpadapter.NewWatcher, which is built on it.
@@ -174,8 +173,8 @@ func (p *Pool) Watch(key types.NamespacedName, name string, object client.Object
 	return &Watch{inner}, nil
 }
 
-// HasSynced reports whether the handler has returned from every object of the
-// first list. An informer's own HasSynced is true before that.
+// HasSynced reports whether the handler has finished with every object of the first list. An informer's own HasSynced
+// becomes true earlier, without waiting for handlers.
 func (w *Watch) HasSynced() bool { return w.inner.HasSynced() }
 
 // WaitForSync waits until HasSynced. It gives up as a read from [Pool.Client]
@@ -186,7 +185,7 @@ func (w *Watch) WaitForSync(ctx context.Context) error { return w.inner.WaitForS
 // that was being delivered.
 func (w *Watch) Stop() { w.inner.Stop() }
 
-// Done returns a channel that is closed when the watch has ended, for whatever
-// reason. Call [Pool.Watch] again to begin another. If an eviction ended this one, the
-// next of the same name also gets the deletions that were made in between.
+// Done returns a channel that is closed when the watch has ended, for whatever reason. Call [Pool.Watch] again to begin
+// another watch. If an eviction ended this watch, the next watch with the same name also gets the deletions that were
+// made in between.
 func (w *Watch) Done() <-chan struct{} { return w.inner.Done() }

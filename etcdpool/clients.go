@@ -18,6 +18,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
+// use returns a key's active cluster, starting it if need be, and keeps it from being evicted for a while.
 func (p *Pool) use(key types.NamespacedName, target remoteerr.Target) (*activeCluster, error) {
 	if h := p.lookup(key); h != nil {
 		if a := h.useActive(target); a != nil {
@@ -70,9 +71,9 @@ func (p *Pool) Clientset(ctx context.Context, key types.NamespacedName) (kuberne
 	return clientset, nil
 }
 
-// RESTConfig returns a copy of the credentials that work now, for tools that
-// make their own connections. Those do not follow a rotation, and their errors
-// are not typed. For client-go's clients, use [Pool.StableConfig].
+// RESTConfig returns a copy of the credentials that work now, for tools that make their own connections. Such
+// connections do not follow a rotation, and their errors are not typed. For client-go's clients, use
+// [Pool.StableConfig].
 func (p *Pool) RESTConfig(ctx context.Context, key types.NamespacedName) (*rest.Config, error) {
 	a, err := p.use(key, remoteerr.APIServer)
 	if err != nil {
@@ -120,9 +121,8 @@ func (p *Pool) etcdClient(ctx context.Context, key types.NamespacedName, node st
 	return newEtcdClient(stubs), nil
 }
 
-// EtcdNodes returns, sorted, the nodes on which the cluster's route finds an
-// etcd member. While the API server is down it returns those last known, whose
-// tunnels may still work.
+// EtcdNodes returns, sorted, the nodes on which the cluster's route finds an etcd member. While the API server is down
+// it returns the last known nodes, since their tunnels may still work.
 func (p *Pool) EtcdNodes(ctx context.Context, key types.NamespacedName) ([]string, error) {
 	a, err := p.use(key, remoteerr.Etcd)
 	if err != nil {
@@ -131,14 +131,13 @@ func (p *Pool) EtcdNodes(ctx context.Context, key types.NamespacedName) ([]strin
 	return a.etcd.Nodes(ctx)
 }
 
-// AcceptEtcd has the pool take the etcd with this ID for the cluster's from now on.
-// Call it after restoring too few members to outvote the rest of the route, with
-// the ClusterID of a report that has the disagreement ClusterReplaced.
+// AcceptEtcd makes the pool treat the etcd with this ID as the cluster's etcd from now on. Call it after a restore, if
+// the restored members are too few to outvote the route's other members. Pass the ClusterID of an etcdadmin report that
+// has the disagreement ClusterReplaced.
 //
-// The pool sends calls to the first etcd that has answered, and by itself follows
-// another only once most of the route's nodes answer for it. So one stray member
-// misleads no one. After this call it does not go back to the former etcd by itself,
-// for as long as it holds the cluster.
+// The pool sends calls to the first etcd that has answered. By itself it switches to another etcd only once most of the
+// route's nodes answer as members of that etcd, so one stray member cannot mislead it. After this call the pool does
+// not go back to the former etcd by itself, for as long as it holds the cluster.
 //
 // Watches and keep-alives on the former etcd end. API clients and informers are left
 // alone. The call does no I/O, and fails unless a member has answered with that ID.
@@ -159,10 +158,9 @@ func (p *Pool) AcceptEtcd(key types.NamespacedName, clusterID uint64) error {
 // must be a node's name or a client URL that only one member has, and
 // MoveLeader goes to the leader; none of these fails over.
 //
-// Watches and keep-alives wait out an outage and resume, on another voter if
-// they may. They end when the cluster is forgotten, and when its etcd turns out
-// to have been replaced or restored; a keep-alive may instead find its lease gone. Watcher.Close ends only this client's
-// watches, and Lease.Close only its keep-alives.
+// Watches and keep-alives wait out an outage and resume, on another voter if the client is from [Pool.Etcd]. They end
+// when the cluster is forgotten, and when its etcd turns out to have been replaced or restored; a keep-alive may
+// instead find its lease gone. Watcher.Close ends only this client's watches, and Lease.Close only its keep-alives.
 type EtcdClient struct {
 	clientv3.KV
 	clientv3.Watcher

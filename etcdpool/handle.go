@@ -42,8 +42,8 @@ type handle struct {
 	clientset          func() (*kubernetes.Clientset, error)
 
 	// Under the pool's lock.
-	owned      bool  // by a call of Connect
-	ended      error // why it has ended for good, or nil
+	owned      bool  // set by Pool.Connect
+	ended      error // why the handle has ended for good, or nil
 	secrets    []types.NamespacedName
 	hasCleanup bool
 }
@@ -67,7 +67,7 @@ func newHandle(p *Pool, key types.NamespacedName) *handle {
 	return h
 }
 
-// useActive is use for a cluster that is active already. Otherwise it returns nil.
+// useActive is the fast path of use. It returns nil if the handle has no live active cluster.
 func (h *handle) useActive(target remoteerr.Target) *activeCluster {
 	a := h.active.Load()
 	if a == nil {
@@ -120,7 +120,7 @@ func (h *handle) etcd() (*etcdclient.Client, error) {
 	return a.etcd, nil
 }
 
-// The pool's lock must be held for all that follows.
+// The pool's lock must be held for all of handle's methods below.
 
 // start makes sure that there is an active cluster, unless the handle has ended.
 func (h *handle) start(target remoteerr.Target) error {
@@ -140,8 +140,8 @@ func (h *handle) start(target remoteerr.Target) error {
 	return nil
 }
 
-// refresh has the Secrets read again. A cluster with an owner has no active
-// cluster if that was evicted because its Secrets were gone. They may be back.
+// refresh has the Secrets read again. A handle that Connect has been called for has no active cluster if the cluster
+// was evicted because its Secrets were gone. The Secrets may be back, so refresh then connects again.
 func (h *handle) refresh(trigger state.Trigger) {
 	h.dropIfEnded()
 	if a := h.active.Load(); a != nil {
@@ -151,7 +151,7 @@ func (h *handle) refresh(trigger state.Trigger) {
 	}
 }
 
-// connect has the API server connected, and keeps it so until the handle ends.
+// connect starts a connection to the API server, and keeps the cluster connected until the handle ends.
 func (h *handle) connect() error {
 	if err := h.start(remoteerr.APIServer); err != nil {
 		return err
@@ -206,8 +206,8 @@ func (h *handle) leavePool() {
 	h.pool.readers.set(h, nil)
 }
 
-// makeDormant has the pool keep the handle only for as long as someone holds
-// one of its clients, which Forget must still reach.
+// makeDormant has the pool keep only a weak pointer to the handle. The handle then lasts only while a caller holds one
+// of its clients, and Forget can still find the handle to close those clients.
 func (h *handle) makeDormant() {
 	p := h.pool
 	h.leavePool()
@@ -233,7 +233,7 @@ type activeCluster struct {
 	api     *apiclient.Client
 	etcd    *etcdclient.Client
 	store   *apicache.Store
-	stopped context.Context // ends when nothing of it is left
+	stopped context.Context // ends when the driver and the store have stopped
 }
 
 // newActiveCluster needs the pool's lock.
@@ -303,7 +303,7 @@ func (a *activeCluster) chooseProfile(ctx context.Context) (Profile, error) {
 		return profile, err
 	}
 	if err != nil {
-		// Not %w: the management cluster's NotFound must not pass for the remote one's.
+		// Not %w: a caller must not mistake a NotFound from the management cluster for one from the remote cluster.
 		return profile, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsMissing, fmt.Errorf("ProfileFor: %s", err.Error()))
 	}
 	if err := profile.validate(); err != nil {

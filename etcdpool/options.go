@@ -38,11 +38,9 @@ type Options struct {
 	// It runs before every read of the cluster's Secrets, concurrently for
 	// different clusters, and must return when ctx ends.
 	//
-	// It keeps the pool from dialling by returning an error from
-	// [remoteerr.New] with the reason NotReady or NotManaged, and makes it
-	// forget the cluster with Closed. Any other error leaves working
-	// connections alone, unless their Secrets are deleted. Call [Pool.Refresh]
-	// when its answer has changed.
+	// To keep the pool from dialling, return an error from [remoteerr.New] with the reason NotReady or NotManaged. To
+	// make the pool forget the cluster, use the reason Closed. Any other error leaves working connections alone, unless
+	// their Secrets are deleted. Call [Pool.Refresh] when ProfileFor's answer has changed.
 	ProfileFor func(ctx context.Context, cluster types.NamespacedName) (Profile, error)
 
 	// Scheme serves the controller-runtime clients. Default: client-go's.
@@ -53,12 +51,11 @@ type Options struct {
 	Logger logr.Logger
 	// Metrics, if set, holds the pool's metrics until it is closed.
 	Metrics prometheus.Registerer
-	// MetricsName is their label "pool". Default: "default", and "default-2"
-	// and so on for further pools on the same registry.
+	// MetricsName is the value of the metrics' label "pool". Default: "default", and "default-2" and so on for further
+	// pools on the same registry.
 	MetricsName string
-	// WrapTransport, if set, wraps the transport of each API connection and
-	// tunnel, for tracing. It sees the requests as they are sent, credentials
-	// included, and those of the pool's own probes.
+	// WrapTransport, if set, wraps the transport of each API connection and tunnel, for tracing. It sees the requests
+	// as they are sent, credentials included. It also sees the pool's own probes.
 	WrapTransport func(http.RoundTripper) http.RoundTripper
 	// EtcdDialOptions are added to each etcd connection, for interceptors and
 	// stats handlers. The pool's own dialer and TLS settings prevail.
@@ -69,10 +66,9 @@ type Options struct {
 	// clients. Default: 20 and 30. A negative QPS is no limit.
 	QPS   float32
 	Burst int
-	// MaxQueueWait is the longest that an API call waits for that limit. One whose
-	// turn would come later, or too near its deadline, fails at once with a
-	// [remoteerr.OverloadError]. Default: 30 s for a call with no deadline, and
-	// otherwise what its deadline allows. A negative value is no limit.
+	// MaxQueueWait is the longest that an API call waits for the QPS limit. A call that would be admitted later than
+	// that, or too near its deadline, fails at once with a [remoteerr.OverloadError]. Default: 30 s for a call with no
+	// deadline, and otherwise what the deadline allows. A negative value is no limit.
 	//
 	// A call with no deadline ends within max(MaxQueueWait, 2×DialTimeout + 2 s) +
 	// max(APITimeout, EtcdTimeout), however it spends the time. By default that is 45 s.
@@ -95,21 +91,19 @@ type Options struct {
 	// ProbeTimeout is how long a connection may be silent before it is given
 	// up. Raise it for links that stall. Default: 5 s.
 	ProbeTimeout time.Duration
-	// RefreshInterval is how often the Secrets are read again, and a new
-	// connection is tried beside each working one, with nothing wrong.
-	// Default: 5 min.
+	// RefreshInterval is how often the pool reads the Secrets again, and tries a new connection beside each working
+	// connection, even if nothing is wrong. Default: 5 min.
 	RefreshInterval time.Duration
 	// RefreshQPS limits, over the whole pool, the refreshes that failures set
 	// off. Clusters that have just begun to fail go first. Default: 10.
 	RefreshQPS float32
-	// IdleTimeout is how long a cluster keeps its sockets and informers with no
-	// call, no watch and no [Pool.Connect]; and, whatever keeps it, with its
-	// Secrets gone. Kept clients reconnect on their next use. Default: 30 min.
+	// IdleTimeout is how long a cluster keeps its sockets and informers with no call, no watch and no [Pool.Connect]. A
+	// cluster whose Secrets have been gone for this long loses them too, even if it is in use. Clients that callers
+	// have kept reconnect on their next use. Default: 30 min.
 	IdleTimeout time.Duration
-	// ConcurrentDials limits how many dials and reads of Secrets are under way
-	// at start-up or after a common outage. One that waits for a silent server
-	// soon ceases to count. Routine checks and retries of failing servers take
-	// only what is left, and hold up nothing else. Default: 64.
+	// ConcurrentDials limits how many dials and reads of Secrets are under way at start-up or after a common outage. A
+	// dial or read that waits for a silent server soon stops counting towards the limit. Routine checks, and retries of
+	// failing servers, use only spare capacity and delay no other work. Default: 64.
 	ConcurrentDials int
 	// Breaker tunes the breakers: one for each API server and etcd member.
 	Breaker breaker.Options

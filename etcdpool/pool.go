@@ -44,8 +44,8 @@ type Pool struct {
 	mu      sync.RWMutex
 	handles map[types.NamespacedName]*handle
 	dormant map[types.NamespacedName]weak.Pointer[handle] // evicted, or not used yet
-	// running has each active cluster until it has stopped. A key may have one that
-	// lives, and several that are stopping.
+	// running holds each active cluster until its goroutines have stopped. A key may have one live cluster, and several
+	// that are stopping.
 	running map[types.NamespacedName][]*activeCluster
 	readers readers
 }
@@ -81,9 +81,8 @@ func New(options Options) (*Pool, error) {
 	return p, nil
 }
 
-// LimitBackoff cuts to at most limit each wait before a retry that begins from
-// now on. It is for a pool that other code has built: otherwise set
-// [Options.Breaker]. It lengthens no wait, and a limit that is not positive lifts it.
+// LimitBackoff caps the wait before each retry at limit, for waits that begin from now on. It is for a pool that other
+// code has built: otherwise set [Options.Breaker]. It never lengthens a wait. A zero or negative limit removes the cap.
 func (p *Pool) LimitBackoff(limit time.Duration) { p.backoffLimit.Store(int64(limit)) }
 
 // backoff returns the wait after the nth failure in a row.
@@ -113,7 +112,7 @@ func (p *Pool) handle(key types.NamespacedName) (*handle, error) {
 	return h, h.start(remoteerr.APIServer)
 }
 
-// reserveHandle returns a cluster's handle, and leaves a new one dormant.
+// reserveHandle returns a cluster's handle without starting the cluster. A handle that it adds is dormant.
 func (p *Pool) reserveHandle(key types.NamespacedName) *handle {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -125,10 +124,10 @@ func (p *Pool) reserveHandle(key types.NamespacedName) *handle {
 	return h
 }
 
-// currentHandle is anyHandle for one that has not ended.
+// currentHandle is like anyHandle, but first drops a cluster that has ended, so it never returns a forgotten handle.
 func (p *Pool) currentHandle(key types.NamespacedName) *handle {
 	if h := p.handles[key]; h != nil {
-		h.dropIfEnded() // Its callers may hear of its end before the pool does.
+		h.dropIfEnded() // Callers may learn that the cluster has ended before the pool does.
 	}
 	return p.anyHandle(key)
 }
@@ -199,16 +198,16 @@ func (r readers) set(h *handle, secrets []types.NamespacedName) {
 	}
 }
 
-// stopLimit bounds the wait for a cluster's goroutines. The pool's own stop at
-// once; this is for a hook or a handler that does not.
+// stopLimit bounds the wait for a cluster's goroutines. The pool's own goroutines stop at once, so the limit matters
+// only if a user's hook or handler does not return.
 const stopLimit = 2 * time.Second
 
 // Forget releases all that the pool holds for a cluster. Calls in progress, and
 // the clients given out so far, fail with the reason Closed. A later getter
 // starts the cluster afresh.
 //
-// It blocks until the cluster's goroutines and sockets are gone. If a hook or an
-// event handler does not return, it gives up on that one after 2 s.
+// It blocks until the cluster's goroutines and sockets are gone. If a hook or an event handler does not return, Forget
+// stops waiting for it after 2 s.
 func (p *Pool) Forget(key types.NamespacedName) {
 	p.mu.Lock()
 	if h := p.anyHandle(key); h != nil {
@@ -222,8 +221,8 @@ func (p *Pool) Forget(key types.NamespacedName) {
 	awaitStop(ctx, stopping)
 }
 
-// Close is [Pool.Shutdown] for a defer. It waits for 2 s, and 10 ms for each
-// cluster, at most, and does not say if something is left then.
+// Close is a form of [Pool.Shutdown] that suits a defer. It waits at most 2 s plus 10 ms for each cluster, and does not
+// report whether anything is still running after that.
 func (p *Pool) Close() {
 	stopping := p.end()
 	ctx, cancel := context.WithTimeout(context.Background(), stopLimit+time.Duration(len(stopping))*10*time.Millisecond)
@@ -231,13 +230,13 @@ func (p *Pool) Close() {
 	_ = p.await(ctx, stopping)
 }
 
-// Shutdown forgets all clusters, and makes the getters fail with the reason
-// Closed. It blocks until the pool's goroutines, sockets and exec plugins are gone.
-// Those of etcd watches and keep-alives end as their channels close.
+// Shutdown forgets all clusters, and makes the getters fail with the reason Closed. It blocks until the pool's
+// goroutines, sockets and exec plugins are gone. The goroutines of etcd watches and keep-alives end as their channels
+// close.
 //
-// If ctx ends first, the error names a cluster that has not stopped, and wraps
-// ctx's. Only a hook or an event handler can hold one up for long. The pool is closed in either case, and
-// Shutdown can be called again to go on waiting.
+// If ctx ends first, the error names a cluster that has not stopped, and wraps ctx.Err(). Only a hook or an event
+// handler can keep a cluster from stopping for long. The pool is closed in either case, and Shutdown can be called
+// again to go on waiting.
 func (p *Pool) Shutdown(ctx context.Context) error { return p.await(ctx, p.end()) }
 
 // end closes the pool, and returns the clusters that have yet to stop.
@@ -250,7 +249,7 @@ func (p *Pool) end() []*activeCluster {
 	}
 	stopping := slices.Concat(slices.Collect(maps.Values(p.running))...)
 	p.mu.Unlock()
-	if p.settings.Metrics != nil { // Only once: by now another pool may have the name.
+	if p.settings.Metrics != nil { // Unregister only once: by a second call, another pool may have taken the name.
 		p.unregister.Do(func() { p.options.Metrics.Unregister(p.settings.Metrics) })
 	}
 	return stopping

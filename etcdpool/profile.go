@@ -41,9 +41,9 @@ type Profile struct {
 	// API server is then reached at the in-cluster address, past any load
 	// balancer and proxy, and still with the kubeconfig's credentials and CA.
 	InCluster bool
-	// Dial, if set, opens every socket to the API server or its proxy, those
-	// of tunnels included. It must return when ctx ends, and the connection
-	// must outlive ctx. Over HTTP/1, a slow Close holds up the cluster's calls.
+	// Dial, if set, opens every socket to the API server or its proxy, including the sockets of tunnels. It must return
+	// when ctx ends, and the connection must outlive ctx. Over HTTP/1, a connection whose Close is slow delays the
+	// cluster's calls.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 }
 
@@ -122,14 +122,13 @@ type PortForward struct {
 	Selector string
 	// Port defaults to 2379.
 	Port int
-	// ServerName, if set, must be in each member's certificate. By default
-	// only its chain is verified: the API server has chosen the peer.
+	// ServerName, if set, must be in each member's certificate. By default only the certificate's chain is verified,
+	// because the API server has already chosen the peer.
 	ServerName string
-	// Fallback, if set, leads to a member to which no tunnel opens. None opens
-	// while etcd has no quorum, so this is what lets a new pool inspect etcd and
-	// take a snapshot then. Give each endpoint the Node of its pod. One that
-	// matches no pod is used only while the API server is down or the pods
-	// cannot be listed. Default: none.
+	// Fallback, if set, gives direct addresses for members to which no tunnel opens. No tunnel opens while etcd has no
+	// quorum, so a new pool needs a Fallback to inspect etcd or take a snapshot in that state. Set each endpoint's Node
+	// to the node of the member's pod. An endpoint that matches no pod is used only while the API server is down or the
+	// pods cannot be listed. Default: none.
 	Fallback *Direct
 }
 
@@ -174,13 +173,12 @@ func (p PortForward) resolve(into *cluster.Profile) {
 // Direct reaches external or hosted etcd at its own addresses. It needs no
 // kubeconfig, and ignores the environment's proxy settings.
 type Direct struct {
-	// Endpoints lists each member once or, with Discover, any way to any of them.
+	// Endpoints lists each member once. With Discover, it may list any addresses that lead to some member.
 	Endpoints []Endpoint
-	// Discover has the pool also reach each member at its own client URL, as etcd
-	// lists it. Use it for one Service or balancer before several members. Such a
-	// member's node is that "host:port". Its URL must be https, its
-	// certificate is verified like any other, and it must answer with the IDs that
-	// the list gave. A [PortForward]'s Fallback cannot discover.
+	// Discover has the pool also reach each member at its own client URL, from etcd's member list. Use it when one
+	// Service or load balancer is in front of several members. A discovered member's node is the "host:port" of its
+	// URL. The URL must be https, the member's certificate is verified like any other, and the member must answer with
+	// the IDs that the list gave. A [PortForward]'s Fallback cannot discover.
 	Discover bool
 	// ServerName is the name that each member's certificate must have.
 	// Default: the host in its address.

@@ -14,7 +14,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
-// State is how a connection stands. More states may be added.
+// State is the state of a connection. More states may be added.
 type State string
 
 // The states.
@@ -45,10 +45,10 @@ type ConnectionStatus struct {
 	// Err is why the state is NotReady, Degraded or Down. It is a connection
 	// error, or nil.
 	Err error
-	// LastProbe is the latest probe, dial or answered call, and LastSuccess the
-	// latest that worked. They are zero if there has been none.
+	// LastProbe is the time of the latest probe, dial or answered call, and LastSuccess is the time of the latest that
+	// worked. They are zero if there has been none.
 	LastProbe, LastSuccess time.Time
-	// Failures counts those in a row.
+	// Failures counts consecutive failures.
 	Failures int
 	// BreakerOpen is set while the pool waits to dial again after a failure.
 	BreakerOpen bool
@@ -56,19 +56,19 @@ type ConnectionStatus struct {
 
 // Status is a snapshot of a cluster.
 type Status struct {
-	// ConnectionStatus is that of the API server. If only etcd is used, and
-	// directly, it is that of a member that is up, or else of the first.
+	// ConnectionStatus is the API server's status. If only etcd is used, and it is reached directly, this is the status
+	// of a member that is up, or else of the first member.
 	ConnectionStatus
 	// Members is sorted by node. It is empty until etcd has been asked for.
 	Members []MemberStatus
-	// EtcdClusterID is the ID of the etcd that the pool takes for the cluster's, or 0
-	// if no member has answered yet. EtcdAccepted is set if [Pool.AcceptEtcd] has chosen it.
+	// EtcdClusterID is the ID of the etcd that the pool treats as this cluster's etcd, or 0 if no member has answered
+	// yet. EtcdAccepted is set if [Pool.AcceptEtcd] has chosen that etcd.
 	EtcdClusterID uint64
 	EtcdAccepted  bool
 	// EtcdErr is why no member can be dialled: no credentials, or no route.
 	EtcdErr error
-	// RefreshErr is why what the Secrets hold now is not in use, while older
-	// credentials are.
+	// RefreshErr is set while the pool keeps using older credentials. It says why the present contents of the Secrets
+	// are not in use.
 	RefreshErr error
 	// Expiries says when the credentials in use expire.
 	Expiries []kubeconfig.Expiry
@@ -80,9 +80,9 @@ type MemberStatus struct {
 	Node string
 	// ID is the member ID last reported on this node, or 0.
 	ID uint64
-	// Etcd names the etcd cluster that the member belongs to, or is empty if that
-	// is not known yet. It is the same under all keys that lead there. Unrelated
-	// clusters can have the same ID, so it also stands for the member's CA.
+	// Etcd identifies the etcd cluster that the member belongs to, or is empty if that is not known yet. It is the same
+	// for all cluster keys that lead to that etcd. Unrelated etcd clusters can have the same cluster ID, so the value
+	// also depends on the member's CA.
 	Etcd string
 	// ByTunnel is set if the member is reached through a pod on the node, and not at an address.
 	ByTunnel bool
@@ -142,10 +142,10 @@ type EventType string
 const (
 	// EventConnected means that the cluster's state has become Connected.
 	EventConnected = EventType(events.Connected)
-	// EventDegraded means that it has become Degraded.
+	// EventDegraded means that the cluster's state has become Degraded.
 	EventDegraded = EventType(events.Degraded)
-	// EventDisconnected means that it has become Down, or that a cluster that
-	// was up is no longer ready or was forgotten. Err says which.
+	// EventDisconnected means that the cluster's state has become Down, or that a cluster that was up is no longer
+	// ready or was forgotten. Err says which.
 	EventDisconnected = EventType(events.Disconnected)
 	// EventStillDown means that the cluster has been disconnected for DownFor.
 	EventStillDown = EventType(events.StillDown)
@@ -153,7 +153,7 @@ const (
 	EventCredentialsChanged = EventType(events.CredentialsChanged)
 	// EventMemberUp means that the etcd member on Node has become reachable.
 	EventMemberUp = EventType(events.MemberUp)
-	// EventMemberDown means that it has become unreachable, or has left the route.
+	// EventMemberDown means that the etcd member on Node has become unreachable, or has left the route.
 	EventMemberDown = EventType(events.MemberDown)
 )
 
@@ -169,11 +169,11 @@ type Event struct {
 	DownFor time.Duration
 }
 
-// Subscribe returns the events of all clusters, beginning with the present
-// state of each. It adds an EventStillDown when a cluster has been disconnected
-// for each of downFor. The channel is closed when ctx ends or the pool is closed.
+// Subscribe returns the events of all clusters, beginning with the present state of each. For each duration in downFor,
+// it adds an EventStillDown when a cluster has been disconnected for that long. The channel is closed when ctx ends or
+// the pool is closed.
 //
-// A slow reader holds up no one. It may miss changes, but never the latest.
+// A slow reader delays neither the pool nor other readers. It may miss changes, but never the latest change.
 func (p *Pool) Subscribe(ctx context.Context, downFor ...time.Duration) <-chan Event {
 	hub, out := p.settings.Hub, make(chan Event)
 	s := hub.Subscribe(downFor)

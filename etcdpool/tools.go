@@ -23,9 +23,9 @@ import (
 // informers are client-go's, which serve old data in an outage and may list again
 // after it. A request other than a watch or a log has APITimeout to finish.
 //
-// Its Host is made up, and differs for each cluster. A tool that would dial that
-// itself, as client-go's exec and port-forward do, fails at once: use [Pool.Exec] or
-// [Pool.DialPod]. To give another process a kubeconfig, use [Pool.RESTConfig].
+// The configuration's Host is made up, and differs for each cluster. A tool that would dial the Host itself, as
+// client-go's exec and port-forward do, fails at once: use [Pool.Exec] or [Pool.DialPod]. To give another process a
+// kubeconfig, use [Pool.RESTConfig].
 func (p *Pool) StableConfig(key types.NamespacedName) *rest.Config {
 	h := p.reserveHandle(key)
 	return apicache.StableConfig(key, p.options.UserAgent, apicache.Parts{
@@ -35,16 +35,16 @@ func (p *Pool) StableConfig(key types.NamespacedName) *rest.Config {
 
 // ExecOptions say what [Pool.Exec] runs. The command has no terminal.
 type ExecOptions struct {
-	// Command is the program and its arguments, which no shell reads. They travel
-	// in the URL, so audit logs show them, and may take up 512 KiB of it.
+	// Command is the program and its arguments, which no shell interprets. They travel in the request's URL, so audit
+	// logs show them. They may take up at most 512 KiB of the URL.
 	Command []string
 	// Container may be empty if the pod has only one.
 	Container string
 	// Stdin is the command's input. Default: none. Exec does not wait for a Read
 	// that is under way when the command ends.
 	Stdin io.Reader
-	// Stdout and Stderr get its output, from the goroutine that called Exec, so they
-	// may be the same. Nothing interrupts a Write. Default: the output is dropped.
+	// Stdout and Stderr get the command's output. The goroutine that called Exec writes to both, so they may be the
+	// same writer. Nothing interrupts a Write. Default: the output is dropped.
 	Stdout, Stderr io.Writer
 	// AllowFalseSuccess lets a command with Stdin run where a gateway or RBAC turns SPDY
 	// down. The API server then translates a WebSocket, and reports success if its own
@@ -55,14 +55,13 @@ type ExecOptions struct {
 
 // Exec runs a command in a pod, at most once, and blocks until it has ended.
 //
-// It returns nil only if the far end has reported the exit code 0. Another code is
-// a CodeExitError of k8s.io/client-go/util/exec, and a command that the runtime
-// could not run is a StatusError. A failure to get through is a connection error as
-// from [Pool.DialPod], and so is a stream that breaks. That has MaybeSent if the
-// command may have started.
+// It returns nil only if the far end has reported the exit code 0. Another code gives a CodeExitError of
+// k8s.io/client-go/util/exec, and a command that the runtime could not run gives a StatusError. A failure to get
+// through gives a connection error as from [Pool.DialPod], and so does a stream that breaks. The connection error has
+// MaybeSent set if the command may have started.
 //
-// Only ctx limits how long the command runs. When it ends, Exec returns and closes
-// the stream, but most runtimes leave the command running.
+// Only ctx limits how long the command runs. When ctx ends, Exec returns and closes the stream, but most runtimes leave
+// the command running.
 func (p *Pool) Exec(ctx context.Context, key, pod types.NamespacedName, options ExecOptions) error {
 	command := stream.Command{
 		Pod: pod, Container: options.Container, Args: options.Command,

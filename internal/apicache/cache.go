@@ -15,8 +15,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Cache is the cache.Cache that callers hold. It finds the cluster's current
-// Store on each call, so it outlives one that was closed for being idle.
+// Cache is the cache.Cache that callers hold. It looks up the cluster's current Store on each call, so it keeps working
+// after an idle cluster has been evicted and its Store closed.
 type Cache struct {
 	options *Options
 	resolve func() (*Store, error)
@@ -48,7 +48,7 @@ func (c *Cache) find(object runtime.Object) (*Store, Kind, error) {
 	return s, kind, err
 }
 
-// read runs a read of a whole informer, and runs it again if the proof was withdrawn meanwhile.
+// read calls the function read once the informer is current, and again if the informer's proof was withdrawn meanwhile.
 func (c *Cache) read(ctx context.Context, into runtime.Object, read func(client.Reader) error) error {
 	s, kind, err := c.find(into)
 	if err != nil {
@@ -99,6 +99,7 @@ func (c *Cache) GetInformer(ctx context.Context, object client.Object, options .
 	return e.informer, nil
 }
 
+// blocks reports whether the options ask GetInformer to wait until the informer has synced, which is the default.
 func blocks(options []cache.InformerGetOption) bool {
 	var chosen cache.InformerGetOptions
 	for _, option := range options {
@@ -143,7 +144,7 @@ func (e indexTakenError) Error() string {
 	return fmt.Sprintf("%s has an index %q already", e.Kind.Kind, e.Field)
 }
 
-// addIndex gives an index to the kind's informer, and to all that it will have.
+// addIndex adds an index to the kind's running informer, if there is one, and to the kind's future informers.
 func (c *Cache) addIndex(ctx context.Context, index Index) error {
 	if err := c.options.CheckIndex(index); err != nil {
 		return err
@@ -152,7 +153,7 @@ func (c *Cache) addIndex(ctx context.Context, index Index) error {
 	if err != nil {
 		return err
 	}
-	// Under the store's lock, an informer either has its indexes or will see this one.
+	// While the store's lock is held, an informer has either copied the indexes already, or will copy this index too.
 	s.mu.RLock()
 	c.mu.Lock()
 	same := func(other Index) bool {
@@ -190,9 +191,8 @@ func (c *Cache) Start(ctx context.Context) error {
 	return nil
 }
 
-// WaitForCacheSync waits, for as long as ctx allows, until the informers that
-// have been started hold their first list or are known to be unable to get it.
-// It waits out an outage.
+// WaitForCacheSync waits until each informer that has been started holds its first list, or is known to be unable to
+// get that list. It keeps waiting through an outage, for as long as ctx allows.
 func (c *Cache) WaitForCacheSync(ctx context.Context) bool {
 	s, err := c.resolve()
 	if err != nil {

@@ -23,9 +23,9 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Durable is a [Cache] for code that sets up its informers once, and gives up if
-// that fails. What it is asked for stands, through outages and evictions, until
-// its Start returns or the cluster is forgotten.
+// Durable is a [Cache] for code that sets up its informers once, and gives up if that fails. Its informers, handlers
+// and indexes last through outages and evictions. The informers that it gives out, and their handlers, end when its
+// Start returns or the cluster is forgotten.
 type Durable struct {
 	*Cache
 	ctx     context.Context
@@ -34,7 +34,8 @@ type Durable struct {
 
 	mu        sync.Mutex
 	informers map[Kind]*durableInformer
-	// filters has an entry for each of its indexes. That is nil if the informer has the index.
+	// filters has an entry for each index added through this Durable. The value is nil if the informer has that index,
+	// and otherwise the function that lists apply as a filter.
 	filters map[indexName]client.IndexerFunc
 }
 
@@ -53,8 +54,8 @@ func (s *Durable) Start(ctx context.Context) error {
 	return nil
 }
 
-// WaitForCacheSync waits, through outages too, until each informer that was got from s has
-// had a whole list. A manager calls it before it starts its controllers, when there is usually none.
+// WaitForCacheSync waits, through outages too, until each informer that s has given out has had a whole list. A manager
+// calls it before starting its controllers, when s has usually given out no informer yet.
 func (s *Durable) WaitForCacheSync(ctx context.Context) bool {
 	s.mu.Lock()
 	informers := slices.Collect(maps.Values(s.informers))
@@ -72,8 +73,7 @@ func (s *Durable) WaitForCacheSync(ctx context.Context) bool {
 	return ctx.Err() == nil
 }
 
-// GetInformer implements cache.Informers. Once s has started it waits for the first
-// list, but not for a cluster that is down.
+// GetInformer implements cache.Informers. Once s has started, it waits for the first list, unless the cluster is down.
 func (s *Durable) GetInformer(ctx context.Context, object client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {
 	kind, err := s.options.KindOf(object)
 	if err != nil {
@@ -100,7 +100,7 @@ func (s *Durable) GetInformer(ctx context.Context, object client.Object, options
 	return i, nil
 }
 
-// awaitList reports false, and no error, for a cluster that is down or forgotten.
+// awaitList waits for a kind's first list. It returns false, and no error, if the cluster is down or forgotten.
 func (s *Durable) awaitList(ctx context.Context, kind Kind) (listed bool, _ error) {
 	for {
 		store, err := s.resolve()
@@ -160,7 +160,7 @@ func (s *Durable) RemoveInformer(ctx context.Context, object client.Object) erro
 // Another Durable may use the same name, perhaps for a different function. To keep repeated
 // set-ups from piling up indexes, that Durable's lists apply its function as a filter.
 
-// indexName is how a Durable's user knows an index.
+// indexName identifies an index by the kind and field that were passed to IndexField.
 type indexName struct {
 	kind  Kind
 	field string
@@ -206,6 +206,8 @@ func (c durableClient) List(ctx context.Context, list client.ObjectList, options
 	return c.durable.listFrom(ctx, c.Client, list, options)
 }
 
+// listFrom lists from reader. If the field selector names an index that s applies as a filter, listFrom lists without
+// that term, and then filters the result.
 func (s *Durable) listFrom(ctx context.Context, reader client.Reader, list client.ObjectList, options []client.ListOption) error {
 	chosen := new(client.ListOptions).ApplyOptions(options)
 	if chosen.FieldSelector == nil {
@@ -220,7 +222,7 @@ func (s *Durable) listFrom(ctx context.Context, reader client.Reader, list clien
 	s.mu.Lock()
 	for _, r := range chosen.FieldSelector.Requirements() {
 		switch extract := s.filters[indexName{kind, r.Field}]; {
-		case r.Operator == selection.NotEquals: // The reader says what is wrong with it.
+		case r.Operator == selection.NotEquals: // Pass it on, so that the reader reports the unsupported operator.
 			indexed = append(indexed, fields.OneTermNotEqualSelector(r.Field, r.Value))
 		case extract == nil:
 			indexed = append(indexed, fields.OneTermEqualSelector(r.Field, r.Value))
@@ -245,7 +247,7 @@ func (s *Durable) listFrom(ctx context.Context, reader client.Reader, list clien
 	return keepMatches(list, kind, filters, chosen.Limit)
 }
 
-// keepMatches leaves in a list copies of the objects that pass all filters. A limit of 0 is none.
+// keepMatches replaces a list's items with copies of those that pass all filters. A limit of 0 means no limit.
 func keepMatches(list client.ObjectList, kind Kind, filters []func(client.Object) bool, limit int64) error {
 	var matches []runtime.Object
 	err := meta.EachListItem(list, func(item runtime.Object) error {
@@ -263,7 +265,7 @@ func keepMatches(list client.ObjectList, kind Kind, filters []func(client.Object
 
 // durableInformer stands for whichever informer a kind has, now or later.
 type durableInformer struct {
-	// Watch has a handler that does nothing. It keeps the informer running, and says when that has synced.
+	// Watch has a handler that does nothing. It keeps the informer running, and tells when the informer has synced.
 	*Watch
 	cache *Cache
 }
@@ -328,8 +330,9 @@ func (i *durableInformer) RemoveEventHandler(registration toolscache.ResourceEve
 	return nil
 }
 
-// AddIndexers lets the same set-up run again. No list can go by such an index, unless its name
-// is one that controller-runtime gives to a field's, so it does not matter whose function runs.
+// AddIndexers ignores an index whose name is taken, so that the same set-up can run twice. Lists cannot use these
+// indexes, so it does not matter which function is kept. The exception is a name that begins with "field:", as
+// controller-runtime's field indexes do: a duplicate of such a name is an error.
 func (i *durableInformer) AddIndexers(indexers toolscache.Indexers) (err error) {
 	for name, function := range indexers {
 		failure := i.cache.addIndex(i.ctx, Index{Kind: i.kind, Field: name, Raw: function})

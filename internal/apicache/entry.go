@@ -21,20 +21,19 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-// entry is the informer of one kind: one for each namespace, if it is limited
-// to some.
+// entry is the informer of one kind. If the kind is limited to some namespaces, it has an informer for each of them.
 type entry struct {
 	store   *Store
 	kind    Kind
 	ctx     context.Context
 	stop    context.CancelFunc
 	changed task.Signal
-	// withdrawals counts the times that a feed's proof was withdrawn. It lets a reader see
-	// that the informer may have been in the midst of a new list.
+	// withdrawals counts the times that a feed's proof was withdrawn. If it changes during a read, the informer may
+	// have been partway through applying a new list.
 	withdrawals atomic.Int64
 	lent        sync.Once
-	// hasIndexes is set, under the store's lock, once it has taken the indexes
-	// that there are. The rest of its build waits for nothing.
+	// hasIndexes is set, under the store's lock, once build has copied the cache's indexes. After that point build does
+	// not block, so it is safe to wait for built without a limit.
 	hasIndexes bool
 
 	// Set before built is closed.
@@ -47,13 +46,13 @@ type entry struct {
 	namespaced bool
 }
 
-// lend keeps the cluster from eviction for as long as the informer runs,
-// because a caller who has it may add a handler.
+// lend keeps the cluster from being evicted for as long as the informer runs, because a caller who has been given the
+// informer may add a handler to it.
 func (e *entry) lend() {
 	e.lent.Do(func() { context.AfterFunc(e.ctx, e.store.cluster.Hold()) })
 }
 
-// run builds the informer, which takes discovery, and starts it.
+// run builds the informer, which needs discovery, and runs it until the entry is stopped.
 func (e *entry) run() {
 	s := e.store
 	e.err = e.build()
@@ -121,7 +120,7 @@ func (e *entry) newCache(mapping *meta.RESTMapping, newInformer informerMaker) (
 	if err != nil {
 		return nil, err
 	}
-	// A read makes the informer of its namespace; see spanning for why not GetInformer.
+	// A read makes the informer of its namespace. GetInformer would too, but it leaks: see [spanning].
 	namespaces := slices.Sorted(maps.Keys(options.DefaultNamespaces))
 	if len(namespaces) == 0 {
 		namespaces = []string{cache.AllNamespaces}
@@ -149,16 +148,16 @@ func (e *entry) addIndex(ctx context.Context, index Index) error {
 
 // need is what one read needs of an informer.
 type need struct {
-	// since is the time before which it must have every write.
+	// The informer must have every write that was made before since.
 	since time.Time
-	// own are the pool's own writes, for each feed. They are known once the informer has been built.
+	// own holds the pool's own writes, for each feed. It is filled in once the informer has been built.
 	own []follow.Writes
 }
 
 func (s *Store) needNow() *need { return &need{since: time.Now().Add(-s.options.MaxStaleness)} }
 
-// readable reports whether the informer has a proof that serves a read. If not, an
-// error means that waiting is no use.
+// readable reports whether every feed has a proof that meets the need n. If it returns an error, the read should fail
+// at once. If it returns false and no error, the read should wait.
 func (e *entry) readable(n *need) (bool, error) {
 	c := e.store.cluster
 	if refusal := c.APIRefusal(); refusal != nil {

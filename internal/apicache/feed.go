@@ -25,9 +25,9 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-// feed is the sink of a follower and the source of an informer. The informer
-// sees one list and one watch that never ends, so its reflector never backs off
-// or logs. A later list reaches it as the events that make up the difference.
+// feed is the sink of a follower and the source of an informer. The informer sees one list and one watch that never
+// ends, so its reflector never backs off or logs. When the follower lists again, the feed sends the informer the events
+// that turn the old contents into the new.
 type feed struct {
 	entry      *entry
 	collection atomic.Pointer[collection]
@@ -39,13 +39,13 @@ type feed struct {
 	first     chan runtime.Object
 	rejected  chan error // why the informer did not take the first list
 	events    chan watch.Event
-	// dropped is the transform's error for an event, which the informer then drops.
+	// dropped is the transform's error for an event. The informer drops such an event.
 	dropped atomic.Pointer[error]
 
-	// The rest is the follower's own.
+	// Only the follower's goroutine uses the remaining fields.
 	listed   bool
 	barriers int
-	// version is that of the latest list or event, and unflushed is set if the store may lack that.
+	// version is the version of the latest list or event. unflushed is set if the informer's store may lag behind it.
 	version   string
 	unflushed bool
 }
@@ -67,11 +67,11 @@ func (e *entry) newFeed(c collection, object runtime.Object, resync time.Duratio
 			return watch.NewProxyWatcher(f.events), nil
 		},
 	}}, object, resync, indexers)
-	// It fails only for an informer that has started.
+	// This call fails only for an informer that has started.
 	_ = f.informer.SetWatchErrorHandlerWithContext(func(_ context.Context, _ *toolscache.Reflector, err error) {
 		select {
 		case f.rejected <- err:
-		default: // It is being stopped.
+		default: // The informer is being stopped.
 		}
 	})
 	e.feeds = append(e.feeds, f)
@@ -84,7 +84,7 @@ type fedInformer struct {
 	feed *feed
 }
 
-// RunWithContext lets the store wait for the informer, which a cache of several namespaces does not.
+// RunWithContext lets Store.Wait wait for the informer to stop. A cache of several namespaces does not wait for that.
 func (i fedInformer) RunWithContext(ctx context.Context) {
 	defer i.feed.entry.store.running.Done()
 	i.SharedIndexInformer.RunWithContext(ctx)
@@ -113,7 +113,7 @@ func (informerSource) IsWatchListSemanticsUnSupported() bool { return true }
 // Publish implements [apiclient.Sink].
 func (f *feed) Publish(currency apiclient.Currency) {
 	resourceIsGone := apierrors.IsNotFound(currency.Err)
-	if resourceIsGone { // A reader must not take that for its object's NotFound.
+	if resourceIsGone { // A reader would take this NotFound to mean that its object does not exist.
 		kind := f.entry.kind
 		currency.Err = &meta.NoKindMatchError{GroupKind: kind.GroupKind(), SearchedVersions: []string{kind.Version}}
 	}
@@ -179,8 +179,8 @@ func (f *feed) Replace(list runtime.Object) (err error) {
 	return f.entry.ctx.Err()
 }
 
-// reconcile sends the events that make the store hold items. An object whose name has
-// passed to another is deleted first, so that handlers do not take the two for one.
+// reconcile sends the events that make the informer's store hold exactly items. If an object was replaced by another
+// with the same name, the old object is deleted first, so that handlers do not see the replacement as an update.
 func (f *feed) reconcile(items []runtime.Object) {
 	fresh := make(map[types.NamespacedName]client.Object, len(items))
 	for _, item := range items {
@@ -204,8 +204,8 @@ func (f *feed) reconcile(items []runtime.Object) {
 		case f.becomes(object, held):
 			delete(fresh, key)
 		default:
-			// A restore has given the version to other content. An informer takes an update
-			// with an unchanged version for a resync, which most handlers are not given.
+			// After a restore, the same version can have different content. An informer treats an update with an
+			// unchanged version as a resync, which most handlers do not get, so send a different version first.
 			between, _ := object.DeepCopyObject().(client.Object)
 			between.SetResourceVersion(staleVersion)
 			f.send(watch.Event{Type: watch.Modified, Object: between})
@@ -216,10 +216,10 @@ func (f *feed) reconcile(items []runtime.Object) {
 	}
 }
 
-// staleVersion is one that no object has, so an update that is based on it conflicts.
+// staleVersion is a version that no object has, so an update that is based on it fails with a conflict.
 const staleVersion = "1"
 
-// becomes reports whether the store would hold an object from the server just as it holds another.
+// becomes reports whether object, which comes from the server, equals held once it has been transformed.
 func (f *feed) becomes(object, held client.Object) bool {
 	stored := object.DeepCopyObject()
 	if f.transform != nil {
@@ -234,8 +234,8 @@ func (f *feed) becomes(object, held client.Object) bool {
 	return reflect.DeepEqual(stored, held)
 }
 
-// catchUp waits until the store has taken in all events so far, by sending a
-// bookmark after them. The store does not announce it, so this has to poll.
+// catchUp waits until the informer's store has taken in all events so far. It sends a bookmark with a made-up version
+// after them, and polls until the store shows that version, since the store gives no notification.
 func (f *feed) catchUp() {
 	f.barriers++
 	barrier := "barrier-" + strconv.Itoa(f.barriers)
@@ -244,7 +244,7 @@ func (f *feed) catchUp() {
 		switch f.informer.GetStore().LastStoreSyncResourceVersion() {
 		case barrier:
 			return
-		case "": // client-go's AtomicFIFO gate is off, and the store does not tell.
+		case "": // client-go's AtomicFIFO feature gate is off, so the store does not report its version.
 			task.Pause(f.entry.ctx, time.Second, nil)
 			return
 		}
@@ -253,12 +253,12 @@ func (f *feed) catchUp() {
 }
 
 func (f *feed) bookmark(version string) {
-	object, _ := f.entry.store.options.empty(f.entry.kind) // It has made one before.
+	object, _ := f.entry.store.options.empty(f.entry.kind) // The same call has succeeded in newCache.
 	object.SetResourceVersion(version)
 	f.send(watch.Event{Type: watch.Bookmark, Object: object})
 }
 
-// This file is a feed's side towards the server.
+// The rest of this file connects a feed to the API server.
 
 // collection is the objects of one resource, in one namespace or in all.
 type collection struct {
@@ -267,7 +267,8 @@ type collection struct {
 	namespace string
 }
 
-// builtIn has Kubernetes' own kinds, which never move. Users add theirs to client-go's scheme.
+// builtIn holds Kubernetes' own kinds, whose plural and scope never change. client-go's scheme would not do, because
+// users add their own kinds to it.
 var builtIn = sync.OnceValue(func() *runtime.Scheme {
 	own := runtime.NewScheme()
 	_ = scheme.AddToScheme(own) // client-go has done the same at its start.
@@ -308,9 +309,9 @@ func (f *feed) await() {
 	}
 }
 
-// rediscover follows a CRD that has come back in another shape. With another plural the
-// informer goes on. With another scope it is removed, and the next read starts a new one.
-// If the kind cannot be found, the list that follows says what is wrong.
+// rediscover checks whether the kind's CRD has been recreated with another plural or scope. If the plural has changed,
+// the informer switches to the new resource. If the scope has changed, the informer is removed, and the next read
+// starts a new informer. If the kind cannot be found, the list that follows reports the error.
 func (f *feed) rediscover(ctx context.Context) {
 	e, s, known := f.entry, f.entry.store, f.collection.Load()
 	mapping, err := mapper.New(s.api.Own()).Mapping(ctx, e.kind.GroupVersionKind)
@@ -321,7 +322,8 @@ func (f *feed) rediscover(ctx context.Context) {
 		s.remove(e)
 	case mapping.Resource != known.resource:
 		s.mapper.Reset()
-		// This cache is made only for its collections. One like it has been made before.
+		// This cache is made only to get the new collections. The error is ignored, because build has already made a
+		// similar cache.
 		_, _ = e.newCache(mapping, func(moved collection, object runtime.Object, _ time.Duration, _ toolscache.Indexers) toolscache.SharedIndexInformer {
 			if moved.namespace == known.namespace {
 				f.collection.Store(&moved)

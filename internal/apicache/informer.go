@@ -10,15 +10,16 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 )
 
-// spanning is the informers of several namespaces as one. controller-runtime's
-// own leaks goroutines, and the whole cache, if it is stopped before it syncs.
+// spanning presents the informers of several namespaces as one informer. It replaces controller-runtime's version,
+// which leaks goroutines, and the whole cache, if it is stopped before it syncs.
 type spanning struct {
-	cache.Informer // the first
+	cache.Informer // all[0]
 	ctx            context.Context
 	all            []toolscache.SharedIndexInformer
 	synced         *allDone
 }
 
+// span returns one informer that covers all the feeds.
 func span(ctx context.Context, feeds []*feed) cache.Informer {
 	if len(feeds) == 1 {
 		return feeds[0].informer
@@ -77,8 +78,9 @@ func (s *spanning) AddIndexers(indexers toolscache.Indexers) (err error) {
 	return err
 }
 
+// registrations is one handler's registration with each informer of a spanning, in the order of spanning.all.
 type registrations struct {
-	toolscache.ResourceEventHandlerRegistration // the first
+	toolscache.ResourceEventHandlerRegistration // all[0]
 	all                                         []toolscache.ResourceEventHandlerRegistration
 	synced                                      *allDone
 	cancel                                      context.CancelFunc
@@ -87,11 +89,13 @@ type registrations struct {
 func (r *registrations) HasSynced() bool                          { return toolscache.IsDone(r.synced) }
 func (r *registrations) HasSyncedChecker() toolscache.DoneChecker { return r.synced }
 
+// allDone is a toolscache.DoneChecker that is done once its channel is closed.
 type allDone struct {
 	name string
 	done chan struct{}
 }
 
+// whenAllDone returns a checker that is done when all the checkers are. If ctx ends first, it is never done.
 func whenAllDone(ctx context.Context, checkers []toolscache.DoneChecker) *allDone {
 	a := &allDone{name: checkers[0].Name(), done: make(chan struct{})}
 	go func() {

@@ -1,9 +1,8 @@
 // Package apicache is one cluster's informers. They start on first use, outlive
 // connections, and are read only while they are known to be whole and current.
 //
-// Each kind has a controller-runtime cache of its own, so that a kind that is
-// slow or forbidden holds up no other. Its reflector never meets the network:
-// a feed stands between the two.
+// Each kind has a controller-runtime cache of its own, so that a slow or forbidden kind delays no other. The cache's
+// reflector never uses the network: it lists and watches a feed, which an [apiclient.Follower] fills.
 package apicache
 
 import (
@@ -41,7 +40,7 @@ type Options struct {
 	Uncached map[schema.GroupVersionKind]bool
 }
 
-// CheckIndex refuses a field index that a client's lists would not find.
+// CheckIndex refuses a field index on an uncached kind, since a client's lists would go to the server and miss it.
 func (o *Options) CheckIndex(index Index) error {
 	if index.Raw == nil && o.Uncached[index.Kind.GroupVersionKind] {
 		return fmt.Errorf("a client reads each %s from the server, which knows no index %q: "+
@@ -55,7 +54,7 @@ type Index struct {
 	Kind    Kind
 	Field   string
 	Extract client.IndexerFunc
-	// Raw, if set, makes it one of client-go's indexes, whose name is Field.
+	// Raw, if set, makes this a plain client-go index named Field, and Extract is not used.
 	Raw toolscache.IndexFunc
 }
 
@@ -65,6 +64,7 @@ type Kind struct {
 	form form
 }
 
+// form is the Go form of an object: a struct of the scheme, an Unstructured, or a PartialObjectMetadata.
 type form uint8
 
 const (

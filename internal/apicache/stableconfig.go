@@ -17,10 +17,10 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
 )
 
-// This file is a cluster's rest.Config for tools that build their own clients. kcpadapter gets the
-// cluster's cache back out of it, so the public API needs no method for that.
+// This file builds a cluster's rest.Config for tools that make their own clients. kcpadapter gets the cluster's cache
+// back out of that Config with PartsOf, so the public API needs no method for the purpose.
 
-// Parts are what the pool has for one cluster. Getting them takes no connection.
+// Parts are the pool's clients, mapper and cache for one cluster. Getting them needs no connection.
 type Parts struct {
 	API                apiclient.Resolver
 	Scheme             *runtime.Scheme
@@ -35,7 +35,7 @@ func StableConfig(key types.NamespacedName, userAgent string, parts Parts) *rest
 	config, _ := apiclient.Configure(t, userAgent)
 	config.Host += t.prefix
 	config.Transport = t
-	// What ignores Transport asks one of these before it dials.
+	// A tool that ignores Transport calls Proxy or Dial to connect, and so fails with a clear error.
 	config.Proxy = func(*http.Request) (*url.URL, error) { return nil, errOwnConnection }
 	config.Dial = func(context.Context, string, string) (net.Conn, error) { return nil, errOwnConnection }
 	return config
@@ -47,10 +47,9 @@ func PartsOf(config *rest.Config) Parts { return config.Transport.(*stableTransp
 var errOwnConnection = errors.New("etcdpool: StableConfig cannot serve a tool that opens a connection of its own: " +
 	"use Pool.Exec to run a command, Pool.DialPod to forward a port, or else Pool.RESTConfig")
 
-// prefixOf returns a path that is one key's alone, and that client-go's cleaning
-// and unescaping leave as it is. Tools key their caches by the configuration's Host,
-// and the difference cannot be in the host name: client-go's metrics keep a series
-// for each for ever.
+// prefixOf returns a URL path that is unique to key, and that client-go's cleaning and unescaping leave unchanged.
+// Tools key their caches by the configuration's Host, so each cluster needs a different Host. The difference must be in
+// the path, because client-go's metrics keep a series for each host name for ever.
 func prefixOf(key types.NamespacedName) string {
 	escape := func(name string) string { return strings.ReplaceAll(url.QueryEscape(name), "%", ":") }
 	return "/namespace=" + escape(key.Namespace) + "/cluster=" + escape(key.Name)

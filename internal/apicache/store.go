@@ -15,7 +15,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Store holds the informers and watches of one cluster, until that ends.
+// Store holds the informers and watches of one cluster, until the cluster ends.
 type Store struct {
 	ctx     context.Context
 	cluster *cluster.Cluster
@@ -30,7 +30,7 @@ type Store struct {
 	watches map[string]*Watch
 }
 
-// NewStore returns the store behind c for as long as a cluster lasts.
+// NewStore returns the Store that serves c until the given cluster ends.
 func (c *Cache) NewStore(of *cluster.Cluster, api *apiclient.Client, mapper *mapper.Mapper) *Store {
 	return &Store{
 		ctx: of.Context(), cluster: of, api: api, mapper: mapper, options: c.options, cache: c,
@@ -38,10 +38,9 @@ func (c *Cache) NewStore(of *cluster.Cluster, api *apiclient.Client, mapper *map
 	}
 }
 
-// Wait blocks until all informers and watches have stopped. Call it after the
-// cluster has ended.
+// Wait blocks until all informers and watches have stopped. Call it after the cluster has ended.
 func (s *Store) Wait() {
-	s.mu.Lock() // Whoever holds it now may still start a goroutine. No one later does.
+	s.mu.Lock() // The lock's present holder may still start a goroutine. Later holders see that s.ctx has ended.
 	s.entries, s.watches = nil, nil
 	s.mu.Unlock()
 	s.running.Wait()
@@ -87,6 +86,7 @@ func (s *Store) entry(ctx context.Context, kind Kind) (*entry, error) {
 	}
 }
 
+// start returns a kind's entry, starting it if need be. It returns nil if there is none and the cluster has ended.
 func (s *Store) start(kind Kind) *entry {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -113,7 +113,7 @@ func (s *Store) synced(ctx context.Context, kind Kind) (*entry, error) {
 	return s.serving(ctx, kind, s.needNow())
 }
 
-// serving returns a kind's informer once it has what a read needs.
+// serving returns a kind's informer once it is current enough for a read that needs n.
 func (s *Store) serving(ctx context.Context, kind Kind, n *need) (*entry, error) {
 	var limit <-chan time.Time
 	for {
@@ -147,7 +147,7 @@ func (s *Store) serving(ctx context.Context, kind Kind, n *need) (*entry, error)
 	}
 }
 
-// notSynced is the error for a wait that is over while a list is not.
+// notSynced returns the error for a reader that has stopped waiting before the informer was ready.
 func (s *Store) notSynced(ctx context.Context, kind Kind) error {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()

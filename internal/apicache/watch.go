@@ -18,8 +18,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Watch is a handler on one kind. It is attached to the informer as soon as there can be
-// one, which is when the cluster is up and serves the kind, and to each later informer.
+// Watch is an event handler for one kind. The handler is attached to the kind's informer as soon as the cluster is up
+// and serves the kind, and again to each informer that replaces the first.
 type Watch struct {
 	watchID
 	handler   toolscache.ResourceEventHandler
@@ -45,11 +45,11 @@ func newWatch(ctx context.Context, id watchID, handler toolscache.ResourceEventH
 	return w
 }
 
-// ErrWatchStopped ends the waits on a watch that was stopped.
+// ErrWatchStopped is what WaitForSync returns for a watch that was stopped.
 var ErrWatchStopped = errors.New("the watch was stopped")
 
-// Watch adds a watch, or returns the one that has the name. It does not block. If an eviction
-// has ended a watch of that name, the handler also gets the deletions made since.
+// Watch adds a watch, or returns the existing watch with that name. It does not block. If an eviction has ended an
+// earlier watch with that name, the handler also gets the deletions that were made since the eviction.
 func (c *Cache) Watch(name string, object client.Object, handler toolscache.ResourceEventHandler) (*Watch, error) {
 	s, kind, err := c.find(object)
 	if err != nil {
@@ -76,7 +76,7 @@ func (c *Cache) Watch(name string, object client.Object, handler toolscache.Reso
 	return w, nil
 }
 
-// Forget drops what c has kept for the watches that come after an eviction.
+// Forget drops the record of the objects that handlers were given, which c keeps for watches that follow an eviction.
 func (c *Cache) Forget() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -101,7 +101,7 @@ func (w *Watch) run(s *Store) {
 	}
 }
 
-// pause ends early if WaitForSync asks, or the API server's link is no longer as it was.
+// pause waits for d. It returns early if WaitForSync asks for a retry, or if the API server's link changes.
 func (w *Watch) pause(ctx context.Context, s *Store, d time.Duration, was *state.LinkView) {
 	ctx, cancel := context.WithTimeout(ctx, d)
 	defer cancel()
@@ -119,7 +119,7 @@ func (w *Watch) pause(ctx context.Context, s *Store, d time.Duration, was *state
 // attach adds the handler to the kind's informer, and blocks until ctx ends or that informer is removed.
 func (w *Watch) attach(ctx context.Context, s *Store) error {
 	e, err := s.entry(ctx, w.kind)
-	if meta.IsNoMatchError(err) { // Whatever the handler holds has gone with its kind.
+	if meta.IsNoMatchError(err) { // The kind no longer exists, so the handler gets a delete for each of its objects.
 		w.recipient.begin(w).listed()
 	}
 	if err != nil {
@@ -130,7 +130,7 @@ func (w *Watch) attach(ctx context.Context, s *Store) error {
 	if err != nil {
 		return err
 	}
-	defer func() { _ = e.informer.RemoveEventHandler(registration) }() // It fails only for another informer's.
+	defer func() { _ = e.informer.RemoveEventHandler(registration) }() // It fails only for a foreign registration.
 	ctx, cancel := task.Until(ctx, e.ctx)
 	defer cancel()
 	if task.Pause(ctx, task.Never, registration.HasSyncedChecker().Done()) {
@@ -143,10 +143,10 @@ func (w *Watch) attach(ctx context.Context, s *Store) error {
 	return nil
 }
 
-// HasSynced reports whether the handler has been given the whole first list, and the watch goes on.
+// HasSynced reports whether the handler has been given the whole first list, and the watch has not ended.
 func (w *Watch) HasSynced() bool { return toolscache.IsDone(w.synced) && w.ctx.Err() == nil }
 
-// HasSyncedChecker makes a Watch a handler's registration.
+// HasSyncedChecker lets a Watch serve as a toolscache.ResourceEventHandlerRegistration.
 func (w *Watch) HasSyncedChecker() toolscache.DoneChecker { return w.synced }
 
 // WaitForSync waits until HasSynced. It gives up as a cached read would.
@@ -200,21 +200,21 @@ func (w *Watch) Stop() {
 // Done returns a channel that is closed when the watch has ended.
 func (w *Watch) Done() <-chan struct{} { return w.ctx.Done() }
 
-// recipient remembers what a watch's handlers have been given. It outlives informers, so
-// the next informer's first list can show what was deleted in between.
+// recipient remembers the objects that a watch's handlers have been given. It outlives informers, so that comparing it
+// with the next informer's first list shows which objects were deleted in between.
 type recipient struct {
 	// mu is held while a handler runs, so that two informers never call it at once.
 	mu         sync.Mutex
-	deliveries int // the number of the latest
+	deliveries int // the number of the latest delivery
 	held       map[client.ObjectKey]client.Object
-	// unlisted are the objects from earlier informers that the current one has not given yet.
+	// unlisted holds the objects from earlier informers that the current informer has not delivered yet.
 	unlisted map[client.ObjectKey]client.Object
 }
 
 func newRecipient() *recipient { return &recipient{held: map[client.ObjectKey]client.Object{}} }
 
-// delivery is the handler that one informer gets. It passes nothing on once its watch has
-// ended, or there is a later delivery.
+// delivery wraps a watch's handler for one informer. It drops all events once the watch has ended, or once a later
+// delivery has begun.
 type delivery struct {
 	*Watch
 	number int
@@ -226,12 +226,13 @@ type delivery struct {
 func (r *recipient) begin(w *Watch) *delivery {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if w.ctx.Err() == nil { // Otherwise the next watch of the name may have begun already.
+	if w.ctx.Err() == nil { // If w has ended, a later watch with the same name may be using r already.
 		r.deliveries, r.unlisted = r.deliveries+1, maps.Clone(r.held)
 	}
 	return &delivery{Watch: w, number: r.deliveries, newHandler: !toolscache.IsDone(w.synced)}
 }
 
+// pass calls f under the recipient's lock, unless the watch has ended or a later delivery has begun.
 func (d *delivery) pass(f func(r *recipient)) {
 	d.recipient.mu.Lock()
 	defer d.recipient.mu.Unlock()
@@ -276,7 +277,7 @@ func (d *delivery) OnDelete(deleted any) {
 	})
 }
 
-// listed deletes what the informer's first list has lacked.
+// listed gives the handler a delete for each object that it holds and that the informer's first list lacked.
 func (d *delivery) listed() {
 	d.pass(func(r *recipient) {
 		for key, object := range r.unlisted {

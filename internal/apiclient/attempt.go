@@ -30,7 +30,7 @@ type attempt struct {
 	moved *task.Stamp
 	// drains is set if a watch is to go on when its connection no longer serves.
 	drains bool
-	// holds is kept from eviction by a stream. It is nil for the pool's own.
+	// holds is the cluster that a stream keeps from being evicted. It is nil for a follower's requests.
 	holds *cluster.Cluster
 }
 
@@ -38,12 +38,12 @@ type attempt struct {
 type result struct {
 	response *http.Response
 	err      error
-	// unauthorized is set beside err for a 401, which may yet prove to be an answer.
+	// unauthorized is the response of a 401, and is set along with err. A probe may show that the caller should get it.
 	unauthorized *http.Response
 }
 
-// send reads the response's body, unless it is a stream: client-go would log a
-// failure to read it, and lose its type.
+// send makes the attempt. Unless the response is a stream, send also reads the whole body, because client-go would log
+// a failure to read the body, and lose the error's type.
 func (a attempt) send(req *http.Request) result {
 	caller, target := req.Context(), *req.URL
 	ctx, cancel := context.WithCancelCause(caller)
@@ -54,11 +54,11 @@ func (a attempt) send(req *http.Request) result {
 	defer timer.Stop()
 	req = req.WithContext(ctx)
 	if a.kind == watchRequest {
-		// The next watch then takes a socket that probes have used. This one's
-		// server may lose its etcd unseen.
+		// Over HTTP/1, close the socket after the watch, so that the next watch takes a socket that probes have used.
+		// No probe checks this socket's server during the watch, so that server could lose its etcd unnoticed.
 		req.Close = conn.HTTP1()
-		// A gateway may hold the headers until the first event. If probes pass
-		// through the same socket, they tell whether it is alive.
+		// A gateway may hold back the headers until the first event. If probes share the watch's socket, they show
+		// whether the socket is alive, so the watch needs no timeout.
 		if conn.OneSocket() {
 			timer.Stop()
 		}
@@ -99,8 +99,8 @@ func (a attempt) send(req *http.Request) result {
 	return r
 }
 
-// streamLife returns a context with which a stream ends. A caller's watch can be resumed, so it
-// ends as soon as its connection no longer serves. Any other stream keeps a draining connection open.
+// streamLife returns a context whose end also ends the stream. A caller's watch can be resumed, so it ends as soon as
+// its connection no longer serves. Any other stream keeps a draining connection open.
 func (a attempt) streamLife() context.Context {
 	if a.kind == watchRequest && !a.drains {
 		return a.call.Conn.Serving()
@@ -108,8 +108,7 @@ func (a attempt) streamLife() context.Context {
 	return a.call.Conn.Life()
 }
 
-// releaseWhenEnded keeps the connection for a stream until ctx, its request's
-// context, ends.
+// releaseWhenEnded keeps a stream's connection borrowed until ctx, which is the context of the stream's request, ends.
 func (a attempt) releaseWhenEnded(ctx context.Context, cancel context.CancelCauseFunc) {
 	release := func() {}
 	if a.holds != nil {
@@ -123,7 +122,7 @@ func (a attempt) releaseWhenEnded(ctx context.Context, cancel context.CancelCaus
 	})
 }
 
-// This file keeps from callers what does not come from the API server.
+// The rest of this file keeps callers from seeing responses that do not come from the API server.
 
 // answer is a response that may be passed on.
 type answer struct {
@@ -131,7 +130,7 @@ type answer struct {
 	credence rules.Credence
 }
 
-// judge returns an error if a response is no answer.
+// judge decides how far a response can be trusted. It returns an error if the response is not the API server's answer.
 func (a attempt) judge(ctx context.Context, method string, target *url.URL, resp *http.Response, streams bool) (got answer, err error) {
 	if streams {
 		got.Reply = apiconn.Describe(resp, nil)
@@ -139,7 +138,7 @@ func (a attempt) judge(ctx context.Context, method string, target *url.URL, resp
 	} else if got.Reply, err = a.buffer(resp); err != nil {
 		return got, err
 	}
-	// Only a whole body in plain form can be told from an object.
+	// Only a complete, uncompressed body can be checked for being a Kubernetes object.
 	whole := !streams && method != http.MethodHead && resp.Header.Get("Content-Encoding") == ""
 	conn := a.call.Conn.API
 	got.credence = got.Credence(conn.Audited(), !got.Audited && whole && servesObjects(target))
@@ -172,8 +171,8 @@ func (a attempt) buffer(resp *http.Response) (rules.Reply, error) {
 	return reply, reply.Failure()
 }
 
-// isUnserved reports whether discovery agrees with a 404 that says that a path is not served.
-// For a path of discovery itself, there is nothing more to ask.
+// isUnserved reports whether discovery confirms a 404 that says that a path is not served. If the path is itself a
+// discovery path, there is nothing more to ask, so the 404 is believed unless it is for /api/v1.
 func isUnserved(ctx context.Context, conn *apiconn.Conn, path string) bool {
 	p := parsePath(path)
 	if p.resource() == "" {
@@ -186,7 +185,7 @@ func isUnserved(ctx context.Context, conn *apiconn.Conn, path string) bool {
 	return conn.Lacks(ctx, p.groupVersion, name)
 }
 
-// pass gives the caller a response, unless that is in doubt and a probe does not clear it.
+// pass gives the caller a response. If the response is doubtful, a probe must pass first, or the caller gets an error.
 func (a attempt) pass(caller context.Context, resp *http.Response, got answer) result {
 	switch {
 	case got.credence != rules.Credible:

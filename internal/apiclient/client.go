@@ -28,7 +28,7 @@ type Options struct {
 
 // Client makes the API calls of one cluster.
 type Client struct {
-	// Scope is what its failures are about.
+	// Scope names the cluster and the target in the client's errors.
 	Scope   rules.Scope
 	cluster *cluster.Cluster
 	options *Options
@@ -41,8 +41,8 @@ func New(c *cluster.Cluster, options *Options) *Client {
 	return &Client{Scope: c.Scope(remoteerr.APIServer), cluster: c, options: options, stops: stops{at: map[position]stop{}}}
 }
 
-// Own returns what client-go needs for the requests that the pool makes for itself.
-// They go ahead of callers' requests at the rate limit.
+// Own returns what client-go needs for the requests that the pool makes for itself. Those requests go ahead of callers'
+// requests at the rate limit.
 func (c *Client) Own() (*rest.Config, *http.Client) {
 	return Configure(ownTransport{c}, c.options.UserAgent)
 }
@@ -56,8 +56,8 @@ func (t ownTransport) RoundTrip(req *http.Request) (*http.Response, error) {
 // Ended returns the error for a caller whose cluster has ended.
 func (c *Client) Ended() error { return cluster.Ended(c.cluster.Context(), c.Scope) }
 
-// Resolver finds a cluster's current Client. Callers' clients hold one, so they
-// outlive an eviction. It is their http.RoundTripper.
+// Resolver finds a cluster's current Client. Callers' clients use a Resolver as their http.RoundTripper, so they keep
+// working after an eviction.
 type Resolver func() (*Client, error)
 
 // RoundTrip implements http.RoundTripper.
@@ -118,7 +118,7 @@ func (c *Client) admit(ctx context.Context, kind requestKind, wait rateLimit) er
 	}
 }
 
-// reject ends a request as a RoundTripper must, and returns the error for client-go.
+// reject closes the request's body, as a RoundTripper must, and returns the error for client-go.
 func reject(req *http.Request, err error) error {
 	if req.Body != nil {
 		_ = req.Body.Close()
@@ -126,8 +126,7 @@ func reject(req *http.Request, err error) error {
 	return hideFromClientGoRetry(err)
 }
 
-// admitAndSend waits for the rate limit, and makes as many attempts as
-// [rules.APIAttempt] allows.
+// admitAndSend waits for the rate limit, and makes as many attempts as [rules.APIAttempt] allows.
 func (c *Client) admitAndSend(req *http.Request, kind requestKind, wait rateLimit) (*http.Response, error) {
 	ctx := req.Context()
 	if err := c.admit(ctx, kind, wait); err != nil {
@@ -199,7 +198,7 @@ func hasBody(req *http.Request) bool { return req.Body != nil && req.Body != htt
 
 func canRewind(req *http.Request) bool { return !hasBody(req) || req.GetBody != nil }
 
-// rewound returns a request with a fresh body, or nil if it cannot have one.
+// rewound returns the request with a fresh body, or nil if the body cannot be read again.
 func rewound(req *http.Request) *http.Request {
 	switch {
 	case !hasBody(req):
@@ -216,15 +215,14 @@ func rewound(req *http.Request) *http.Request {
 	return req
 }
 
-// pin ties a follower's requests to one connection, and leaves the waiting and
-// the retrying to the follower. controller-runtime builds those requests, so
-// their context is the only way to mark them.
+// pin ties a follower's requests to one connection, and leaves waiting and retrying to the follower. A pin travels in
+// the request's context, which is the only way to label the requests that controller-runtime builds.
 type pin struct {
 	link    *cluster.Link
 	timeout time.Duration
 	moved   *task.Stamp // may be nil
-	// proves is set for a watch and its marks. They go on while their connection drains,
-	// and do not wait for the rate limit, since a late mark would cost a list.
+	// proves is set for a watch and for the lists that get its marks. These requests still use a connection that is
+	// draining. They also skip the rate limit, since a late mark would force the follower to list everything again.
 	proves bool
 }
 
@@ -232,6 +230,7 @@ type pinKey struct{}
 
 func (p pin) onto(ctx context.Context) context.Context { return context.WithValue(ctx, pinKey{}, p) }
 
+// sendPinned makes one attempt at a follower's request, on the connection that p names.
 func (c *Client) sendPinned(req *http.Request, kind requestKind, p pin) (*http.Response, error) {
 	begin := p.link.BeginEvenIfDraining
 	if !p.proves {

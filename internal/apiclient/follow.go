@@ -18,8 +18,8 @@ import (
 
 // This file is the loop around a [follow.Machine]. It decides nothing.
 
-// Sink is the copy that a follower keeps. Its methods are called one at a time, and
-// may block until the follower's context ends.
+// Sink holds the copy of a collection that a follower keeps up to date. Its methods are called one at a time, and may
+// block until the follower's context ends.
 type Sink interface {
 	// Replace delivers the whole collection.
 	Replace(list runtime.Object) error
@@ -34,7 +34,7 @@ type Sink interface {
 // Currency is how current a copy is.
 type Currency struct {
 	Proof follow.Proof
-	// Breaks is the count of the API server's link for which the proof holds.
+	// Breaks is the API link's count of breaks. The proof holds only while that count stays the same.
 	Breaks int
 	// Err may say why there is no proof. The follower keeps trying.
 	Err error
@@ -44,29 +44,30 @@ type Currency struct {
 // reflector it waits out an outage in silence, resumes the moment that the cluster is
 // back, follows a restore, and knows how current the sink is.
 type Follower struct {
-	// Name is the collection's, for the log.
+	// Name names the collection in the log.
 	Name string
 	// Source must make its requests with what [Client.Own] returns.
 	Source toolscache.ListerWatcherWithContext
 	Sink   Sink
-	// SpansNamespaces is set if the collection is that of a namespaced kind in all namespaces.
+	// SpansNamespaces is set if the kind is namespaced, and the collection covers all namespaces.
 	SpansNamespaces bool
 	// BeforeList, which may be nil, lets the source find out whether the collection has moved.
 	BeforeList func(context.Context)
 	// ListTimeout bounds each page of a list. Default: the APITimeout.
 	ListTimeout time.Duration
-	// FirstFromMemory lets the API server answer the first list from its memory. That
-	// works while etcd has no quorum, and may lag, so the sink must need no proof.
+	// FirstFromMemory lets the API server answer the first list from its watch cache. Such a list works while etcd has
+	// no quorum, but may be out of date, so set this only for a sink that needs no proof.
 	FirstFromMemory bool
-	// Small is set if another list costs less than keeping a connection after a rotation.
+	// Small is set if listing again costs less than keeping the old connection open after a rotation. The follower then
+	// treats a rotation as a break.
 	Small bool
-	// Awaited has a value when a reader waits for the writes that Writes returns. Both may be nil.
+	// Awaited delivers a value when a reader waits for the writes that Writes returns. Both fields may be nil.
 	Awaited <-chan struct{}
 	Writes  func() follow.Writes
 }
 
-// following is a Follower at work. Its jobs have goroutines of their own, which use only
-// the Follower, the client and results.
+// following is a running Follower. Each job has a goroutine of its own, which may use only the fields Follower, client
+// and results.
 type following struct {
 	Follower
 	client  *Client
@@ -74,7 +75,7 @@ type following struct {
 
 	ctx     context.Context
 	machine *follow.Machine
-	// link is the latest, and watchLink the one on which the latest watch began.
+	// link is the API server's latest link, and watchLink is the link on which the latest watch began.
 	link, watchLink *cluster.Link
 	listed          bool
 	jobs            map[follow.Job]context.CancelFunc
@@ -86,7 +87,7 @@ type jobResult struct {
 	event  follow.Event
 	list   runtime.Object
 	change watch.Event
-	// ends is the job whose last event it is, or 0.
+	// ends names the job if this is its last event, and is 0 otherwise.
 	ends follow.Job
 }
 
@@ -128,9 +129,9 @@ func (f *following) serve() {
 	}
 }
 
-// followRotation moves on to a connection that has taken over from a working one, and
-// reports false if none has. The watch stays where it is. Only its own bookmark can show
-// that it was still alive, and so that the next may go on from its position.
+// followRotation switches to the next connection if that has taken over with no break, and reports whether it did. The
+// running watch stays on the old connection. Only a bookmark on that watch can show that it was still alive, and
+// therefore that the next watch may resume from its position.
 func (f *following) followRotation() bool {
 	var next *cluster.Link
 	f.client.cluster.WaitUntil(f.ctx, func(s *cluster.Snapshot) bool {
@@ -145,7 +146,7 @@ func (f *following) followRotation() bool {
 	return true
 }
 
-// next prefers a result to a tick: if the sink has held the loop up, the job is not what is late.
+// next waits for the next event. It prefers a result to a tick, so that a slow sink does not make a job look overdue.
 func (f *following) next(tick <-chan time.Time) jobResult {
 	select {
 	case <-f.Awaited:
@@ -166,6 +167,7 @@ func (f *following) next(tick <-chan time.Time) jobResult {
 	return jobResult{event: follow.Tick{}}
 }
 
+// step gives the machine an event, and performs the actions that the machine returns.
 func (f *following) step(r jobResult) {
 	f.cancel(r.ends)
 	for _, action := range f.machine.Step(time.Now(), r.event) {
@@ -184,7 +186,7 @@ func (f *following) perform(action follow.Action, r jobResult) error {
 		fromMemory := f.FirstFromMemory && !f.listed
 		f.start(a.Job, func(ctx context.Context) jobResult { return f.list(ctx, a.Job, fromMemory) })
 	case follow.Mark:
-		watched := f.watchLink // The mark must reach the watch's server, to move its cache on.
+		watched := f.watchLink // The mark must go to the watch's server, so that this server's watch cache advances.
 		f.start(a.Job, func(ctx context.Context) jobResult { return f.mark(ctx, a.Job, watched) })
 	case follow.Watch:
 		f.watchLink = l

@@ -29,7 +29,7 @@ import (
 // markName is the name, and the namespace, that a mark's list asks for.
 const markName = "etcdpool-mark"
 
-// list may span several connections.
+// list fetches the whole collection in pages, which may come over different connections.
 func (f *following) list(ctx context.Context, job follow.Job, fromMemory bool) jobResult {
 	var options metav1.ListOptions
 	if fromMemory {
@@ -42,6 +42,7 @@ func (f *following) list(ctx context.Context, job follow.Job, fromMemory bool) j
 	return answerTo(job, list, err)
 }
 
+// answerTo turns the outcome of a list or a mark into the job's last event.
 func answerTo(job follow.Job, list runtime.Object, err error) jobResult {
 	if err != nil {
 		return endOf(job, err)
@@ -53,21 +54,22 @@ func answerTo(job follow.Job, list runtime.Object, err error) jobResult {
 	return jobResult{event: follow.Answered{Job: job, Version: version}, list: list}
 }
 
+// endOf turns an error into the job's last event.
 func endOf(job follow.Job, err error) jobResult {
 	expired := apierrors.IsResourceExpired(err) || apierrors.IsGone(err)
 	return jobResult{event: follow.Ended{Job: job, Err: err, Unreached: errors.Is(err, remoteerr.ErrConnection), Unresumable: expired}}
 }
 
-// probeAfter waits for a probe after a connection error. If the connection is at fault, the
-// machine then hears of that first, and readers get the cluster's error.
+// probeAfter waits for a probe if err is a connection error. If the connection is at fault, the follower's machine then
+// learns of the lost connection before the job's error, and readers get the cluster's error.
 func probeAfter(ctx context.Context, l *cluster.Link, err error) {
 	if errors.Is(err, remoteerr.ErrConnection) && ctx.Err() == nil {
 		l.Probe(ctx)
 	}
 }
 
-// page asks on the connection that serves now. If that is replaced, no probe
-// looks after it any more, so the page is given up once it stops arriving.
+// page fetches one page over the connection that serves now. If that connection is replaced, it is no longer probed, so
+// page then gives up once no bytes have arrived for a ProbeTimeout.
 func (f *following) page(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 	l := f.client.cluster.WaitForAPI(ctx)
 	if l == nil {
@@ -105,8 +107,8 @@ func (b stampedBody) Read(p []byte) (int, error) {
 	return b.ReadCloser.Read(p)
 }
 
-// mark names one object, so that the server looks up one key and scans nothing. A source
-// with a field selector of its own uses that instead, and the limit keeps the answer small.
+// mark gets a mark: the version of a list that selects one made-up name, so that the server looks up one key and scans
+// nothing. A source with its own field selector uses that selector instead, and the limit keeps the answer small.
 func (f *following) mark(ctx context.Context, job follow.Job, l *cluster.Link) jobResult {
 	one := fields.Set{"metadata.name": markName}
 	if f.SpansNamespaces {
@@ -117,7 +119,7 @@ func (f *following) mark(ctx context.Context, job follow.Job, l *cluster.Link) j
 	return answerTo(job, list, err)
 }
 
-// watch has no time limit of its own, since the machine ends one that is overdue.
+// watch runs one watch and sends its events to the loop. It sets no time limit: the machine cancels an overdue watch.
 func (f *following) watch(ctx context.Context, a follow.Watch, l *cluster.Link) jobResult {
 	options := metav1.ListOptions{ResourceVersion: a.From, AllowWatchBookmarks: true, TimeoutSeconds: new(int64(a.Life.Seconds()))}
 	w, err := f.Source.WatchWithContext(pin{link: l, timeout: task.Never, proves: true}.onto(ctx), options)

@@ -22,21 +22,21 @@ import (
 
 // objects is controller-runtime's client, with discovery as part of each call.
 //
-// That client looks up a kind with no context, and under a lock that all kinds
-// share. So it gets a mapper that never asks the server. A call for a kind that
-// is not known yet fails before anything is sent, and is made again here.
+// controller-runtime's client looks up a kind with no context, and under a lock that all kinds share. So it is given a
+// mapper that never asks the server. A call for an unknown kind then fails before anything is sent, and objects.call
+// discovers the kind and repeats the call.
 type objects struct {
 	client.Client
 	config  *rest.Config
 	options client.Options
-	// latest is for the mapper's present knowledge, since a client never forgets a kind.
+	// latest is replaced after each Reset of the mapper, because controller-runtime's client never forgets a mapping.
 	latest atomic.Pointer[knowingClient]
 	mapper *mapper.Mapper
 	budget cluster.Budget
 	scope  rules.Scope
 }
 
-// knowingClient is a client, and the generation of the mapper's knowledge that it has.
+// knowingClient is a client, and the mapper's generation at the time when the client was made.
 type knowingClient struct {
 	client.Client
 	generation int
@@ -57,7 +57,7 @@ func NewObjectClient(
 	return o, nil
 }
 
-// current returns a client that knows nothing that the mapper has forgotten.
+// current returns a client that holds no mapping from before the mapper's latest Reset.
 func (o *objects) current() (client.Client, error) {
 	generation := o.mapper.Generation()
 	if latest := o.latest.Load(); latest.generation == generation {
@@ -81,6 +81,8 @@ func lacksResource(err error) bool {
 	return details == nil || details.Name == "" && details.Kind == "" || apierrors.IsUnexpectedServerError(err)
 }
 
+// call runs try, and runs it again after discovering a kind that was not known. If the server lacks the resource, the
+// mapping may be out of date, so call also resets the mapper and tries again, but only once.
 func (o *objects) call(ctx context.Context, try ObjectCall) error {
 	ctx = o.budget.Begin(ctx)
 	for rediscovered := false; ; {
@@ -94,7 +96,7 @@ func (o *objects) call(ctx context.Context, try ObjectCall) error {
 			o.mapper.Reset()
 			continue
 		}
-		if err == context.DeadlineExceeded { //nolint:errorlint // client-go returns the bare one if it has not begun the request.
+		if err == context.DeadlineExceeded { //nolint:errorlint // client-go returns it unwrapped if the request has not begun.
 			return cluster.GaveUp(ctx, o.scope, "an answer")
 		}
 		unknown, undiscovered := errors.AsType[*mapper.UndiscoveredError](err)
@@ -123,8 +125,8 @@ func (o *objects) List(ctx context.Context, list client.ObjectList, options ...c
 	return err
 }
 
-// strays reports whether a list of one namespace has an object of another. The kind has then
-// become namespaced, and its former path leads to all namespaces.
+// strays reports whether a list for one namespace holds an object from another. That happens if a cluster-scoped kind
+// has become namespaced: the path in the old mapping now lists all namespaces.
 func strays(list client.ObjectList, namespace string) bool {
 	if namespace == "" {
 		return false
@@ -136,8 +138,8 @@ func strays(list client.ObjectList, namespace string) bool {
 	})
 }
 
-// Decorate returns a controller-runtime client whose calls to the server all pass through around.
-// That function makes each call on a client of its choice, and may make it again. c answers what needs no server.
+// Decorate returns a controller-runtime client whose calls to the server all pass through around. around makes each
+// call on a client of its choice, and may repeat the call. Methods that need no server go straight to c.
 func Decorate(c client.Client, around func(context.Context, ObjectCall) error) client.Client {
 	return decorated{c, around}
 }

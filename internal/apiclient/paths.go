@@ -17,7 +17,7 @@ import (
 //	/api/VERSION/[namespaces/NAMESPACE/]RESOURCE/NAME/SUBRESOURCE/...
 //	/apis/GROUP/VERSION/[namespaces/NAMESPACE/]RESOURCE/NAME/SUBRESOURCE/...
 type apiPath struct {
-	// groupVersion is the path up to the VERSION, or as much of that as there is.
+	// groupVersion is the path up to and including VERSION, or the whole path if it is shorter.
 	groupVersion string
 	namespace    string
 	// rest has the parts from RESOURCE on.
@@ -43,7 +43,7 @@ func parsePath(path string) apiPath {
 	return p
 }
 
-// resource returns nothing for a path that names none.
+// resource returns RESOURCE, or "" if the path has no such part.
 func (p apiPath) resource() string {
 	if len(p.rest) == 0 {
 		return ""
@@ -51,13 +51,13 @@ func (p apiPath) resource() string {
 	return p.rest[0]
 }
 
-// servesObjects reports whether a success at a URL is always one object with a kind.
+// servesObjects reports whether a successful response from a URL is always one object with a kind.
 func servesObjects(target *url.URL) bool {
 	p := parsePath(target.Path)
 	if p.groupVersion == "" || p.resource() == "watch" || strings.Contains(target.RawQuery, "watch=") {
 		return false
 	}
-	// Other subresources give text or bytes, as log, proxy and those of aggregated APIs do.
+	// Other subresources, such as log, proxy and the subresources of aggregated APIs, may return text or bytes.
 	return len(p.rest) <= 2 || slices.Contains(objectSubresources, p.rest[2])
 }
 
@@ -87,8 +87,8 @@ func kindOf(req *http.Request) requestKind {
 	return plainRequest
 }
 
-// streamBody is the body of a response that has no time limit. A watch can be
-// resumed, so it ends cleanly whatever has happened. A log reports a break.
+// streamBody is the body of a response that has no time limit. A watch can be resumed, so it ends with io.EOF whatever
+// has happened. A log that is cut off ends with an error.
 type streamBody struct {
 	body   io.ReadCloser
 	caller context.Context

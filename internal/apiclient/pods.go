@@ -17,8 +17,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// DialPod opens a tunnel for a caller. It is closed when the cluster ends or its
-// kubeconfig is withdrawn.
+// DialPod opens a tunnel for a caller. The tunnel is closed when the cluster ends or its kubeconfig is withdrawn.
 func (c *Client) DialPod(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
 	if _, err := c.cluster.API(ctx); err != nil {
 		return nil, err
@@ -35,7 +34,7 @@ func (c *Client) DialPod(ctx context.Context, pod types.NamespacedName, port int
 	return &podConn{Conn: conn, scope: c.Scope, allowed: allowed, stop: stop, release: c.cluster.Hold()}, nil
 }
 
-// podConn gives a tunnel's failures the cluster's name.
+// podConn is a tunnel whose failures are connection errors that name the cluster.
 type podConn struct {
 	net.Conn
 	scope   rules.Scope
@@ -100,7 +99,7 @@ func (c *Client) Exec(ctx context.Context, command stream.Command) error {
 		ended.MaybeSent = true
 		return ended
 	}
-	if failure, own := err.(*remoteerr.RemoteClusterConnectionError); own { //nolint:errorlint // A wrapped one is from the caller's streams.
+	if failure, own := err.(*remoteerr.RemoteClusterConnectionError); own { //nolint:errorlint // A wrapped error comes from the caller's streams.
 		return c.Scope.Wrap(failure)
 	}
 	return err

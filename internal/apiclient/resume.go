@@ -20,15 +20,15 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/follow"
 )
 
-// This file keeps a caller's own watch from resuming across a restore, which uses versions again.
-// If a watch stops before a break that is long enough for a restore, a watch from its version
-// is told that the version has expired. Every client knows that answer, and lists again.
+// This file keeps a caller's own watch from resuming across a restore, after which the server reuses versions. If a
+// watch stops, and a break follows that is long enough for a restore, a new watch from the same version is told that
+// the version has expired. Every client understands that answer, and lists again.
 
-// maxStops bounds the memory of watches that were never resumed.
+// maxStops bounds how many positions are remembered, since some watches are never resumed.
 const maxStops = 1024
 
-// refusalSpan is how long watches from a position are turned away. It outlasts client-go's longest
-// backoff, and ends the refusals for a caller who keeps getting that version from a cache.
+// refusalSpan is how long watches from a position are refused. It is longer than client-go's longest backoff. It is
+// finite so that a caller who keeps getting the same version from a cache is not refused for ever.
 const refusalSpan = 2 * time.Minute
 
 // position is a version of a resource.
@@ -39,8 +39,8 @@ func positionOf(req *http.Request, version string) position {
 	return position{path.groupVersion, path.resource(), version}
 }
 
-// resumesFrom returns the position at which a watch goes on. Its version is empty for a
-// watch that begins with the present state.
+// resumesFrom returns the position from which a watch request resumes. The version is empty for a watch that begins
+// with the present state.
 func resumesFrom(req *http.Request) position {
 	query := req.URL.Query()
 	if query.Get("resourceVersion") == "0" || query.Get("sendInitialEvents") == "true" {
@@ -49,11 +49,11 @@ func resumesFrom(req *http.Request) position {
 	return positionOf(req, query.Get("resourceVersion"))
 }
 
-// stop is when a watch stopped at a position, or failed to begin there.
+// stop records that a watch ended at a position, or failed to begin there.
 type stop struct {
-	// heard is when the server was last heard from before that.
+	// heard is when the server was last heard from before the watch stopped.
 	heard time.Time
-	// breaks is the count of the API server's link at that time.
+	// breaks is the API link's count of breaks at that time.
 	breaks int
 	// refused is when a watch from the position was first turned away, or zero.
 	refused time.Time
@@ -65,6 +65,8 @@ type stops struct {
 	at map[position]stop
 }
 
+// record remembers a stop at p. An earlier stop at p is overwritten only if replace is set. If there are then more than
+// maxStops, the oldest stop is dropped.
 func (s *stops) record(p position, latest stop, replace bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -101,8 +103,8 @@ func (s *stops) inDoubt(p position, breaks int) bool {
 	return time.Since(last.refused) < refusalSpan
 }
 
-// noteRead clears the versions in the answer to a get or a list. They are of the present
-// history, whatever those numbers stood for before.
+// noteRead forgets the stops at all versions in the response to a get or a list. The server has just given out those
+// versions, so they belong to the present history, whatever the same numbers meant before a restore.
 func (s *stops) noteRead(req *http.Request, resp *http.Response) {
 	s.mu.Lock()
 	awaited := false
@@ -126,18 +128,18 @@ func (s *stops) noteRead(req *http.Request, resp *http.Response) {
 	}
 }
 
-// expired returns a watch that ends as one from a compacted version does.
+// expired returns the response of a watch that ends with 410 Gone, as a watch from a compacted version does.
 func expired(req *http.Request) *http.Response {
 	status := apierrors.NewResourceExpired("the cluster was out of reach, and may have been restored: list again").Status()
 	status.TypeMeta = metav1.TypeMeta{APIVersion: "v1", Kind: "Status"}
-	event, _ := json.Marshal(metav1.WatchEvent{Type: string(watch.Error), Object: runtime.RawExtension{Object: &status}}) // Nothing in it can fail.
+	event, _ := json.Marshal(metav1.WatchEvent{Type: string(watch.Error), Object: runtime.RawExtension{Object: &status}}) // Encoding this cannot fail.
 	return &http.Response{
 		StatusCode: http.StatusOK, Request: req, ContentLength: -1,
 		Header: http.Header{"Content-Type": {runtime.ContentTypeJSON}}, Body: io.NopCloser(bytes.NewReader(event)),
 	}
 }
 
-// track has the position recorded at which a caller's watch stops.
+// track wraps the response of a caller's watch, so as to record the position at which the watch stops.
 func (s *stops) track(req *http.Request, resp *http.Response, call *cluster.Call) {
 	from := resumesFrom(req)
 	s.forget(from)
@@ -150,7 +152,7 @@ func (s *stops) track(req *http.Request, resp *http.Response, call *cluster.Call
 	resp.Body = body
 }
 
-// maxEvent is more than an API server puts into one event.
+// maxEvent is a size in bytes that no event from an API server reaches.
 const maxEvent = 16 << 20
 
 // trackedWatch is the body of a watch. It keeps the last whole event that it has passed on.
@@ -177,6 +179,7 @@ func (w *trackedWatch) Read(p []byte) (int, error) {
 	return n, err
 }
 
+// cut splits the first event off w.partial. whole is false if that event has not fully arrived.
 func (w *trackedWatch) cut() (event, rest []byte, whole bool) {
 	if !w.protobuf {
 		return bytes.Cut(w.partial, []byte("\n"))
@@ -191,7 +194,7 @@ func (w *trackedWatch) cut() (event, rest []byte, whole bool) {
 	return rest[:size], rest[size:], true
 }
 
-// lastVersion returns nothing unless the last event has a version.
+// lastVersion returns the version of the last event, or "" if there is no event or it has no version.
 func (w *trackedWatch) lastVersion() string {
 	var event metav1.WatchEvent
 	if w.protobuf {

@@ -23,11 +23,11 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// This file honours Retry-After in client-go's place. client-go would wait up to
-// ten times, for as long as it is asked to, and the cluster's end could not wake it.
+// This file keeps client-go from retrying, and honours Retry-After in its place. client-go would wait up to ten times,
+// each time for as long as the server asks, and would go on waiting after the cluster has ended.
 
-// sendPatiently sends a request again when the server puts it off, until its deadline
-// or, if it has none, for one APITimeout.
+// sendPatiently sends a request, and repeats it if the server answers with Retry-After. It keeps doing so until the
+// request's deadline or, if there is no deadline, for one APITimeout.
 func (c *Client) sendPatiently(req *http.Request, kind requestKind, wait rateLimit) (*http.Response, error) {
 	ctx := req.Context()
 	resp, err := c.admitAndSend(req, kind, wait)
@@ -82,7 +82,7 @@ func stripRetryAfter(resp *http.Response, method string, seconds int) *http.Resp
 		text := strings.TrimSpace(string(body[:min(len(body), 2048)]))
 		status := apierrors.NewGenericServerResponse(resp.StatusCode, method, schema.GroupResource{}, "", text, seconds, true).Status()
 		status.TypeMeta = metav1.TypeMeta{APIVersion: "v1", Kind: "Status"}
-		body, _ = json.Marshal(status) // It has nothing that could fail.
+		body, _ = json.Marshal(status) // Encoding a Status cannot fail.
 		resp.Header.Set("Content-Type", "application/json")
 		resp.Header.Del("Content-Length")
 	}
@@ -96,7 +96,7 @@ func stripRetryAfter(resp *http.Response, method string, seconds int) *http.Resp
 // repeats a GET ten times, a second apart, and passes a failed watch off as an
 // empty one. It has no switch for either.
 func hideFromClientGoRetry(err error) error {
-	failure, ok := err.(*remoteerr.RemoteClusterConnectionError) //nolint:errorlint // The transport does not wrap them.
+	failure, ok := err.(*remoteerr.RemoteClusterConnectionError) //nolint:errorlint // The transport returns this error unwrapped.
 	if !ok || failure.Err == nil {
 		return err
 	}
@@ -112,13 +112,14 @@ var rewording = strings.NewReplacer(
 	"http2: server sent GOAWAY and closed the connection", "http2: the server sent GOAWAY and hung up",
 )
 
-// rewordedCause rewords the text as it will be printed, since tidying can make a phrase.
+// rewordedCause replaces the phrases that client-go looks for. It works on the text that printable.Cause returns,
+// because that function's tidying could itself produce such a phrase.
 type rewordedCause struct{ cause error }
 
 func (e rewordedCause) Error() string { return rewording.Replace(printable.Cause(e.cause)) }
 func (e rewordedCause) Unwrap() error { return e.cause }
 
-// As answers client-go's search for an errno. errors.Is still finds ECONNRESET.
+// As reports ECONNRESET as ECONNABORTED when client-go looks for an errno. errors.Is still finds ECONNRESET.
 func (e rewordedCause) As(target any) bool {
 	errno, ok := target.(*syscall.Errno)
 	if !ok || !errors.Is(e.cause, syscall.ECONNRESET) {

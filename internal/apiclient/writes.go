@@ -19,8 +19,8 @@ import (
 // writeLog sums up the writes of a cluster's clients, for ReadOwnWrites.
 type writeLog struct {
 	mu sync.Mutex
-	// breaks is the count of the API server's link when the writes ended. Every proof from
-	// after a later break covers them, and their versions may be of a lost history.
+	// breaks is the API link's count of breaks when these writes ended. A later break empties the log: every proof from
+	// after that break covers the writes, and their versions may belong to a history that a restore has lost.
 	breaks  int
 	byScope map[writeScope]follow.Writes
 }
@@ -70,7 +70,7 @@ func (c *Client) noteWrite(req *http.Request, resp *http.Response, err error) {
 		c.writes.breaks, c.writes.byScope = breaks, map[writeScope]follow.Writes{}
 	}
 	now := time.Now()
-	if len(c.writes.byScope) >= maxWriteScopes { // Any proof that may be read covers older writes.
+	if len(c.writes.byScope) >= maxWriteScopes { // Any proof that is fresh enough for a read covers the older writes.
 		maps.DeleteFunc(c.writes.byScope, func(_ writeScope, w follow.Writes) bool { return now.Sub(w.Latest) > c.options.MaxStaleness })
 	}
 	for _, scope := range []writeScope{{path.resource(), path.namespace}, {path.resource(), ""}} {
@@ -81,19 +81,19 @@ func (c *Client) noteWrite(req *http.Request, resp *http.Response, err error) {
 // protobufMagic begins a body in Kubernetes' protobuf encoding.
 const protobufMagic = "k8s\x00"
 
-// writtenVersion returns the version of the object in a response, or nothing if that may not
-// be the write's. An update that takes the last finalizer off deletes its object, and answers
-// with the version from before.
+// writtenVersion returns the version of the object in a response, or "" if that version may not be the one that the
+// write made. For example, an update that removes the last finalizer deletes the object, and the response has the
+// version from before the update.
 func writtenVersion(resp *http.Response) string {
 	var object metav1.PartialObjectMetadata
-	// A Scale does not show its object's deletion either, but cannot change the finalizers.
+	// A Scale does not show that its object is being deleted. That is safe, since it cannot remove a finalizer.
 	if !decodeMetadata(bodyOf(resp), &object) || object.Kind == "Status" || object.DeletionTimestamp != nil {
 		return ""
 	}
 	return object.ResourceVersion
 }
 
-// bodyOf returns a body that is in memory, and leaves it to be read again.
+// bodyOf returns the body of a response that is already in memory, and leaves the body to be read again.
 func bodyOf(resp *http.Response) []byte {
 	body, _ := io.ReadAll(resp.Body)
 	resp.Body = io.NopCloser(bytes.NewReader(body))

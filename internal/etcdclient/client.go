@@ -1,6 +1,5 @@
-// Package etcdclient is what callers do with a cluster's etcd: clientv3's
-// interfaces on the pool's connections, with calls that fail over and watches
-// and keep-alives that resume.
+// Package etcdclient is what callers do with a cluster's etcd: clientv3's interfaces on the pool's connections, with
+// calls that fail over, and watches and keep-alives that resume.
 package etcdclient
 
 import (
@@ -35,15 +34,14 @@ type Options struct {
 type Client struct {
 	cluster *cluster.Cluster
 	options *Options
-	// Scope is what its failures are about, if they concern no one member.
+	// Scope names the cluster and the target in errors that concern no particular member.
 	Scope rules.Scope
-	// stubs are by node. The map is replaced, never changed. They are quick to
-	// make and take 5 KiB each, so they last only while callers use them.
+	// stubs holds the Stubs of each node. The map is replaced, never changed. Stubs are quick to make and take 5 KiB
+	// each, so the pointers are weak: Stubs last only while callers use them.
 	stubs atomic.Pointer[map[string]weak.Pointer[Stubs]]
 }
 
-// Resolver finds a cluster's current Client. Callers' clients hold one, so they
-// outlive an eviction.
+// Resolver finds a cluster's current Client. Callers' clients hold a Resolver, so they keep working after an eviction.
 type Resolver func() (*Client, error)
 
 // New returns the client of a cluster.
@@ -84,7 +82,7 @@ func (c *Client) Stubs(ctx context.Context, resolve Resolver, node string) (*Stu
 	if err != nil {
 		return nil, err
 	}
-	// If two callers get here at once, one's stubs are only made again later.
+	// If two callers get here at once, one entry may be lost. That is harmless: its stubs are made again later.
 	stubs := maps.Clone(*c.stubs.Load())
 	maps.DeleteFunc(stubs, func(_ string, s weak.Pointer[Stubs]) bool { return s.Value() == nil })
 	stubs[node] = weak.Make(s)
@@ -92,8 +90,7 @@ func (c *Client) Stubs(ctx context.Context, resolve Resolver, node string) (*Stu
 	return s, nil
 }
 
-// begin waits for a connection to a node's member, or to a voter that is not
-// among those tried, and borrows it.
+// begin waits for a connection to a node's member, or to a voter that is not in tried, and borrows the connection.
 func (c *Client) begin(ctx context.Context, node string, tried []state.ID) (*cluster.Call, error) {
 	for {
 		l, err := c.cluster.Member(ctx, node, tried)
@@ -127,8 +124,8 @@ var silent = clientv3.NewCtxClient(context.Background())
 
 func newStubs(options *Options, resolve Resolver, node string) (*Stubs, error) {
 	s := &Stubs{options: options, resolve: resolve, node: node}
-	// etcd's generated code takes a *grpc.ClientConn and no interface. This one
-	// only carries interceptors, which it still calls when it is closed.
+	// etcd's generated code takes a *grpc.ClientConn, not an interface. This ClientConn never dials, and is closed at
+	// once. It only carries the interceptors, which gRPC still calls on a closed connection.
 	var err error
 	s.grpc, err = grpc.NewClient("passthrough:///etcd", grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithUnaryInterceptor(s.invoke), grpc.WithStreamInterceptor(s.openStream))
@@ -170,8 +167,8 @@ func (s *Stubs) openStream(ctx context.Context, desc *grpc.StreamDesc, _ *grpc.C
 	return c.openBounded(ctx, s.node, request)
 }
 
-// resumable returns the option for streams that begin now. If the cluster has
-// ended for good, they end at once and say so.
+// resumable returns the call option for streams that begin now. If the cluster has ended for good, such streams fail at
+// once with the reason why it ended.
 func (s *Stubs) resumable() resumable {
 	c, err := s.resolve()
 	if err != nil {

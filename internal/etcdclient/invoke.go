@@ -27,8 +27,8 @@ type invocation struct {
 	node  string
 	unary etcdconn.Unary
 
-	number int           // of the attempt, not counting those that a member answered
-	left   time.Duration // of the EtcdTimeout
+	number int           // the attempt's number, not counting attempts that a member answered
+	left   time.Duration // what remains of the EtcdTimeout
 	tried  []state.ID
 	last   error
 	// refusal is the latest transient answer, and refusals counts them.
@@ -36,8 +36,8 @@ type invocation struct {
 	refusals int
 }
 
-// invoke makes a call on a node's member, or on any voter, in as many attempts
-// as [rules.EtcdAttempt] allows. They share the EtcdTimeout.
+// invoke makes a call on a node's member, or on any voter, in as many attempts as [rules.EtcdAttempt] allows. All the
+// attempts share one EtcdTimeout.
 func (c *Client) invoke(ctx context.Context, node string, u etcdconn.Unary) error {
 	ctx = c.options.Budget.Begin(ctx)
 	i := invocation{Client: c, node: node, unary: u, number: 1, left: c.options.EtcdTimeout}
@@ -49,8 +49,8 @@ func (c *Client) invoke(ctx context.Context, node string, u etcdconn.Unary) erro
 		return err
 	}
 
-	// A member has answered, and the read is repeated for a better answer. If
-	// the time runs out over that, it is no fault of the connection's.
+	// A member has given a transient refusal, and the read is repeated in the hope of a better answer. If time runs out
+	// meanwhile, the connection is not at fault, so the caller gets the refusal instead of a timeout.
 	repeats, cancel := context.WithTimeout(ctx, cluster.Allow(ctx, i.left))
 	defer cancel()
 	for again {
@@ -66,7 +66,7 @@ func (c *Client) invoke(ctx context.Context, node string, u etcdconn.Unary) erro
 func (i *invocation) try(ctx context.Context) (again bool, err error) {
 	call, err := i.begin(ctx, i.node, i.tried)
 	if err != nil && len(i.tried) > 0 && ctx.Err() == nil {
-		return false, i.last // It says more than that no voter is left.
+		return false, i.last // The last attempt's error is more useful than "no voter is left".
 	}
 	if err != nil {
 		return false, err
@@ -78,7 +78,7 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 		return false, err
 	}
 	i.last, i.left = err, i.left-time.Since(began)
-	// One probe for a member that has no leader is enough, however often it is asked.
+	// Each report costs a probe, so after the first refusal, skip a member that is already known to have no leader.
 	if i.node == state.AnyVoter && (i.refusals == 0 || answer != rules.HasNoLeader || !call.Facts.Leaderless) {
 		reportRefusal(call, answer)
 	}
@@ -152,14 +152,14 @@ func (c *Client) attempt(caller context.Context, call *cluster.Call, u etcdconn.
 		return answer, err
 	}
 	cause := call.Conn.Etcd.Cause(ctx, err)
-	if cause == context.DeadlineExceeded { //nolint:errorlint // Only the bare one needs words.
+	if cause == context.DeadlineExceeded { //nolint:errorlint // Only the unwrapped error lacks an explanation.
 		cause = fmt.Errorf("no answer within %v: %w", limit.Round(time.Millisecond), cause)
 	}
 	return rules.NoAnswer, call.Fail(caller, cause, maybeSent)
 }
 
-// This file tells the machine what callers' calls show about the members. That
-// takes the cluster's lock, so replies are reported only if they are news.
+// The functions below tell the machine what callers' calls show about the members. Telling it takes the cluster's lock,
+// so a reply is reported only if the machine would learn something from it.
 
 func (c *Client) reportReply(call *cluster.Call, u etcdconn.Unary) {
 	facts, tells := etcdconn.FactsOf(u)
@@ -170,7 +170,7 @@ func (c *Client) reportReply(call *cluster.Call, u etcdconn.Unary) {
 		call.Send(state.MemberReported{ID: call.Use.Connection, Facts: facts})
 	}
 	if tells && !facts.Leaderless && !facts.Learner && call.Conn.Etcd.Behind() {
-		call.RequestProbe() // There is a quorum to ask, before new writes hide a restore.
+		call.RequestProbe() // There is a quorum now, so check for a restore before new writes hide it.
 	}
 	if list, tells := etcdconn.ListOf(u, call.Endpoint.Lists); tells && c.cluster.Snapshot().IsNews(list) {
 		call.Send(list)
@@ -181,8 +181,8 @@ func (c *Client) reportReply(call *cluster.Call, u etcdconn.Unary) {
 	}
 }
 
-// reportRefusal steers calls to any voter away from a member. It costs a probe,
-// so it is not done for a caller who has named the member and will ask it again.
+// reportRefusal tells the machine that a member is a learner or has no leader, so that calls for any voter avoid it. A
+// report costs a probe, so it is skipped for a caller who has named the member and will ask that member again anyway.
 func reportRefusal(call *cluster.Call, answer rules.EtcdAnswer) {
 	if answer == rules.IsLearner || answer == rules.HasNoLeader {
 		call.Send(state.MemberRefused{ID: call.Use.Connection, Answer: answer})

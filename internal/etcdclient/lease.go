@@ -15,7 +15,7 @@ import (
 
 // Lease is one caller's clientv3.Lease. Like a [Watcher], it need not be closed.
 type Lease struct {
-	// Lease is the shared one of Stubs. It serves all but keep-alives and Close.
+	// Lease is Stubs.Lease, which all callers share. It serves every method except the keep-alives and Close.
 	clientv3.Lease
 	Stubs *Stubs
 
@@ -35,8 +35,8 @@ func (l *Lease) Close() error {
 	return nil
 }
 
-// KeepAliveOnce renews a lease. clientv3 would ask a member that has no leader
-// again and again, until the context ends.
+// KeepAliveOnce renews a lease within the call's budget. Without that limit, clientv3 would keep asking a member that
+// has no leader until the context ends.
 func (l *Lease) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*clientv3.LeaseKeepAliveResponse, error) {
 	ctx = l.Stubs.options.Budget.Begin(ctx)
 	bounded, cancel := context.WithTimeout(ctx, cluster.Allow(ctx, task.Never))
@@ -66,7 +66,7 @@ func (l *Lease) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *cli
 		end()
 		return in, err
 	}
-	go shared.renewNow(id) // It ends with the stream at the latest.
+	go shared.renewNow(id) // This goroutine ends when the stream does, at the latest.
 	go func() {
 		defer close(out)
 		defer end()
@@ -80,9 +80,8 @@ func (l *Lease) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *cli
 	return out, nil
 }
 
-// renewers are shared by all the clients of one [Stubs], so that any number of
-// keep-alives take one of the server's streams. Each lasts from its first
-// keep-alive to the end of its last.
+// renewers are shared by all the clients of one [Stubs], so that any number of keep-alives use a single stream on the
+// server. A renewer lasts from the start of its first keep-alive to the end of its last.
 type renewers struct {
 	mu     sync.Mutex
 	active map[renewerKey]*renewer
@@ -90,8 +89,8 @@ type renewers struct {
 
 type renewerKey struct {
 	history context.Context
-	// requiresLeader keeps the two kinds of keep-alive apart. When clientv3 ends
-	// one kind, it confuses the contexts of others that renew the same lease.
+	// requiresLeader separates the keep-alives that require a leader from the others. When clientv3 ends the first
+	// kind, it mixes up the contexts of other keep-alives for the same lease.
 	requiresLeader bool
 }
 
@@ -107,7 +106,7 @@ type renewer struct {
 	users      int                           // guarded by renewers.mu
 }
 
-// acquire returns the renewer for a keep-alive, which must release it.
+// acquire returns the renewer for a keep-alive. The caller must release the renewer when the keep-alive ends.
 func (r *renewers) acquire(conn *grpc.ClientConn, now resumable, requiresLeader bool) *renewer {
 	key := renewerKey{history: now.history, requiresLeader: requiresLeader}
 	r.mu.Lock()
@@ -140,8 +139,8 @@ func newRenewer(conn *grpc.ClientConn, now resumable, key renewerKey) *renewer {
 	return r
 }
 
-// keepAlive lets the lessor be closed only after its first keep-alive has begun.
-// In clientv3 v3.6, a Close during that one leaves its channel open for ever.
+// keepAlive starts a keep-alive, and only then allows the lessor to be closed. In clientv3 v3.6, a Close during the
+// lessor's first call of KeepAlive leaves that call's channel open for ever.
 func (r *renewer) keepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
 	defer r.closeAtEnd()
 	return r.lessor.KeepAlive(ctx, id)
@@ -158,18 +157,18 @@ func (r *renewer) LeaseKeepAlive(ctx context.Context, options ...grpc.CallOption
 	return stream, nil
 }
 
-// renewNow gets a new keep-alive its first response at once. The lessor would
-// take half a second, or a third of the TTL if another client renews that lease.
+// renewNow sends a renewal, so that a new keep-alive gets its first response at once. The lessor would take half a
+// second, or a third of the TTL if another client is renewing the same lease.
 func (r *renewer) renewNow(id clientv3.LeaseID) {
 	if stream := r.stream.Load(); stream != nil {
-		_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(id)}) // If it fails, the lessor sends one later.
+		_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(id)}) // If this fails, the lessor renews later.
 	}
 }
 
 // renewalStream lets several goroutines send.
 type renewalStream struct {
 	pb.Lease_LeaseKeepAliveClient
-	// sending is held across a send, which ends with the stream at the latest.
+	// sending is held during a send. A blocked send returns when the stream ends, at the latest.
 	sending sync.Mutex
 }
 

@@ -44,7 +44,7 @@ func (r routedMaintenance) HashKV(ctx context.Context, endpoint string, revision
 	return member.HashKV(ctx, endpoint, revision)
 }
 
-// MoveLeader asks the leader, and looks for it again if it has just changed.
+// MoveLeader sends the request to the leader. If the leader has just changed, it finds the new leader and tries again.
 func (r routedMaintenance) MoveLeader(ctx context.Context, transferee uint64) (*clientv3.MoveLeaderResponse, error) {
 	ctx = r.voters.options.Budget.Begin(ctx)
 	for n := 1; ; n++ {
@@ -102,8 +102,7 @@ func (r routedMaintenance) at(ctx context.Context, endpoint string) (clientv3.Ma
 
 func hostPort(url string) string { return strings.TrimSuffix(strings.TrimPrefix(url, "https://"), "/") }
 
-// withID finds the member that has reported an ID. It waits for those that are
-// being dialled.
+// withID finds the member that has reported an ID. It waits for members that are still being dialled.
 func (r routedMaintenance) withID(ctx context.Context, id uint64) (clientv3.Maintenance, error) {
 	c, err := r.voters.resolve()
 	if err != nil {

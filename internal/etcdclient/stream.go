@@ -23,8 +23,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-// stream is what bounded and resumable streams share. It keeps its connection,
-// and keeps the cluster from eviction, until it is cancelled.
+// stream is the part that bounded and resumable streams share. Until it is cancelled, it keeps its connection borrowed
+// and keeps the cluster from being evicted.
 type stream struct {
 	grpc.ClientStream
 	caller context.Context
@@ -32,7 +32,7 @@ type stream struct {
 	cancel context.CancelFunc
 }
 
-// openStream opens a stream that ends with the caller's context, or with one of until.
+// openStream opens a stream that ends when the caller's context, or any context in until, ends.
 func (c *Client) openStream(caller context.Context, call *cluster.Call, r etcdconn.Stream, until ...context.Context) (stream, error) {
 	ctx, cancel := context.WithCancel(caller)
 	stops := make([]func() bool, len(until))
@@ -102,14 +102,13 @@ func (s *boundedStream) RecvMsg(message any) error {
 	return s.call.Explain(s.caller, cause, true)
 }
 
-// leaderWait is how long a stream waits for news of a leader before it asks a
-// member again.
+// leaderWait is how long a stream waits for news of a leader before it asks a member again.
 const leaderWait = time.Second / 2
 
 var errResume = status.Error(codes.Unavailable, "resuming on another connection")
 
-// resumable is the call option of a stream that outlasts outages, for as long
-// as its history lasts.
+// resumable is the call option for a stream that survives outages. The stream ends when the context history does, which
+// is when etcd is replaced or restored, or the cluster ends.
 type resumable struct {
 	grpc.EmptyCallOption
 	client  *Client // nil if the cluster has ended for good
@@ -118,10 +117,9 @@ type resumable struct {
 	trails *trails
 }
 
-// resumableStream is a watch or a keep-alive. clientv3 opens it again and
-// resumes if it ends with Unavailable, and gives up on any other error. So that
-// is what it ends with whenever its connection ceases to serve, and opening it
-// waits for as long as an outage lasts.
+// resumableStream is a watch or a keep-alive. clientv3 reopens and resumes a stream that ends with Unavailable, and
+// gives up on any other error. So a resumableStream ends with Unavailable whenever its connection stops serving, and
+// reopening it blocks for as long as an outage lasts.
 type resumableStream struct {
 	stream
 	resumable
@@ -131,12 +129,14 @@ type resumableStream struct {
 	trail                    *trail // nil for a keep-alive
 }
 
+// open opens a resumable stream, and keeps trying until that works, or the caller's context or the history ends. It
+// refuses to resume a watch on a member whose history may differ from what the watch has seen.
 func (r resumable) open(caller context.Context, node string, request etcdconn.Stream) (grpc.ClientStream, error) {
 	c := r.client
 	if c == nil {
 		return nil, context.Cause(r.history)
 	}
-	defer c.cluster.Hold()() // also while it waits
+	defer c.cluster.Hold()() // The cluster must not be evicted while open waits, either.
 	s := &resumableStream{resumable: r, opener: caller, anyVoter: node == state.AnyVoter}
 	s.waitsForLeader = s.anyVoter && !requiresLeader(caller)
 	if r.trails != nil {
@@ -209,6 +209,8 @@ func (s *resumableStream) SendMsg(message any) error {
 	return s.ClientStream.SendMsg(message)
 }
 
+// RecvMsg receives a message. If a watch's stream ends with an error after which clientv3 may reopen it, RecvMsg saves
+// the trail for the next stream.
 func (s *resumableStream) RecvMsg(message any) error {
 	err := s.receive(message)
 	mayReopen := status.Code(err) == codes.Unavailable || status.Code(err) == codes.Internal
@@ -218,6 +220,7 @@ func (s *resumableStream) RecvMsg(message any) error {
 	return err
 }
 
+// receive reads a message, and returns errResume if the stream has failed in a way that clientv3 should resume from.
 func (s *resumableStream) receive(message any) error {
 	if s.trail != nil && s.trail.begin(s.caller, s.client, s.call) != nil {
 		s.cancel()

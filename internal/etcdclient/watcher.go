@@ -25,7 +25,7 @@ type Watcher struct {
 	mu      sync.Mutex
 	closed  bool
 	inner   clientv3.Watcher // nil until it is used
-	history context.Context  // of inner
+	history context.Context  // the history that inner was made for
 }
 
 // Watch implements clientv3.Watcher.
@@ -33,8 +33,8 @@ func (w *Watcher) Watch(ctx context.Context, key string, options ...clientv3.OpO
 	return w.current().Watch(ctx, key, options...)
 }
 
-// current returns a watcher for the current history. One of an earlier history
-// stops by itself, after telling its watches why.
+// current returns a watcher for the current history. A watcher for an earlier history needs no Close: it stops by
+// itself, after telling its watches why.
 func (w *Watcher) current() clientv3.Watcher {
 	now := w.Stubs.resumable()
 	w.mu.Lock()
@@ -79,7 +79,7 @@ func (w *Watcher) Close() error {
 	inner := w.inner
 	w.mu.Unlock()
 	if inner != nil {
-		_ = inner.Close() // It repeats the error of a watch that had ended already.
+		_ = inner.Close() // Its error only repeats the error of a watch that has ended already.
 	}
 	return nil
 }
@@ -93,16 +93,16 @@ func (c resumableWatchClient) Watch(ctx context.Context, options ...grpc.CallOpt
 	return c.WatchClient.Watch(ctx, append([]grpc.CallOption{c.option}, options...)...)
 }
 
-// trail is what a watch stream has seen of etcd's history. The stream resumes only on a member
-// that has the same history, since a restore uses revisions again.
+// trail is what a watch stream has seen of etcd's history. The stream resumes only on a member that has the same
+// history, because etcd reuses revisions after a restore.
 type trail struct {
 	landmark atomic.Pointer[rules.Landmark] // nil before the stream's first message
 
 	mu sync.Mutex
-	// reached is the highest revision that a watch of the stream takes for seen.
+	// reached is the highest revision that any watch on the stream considers itself to have seen.
 	reached int64
-	// anchor is the newest event that is known, on any key, and delivered the latest that a
-	// watch has had. Either may be nil.
+	// anchor is the newest known event on any key, and delivered is the latest event that a watch has received. Before
+	// the stream resumes on a member, check looks for both events there. Either may be nil.
 	anchor, delivered *mvccpb.Event
 	// start is the revision that the latest watch has asked to begin at, or 0 for the present.
 	start int64
@@ -110,11 +110,11 @@ type trail struct {
 	seeker *cluster.Call
 }
 
-// trails passes a trail from a stream that has broken to the one that clientv3 opens in its
-// place. A clientv3.Watcher has one stream for the watches that require a leader, and one for the rest.
+// trails passes the trail of a broken stream to the stream that clientv3 opens in its place. There are two slots,
+// because a clientv3.Watcher has one stream for the watches that require a leader, and one for the rest.
 type trails struct{ requiringLeader, other atomic.Pointer[trail] }
 
-// slot returns where the trail of a broken stream waits. stream is the context that it was opened with.
+// slot returns where the trail of a broken stream is kept. stream is the context that the stream was opened with.
 func (all *trails) slot(stream context.Context) *atomic.Pointer[trail] {
 	if requiresLeader(stream) {
 		return &all.requiringLeader
@@ -122,7 +122,7 @@ func (all *trails) slot(stream context.Context) *atomic.Pointer[trail] {
 	return &all.other
 }
 
-// sent takes in a request of the stream. clientv3 creates one watch at a time.
+// sent records the start revision of a new watch. One field is enough, since clientv3 creates one watch at a time.
 func (t *trail) sent(request *pb.WatchRequest) {
 	if create := request.GetCreateRequest(); create != nil {
 		t.mu.Lock()
@@ -131,8 +131,8 @@ func (t *trail) sent(request *pb.WatchRequest) {
 	}
 }
 
-// saw takes in a response of the stream, whose context is ctx. If that moves a watch past
-// the anchor with no event, another anchor is fetched in the background.
+// saw records a response on the stream, whose context is ctx. If the response has no event but moves a watch past the
+// anchor's revision, a newer anchor is fetched in the background.
 func (t *trail) saw(ctx context.Context, call *cluster.Call, response *pb.WatchResponse) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -154,7 +154,7 @@ func (t *trail) saw(ctx context.Context, call *cluster.Call, response *pb.WatchR
 	}
 }
 
-// seek fetches anchors until one is as new as the watches are, or none can be had.
+// seek fetches anchors until the anchor's revision is at least t.reached, or no anchor can be fetched.
 func (t *trail) seek(ctx context.Context, call *cluster.Call, revision int64) {
 	for done := false; !done; {
 		fetch, cancel := context.WithCancel(ctx)
@@ -172,7 +172,7 @@ func (t *trail) seek(ctx context.Context, call *cluster.Call, revision int64) {
 	}
 }
 
-// copyOf is for an event that goes on to a caller, who may change it.
+// copyOf copies an event, because the original goes on to a caller, who may change it.
 func copyOf(event *mvccpb.Event) *mvccpb.Event {
 	kv := event.Kv
 	return &mvccpb.Event{Type: event.Type, Kv: &mvccpb.KeyValue{
@@ -181,6 +181,7 @@ func copyOf(event *mvccpb.Event) *mvccpb.Event {
 	}}
 }
 
+// anchorAt makes event the anchor, if it is newer than the present anchor. t.mu must be held.
 func (t *trail) anchorAt(event *mvccpb.Event) {
 	if event.Kv.ModRevision > t.anchorRevision() {
 		t.anchor = event
@@ -194,7 +195,7 @@ func (t *trail) anchorRevision() int64 {
 	return t.anchor.Kv.ModRevision
 }
 
-// begin takes the landmark, unless there is one. That comes before the stream's first message.
+// begin records the landmark, unless the trail has one already. It is called before the stream's first message is read.
 func (t *trail) begin(ctx context.Context, c *Client, call *cluster.Call) error {
 	if t.landmark.Load() != nil {
 		return nil
@@ -226,7 +227,7 @@ func (t *trail) check(ctx context.Context, c *Client, call *cluster.Call) (refus
 	if r.Now, err = logPosition(ctx, call); err == nil && anchor != nil {
 		r.Anchor, err = call.Conn.Etcd.Match(ctx, anchor)
 	}
-	if err == nil && delivered != nil && delivered != anchor { // Another history can repeat a write such as a heartbeat.
+	if err == nil && delivered != nil && delivered != anchor { // The anchor may match by chance, if it is a heartbeat, say.
 		r.Delivered, err = call.Conn.Etcd.Match(ctx, delivered)
 	}
 	if err != nil {
@@ -235,14 +236,16 @@ func (t *trail) check(ctx context.Context, c *Client, call *cluster.Call) (refus
 	return r.Refusal(c.Scope), nil
 }
 
-// limitOn bounds requests beside a stream. They end when their connection ceases to serve.
+// limitOn returns a context for the trail's own requests. It ends after EtcdTimeout, or when call's connection stops
+// serving.
 func (c *Client) limitOn(ctx context.Context, call *cluster.Call) (context.Context, context.CancelFunc) {
 	ctx, stop := task.Until(ctx, call.Conn.Serving())
 	ctx, cancel := context.WithTimeout(ctx, c.options.EtcdTimeout)
 	return ctx, func() { cancel(); stop() }
 }
 
-// logPosition does not ask a member that may have been removed, which would panic.
+// logPosition returns a member's position in its log. A member that may have been removed would panic if it were asked,
+// so the result for such a member has only the revision that its connection has seen.
 func logPosition(ctx context.Context, call *cluster.Call) (rules.LogPosition, error) {
 	if call.Facts.Listing != state.Listed {
 		return rules.LogPosition{Revision: call.Conn.Etcd.Revision()}, nil

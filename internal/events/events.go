@@ -15,7 +15,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Type says what has happened. Package etcdpool says what each means.
+// Type says what has happened. Package etcdpool documents each type.
 type Type string
 
 // The types.
@@ -111,8 +111,8 @@ func NewLog(logger logr.Logger, cluster types.NamespacedName) Log {
 	return Log{logger: logger, cluster: cluster}
 }
 
-// Write logs what has changed between two views. The logger is the user's and
-// may block, so it is called on a goroutine in group, after all earlier lines.
+// Write logs what has changed between two views. The user's logger may block, so Write calls it on a goroutine in
+// group. That goroutine first waits until all earlier lines have been written.
 func (l *Log) Write(group *sync.WaitGroup, before, now *state.View) {
 	if l.logger.IsZero() {
 		return
@@ -186,7 +186,7 @@ func memberLines(before, now *state.View) (lines []line) {
 		default:
 			l.message = "Cannot reach the etcd member"
 		}
-		// What only follows from the cluster's own state is a detail.
+		// A change that only follows from the state of the whole cluster is logged at V(1).
 		l.detail = !isMembersFault(is.Err) && !isMembersFault(was.Err) || now.EtcdErr() != nil
 		lines = append(lines, l)
 	}

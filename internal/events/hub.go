@@ -21,7 +21,7 @@ type Hub struct {
 
 // presence is what a new subscriber must be told of one cluster.
 type presence struct {
-	since  time.Time // of the cluster's state
+	since  time.Time // when the cluster entered its present state
 	latest map[topic]Event
 }
 
@@ -30,8 +30,8 @@ func NewHub() *Hub {
 	return &Hub{present: map[types.NamespacedName]*presence{}, subscribers: map[*Subscriber]struct{}{}}
 }
 
-// Subscribe returns a subscriber that begins with the present state of each
-// cluster, and gets a StillDown for each of downFor.
+// Subscribe returns a subscriber whose first events give the present state of each cluster. For each duration in
+// downFor, the subscriber also gets a StillDown once a cluster has been disconnected for that long.
 func (h *Hub) Subscribe(downFor []time.Duration) *Subscriber {
 	s := newSubscriber(slices.Clone(downFor))
 	h.mu.Lock()
@@ -102,8 +102,8 @@ func (h *Hub) Publish(key types.NamespacedName, events []Event) {
 	}
 }
 
-// Withdraw forgets a cluster that has ended. Unless cause is nil, subscribers
-// that have heard of it get one Disconnected in place of all that they have not read.
+// Withdraw forgets a cluster that has ended. If cause is not nil and the cluster has published any event, each
+// subscriber's unread events for that cluster are replaced by one Disconnected.
 func (h *Hub) Withdraw(key types.NamespacedName, cause *rules.Error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -145,7 +145,7 @@ func (h *Hub) deliver(s *Subscriber, p *presence, event Event) {
 // backlog is how many events on one topic wait for a slow subscriber.
 const backlog = 8
 
-// topic is what an event is about. A later event on it outdates an earlier one.
+// topic is what an event is about. A later event on the same topic supersedes an earlier event.
 type topic struct {
 	node        string
 	credentials bool
@@ -155,8 +155,7 @@ var wholeCluster topic
 
 func (e Event) topic() topic { return topic{node: e.Node, credentials: e.Type == CredentialsChanged} }
 
-// Subscriber is the events that one reader has not read yet. It is under its
-// hub's mutex.
+// Subscriber holds the events that one reader has not read yet. The hub's mutex guards it.
 type Subscriber struct {
 	downFor []time.Duration
 	wake    chan struct{}
@@ -201,13 +200,13 @@ func (s *Subscriber) push(event Event) {
 	}
 }
 
-// replaceAll makes an event the only one that waits for its cluster.
+// replaceAll replaces all unread events of event.Cluster with event.
 func (s *Subscriber) replaceAll(event Event) {
 	s.push(event)
 	s.waiting[event.Cluster] = []Event{event}
 }
 
-// pop takes one event. Each cluster gets one before any gets a second.
+// pop takes the next event. It serves the clusters round-robin, one event each.
 func (s *Subscriber) pop() (Event, bool) {
 	if len(s.order) == 0 {
 		return Event{}, false

@@ -37,9 +37,8 @@ type Mapper struct {
 	resets atomic.Int64
 }
 
-// knowledge is what a Mapper has discovered since its last Reset. An answer is
-// stored in the knowledge that was current when the question was asked, so one
-// that comes from before a Reset is forgotten with the rest.
+// knowledge is what a Mapper has discovered since its last Reset. An answer is stored in the knowledge that was current
+// when the request began, so the answer to a request from before a Reset is forgotten too.
 type knowledge struct {
 	mappings map[schema.GroupVersionKind]meta.RESTMapping // under the Mapper's mutex
 	full     func() (meta.RESTMapper, error)
@@ -66,6 +65,7 @@ func (m *Mapper) Reset() {
 // Generation changes with each Reset.
 func (m *Mapper) Generation() int { return int(m.resets.Load()) }
 
+// ask puts a question to the mapper that does full discovery, which is made on first use after each Reset.
 func ask[T any](m *Mapper, question func(meta.RESTMapper) (T, error)) (T, error) {
 	m.mu.Lock()
 	known := m.known
@@ -116,15 +116,14 @@ func (m *Mapper) ResourceSingularizer(resource string) (string, error) {
 	return ask(m, func(i meta.RESTMapper) (string, error) { return i.ResourceSingularizer(resource) })
 }
 
-// This file finds the resource of one kind, under a context.
+// The rest of this file finds the resource of a single kind. Unlike meta.RESTMapper's methods, it can use a context.
 
-// Offline returns a mapper that fails with an [UndiscoveredError] where it would
-// have to ask for a kind.
+// Offline returns a mapper that fails with an [UndiscoveredError] instead of asking the server for a kind's resource.
 func (m *Mapper) Offline() meta.RESTMapper {
 	return offline{m}
 }
 
-// UndiscoveredError asks for a call of [Mapper.Discover].
+// UndiscoveredError means that a kind is not known yet. Call [Mapper.Discover], and try again.
 type UndiscoveredError struct{ Kind schema.GroupVersionKind }
 
 func (e *UndiscoveredError) Error() string { return e.Kind.String() + " has not been discovered" }
@@ -141,7 +140,7 @@ func (o offline) RESTMapping(kind schema.GroupKind, versions ...string) (*meta.R
 	return nil, &UndiscoveredError{Kind: kind.WithVersion(versions[0])}
 }
 
-// Only returns a mapper that knows one kind and its list for good, and never asks the server.
+// Only returns a fixed mapper that knows one kind and its list kind, and never asks the server.
 func Only(mapping *meta.RESTMapping) meta.RESTMapper {
 	kind := mapping.GroupVersionKind
 	only := meta.NewDefaultRESTMapper([]schema.GroupVersion{mapping.GroupVersionKind.GroupVersion()})
@@ -151,9 +150,9 @@ func Only(mapping *meta.RESTMapping) meta.RESTMapper {
 	return only
 }
 
-// Discover makes a kind known. One caller asks at a time, so that a crowd makes one request.
-// A caller whose ctx or patience ends while it waits asks all the same, which gets it the
-// transport's error for being out of time.
+// Discover makes a kind known. Callers for the same kind ask one at a time, so that together they make one request. If
+// ctx ends or patience runs out while a caller waits, the caller still goes on to ask, so that it gets the transport's
+// error for running out of time.
 func (m *Mapper) Discover(ctx context.Context, kind schema.GroupVersionKind, patience time.Duration) error {
 	waiting, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
@@ -185,7 +184,7 @@ func (m *Mapper) Mapping(ctx context.Context, kind schema.GroupVersionKind) (*me
 	return m.MappingThrough(ctx, m.client.Transport, kind)
 }
 
-// MappingThrough is Mapping with another way to the same server.
+// MappingThrough is like Mapping, but sends its request through another transport to the same server.
 func (m *Mapper) MappingThrough(ctx context.Context, transport http.RoundTripper, kind schema.GroupVersionKind) (*meta.RESTMapping, error) {
 	known, mapping := m.lookup(kind)
 	if mapping != nil {
@@ -204,7 +203,7 @@ func (m *Mapper) MappingThrough(ctx context.Context, transport http.RoundTripper
 }
 
 func (m *Mapper) request(httpClient *http.Client, kind schema.GroupVersionKind) (*meta.RESTMapping, error) {
-	if kind.Version == "" { // The server chooses one.
+	if kind.Version == "" { // Use the server's preferred version.
 		full, err := apiutil.NewDynamicRESTMapper(m.config, httpClient)
 		if err != nil {
 			return nil, err
@@ -221,7 +220,7 @@ func (m *Mapper) request(httpClient *http.Client, kind schema.GroupVersionKind) 
 	} else if err != nil {
 		return nil, err
 	}
-	// Like client-go's, this mapper knows the kinds of lists too.
+	// Like client-go's mapper, this one also maps list kinds, such as PodList.
 	for _, name := range []string{kind.Kind, strings.TrimSuffix(kind.Kind, "List")} {
 		i := slices.IndexFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Kind == name && !strings.Contains(r.Name, "/") })
 		if i < 0 {

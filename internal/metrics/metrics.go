@@ -19,25 +19,25 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Collector reads each cluster's series off the cluster when it is scraped, so
-// they go when the cluster does. A nil Collector measures nothing.
+// Collector reads each cluster's series from the cluster itself at each scrape, so the series disappear when the
+// cluster does. A nil Collector measures nothing.
 type Collector struct {
 	state, breaker, dials, failures, refreshes, expiry *prometheus.Desc
 	queuedCalls, shed, queuedJobs                      *prometheus.Desc
 	dialDuration, callDuration                         *prometheus.HistogramVec
 	queues                                             Queues
-	// initial holds each cluster's counters at 0. Its own map has only those that have risen.
+	// initial holds every counter of a cluster at 0. A cluster's map in counts has only the counters that have risen.
 	initial map[counter]float64
 
 	mu     sync.Mutex
 	counts map[*Meter]map[counter]float64
 }
 
-// Queues give the lengths of the queues that all clusters share, by their label.
+// Queues maps the label of each queue that all clusters share to a function that returns the queue's length.
 type Queues map[string]func() int
 
-// Register adds a new collector to a registry, which may be nil. If the pool has
-// no name, it takes the first default that is free.
+// Register adds a new collector to a registry, or returns nil if the registry is nil. If pool is empty, the collector
+// takes the first free name among "default", "default-2" and so on.
 func Register(registry prometheus.Registerer, pool string, queues Queues) (*Collector, error) {
 	if registry == nil {
 		return nil, nil //nolint:nilnil // A nil Collector is valid.
@@ -70,7 +70,7 @@ func newCollector(name string, queues Queues) *Collector {
 			Buckets: []float64{.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30},
 		}, []string{"target"})
 		for _, target := range targets {
-			histograms.WithLabelValues(string(target)) // It exists from now on.
+			histograms.WithLabelValues(string(target)) // This creates the series before its first observation.
 		}
 		return histograms
 	}
@@ -231,7 +231,7 @@ func (m *Meter) Remove() {
 	delete(m.collector.counts, m)
 }
 
-// count replaces the cluster's map, so that a scrape can read one under no lock.
+// count adds 1 to a counter. It replaces the cluster's map with a copy, so that a scrape can read a map with no lock.
 func (m *Meter) count(series counter) {
 	c := m.collector
 	c.mu.Lock()

@@ -18,14 +18,14 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
-// This file chooses the pod that leads to each node's member. Other pods may
-// carry the same labels: a backup, a defragmentation job, a shell.
+// This file chooses the pod that leads to each node's member, and works out where that pod's etcd listens. There is a
+// choice because other pods may carry the same labels: a backup, a defragmentation job, a shell.
 
-// role is what a pod is. A later one is a better way to a member.
+// role says what a pod does. A pod with a higher role is a better way to reach a member.
 type role int
 
 const (
-	// unknown may be a proxy or a bystander.
+	// unknown may be a proxy, or a pod that does not lead to etcd at all.
 	unknown role = iota
 	// proxy passes connections on to an etcd outside it, as on k3s.
 	proxy
@@ -40,7 +40,7 @@ type podFacts struct {
 	role       role
 	resident   bool // kept on its node by a kubelet, a DaemonSet or a StatefulSet
 	running    bool // and not terminating
-	ready      bool // by its kubelet's word on each container
+	ready      bool // the kubelet reports every container as ready
 	created    int64
 	listenURLs string // etcd's --listen-client-urls, or empty if the pod does not show them
 }
@@ -92,8 +92,8 @@ func roleOfContainer(c *corev1.Container) role {
 	}
 }
 
-// compare orders the pods of one node, the best last. What a pod is comes before
-// whether it runs: if a member's pod is down, so is the way to the member.
+// compare orders the pods of one node, with the best last. A pod's role counts for more than whether it is running: if
+// a member's pod is down, the member is unreachable, and an unrelated running pod must not be chosen instead.
 func compare(a, b podFacts) int {
 	return cmp.Or(
 		cmp.Compare(a.rank(), b.rank()),
@@ -102,7 +102,7 @@ func compare(a, b podFacts) int {
 	)
 }
 
-// rank ranks pods. Each quality outweighs all those after it.
+// rank scores a pod. Each quality in the list outweighs all the later qualities together.
 func (p podFacts) rank() (rank int) {
 	for _, has := range [...]bool{p.role == static, p.role != unknown, p.resident, p.running} {
 		rank *= 2
@@ -126,12 +126,12 @@ func choose(pods map[string]podFacts, route state.PodRoute) []state.Endpoint {
 	for _, node := range slices.Sorted(maps.Keys(best)) {
 		pod := best[node]
 		if pod.role == unknown && highest == static {
-			continue // Where members have static pods, this is a bystander.
+			continue // Where members have static pods, an unknown pod is taken to be unrelated.
 		}
 		endpoints = append(endpoints, state.Endpoint{
 			Node: node, Pod: types.NamespacedName{Namespace: route.Namespace, Name: pod.name},
 			Port: route.Port, ServerName: route.ServerName,
-			// Beside static pods, one that only looks like etcd is not taken for it.
+			// If the cluster has static pods, any other pod counts as a proxy, even if it looks like etcd.
 			Proxied:    pod.role < max(server, highest),
 			NoLoopback: pod.mayListenElsewhere(route.Port),
 		})
@@ -139,13 +139,13 @@ func choose(pods map[string]podFacts, route state.PodRoute) []state.Endpoint {
 	return endpoints
 }
 
-// This file reads where a pod's etcd listens. A port-forward ends on the pod's
-// loopback, so an etcd that listens elsewhere refuses just as a dead one does.
+// The functions below find where a pod's etcd listens. A port-forward connects to the pod's loopback address, so an
+// etcd that listens only on other addresses refuses the connection just as a dead etcd does.
 
 // listenFlag also finds the flag inside a shell's script.
 var listenFlag = regexp.MustCompile(`-listen-client-urls[= ]+["']?([^\s"']+)`)
 
-// listenURLsOf returns "" if the pod does not show them, as with a configuration file.
+// listenURLsOf returns etcd's client listen URLs, or "" if the pod does not show them, as with a configuration file.
 func listenURLsOf(pod *corev1.Pod) string {
 	for i := range pod.Spec.Containers {
 		c := &pod.Spec.Containers[i]
@@ -159,8 +159,8 @@ func listenURLsOf(pod *corev1.Pod) string {
 	return ""
 }
 
-// mayListenElsewhere reports whether etcd may run in a pod that refuses a tunnel. If the
-// pod does not show where etcd listens, its kubelet's word that it is ready counts.
+// mayListenElsewhere reports whether etcd may be running in the pod even if the pod refuses a tunnel. If the pod does
+// not show where etcd listens, the answer is whether the kubelet reports the pod as ready.
 func (p podFacts) mayListenElsewhere(port int) bool {
 	if p.listenURLs == "" {
 		return p.ready
@@ -168,8 +168,8 @@ func (p podFacts) mayListenElsewhere(port int) bool {
 	return !coverLoopback(p.listenURLs, port)
 }
 
-// coverLoopback reports whether one of the URLs is known to take connections to a
-// port on loopback. One that holds a variable is not.
+// coverLoopback reports whether any of the URLs is known to accept connections to port on loopback. A URL that contains
+// a variable does not count.
 func coverLoopback(urls string, port int) bool {
 	return slices.ContainsFunc(strings.Split(urls, ","), func(text string) bool {
 		u, err := url.Parse(text)

@@ -1,6 +1,5 @@
-// Package pods finds a cluster's etcd members by following their pods. It
-// keeps a few words about each and no informer, so users' selectors and transforms
-// cannot affect it.
+// Package pods finds a cluster's etcd members by following their pods. It keeps a few facts about each pod and uses no
+// informer, so users' selectors and transforms cannot affect it.
 package pods
 
 import (
@@ -31,7 +30,7 @@ type sink struct {
 	failing bool
 }
 
-// Watch sends the cluster the results of a job until ctx ends.
+// Watch follows the pods that job names, and sends the cluster their endpoints, or its failures, until ctx ends.
 func Watch(ctx context.Context, c *cluster.Cluster, api *apiclient.Client, job state.WatchPods) {
 	known := &sink{cluster: c, job: job}
 	core, err := corev1client.NewForConfigAndClient(api.Own())
@@ -63,8 +62,8 @@ func Watch(ctx context.Context, c *cluster.Cluster, api *apiclient.Client, job s
 // Flush has nothing to wait for.
 func (p *sink) Flush() error { return nil }
 
-// Publish heeds only failures. The members that are known stay in use until a list
-// says otherwise, because open tunnels work without the API server.
+// Publish reports failures, and ignores proofs. The known members stay in use until a list says otherwise, because open
+// tunnels work without the API server.
 func (p *sink) Publish(currency apiclient.Currency) {
 	err := currency.Err
 	if err == nil {
@@ -75,7 +74,7 @@ func (p *sink) Publish(currency apiclient.Currency) {
 			fmt.Errorf("listing the pods %q in %s: %w", p.job.Route.Selector, p.job.Route.Namespace, err))
 	}
 	p.cluster.Send(state.PodsFailed{ID: p.job.ID, Err: err})
-	if p.byName != nil && !p.failing { // Before the first list, the error is the cluster's own.
+	if p.byName != nil && !p.failing { // Before the first list, the cluster reports the error itself.
 		p.failing = true
 		p.cluster.Log().Info("Keeping the etcd members that are known, since their pods cannot be listed", "err", err)
 	}
