@@ -1,8 +1,8 @@
-// Package admission shares out what is limited: a cluster's API requests, the
-// pool's dials and reads, and its re-reads after failures. Each has a [Gate].
+// Package admission shares out limited resources: a cluster's API requests, the pool's dials and reads, and the pool's
+// re-reads after failures. Each of the three has a [Gate].
 //
-// Work takes a ticket and waits. Nothing is set aside for a ticket before it is
-// admitted, so one that leaves has cost the others nothing.
+// Work takes a ticket and waits. Nothing is reserved for a ticket before it is admitted, so a ticket that leaves the
+// queue early has cost the other tickets nothing.
 package admission
 
 import (
@@ -16,8 +16,8 @@ import (
 type Rank struct {
 	// Urgent work goes before all routine work.
 	Urgent bool
-	// Within each kind, each of these moves work ahead by as much as the other:
-	// a caller waits for it, and its cluster has been working calmly.
+	// Awaited is set if a caller waits for the work, and Settled if the work's cluster has a stable history. Each adds
+	// one to the priority, which never puts routine work ahead of urgent work.
 	Awaited, Settled bool
 }
 
@@ -45,8 +45,8 @@ type Gate struct {
 
 // limit is what a gate guards. Its methods are called under the gate's mutex.
 type limit interface {
-	// take returns 0 if it has made room for a ticket, and otherwise how long
-	// until it may have some.
+	// take returns 0 if it has made room for the ticket. Otherwise it returns how long it will be until there may be
+	// room.
 	take(now time.Time, t *Ticket) time.Duration
 	// giveBack is called when a ticket leaves, admitted or not.
 	giveBack(t *Ticket)
@@ -64,9 +64,9 @@ type Ticket struct {
 	left     bool
 }
 
-// inOrder serves routine work as it came. Of urgent work it serves the latest,
-// so that one cluster is not stuck behind a crowd that came before it, and so
-// that a cluster that has begun to connect goes on to the end.
+// inOrder orders tickets by rank. Within a rank, routine work is served oldest first. Urgent work is served newest
+// first, so that a cluster is not stuck behind a crowd of earlier clusters, and so that a cluster that has begun to
+// connect can finish.
 func inOrder(a, b *Ticket) int {
 	byArrival := cmp.Compare(a.number, b.number)
 	if a.rank.Urgent {
@@ -108,7 +108,7 @@ func (t *Ticket) Leave() {
 	g.admit()
 }
 
-// The gate's mutex must be held for all that follows.
+// The gate's mutex must be held for all the methods below.
 
 func (g *Gate) join(rank Rank, slotTime time.Duration) *Ticket {
 	g.tickets++

@@ -8,7 +8,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-// Rate is a gate that admits so many tickets a second.
+// Rate is a gate that admits a fixed number of tickets a second.
 type Rate struct {
 	Gate
 	bucket *rate.Limiter
@@ -26,15 +26,15 @@ func NewRate(qps float32, burst int) *Rate {
 	return r
 }
 
-// Join returns a ticket, which must leave.
+// Join queues a new ticket, on which the caller must call Leave.
 func (r *Rate) Join(rank Rank) *Ticket {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.join(rank, 0)
 }
 
-// JoinWithin returns how long a ticket of the lowest rank would wait, and the
-// ticket unless it would wait longer than patience.
+// JoinWithin queues a ticket of the lowest rank, and returns it with its expected wait. If that wait is longer than
+// patience, it queues nothing and returns a nil ticket with the wait.
 func (r *Rate) JoinWithin(patience time.Duration) (*Ticket, time.Duration) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -63,13 +63,13 @@ func (r *Rate) take(now time.Time, _ *Ticket) time.Duration {
 
 func (*Rate) giveBack(*Ticket) {}
 
-// Slots is a gate that limits how much work is under way. Work counts only for
-// the time that it was given, since one that waits for a silent server puts no
-// load on anything. And routine work never counts against urgent work.
+// Slots is a gate that limits how much work is under way. A ticket occupies its slot only for its slot time, even if
+// the work goes on, because work that waits for a silent server puts no load on anything. Slots that routine work
+// occupies are not counted when urgent work asks for a slot.
 type Slots struct {
 	Gate
 	size    int
-	holders map[*Ticket]time.Time // until when each counts
+	holders map[*Ticket]time.Time // when each holder stops occupying its slot
 }
 
 // NewSlots returns a gate with size slots.
@@ -79,16 +79,16 @@ func NewSlots(size int) *Slots {
 	return s
 }
 
-// Join returns a ticket, which must leave. From its admission it counts for
-// slotTime at most.
+// Join queues a new ticket, on which the caller must call Leave. Once admitted, the ticket occupies a slot for at most
+// slotTime.
 func (s *Slots) Join(rank Rank, slotTime time.Duration) *Ticket {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.join(rank, slotTime)
 }
 
-// Renew has an admitted ticket count for slotTime from now, also if it had ceased
-// to. That may overfill the slots, and others then wait until it is made up.
+// Renew makes an admitted ticket occupy a slot for slotTime from now, even if its time had run out. That may overfill
+// the slots, and other tickets then wait until there is room again.
 func (s *Slots) Renew(t *Ticket, slotTime time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -97,8 +97,8 @@ func (s *Slots) Renew(t *Ticket, slotTime time.Duration) {
 	}
 }
 
-// Hurry admits a ticket at once if it is urgent and waits here. Like Renew, it may
-// overfill the slots.
+// Hurry admits a ticket at once if the ticket is urgent and is waiting at this gate. Like Renew, it may overfill the
+// slots.
 func (s *Slots) Hurry(t *Ticket) {
 	if t.gate != &s.Gate {
 		return

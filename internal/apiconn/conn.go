@@ -25,8 +25,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Conn is the sockets to one server that one set of TLS settings has made:
-// usually one, with HTTP/2. It is safe for concurrent use.
+// Conn is a set of sockets to one server, all made with the same TLS settings. With HTTP/2 there is usually just one
+// socket. Conn is safe for concurrent use.
 type Conn struct {
 	*sockets
 	login atomic.Pointer[login]
@@ -47,12 +47,12 @@ type login struct {
 
 type baseTransport struct{ *sockets }
 
-// New returns a connection that has no socket before [Conn.Greet]. plugin, which
-// may be nil, gives the credentials. New then waits for it, and changes config.
+// New returns a connection that opens no socket before [Conn.Greet]. If plugin is not nil, it gives the credentials:
+// New waits for the plugin's answer, and changes config to use it.
 func New(ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, origin string, timings rules.Timings) (*Conn, error) {
 	c := &Conn{secured: make(chan struct{})}
 	if plugin != nil {
-		// A new client certificate needs new sockets, so it ends c as their loss would.
+		// A new client certificate needs new sockets, so it ends c just as the loss of all sockets would.
 		session, err := plugin.Open(ctx, config, func() { c.end() })
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", origin, err)
@@ -66,8 +66,8 @@ func New(ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, or
 	return c, nil
 }
 
-// Greet opens the first socket and examines the server on it. ctx bounds only that.
-// It calls answered when the socket is ready for requests, and closes c if it fails.
+// Greet opens the first socket and examines the server on it. ctx bounds only the greeting, not the connection. Greet
+// calls answered when the socket is ready for requests, and closes c if the greeting fails.
 func (c *Conn) Greet(ctx context.Context, slow time.Duration, answered func()) (state.Server, error) {
 	secured := sync.OnceFunc(func() { close(c.secured) })
 	c.opened = sync.OnceFunc(func() {
@@ -129,7 +129,7 @@ func (c *Conn) configure(config *rest.Config, timings rules.Timings) error {
 			Proxy:                  settings.Proxy,
 			OnProxyConnectResponse: kubehttp.ProxyRefusal,
 			TLSClientConfig:        settings.TLS.Clone(),
-			TLSHandshakeTimeout:    timings.DialTimeout + timings.ProbeTimeout, // The dial's own limit comes first.
+			TLSHandshakeTimeout:    timings.DialTimeout + timings.ProbeTimeout, // The dial times out first.
 			DisableCompression:     noCompression,
 			ForceAttemptHTTP2:      true,
 			// Probes keep one socket busy. Pings look after any others.
@@ -155,9 +155,9 @@ func (c *Conn) closeSession() {
 	}
 }
 
-// TakeToken has c go on with the token of another connection, so that c's
-// sockets and the watches on them stay. The other must be idle, and may only
-// be closed afterwards. TakeToken runs no code of the user's.
+// TakeToken makes c use the token of the connection from, so that c's sockets and the watches on them can stay. from
+// must be idle, and the only thing that may be done with it afterwards is to close it. TakeToken runs no code of the
+// user's.
 func (c *Conn) TakeToken(from *Conn) {
 	if c.session != nil {
 		return // Both kubeconfigs name the same plugin, and neither has a token.
@@ -187,21 +187,21 @@ func (c *Conn) sendRecorded(req *http.Request, record *sending) (*http.Response,
 // Streams returns a dialer with the connection's credentials. Each stream has a socket of its own, and outlives c.
 func (c *Conn) Streams() *stream.Dialer { return c.login.Load().streams }
 
-// shareSessions returns the settings for a Conn's tunnels. Their sockets resume the TLS
-// sessions of that Conn alone, which spares each end a signature. Sockets made with
-// settings itself never do: they prove the credentials, and must present them.
+// shareSessions returns the settings for a Conn's tunnels, and changes settings to store its TLS sessions for them.
+// Tunnels resume only that Conn's sessions, which saves each end a signature. The Conn's own sockets never resume a
+// session: they test the credentials, so they must present the certificate.
 func shareSessions(settings *kubehttp.Settings) *kubehttp.Settings {
 	if settings.TLS == nil {
 		return settings
 	}
-	sessions := tls.NewLRUClientSessionCache(2) // The Conn's own sockets add a proxy's too.
+	sessions := tls.NewLRUClientSessionCache(2) // The Conn's own sockets may also store a proxy's session.
 	tunnels := *settings
 	tunnels.TLS = settings.TLS.Clone()
 	tunnels.TLS.ClientSessionCache, settings.TLS.ClientSessionCache = sessions, giveOnly{sessions}
 	return &tunnels
 }
 
-// giveOnly adds sessions to a cache, and takes none.
+// giveOnly stores sessions in a cache, but never returns a session to resume.
 type giveOnly struct{ tls.ClientSessionCache }
 
 func (giveOnly) Get(string) (*tls.ClientSessionState, bool) { return nil, false }

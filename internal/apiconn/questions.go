@@ -32,7 +32,7 @@ import (
 const (
 	// maxBody bounds what is read of an answer.
 	maxBody = 2 << 20
-	// maxMessage bounds what is quoted of it.
+	// maxMessage bounds how much of an answer is quoted in an error.
 	maxMessage = 300
 )
 
@@ -46,7 +46,7 @@ var paths = map[rules.Question]string{
 // failedCheck matches a line of /readyz such as "[-]etcd failed: reason withheld".
 var failedCheck = regexp.MustCompile(`(?m)^\[-\](\S+) failed`)
 
-// ask returns the zero Reply with an error.
+// ask sends one question and describes the response. If it returns an error, the Reply is zero.
 func (c *Conn) ask(ctx context.Context, q rules.Question) (rules.Reply, error) {
 	record := &sending{own: true}
 	resp, body, err := c.get(ctx, record, paths[q], runtime.ContentTypeJSON) //nolint:bodyclose // get does.
@@ -62,7 +62,7 @@ func (c *Conn) ask(ctx context.Context, q rules.Question) (rules.Reply, error) {
 		Error      string               `json:"error"`
 		Details    metav1.StatusDetails `json:"details"`
 	}
-	_ = json.Unmarshal(body, &object) // Any other body has none of them.
+	_ = json.Unmarshal(body, &object) // Any other body leaves the fields empty.
 	reply.From = c.server.Host + c.server.Path
 	if reply.Code == http.StatusOK {
 		switch q {
@@ -80,7 +80,7 @@ func (c *Conn) ask(ctx context.Context, q rules.Question) (rules.Reply, error) {
 		return reply, nil
 	}
 
-	// A gateway may echo our credentials. In JSON they may be escaped, so of that
+	// A gateway may echo our credentials. JSON may escape them, and Redact would then miss them. So from a JSON body
 	// only the decoded message is quoted.
 	message := body
 	if json.Valid(body) {
@@ -118,8 +118,8 @@ func readBody(resp *http.Response) ([]byte, error) {
 	return io.ReadAll(io.LimitReader(resp.Body, maxBody))
 }
 
-// Lacks reports whether discovery, at the path of a group and version, shows that a resource
-// is not served. Only the core group is sure to exist.
+// Lacks reports whether API discovery shows that a resource is not served. groupVersion is the URL path of the group
+// and version. A 404 counts as "not served", except for the core group, which always exists.
 func (c *Conn) Lacks(ctx context.Context, groupVersion, resource string) bool {
 	resp, body, err := c.get(ctx, &sending{}, (&url.URL{Path: groupVersion}).String(), runtime.ContentTypeJSON) //nolint:bodyclose // get does.
 	if err != nil || resp.StatusCode == http.StatusNotFound {
@@ -169,15 +169,15 @@ func namesResource(body []byte) bool {
 	return json.Unmarshal(body, &status) == nil && status.Details != nil && status.Details.Kind != ""
 }
 
-// kindOf returns nothing for a body that is not a JSON object with a kind.
+// kindOf returns the kind in a JSON object, or "" if the body is not such an object.
 func kindOf(body []byte) string {
 	var object metav1.TypeMeta
 	_ = json.Unmarshal(body, &object)
 	return object.Kind
 }
 
-// Examine asks the questions that the evidence calls for, beginning with first,
-// until it is whole or ctx ends. After slow, it is overdue.
+// Examine asks the questions that the evidence calls for, beginning with first, until the evidence is complete or ctx
+// ends. Once slow has passed, the reply counts as overdue, which may call for more questions.
 func (c *Conn) Examine(ctx context.Context, first rules.Question, slow time.Duration) *rules.Evidence {
 	type answer struct {
 		question rules.Question
@@ -219,8 +219,8 @@ func (c *Conn) Examine(ctx context.Context, first rules.Question, slow time.Dura
 
 var errNoSharedSocket = errors.New("the list would not share the socket of the proof")
 
-// ListPods lists a route's pods from the server's memory, during [Conn.Greet] and
-// on the same socket, so that the proof holds for the list too.
+// ListPods lists a route's pods from the API server's cache. It runs during [Conn.Greet] and on the same socket, so
+// that the list comes from the server that the greeting checks.
 func (c *Conn) ListPods(ctx context.Context, route state.PodRoute) (*corev1.PodList, error) {
 	select {
 	case <-c.secured:

@@ -25,14 +25,13 @@ import (
 // maxIdle bounds the HTTP/1 sockets that are kept for later requests.
 const maxIdle = 25
 
-// sockets chooses the socket for each request, in place of an http.Transport's
-// own pool. That would dial behind our back, perhaps to another cluster, and it
-// sends a request again after an HTTP/2 PROTOCOL_ERROR, when the server may have
-// acted.
+// sockets chooses the socket for each request, in place of an http.Transport's own pool. A Transport would dial by
+// itself, perhaps to another cluster. It would also send a request again after an HTTP/2 PROTOCOL_ERROR, when the
+// server may already have acted on the request.
 type sockets struct {
 	*wires
 	server *url.URL
-	// newTransport returns one for a single socket.
+	// newTransport returns a Transport with which to open a single socket.
 	newTransport func() *http.Transport
 	// opened is called whenever a socket is ready for requests.
 	opened func()
@@ -50,12 +49,12 @@ type socket struct {
 
 	// The rest is under sockets.mu.
 	known rules.Socket
-	// limit is how many requests it could carry when it last took one.
+	// limit is how many concurrent requests the socket could carry when it was last given a request.
 	limit int
 }
 
-// reap reports whether the socket has failed, and then writes off its wire. net/http
-// closes that only after it has failed the requests, and a dial in between would outlive the loss.
+// reap reports whether the socket has failed, and if so writes off its wire. net/http closes the wire only after it has
+// failed the requests. A dial in between would keep the connection alive, and so hide the loss.
 func (s *socket) reap() bool {
 	failed := s.Err() != nil
 	if failed {
@@ -64,14 +63,14 @@ func (s *socket) reap() bool {
 	return failed
 }
 
-// sending is what a request's sender and the sockets tell each other. It travels in the
-// request's context, because the wrappers of client-go and of the user stand between them.
+// sending is the record that a request's sender shares with the sockets. It travels in the request's context, because
+// client-go's and the user's wrappers stand between the two.
 type sending struct {
 	// own is set for a dial's or a probe's question, which may use a socket that is not trusted yet.
 	own bool
-	// socket is the latest that the request was given.
+	// socket is the socket that the request was given last.
 	socket atomic.Pointer[socket]
-	// sent counts the times that it may have reached the server. A wrapper may repeat it.
+	// sent counts the times that the request may have reached the server. A wrapper may repeat the request.
 	sent atomic.Int32
 }
 
@@ -106,7 +105,7 @@ func (s *sockets) RoundTrip(req *http.Request) (*http.Response, error) {
 	record, _ := req.Context().Value(sendingKey{}).(*sending)
 	var socket *socket
 	err := errContextReplaced
-	if record == nil && req.Method == http.MethodGet { // A read is safe to repeat, so it can do without.
+	if record == nil && req.Method == http.MethodGet { // A read is safe to repeat, so it needs no sender's record.
 		record = &sending{}
 	}
 	if record != nil {
@@ -188,12 +187,12 @@ func (s *sockets) reserveReady(own bool) (found *socket, http1 bool, err error) 
 	s.ready = slices.DeleteFunc(s.ready, (*socket).reap)
 	idle := 0
 	for _, socket := range s.ready {
-		// Requests are only reserved under s.mu, so these two can be compared.
+		// Requests are only reserved under s.mu, so no reservation can come between these two counts.
 		inFlight, available := socket.InFlight(), socket.Available()
 		switch {
 		case available == 0 && !s.known.HTTP1 && inFlight < socket.limit:
-			// It has had a GOAWAY. The state machine makes the next connection, so
-			// that watches do not stay behind on a socket that no probe can use.
+			// The socket has received a GOAWAY. End the connection and let the state machine make the next, so that
+			// watches do not stay behind on a socket that no probe can use.
 			s.end()
 			return nil, false, errRetired
 		case available == 0:
@@ -254,18 +253,18 @@ func (s *sockets) open(ctx context.Context) (_ *socket, trusted bool, err error)
 	return fresh, s.known.Trusts(fresh.known), nil
 }
 
-// This file keeps callers' requests off sockets that lead to another cluster.
+// The code below keeps callers' requests off sockets that lead to another cluster.
 
 var errAnotherCluster = errors.New("a new socket leads to another cluster")
 
-// checkDeferred is a 429 or a 5xx for a check. The caller's request is not sent,
-// and gets that response for its own.
+// checkDeferred is the error when the server answers the check of a new socket with a 429 or a 5xx. The caller's
+// request is not sent, and the caller gets the check's response instead.
 type checkDeferred struct{ response *http.Response }
 
 func (checkDeferred) Error() string { return "the server has put off the check of a new socket" }
 
-// sawIdentity takes in what the reply to a question has shown. on is nil if a
-// wrapper has made up the reply.
+// sawIdentity records the cluster identity that the reply to a question has shown. on is the socket that carried the
+// reply, or nil if a wrapper made the reply up.
 func (s *sockets) sawIdentity(on *socket, identity types.UID) {
 	if on == nil || identity == "" {
 		return
@@ -275,10 +274,9 @@ func (s *sockets) sawIdentity(on *socket, identity types.UID) {
 	s.known.Identity, on.known.Identity = cmp.Or(s.known.Identity, identity), identity
 }
 
-// check reads the cluster's identity on a new socket, before req is sent there.
-// It borrows req's credentials, since the wrappers that add them are the user's
-// and may not be entered twice. A server that refuses the read cannot be told
-// apart, and passes.
+// check reads the cluster's identity on a new socket, before req is sent there. It borrows req's credentials, because
+// the wrappers that add them are the user's and must not be entered twice. A server that refuses the read passes the
+// check, because there is no way to tell it from the right server.
 func (s *sockets) check(fresh *socket, req *http.Request) error {
 	path, _ := url.Parse(paths[rules.ReadFromCache]) // It is a constant.
 	read := req.Clone(req.Context())
@@ -305,7 +303,7 @@ func (s *sockets) check(fresh *socket, req *http.Request) error {
 	defer s.mu.Unlock()
 	fresh.known.Identity, fresh.known.Checked, fresh.known.CheckedAgainst = namespace.UID, true, s.known.Identity
 	if s.known.Contradicts(namespace.UID) {
-		s.end() // The dial that follows finds out which it is.
+		s.end() // The next dial finds out which cluster is there now.
 		return errAnotherCluster
 	}
 	return nil

@@ -17,9 +17,8 @@ var errConnectionClosed = errors.New("the connection has closed")
 // DialFunc opens a socket.
 type DialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
 
-// wires tracks the network connections under a Conn's sockets. Once the last has
-// gone it dials no other. Reconnecting is left to the state machine, so that
-// callers share one dial.
+// wires tracks the network connections under a Conn's sockets. Once the last wire has gone, it dials no more.
+// Reconnecting is left to the state machine, so that callers share one dial.
 type wires struct {
 	dial     DialFunc
 	timeout  time.Duration
@@ -28,11 +27,11 @@ type wires struct {
 	lastRead task.Stamp
 
 	mu sync.Mutex
-	// open has those that are not closed yet, and says whether each still works.
+	// open holds the wires that are not closed yet, and says whether each still works.
 	open     map[*wire]bool
 	dialling int
-	// serverCloses is set once the server has shown that it closes a socket
-	// after each response. Having none is then normal.
+	// serverCloses is set once the server has shown that it closes a socket after each response. It is then normal to
+	// have no open socket.
 	serverCloses bool
 }
 
@@ -79,7 +78,7 @@ func (w *wires) beginDial() error {
 	return nil
 }
 
-// endDial gets nil for a dial that has failed.
+// endDial records the end of a dial. opened is nil if the dial failed.
 func (w *wires) endDial(opened *wire) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -90,7 +89,7 @@ func (w *wires) endDial(opened *wire) {
 	w.endIfEmpty()
 }
 
-// endIfEmpty needs w.mu.
+// endIfEmpty ends w.usable if no wire works or is being dialled, unless serverCloses is set. w.mu must be held.
 func (w *wires) endIfEmpty() {
 	for _, works := range w.open {
 		if works {
@@ -140,7 +139,7 @@ func (w *wire) Close() error {
 	return w.Conn.Close()
 }
 
-// writeOff says that the wire will carry no more. Unlike Close, it cannot block.
+// writeOff marks the wire as no longer working. Unlike Close, it cannot block.
 func (w *wire) writeOff() {
 	w.owner.mu.Lock()
 	defer w.owner.mu.Unlock()

@@ -13,17 +13,18 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// This file has jobs wait for the limits that all clusters share.
+// This file handles admission: jobs wait for the limits that all clusters share, and API requests wait for their own
+// cluster's rate limit.
 
-// rank places one of the cluster's jobs at a gate. A calm past speaks only for
-// urgent work: a server that has gone silent has one too. c.mu must be held.
+// rank returns the rank at a gate for one of the cluster's jobs. Only urgent jobs get the bonus for a stable history.
+// Otherwise redials to a server that has just gone silent would get it. c.mu must be held.
 func (c *Cluster) rank(urgent bool) admission.Rank {
 	return admission.Rank{Urgent: urgent, Awaited: c.callers > 0, Settled: urgent && c.machine.Settled()}
 }
 
-// startWhenAdmitted starts a job that runs once its ticket is admitted. The ticket
-// leaves after the job's result, so its slot can pass to the cluster's next job.
-// c.mu must be held.
+// startWhenAdmitted starts a job that runs once its ticket is admitted. The ticket leaves the gate only after the job
+// has reported its result, so that the cluster's next job is already in the queue and can take over the slot. c.mu must
+// be held.
 func (c *Cluster) startWhenAdmitted(id state.ID, ticket *admission.Ticket, run func(context.Context)) {
 	c.start(id, func(ctx context.Context) {
 		defer ticket.Leave()
@@ -36,7 +37,7 @@ func (c *Cluster) startWhenAdmitted(id state.ID, ticket *admission.Ticket, run f
 	c.jobs[id].ticket = ticket
 }
 
-// startRead starts a read, which has DialTimeout from its turn. c.mu must be held.
+// startRead starts a read, whose DialTimeout begins when the read is admitted. c.mu must be held.
 func (c *Cluster) startRead(id state.ID, urgent bool, read func(context.Context)) {
 	c.startWhenAdmitted(id, c.settings.Slots.Join(c.rank(urgent), rules.SlotTimeAfterAnswer), func(ctx context.Context) {
 		ctx, cancel := context.WithTimeout(ctx, c.settings.DialTimeout)
@@ -55,8 +56,8 @@ func (c *Cluster) startDial(job state.Dial) {
 	})
 }
 
-// followHeadStart lets the urgent jobs skip the queue while a head start's sockets
-// wait. Their handshakes have been paid for, and would be wasted. c.mu must be held.
+// followHeadStart lets the cluster's urgent jobs skip the queue while a head start has sockets that no member has
+// taken. Otherwise the work of those sockets' handshakes could be wasted. c.mu must be held.
 func (c *Cluster) followHeadStart() {
 	if api := c.Snapshot().APILink(); api == nil || !api.Conn.hasSocketsAhead() {
 		return
@@ -68,8 +69,8 @@ func (c *Cluster) followHeadStart() {
 	}
 }
 
-// Awaited says that a caller waits for the cluster until done is called. Its
-// jobs then go ahead of others of their kind, and it is not evicted as idle.
+// Awaited records that a caller is waiting for the cluster, until done is called. Meanwhile the cluster's jobs go ahead
+// of other jobs of the same urgency, and the cluster is not evicted as idle.
 func (c *Cluster) Awaited() (done func()) {
 	release := c.Hold()
 	c.mu.Lock()
@@ -90,13 +91,14 @@ func (c *Cluster) Awaited() (done func()) {
 	}
 }
 
-// This file has API requests wait for the cluster's rate limit.
+// The code below makes API requests wait for the cluster's rate limit.
 
-// admissionSlack is how late a turn may come for a call that has no patience to spare.
+// admissionSlack is how much longer than predicted a call may always wait for admission. It matters for a call whose
+// predicted wait uses up nearly all of its patience.
 const admissionSlack = 100 * time.Millisecond
 
-// Admit waits for the turn of a caller's request. If that would come too late
-// it returns an [remoteerr.OverloadError] at once.
+// Admit waits until the rate limit admits a caller's request. If admission would come too late, it returns an
+// [remoteerr.OverloadError] at once.
 func (c *Cluster) Admit(ctx context.Context) error {
 	if outOfTime(ctx) {
 		return GaveUp(ctx, c.Scope(remoteerr.APIServer), "an answer")
@@ -112,7 +114,7 @@ func (c *Cluster) Admit(ctx context.Context) error {
 	if ticket == nil {
 		return c.shed(ctx, call, wait)
 	}
-	// The pool's own requests may yet overtake it.
+	// The wait may be longer than predicted, because the pool's own requests can still overtake this ticket.
 	admitted, err := c.awaitAdmission(ctx, ticket, max(call.Patience(), wait+admissionSlack))
 	if admitted || err != nil {
 		return err
@@ -120,8 +122,8 @@ func (c *Cluster) Admit(ctx context.Context) error {
 	return c.shed(ctx, call, wait)
 }
 
-// AdmitOwn waits for the turn of a request that the pool makes for itself, which
-// goes ahead of callers'.
+// AdmitOwn waits until the rate limit admits a request that the pool makes for itself. Such requests go ahead of
+// callers' requests.
 func (c *Cluster) AdmitOwn(ctx context.Context) error {
 	admitted, err := c.awaitAdmission(ctx, c.requests.Join(admission.Rank{Urgent: true}), task.Never)
 	if admitted || err != nil {
@@ -130,8 +132,8 @@ func (c *Cluster) AdmitOwn(ctx context.Context) error {
 	return ctx.Err()
 }
 
-// awaitAdmission gives up when ctx ends or limit has passed, and with an error as soon
-// as the request would be refused anyway.
+// awaitAdmission waits for a ticket to be admitted. It gives up with no error when ctx ends or limit has passed. It
+// gives up with an error as soon as the request would be refused anyway.
 func (c *Cluster) awaitAdmission(ctx context.Context, ticket *admission.Ticket, limit time.Duration) (admitted bool, err error) {
 	defer ticket.Leave()
 	select {

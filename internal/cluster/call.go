@@ -19,18 +19,18 @@ type Call struct {
 	slow  *time.Timer
 }
 
-// Begin borrows the link's connection. If that has just ceased to serve it
-// returns nil, and the caller should look at the link again.
+// Begin borrows the link's connection for a call. It returns nil if the connection has just stopped serving or the
+// breaker is open, and the caller should then get the link again.
 func (l *Link) Begin() *Call { return l.begin(l.Conn.borrow) }
 
-// BeginEvenIfDraining is Begin for a call that belongs to a stream on this very connection.
-// It returns nil if that has closed.
+// BeginEvenIfDraining is like Begin, but also accepts a draining connection. It is for a call that belongs to a stream
+// on this very connection. It returns nil if the connection has closed or the breaker is open.
 func (l *Link) BeginEvenIfDraining() *Call { return l.begin(l.Conn.borrowIfOpen) }
 
 func (l *Link) begin(borrow func() bool) *Call {
 	count, open := l.circuit.Allow()
 	if open != nil {
-		// Another call has opened the breaker, and may not have said so yet.
+		// Another call has opened the breaker, and may not have told the machine yet.
 		l.reportFailure()
 		return nil
 	}
@@ -42,8 +42,8 @@ func (l *Link) begin(borrow func() bool) *Call {
 	return &Call{Link: l, began: time.Now(), count: count, slow: time.AfterFunc(l.cluster.settings.SlowCall(), l.RequestProbe)}
 }
 
-// reportFailure tells the machine that a failure has been counted: of the trip,
-// if the breaker is open, and otherwise that the connection needs a probe.
+// reportFailure is called after the breaker has counted a failure. If the breaker is open, it tells the machine of the
+// trip. Otherwise it asks for a probe of the connection.
 func (l *Link) reportFailure() {
 	c := l.cluster
 	c.mu.Lock()
@@ -69,8 +69,8 @@ func (c *Call) Abandon() {
 	c.count(context.Canceled)
 }
 
-// Fail reports that no answer came, and returns the error for the caller, whose
-// context is ctx.
+// Fail reports that no answer came, and returns the error to give to the caller. ctx is the context of the caller's
+// call.
 func (c *Call) Fail(ctx context.Context, cause error, maybeSent bool) error {
 	err := c.Explain(ctx, cause, maybeSent)
 	now := c.cluster.Snapshot().link(c.ID)
@@ -91,7 +91,7 @@ func (c *Call) Fail(ctx context.Context, cause error, maybeSent bool) error {
 		c.RequestProbe()
 	case rules.CountAndProbe:
 		c.slow.Stop()
-		c.count(c.Scope.Wrap(err)) // The breaker keeps it, so it gets a copy.
+		c.count(c.Scope.Wrap(err)) // The breaker keeps the error, so give it a copy.
 		c.reportFailure()
 	}
 	return err
@@ -123,7 +123,7 @@ func (c *Call) Release() { c.Conn.giveBack() }
 // Send steps the link's machine with an event.
 func (l *Link) Send(event state.Event) { l.cluster.Send(event) }
 
-// RequestProbe has the link's connection probed, and does not wait for that.
+// RequestProbe asks for a probe of the link's connection, and does not wait for the result.
 func (l *Link) RequestProbe() { l.Send(state.ProbeRequested{Use: l.Use}) }
 
 // Probe returns the verdict of a probe that begins after this call.
@@ -136,8 +136,8 @@ func (l *Link) Trial(ctx context.Context) rules.Verdict {
 	return l.cluster.check(ctx, func(w state.Waiter) state.Event { return state.TrialRequested{Use: l.Use, Waiter: w} })
 }
 
-// check asks for a verdict and waits for it. If none has come when ctx ends or
-// MaxConnectWait has passed, it is Slow.
+// check asks the machine for a verdict and waits for it. It returns Slow if no verdict has come when ctx ends or
+// MaxConnectWait has passed.
 func (c *Cluster) check(ctx context.Context, request func(state.Waiter) state.Event) rules.Verdict {
 	defer c.Awaited()()
 	verdict := make(chan rules.Verdict, 1)
@@ -151,7 +151,7 @@ func (c *Cluster) check(ctx context.Context, request func(state.Waiter) state.Ev
 	defer cancel()
 	select {
 	case v := <-verdict:
-		// The answer is given during a step. Wait for its snapshot.
+		// The verdict is sent during a step. Taking the mutex waits until that step has published its snapshot.
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		return v

@@ -7,8 +7,8 @@
 // result as an event. One timer brings the machine its ticks, so a cluster at
 // rest has no goroutine here.
 //
-// A caller takes a [Link] from a snapshot and begins a [Call] on it. That needs
-// the mutex only if the call brings the machine news, as a failure does.
+// A caller takes a [Link] from a snapshot and begins a [Call] on it. A call needs the mutex only if it has something to
+// report to the machine, such as a failure.
 package cluster
 
 import (
@@ -53,7 +53,7 @@ type Cluster struct {
 	running sync.WaitGroup // the goroutines of jobs, connections and the log
 	plugins execplugin.Cache[state.APICredentials]
 
-	// What callers touch without the mutex.
+	// Callers use these fields without the mutex.
 	snapshot atomic.Pointer[Snapshot]
 	usage    atomic.Int32
 	holds    atomic.Int32
@@ -66,14 +66,15 @@ type Cluster struct {
 	jobs     map[state.ID]*job
 	circuits map[state.ID]*circuit
 	waiters  map[state.Waiter]chan<- rules.Verdict
-	waited   state.Waiter // the latest number given out
-	callers  int          // who wait for the cluster
+	waited   state.Waiter // the last waiter number that was given out
+	callers  int          // how many callers are waiting for the cluster
 	log      events.Log
-	// What callers hold open lasts as long as one of these.
+	// These spans bound what callers hold open. tunnels ends their tunnels and commands when the kubeconfig is
+	// withdrawn. etcdHistory ends when etcd turns out to have been replaced or restored.
 	tunnels, etcdHistory span
 }
 
-// span is a context and its end.
+// span is a context and the function that cancels it.
 type span struct {
 	ctx context.Context
 	end context.CancelCauseFunc
@@ -84,8 +85,8 @@ func newSpan(parent context.Context) span {
 	return span{ctx: ctx, end: end}
 }
 
-// New returns a cluster that reads and dials nothing before [Cluster.Use]. It
-// resets mapper whenever what was discovered may no longer hold.
+// New returns a cluster that reads and dials nothing before [Cluster.Use]. The cluster resets mapper whenever the REST
+// mappings that it has discovered may be out of date.
 func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapper.Mapper) *Cluster {
 	c := &Cluster{
 		settings: settings, key: key, name: key.String(), owner: owner, mapper: mapper, requests: admission.NewRate(settings.QPS, settings.Burst),
@@ -103,8 +104,8 @@ func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapp
 	return c
 }
 
-// Context returns a context that ends with the cluster, and has the connection
-// error for that as its cause.
+// Context returns a context that ends with the cluster. The context's cause is a connection error that says why the
+// cluster ended.
 func (c *Cluster) Context() context.Context { return c.life.ctx }
 
 // Log returns the user's logger, with the cluster's name. Call it under no lock.
@@ -112,7 +113,7 @@ func (c *Cluster) Log() logr.Logger {
 	return c.settings.Logger.WithValues("Cluster", klog.KRef(c.key.Namespace, c.key.Name))
 }
 
-// Scope returns what a failure to reach a target is about.
+// Scope returns the scope, which names the cluster and the target, for errors in reaching that target.
 func (c *Cluster) Scope(target remoteerr.Target) rules.Scope {
 	return rules.Scope{Cluster: c.name, Target: target}
 }
@@ -124,8 +125,8 @@ func (c *Cluster) Send(event state.Event) {
 	c.step(event)
 }
 
-// step applies an event, and then those that its actions lead to at once, and
-// publishes the outcome. c.mu must be held.
+// step applies an event, then any events that result at once from the machine's actions, and publishes the outcome.
+// c.mu must be held.
 func (c *Cluster) step(event state.Event) {
 	for queue := []state.Event{event}; len(queue) > 0; queue = queue[1:] {
 		if c.ending != 0 {
@@ -165,7 +166,7 @@ func (c *Cluster) tick() {
 	c.step(tick)
 }
 
-// Forget ends the cluster for good, unless it has ended. It does not wait.
+// Forget ends the cluster for good, unless it has already ended. It does not wait.
 func (c *Cluster) Forget(cause *rules.Error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -198,8 +199,8 @@ func (c *Cluster) stop(end state.End) {
 	}
 }
 
-// Ending returns why the cluster has ended, or 0 while it lives. Once it has
-// said so, the cluster publishes no more events or metrics.
+// Ending returns why the cluster has ended, or 0 while it lives. Once Ending has returned a reason, the cluster
+// publishes no more events or metrics.
 func (c *Cluster) Ending() state.Ending {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -209,7 +210,7 @@ func (c *Cluster) Ending() state.Ending {
 // Wait blocks until the cluster has ended, and its goroutines and sockets are gone.
 func (c *Cluster) Wait() {
 	<-c.life.ctx.Done()
-	c.Ending() // The last step starts no goroutine once it has left the mutex.
+	c.Ending() // This waits for the last step to release the mutex. No goroutine is started after that.
 	c.running.Wait()
 }
 
@@ -226,8 +227,8 @@ const (
 	ended
 )
 
-// Use has a target connected from now on, and keeps the cluster from being
-// evicted as idle for a while. It reports false if the cluster has ended.
+// Use asks the machine to keep a target connected from now on, and keeps the cluster from being evicted as idle for a
+// while. It reports false if the cluster has ended.
 func (c *Cluster) Use(target remoteerr.Target) bool {
 	if c.usage.Load() == unused {
 		c.usage.CompareAndSwap(unused, usedLately)
@@ -241,8 +242,7 @@ func (c *Cluster) Use(target remoteerr.Target) bool {
 	return true
 }
 
-// Hold keeps the cluster from being evicted as idle until release is called,
-// which may be done more than once.
+// Hold keeps the cluster from being evicted as idle until release is called. It is safe to call release more than once.
 func (c *Cluster) Hold() (release func()) {
 	c.holds.Add(1)
 	return sync.OnceFunc(func() { c.holds.Add(-1) })
@@ -273,7 +273,7 @@ type Settings struct {
 	Metrics *metrics.Collector // nil if there are none
 	Logger  logr.Logger
 
-	// dials is how long those take that work, over all clusters.
+	// dials tracks how long successful dials take, over all clusters.
 	dials latency
 }
 
@@ -282,7 +282,7 @@ type Settings struct {
 type Owner interface {
 	// ReadProfile returns the cluster's profile, or a connection error.
 	ReadProfile(ctx context.Context) (*Profile, error)
-	// WatchPods sends the cluster the job's results.
+	// WatchPods watches etcd's pods, and sends the results to the cluster as events.
 	WatchPods(ctx context.Context, job state.WatchPods)
 }
 

@@ -14,18 +14,18 @@ import (
 
 // Connection is an open connection and the count of its users.
 type Connection struct {
-	// One of these is set, and transport is the same.
+	// Exactly one of API and Etcd is set, and transport holds the same value.
 	API       *apiconn.Conn
 	Etcd      *etcdconn.Conn
 	transport transport
-	// headStart is nil unless an API server's dial has one that is not over.
+	// headStart is nil unless this is an API connection whose head start is still under way.
 	headStart atomic.Pointer[headStart]
 
-	// life is its dial's. Its end closes the connection.
+	// life is the span of the dial's job. The connection closes when life ends.
 	life    span
 	serving context.Context
 	retire  context.CancelFunc
-	// users counts the calls on it, and the machine until it lets it drain.
+	// users counts the calls on the connection, plus one for the machine until it drains the connection.
 	users   atomic.Int32
 	latency latency
 }
@@ -36,8 +36,8 @@ type transport interface {
 	Close()
 }
 
-// adopt hands the machine a connection that a dial has opened. It reports false
-// if the dial has been cancelled, and the connection is then still the caller's.
+// adopt hands the machine a connection that a dial has opened. It reports false if the dial has been cancelled, and the
+// caller must then close the connection.
 func (c *Cluster) adopt(conn *Connection, result state.Dialled) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -49,7 +49,7 @@ func (c *Cluster) adopt(conn *Connection, result state.Dialled) bool {
 	conn.serving, conn.retire = context.WithCancel(conn.transport.Usable())
 	conn.users.Store(1)
 
-	// Both events need the mutex, so they come after the dial's.
+	// Lost and Drained need the mutex, so the machine gets them after the dial's result.
 	c.whenEnded(conn.serving, func() { c.Send(state.Lost{ID: result.ID}) })
 	c.whenEnded(conn.life.ctx, func() {
 		conn.transport.Close()
@@ -59,7 +59,7 @@ func (c *Cluster) adopt(conn *Connection, result state.Dialled) bool {
 	return true
 }
 
-// whenEnded runs f when ctx has ended, which it must do with the cluster.
+// whenEnded runs f when ctx has ended. ctx must end no later than the cluster, because Wait waits for f.
 func (c *Cluster) whenEnded(ctx context.Context, f func()) {
 	c.running.Add(1)
 	context.AfterFunc(ctx, func() {
@@ -71,8 +71,8 @@ func (c *Cluster) whenEnded(ctx context.Context, f func()) {
 // Life returns a context that ends when the connection is closed.
 func (conn *Connection) Life() context.Context { return conn.life.ctx }
 
-// Serving returns a context that ends when the connection takes no more calls.
-// A stream that can resume on another should then end.
+// Serving returns a context that ends when the connection takes no more calls. A stream that can resume on another
+// connection should then end.
 func (conn *Connection) Serving() context.Context { return conn.serving }
 
 // Superseded reports whether the connection takes no more calls.
@@ -81,8 +81,8 @@ func (conn *Connection) Superseded() bool { return conn.serving.Err() != nil }
 // borrow reports false if the connection takes no more calls.
 func (conn *Connection) borrow() bool {
 	conn.users.Add(1)
-	// drain retires it before it lets go, so a borrower that has passed this
-	// check has been counted in time.
+	// drain retires the connection before it drops the machine's count. So a borrower that passes this check was
+	// counted before the count could reach zero.
 	if conn.Superseded() {
 		conn.giveBack()
 		return false
@@ -90,8 +90,8 @@ func (conn *Connection) borrow() bool {
 	return true
 }
 
-// borrowIfOpen reports false if the connection has closed. A draining one that loses its
-// last user at this moment closes all the same, and the call then fails.
+// borrowIfOpen reports false if the connection has closed. If a draining connection loses its last user at this very
+// moment, it closes anyway, and the new call fails.
 func (conn *Connection) borrowIfOpen() bool {
 	if conn.life.ctx.Err() != nil {
 		return false
@@ -107,13 +107,13 @@ func (conn *Connection) giveBack() {
 	}
 }
 
-// drain has the connection close when the last call on it has ended.
+// drain stops new calls on the connection, which closes when its last call has ended.
 func (conn *Connection) drain() {
 	conn.retire()
 	conn.giveBack()
 }
 
-// latency is how long something has been taking. The zero value is ready.
+// latency is a moving average of how long an operation takes. The zero value is ready.
 type latency struct {
 	average atomic.Int64
 	latest  task.Stamp
@@ -123,7 +123,7 @@ func (l *latency) recent() time.Duration {
 	return rules.RecentLatency(time.Duration(l.average.Load()), time.Since(l.latest.Time()))
 }
 
-// note takes no lock, so if two do it at once, one may be left out.
+// note adds a sample to the average. It takes no lock, so one of two concurrent samples may be lost.
 func (l *latency) note(took time.Duration) {
 	l.average.Store(int64(rules.NextLatency(l.recent(), took)))
 	l.latest.Touch()

@@ -16,8 +16,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// dial opens a connection that lasts until life ends. previous is the one that
-// last served the link, or nil. The dial calls progress when a server has answered.
+// dial opens a connection that lasts until life ends. previous is the connection that last served the link, or nil.
+// dial calls progress when a server has answered.
 func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connection, progress func()) {
 	var before *etcdconn.Conn
 	var revision int64
@@ -58,7 +58,7 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 	}
 }
 
-// opened is what an attempt that works has opened and found.
+// opened is the result of a successful attempt: the connection, and what its greeting found.
 type opened struct {
 	conn   *Connection
 	result state.Dialled
@@ -81,7 +81,7 @@ func (c *Cluster) probe(ctx context.Context, job state.Probe, conn *Connection) 
 	c.finish(job.ID, result)
 }
 
-// apiSearch calls progress whenever a server has answered.
+// apiSearch returns the searcher for a dial to the API server. It calls progress whenever a server has answered.
 func (c *Cluster) apiSearch(life context.Context, job state.Dial, progress func()) searcher[opened] {
 	var answered atomic.Bool
 	return searcher[opened]{slots: c.settings.Slots, discard: opened.close, answered: answered.Load, try: func(ctx context.Context, attempt int) (opened, error) {
@@ -142,8 +142,9 @@ type memberDial struct {
 	progress    func()
 }
 
-// open dials with run, which gives a search its time. The API server's own dial may
-// be queueing, so a wait for that is made between two searches, and not in one.
+// open dials the member by calling run, which gives each search its own DialTimeout. A tunnel needs the API server,
+// whose own dial may be waiting for admission. open waits for that dial between two searches, so that the wait does not
+// count against the timeout.
 func (d memberDial) open(life context.Context, run func(searcher[opened]) (opened, error)) (opened, error) {
 	o, err := run(d.search(d.cluster.apiIfAtHand))
 	if !errors.Is(err, errAPIAway) {
@@ -153,11 +154,11 @@ func (d memberDial) open(life context.Context, run func(searcher[opened]) (opene
 	return run(d.search(d.cluster.API))
 }
 
-// search takes the way to get the API server's link, for a tunnel.
+// search returns the searcher for the member. A tunnel gets the API server's link from api.
 func (d memberDial) search(api linkSource) searcher[opened] {
 	c := d.cluster
 	if d.credentials.Endpoint.Fallback.Address != "" {
-		api = c.API // The fallback does not wait for it.
+		api = c.API // The tunnel may wait for the API server, since the fallback is tried meanwhile.
 	}
 	return searcher[opened]{slots: c.settings.Slots, discard: opened.close, try: func(ctx context.Context, attempt int) (opened, error) {
 		credentials, byFallback := d.credentials, attempt > 0 && d.credentials.Endpoint.Tunnelled()

@@ -14,8 +14,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-// headStart is the work of a [state.HeadStart]. It belongs to one connection to
-// the API server, so nobody can get at it before that serves.
+// headStart holds what was fetched for a [state.HeadStart]. It belongs to one connection to the API server, so nobody
+// can use it before that connection serves.
 type headStart struct {
 	pods    prefetch[state.PodRoute, *corev1.PodList]
 	sockets prefetch[struct{}, *stream.Socket]
@@ -27,9 +27,9 @@ type podPort struct {
 	port int
 }
 
-// runHeadStart begins what the members wait for while a connection is being
-// proved. Once it serves and they wait no longer, it closes what is left.
-// life and id are the dial's.
+// runHeadStart starts fetching what the members wait for, while conn's greeting is still under way. Once conn serves
+// and no member is waiting any more, it closes whatever was not taken. life and id are the context and the ID of the
+// dial's job.
 func (c *Cluster) runHeadStart(life context.Context, id state.ID, conn *Connection) {
 	var fetches sync.WaitGroup
 	defer fetches.Wait()
@@ -50,7 +50,7 @@ func (c *Cluster) runHeadStart(life context.Context, id state.ID, conn *Connecti
 	c.WaitUntil(ctx, func(s *Snapshot) bool { return !serves(s) || s.HeadStart.IsEmpty() })
 }
 
-// begin starts making what is wanted and has not been begun yet.
+// begin starts each wanted fetch that has not been started yet.
 func (h *headStart) begin(ctx context.Context, fetches *sync.WaitGroup, api *apiconn.Conn, wanted state.HeadStart) {
 	if wanted.Pods != nil {
 		h.pods.fill(ctx, fetches, *wanted.Pods, 1, fetcher[*corev1.PodList]{
@@ -70,8 +70,8 @@ func opening[T io.Closer](open func(context.Context) (T, error)) fetcher[T] {
 	return fetcher[T]{make: open, discard: func(opened T) { _ = opened.Close() }}
 }
 
-// PodsAhead returns, once, the pods that were listed beside the connection's
-// proof, or else nil.
+// PodsAhead returns the pods that the head start listed during the connection's greeting. It returns nil if there is no
+// such list, or if an earlier call has taken it.
 func (conn *Connection) PodsAhead(ctx context.Context, route state.PodRoute) (list *corev1.PodList) {
 	if h := conn.headStart.Load(); h != nil {
 		list, _ = h.pods.take(ctx, route)
@@ -79,13 +79,13 @@ func (conn *Connection) PodsAhead(ctx context.Context, route state.PodRoute) (li
 	return list
 }
 
-// hasSocketsAhead reports whether the head start has any that no member has taken yet.
+// hasSocketsAhead reports whether the head start has a socket or a tunnel that no member has taken yet.
 func (conn *Connection) hasSocketsAhead() bool {
 	h := conn.headStart.Load()
 	return h != nil && (h.sockets.hasAny() || h.tunnels.hasAny())
 }
 
-// tunnel opens a port-forward, from as far on as the head start has come.
+// tunnel opens a port-forward. It uses a tunnel from the head start if it can, or else a socket from the head start.
 func (conn *Connection) tunnel(ctx context.Context, to podPort) (*stream.Tunnel, error) {
 	var socket *stream.Socket
 	if h := conn.headStart.Load(); h != nil {
@@ -97,22 +97,22 @@ func (conn *Connection) tunnel(ctx context.Context, to podPort) (*stream.Tunnel,
 	return conn.API.Streams().Tunnel(ctx, to.pod, to.port, socket)
 }
 
-// prefetch holds things that are being made before anyone has asked for them. Each is
-// taken once. The zero value is ready.
+// prefetch holds values that are being made before anyone has asked for them. Each value can be taken only once. The
+// zero prefetch is ready to use.
 type prefetch[K comparable, T any] struct {
 	mu     sync.Mutex
 	begun  map[K]int
-	offers map[K][]chan T // each is closed when it has nothing, or nothing more, to give
+	offers map[K][]chan T // each channel is closed once its value is taken or discarded, or its fetch fails
 }
 
-// fetcher makes one thing for a prefetch, and disposes of one that nobody takes.
+// fetcher makes a value for a prefetch, and disposes of a value that nobody takes.
 type fetcher[T any] struct {
 	make    func(context.Context) (T, error)
 	discard func(T)
 }
 
-// fill begins as many as are missing of n, counting those that were taken. They
-// are on offer until ctx ends.
+// fill starts fetches for key until n have been started in all, counting those whose values were already taken. The
+// values can be taken until ctx ends.
 func (s *prefetch[K, T]) fill(ctx context.Context, fetches *sync.WaitGroup, key K, n int, r fetcher[T]) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -126,7 +126,7 @@ func (s *prefetch[K, T]) fill(ctx context.Context, fetches *sync.WaitGroup, key 
 			defer close(offer)
 			made, err := r.make(ctx)
 			if err != nil {
-				return // Whoever needs it will try again, and say what is wrong.
+				return // Whoever needs the value will try again, and report the error.
 			}
 			select {
 			case offer <- made:
@@ -137,8 +137,8 @@ func (s *prefetch[K, T]) fill(ctx context.Context, fetches *sync.WaitGroup, key 
 	}
 }
 
-// take waits for one that has been begun. It reports false if there is none, or
-// if that fails.
+// take waits for the value of a fetch that has been started for key. It reports false if there is no such fetch, if the
+// fetch fails, or if ctx ends.
 func (s *prefetch[K, T]) take(ctx context.Context, key K) (taken T, ok bool) {
 	offer := s.claim(key)
 	if offer == nil {

@@ -13,12 +13,12 @@ import (
 // job lasts as long as the connection that it opens.
 type job struct {
 	span
-	ticket *admission.Ticket // nil if it needs none
-	conn   *Connection       // set once a dial has opened it
+	ticket *admission.Ticket // nil if the job needs no admission
+	conn   *Connection       // set once a dial has opened its connection
 }
 
-// perform does one thing that the machine has asked for, without blocking. If
-// that has a result at once, it returns the event. c.mu must be held.
+// perform carries out one of the machine's actions, without blocking. If the action has an immediate result, perform
+// returns that result as an event. c.mu must be held.
 func (c *Cluster) perform(action state.Action) state.Event {
 	switch a := action.(type) {
 	case state.AwaitAdmission:
@@ -55,7 +55,7 @@ func (c *Cluster) perform(action state.Action) state.Event {
 		c.circuit(a.Link).countSuccess()
 
 	case state.Answer:
-		c.waiters[a.Waiter] <- a.Verdict // It has room for one.
+		c.waiters[a.Waiter] <- a.Verdict // The channel is buffered, so this does not block.
 		delete(c.waiters, a.Waiter)
 	case state.CloseTunnels:
 		c.renew(&c.tunnels, a.Cause)
@@ -84,7 +84,7 @@ func (c *Cluster) finish(id state.ID, result state.Event) {
 	c.step(result)
 }
 
-// cancel ends a job, unless it has ended. cause may be nil. c.mu must be held.
+// cancel ends a job, unless it has already ended. cause may be nil. c.mu must be held.
 func (c *Cluster) cancel(id state.ID, cause *rules.Error) {
 	j := c.jobs[id]
 	if j == nil {
@@ -121,14 +121,14 @@ func (c *Cluster) readProfile(ctx context.Context, job state.ReadProfile) {
 func (c *Cluster) setProfile(profile *Profile) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// The members of a former direct route stay until the pods have been listed.
+	// After a change from a direct route, its members stay until the pods have been listed, so keep their dialer.
 	if _, pods := profile.Route.(state.PodRoute); pods && len(profile.Fallback) == 0 && c.profile != nil {
 		profile.DirectDial = c.profile.DirectDial
 	}
 	c.profile = profile
 }
 
-// latestProfile may be called by any job that follows a profile's read.
+// latestProfile returns the profile that was read last. Any job that starts after a profile was read may call it.
 func (c *Cluster) latestProfile() *Profile {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -11,7 +11,7 @@ import (
 // searcher makes the attempts of a [rules.Search].
 type searcher[T any] struct {
 	slots *admission.Slots
-	// try makes an attempt, counted from 0. What it opens must outlive ctx.
+	// try makes one attempt. Attempts are numbered from 0. What it opens must outlive ctx.
 	try func(ctx context.Context, attempt int) (T, error)
 	// discard closes what an attempt has opened after another had won.
 	discard func(T)
@@ -59,14 +59,14 @@ func (s searcher[T]) run(ctx context.Context, plan rules.Search) (T, error) {
 		}()
 	}
 
-	// An attempt beside a slow one is routine work that needs a slot of its own:
-	// when a whole fleet is slow, more attempts would slow it further.
+	// A further attempt beside a slow attempt is routine work, and needs a slot of its own. When a whole fleet is slow,
+	// unlimited attempts would slow it further.
 	var room <-chan struct{}
 	var none T
 	for begin(); running > 0 || more(); {
 		var ended <-chan struct{}
 		if running == 0 {
-			ended = ctx.Done() // Otherwise the attempts say what they were waiting for.
+			ended = ctx.Done() // Running attempts watch ctx themselves, and their errors say what they waited for.
 		}
 		select {
 		case <-ended:

@@ -14,7 +14,7 @@ import (
 // Snapshot is a cluster after one step. It never changes.
 type Snapshot struct {
 	state.View
-	links    []Link // the API server's, then the members'
+	links    []Link // the API server's link, then the members' links
 	outdated chan struct{}
 }
 
@@ -75,8 +75,8 @@ func (c *Cluster) APIRefusal() *rules.Error {
 // APILink returns the API server's link if it takes calls, and otherwise nil.
 func (s *Snapshot) APILink() *Link { return s.links[0].ifUsable() }
 
-// MemberLink is APILink for the member on a node, or for the best voter that is
-// not among those tried.
+// MemberLink is like APILink, for the member on a node. If node is [state.AnyVoter], it picks the best voter whose link
+// is not in tried.
 func (s *Snapshot) MemberLink(node string, tried []state.ID) *Link {
 	view := s.Choose(node, tried)
 	if view == nil {
@@ -85,8 +85,8 @@ func (s *Snapshot) MemberLink(node string, tried []state.ID) *Link {
 	return s.link(view.ID).ifUsable()
 }
 
-// ifUsable returns nil also if the connection has broken since the snapshot was
-// taken. Another snapshot is then on its way.
+// ifUsable returns l if it takes calls, and otherwise nil. It also returns nil if the connection has broken since the
+// snapshot was taken, in which case a new snapshot will follow.
 func (l *Link) ifUsable() *Link {
 	if l.Conn == nil || l.Conn.Superseded() {
 		return nil
@@ -128,8 +128,8 @@ func (c *Cluster) circuit(link state.ID) *circuit {
 	return c.circuits[link]
 }
 
-// tripped returns the event for an open breaker, or nil. The cluster's mutex
-// must be held until the machine has had it, so that no reset comes between.
+// tripped returns the Tripped event if the breaker is open, and otherwise nil. Hold the cluster's mutex until the
+// machine has received the event, so that the breaker cannot be reset in between.
 func (c *circuit) tripped(link state.ID) state.Event {
 	if cause := c.Err(); cause != nil {
 		return state.Tripped{Link: link, Cause: cause}
@@ -143,7 +143,8 @@ func (c *circuit) countSuccess() {
 	}
 }
 
-// Status returns the machine's view, with what the breakers and callers know.
+// Status returns the machine's view, and adds what the machine does not track: the failures that each breaker has
+// counted, the time of the last answer to a caller, and the issuer of each member's certificate.
 func (c *Cluster) Status() state.View {
 	c.mu.Lock()
 	defer c.mu.Unlock()

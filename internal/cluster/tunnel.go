@@ -21,14 +21,14 @@ func (c *Cluster) Tunnel(ctx context.Context, pod types.NamespacedName, port int
 	return c.tunnel(ctx, podPort{pod, port}, c.API, func() {})
 }
 
-// tunnel calls progress when it has an API server that answers, and again when it is open.
+// tunnel opens a port-forward. It calls progress once it has the API server's link, and again when the tunnel is open.
 func (c *Cluster) tunnel(ctx context.Context, to podPort, api linkSource, progress func()) (*stream.Tunnel, error) {
 	return open(ctx, c, "a port-forward to "+to.pod.String(), api, progress, func(ctx context.Context, conn *Connection) (*stream.Tunnel, error) {
 		return conn.tunnel(ctx, to)
 	})
 }
 
-// PrepareExec is Tunnel for a command, which has not started when it returns.
+// PrepareExec is like Tunnel, but opens the stream for a command. The command has not started when it returns.
 func (c *Cluster) PrepareExec(ctx context.Context, command stream.Command) (*stream.Session, error) {
 	return open(ctx, c, "an exec in "+command.Pod.String(), c.API, func() {}, func(ctx context.Context, conn *Connection) (*stream.Session, error) {
 		return conn.API.Streams().PrepareExec(ctx, command)
@@ -38,7 +38,7 @@ func (c *Cluster) PrepareExec(ctx context.Context, command stream.Command) (*str
 // A linkSource gives the API server's link, as [Cluster.API] does.
 type linkSource func(context.Context) (*Link, error)
 
-// A dialer opens a stream to a pod. It may be called several times, also at once.
+// A dialer opens a stream to a pod. It may be called several times, and concurrently.
 type dialer[T io.Closer] func(context.Context, *Connection) (T, error)
 
 func open[T io.Closer](ctx context.Context, c *Cluster, what string, api linkSource, progress func(), dial dialer[T]) (none T, _ error) {
@@ -74,7 +74,7 @@ func open[T io.Closer](ctx context.Context, c *Cluster, what string, api linkSou
 	}
 }
 
-// search gives up if the connection ceases to serve meanwhile.
+// search opens a stream on l's connection, in one or more attempts. It gives up if the connection stops serving.
 func (dial dialer[T]) search(ctx context.Context, l *Link) (T, error) {
 	ctx, cancel := task.Until(ctx, l.Conn.Serving())
 	defer cancel()

@@ -27,8 +27,8 @@ func (c *Cluster) WaitUntil(ctx context.Context, ready func(*Snapshot) bool) {
 	}
 }
 
-// WaitForAPI waits out an outage, for the pool's own work. It returns the API
-// server's link, or nil if ctx or the cluster has ended.
+// WaitForAPI returns the API server's link, and waits for it even through an outage. It is for the pool's own work. It
+// returns nil if ctx or the cluster has ended.
 func (c *Cluster) WaitForAPI(ctx context.Context) (l *Link) {
 	c.WaitUntil(ctx, func(s *Snapshot) bool {
 		l = s.APILink()
@@ -37,9 +37,9 @@ func (c *Cluster) WaitForAPI(ctx context.Context) (l *Link) {
 	return l
 }
 
-// await is WaitUntil for a caller, who waits for MaxConnectWait at most and is
-// told why a wait has failed. try returns what was awaited, or why waiting is no
-// use, or neither.
+// await is WaitUntil on behalf of a caller: it waits for at most MaxConnectWait, and its error says why the wait
+// failed. try returns the awaited value, or an error if there is no point in waiting, or two nils if the wait should go
+// on.
 func await[T Link | Snapshot | state.LinkView](
 	ctx context.Context, c *Cluster, scope rules.Scope, awaited string, try func(*Snapshot) (*T, *rules.Error),
 ) (*T, error) {
@@ -57,7 +57,7 @@ func await[T Link | Snapshot | state.LinkView](
 			return found != nil || refusal != nil
 		})
 		if refusal != nil {
-			refusal.BreakerOpen = false // This caller was not turned away: it shared the attempt.
+			refusal.BreakerOpen = false // This caller waited for the attempt, so the breaker did not turn it away.
 		}
 	}
 	switch {
@@ -111,8 +111,8 @@ func (c *Cluster) members(ctx context.Context, scope rules.Scope) (*Snapshot, er
 	})
 }
 
-// Member returns the link to the member on a node once it takes calls. For
-// [state.AnyVoter] it is the best voter that is not among those tried.
+// Member returns the link to the member on a node, once that link takes calls. If node is [state.AnyVoter], it picks
+// the best voter whose link is not in tried.
 func (c *Cluster) Member(ctx context.Context, node string, tried []state.ID) (*Link, error) {
 	if l := c.Snapshot().MemberLink(node, tried); l != nil {
 		return l, nil
@@ -128,7 +128,7 @@ func (c *Cluster) Member(ctx context.Context, node string, tried []state.ID) (*L
 	}
 	for i := range s.Members {
 		if l := &s.Members[i]; node == state.AnyVoter && l.Serving() && l.Facts.Learner {
-			c.Send(state.ProbeRequested{Use: l.Use}) // It may have been promoted.
+			c.Send(state.ProbeRequested{Use: l.Use}) // The learner may have been promoted.
 		}
 	}
 	return await(ctx, c, scope, awaited, func(s *Snapshot) (*Link, *rules.Error) {
@@ -144,8 +144,8 @@ func (c *Cluster) Member(ctx context.Context, node string, tried []state.ID) (*L
 	})
 }
 
-// Redial has a member that has refused connections dialled now, and waits for the outcome.
-// It returns an error only if the wait ends without one.
+// Redial asks for an immediate dial to a member that has refused connections, and waits for the outcome. It returns an
+// error only if the wait ends before there is an outcome. A failed dial is not an error.
 func (c *Cluster) Redial(ctx context.Context, node string) error {
 	scope := c.Scope(remoteerr.Etcd)
 	scope.Node = node
@@ -164,15 +164,15 @@ func (c *Cluster) Redial(ctx context.Context, node string) error {
 	return err
 }
 
-// MemberWithID returns the link on which a member has reported an ID. It waits
-// for those that are being dialled.
+// MemberWithID returns the link whose member has reported the given ID. If there is no such link yet, it waits for the
+// links that are still being dialled.
 func (c *Cluster) MemberWithID(ctx context.Context, id uint64) (*state.LinkView, error) {
 	return await(ctx, c, c.Scope(remoteerr.Etcd), "a connection to the member", func(s *Snapshot) (*state.LinkView, *rules.Error) {
 		return s.MemberWithID(id, time.Now())
 	})
 }
 
-// endPause tells the machine that a caller waits for a link, if that matters.
+// endPause tells the machine that a caller is waiting for a paused link. It does nothing if the link is not paused.
 func (c *Cluster) endPause(l *state.LinkView) {
 	if l.Paused {
 		c.Send(state.ConnectRequested{Link: l.ID})
@@ -196,8 +196,8 @@ func GaveUp(ctx context.Context, scope rules.Scope, awaited string) error {
 
 // A Budget is the time that a call with no deadline has for all its waits and attempts.
 //
-// It travels in the call's context, because client-go and clientv3 stand between the places that
-// draw on it. It is no deadline: it costs no timer, and does not end a stream that the call has opened.
+// The budget travels in the call's context, because client-go and clientv3 stand between the places that use it. It is
+// not a context deadline, so it needs no timer and does not end a stream that the call has opened.
 type Budget time.Duration
 
 type budgetKey struct{}
@@ -222,8 +222,8 @@ func Allow(ctx context.Context, limit time.Duration) time.Duration {
 // outOfTime reports whether a call's deadline has passed or its budget is spent.
 func outOfTime(ctx context.Context) bool { return expired(ctx) || Allow(ctx, time.Nanosecond) == 0 }
 
-// expired reports whether ctx has ended. A server that was told the deadline
-// can report it before the context's timer has fired.
+// expired reports whether ctx has ended or its deadline has passed. It checks the clock too, because a server that was
+// told the deadline can report a timeout before the context's timer has fired.
 func expired(ctx context.Context) bool {
 	deadline, ok := ctx.Deadline()
 	return ctx.Err() != nil || ok && !time.Now().Before(deadline)

@@ -21,15 +21,15 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
-// This file has the calls of dials and probes. Status is not among them: etcd
-// 3.5 to 3.7 panic on it between a member's removal and its exit.
+// This file has the calls that dials and probes make, and the calls with which a watch checks its history. Dials and
+// probes never call Status: etcd 3.5 to 3.7 panic on it between a member's removal and its exit.
 
 // probeKey need not exist. It is the key that etcd's own health check reads.
 const probeKey = "health"
 
-// Probe makes one serializable read. That blocks while the member defragments,
-// so after slow it also sends a health check, whose answer shows in LastRead.
-// The status is nil if the member's refusals tell nothing.
+// Probe makes one serializable read. That read blocks while the member defragments, so once slow has passed Probe also
+// sends a health check, whose answer shows in LastRead. The status is nil if the member refuses the probe in a way that
+// says nothing about its state.
 func (c *Conn) Probe(ctx context.Context, slow time.Duration) (*state.MemberStatus, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	checked := make(chan struct{})
@@ -49,15 +49,15 @@ func (c *Conn) Probe(ctx context.Context, slow time.Duration) (*state.MemberStat
 	return status, err
 }
 
-// greet is the first exchange on a connection. It takes one round trip, unless
-// the member is behind what the previous connection, which may be nil, has seen.
+// greet is the first exchange on a connection. It takes one round trip, unless the member's revision is below the
+// revision that the previous connection saw. previous may be nil.
 func (c *Conn) greet(ctx context.Context, previous *Conn) (*state.MemberStatus, error) {
 	var before int64
 	if previous != nil {
 		before = previous.Revision()
 		c.behind.Store(previous.behind.Load())
 	}
-	// A member with no leader refuses ask's read, and answers this one.
+	// A member with no leader refuses the read in ask, but answers this read, which requires no leader.
 	var header *pb.ResponseHeader
 	var beside sync.WaitGroup
 	beside.Go(func() { header, _ = c.read(ctx, true) }) // ask fails too if the connection does.
@@ -73,10 +73,9 @@ func (c *Conn) greet(ctx context.Context, previous *Conn) (*state.MemberStatus, 
 	return status, err
 }
 
-// ask makes a serializable read that requires a leader. Until the member is
-// known to vote it also asks for the member list, which a learner refuses, and
-// which names the member to a user who may not read the key. A route that
-// follows the list asks for it every time.
+// ask makes a serializable read that requires a leader. Until the member is known to vote, ask also requests the member
+// list. A learner refuses that request, and the reply identifies the member even to a user who may not read probeKey.
+// If the route finds its members in the member list, ask requests the list every time.
 func (c *Conn) ask(ctx context.Context) (*state.MemberStatus, error) {
 	var list *pb.MemberListResponse
 	var listErr error
@@ -112,10 +111,9 @@ func (c *Conn) ask(ctx context.Context) (*state.MemberStatus, error) {
 	return status, nil
 }
 
-// confirm has a member that was behind catch up with a quorum, and puts the
-// revision that it then has into status. That tells a member that lags from a
-// cluster that was restored. It takes at most half of the time that is left, and
-// if it fails the next probe tries again.
+// confirm makes a member that was behind catch up with a quorum, and puts the resulting revision into status. That
+// revision distinguishes a lagging member from a restored cluster. confirm uses at most half of the time that ctx has
+// left. If it fails, the next probe tries again.
 func (c *Conn) confirm(ctx context.Context, status *state.MemberStatus) {
 	if !c.behind.Load() {
 		return
@@ -138,21 +136,21 @@ func (c *Conn) confirm(ctx context.Context, status *state.MemberStatus) {
 	c.behind.Store(!status.Confirmed)
 }
 
-// Behind reports whether the member began below the previous connection's
-// revision, and no quorum has confirmed its own since.
+// Behind reports whether the member's revision began below the previous connection's revision, and no quorum has
+// confirmed the member's revision since.
 func (c *Conn) Behind() bool { return c.behind.Load() }
 
 func (c *Conn) read(ctx context.Context, serializable bool) (*pb.ResponseHeader, error) {
-	// A count ignores the limit. It makes each request differ, so that etcd's gRPC
-	// proxy does not answer from its cache.
+	// A count-only read ignores the limit. The random limit makes each request differ, so that etcd's gRPC proxy does
+	// not answer from its cache.
 	limit := 1 + rand.Int64N(1<<48) //nolint:gosec // It needs no secrecy.
 	reply, err := pb.NewKVClient(c.grpc).Range(ctx, &pb.RangeRequest{Key: []byte(probeKey), Serializable: serializable, CountOnly: true, Limit: limit})
 	c.Saw(reply)
 	return reply.GetHeader(), err
 }
 
-// gotThrough reports whether a call was served, or was refused only by etcd's
-// own authentication. That comes after the checks for a learner and a leader.
+// gotThrough reports whether a call was served, or was refused only by etcd's own authentication. etcd authenticates a
+// call after its checks for a learner and a leader, so such a call has passed those checks.
 func gotThrough(err error) bool {
 	s := status.Convert(err)
 	return err == nil || s.Code() == codes.PermissionDenied || s.Code() == codes.Unauthenticated || s.Message() == rpctypes.ErrUserEmpty.Error()
@@ -166,7 +164,7 @@ func describe(status *state.MemberStatus, header *pb.ResponseHeader) {
 	}
 }
 
-// This file has the calls with which a watch checks that it resumes in its own history.
+// A watch uses the calls below to check that it resumes in the same history.
 
 // LogPosition asks for the member's status. After a refusal only the revision is known.
 func (c *Conn) LogPosition(ctx context.Context) (rules.LogPosition, error) {
@@ -199,7 +197,7 @@ func (c *Conn) EventFrom(ctx context.Context, revision int64) *mvccpb.Event {
 	return nil
 }
 
-// Match looks for an event in the member's history.
+// Match reports whether the member's history contains an event.
 func (c *Conn) Match(ctx context.Context, event *mvccpb.Event) (rules.Match, error) {
 	revision := event.Kv.ModRevision
 	after, known, err := c.keyAt(ctx, event.Kv.Key, revision)
@@ -224,7 +222,8 @@ func (c *Conn) Match(ctx context.Context, event *mvccpb.Event) (rules.Match, err
 	}
 }
 
-// keyAt returns nil for a key that did not exist at a revision. A refusal is no error, and leaves that unknown.
+// keyAt reads a key at a revision, and returns nil if the key did not exist then. If the member refuses the read, known
+// is false and there is no error.
 func (c *Conn) keyAt(ctx context.Context, key []byte, revision int64) (_ *mvccpb.KeyValue, known bool, _ error) {
 	reply, err := pb.NewKVClient(c.grpc).Range(ctx, &pb.RangeRequest{Key: key, Revision: revision, Serializable: true})
 	switch {

@@ -36,9 +36,9 @@ type Conn struct {
 	behind atomic.Bool // See Behind.
 }
 
-// Open takes over a socket or a tunnel, and probes the member on it. ctx bounds
-// only that. previous is the connection that this one follows, or nil. Open calls
-// secured after the handshake. The status is nil if the member's refusals tell nothing.
+// Open takes over a socket or a tunnel, does the TLS handshake and greets the member. ctx bounds only those steps.
+// previous is the connection that the new connection replaces, or nil. Open calls secured after the handshake. The
+// status is nil if the member refuses the greeting in a way that says nothing about its state.
 func Open(
 	ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, options []grpc.DialOption, previous *Conn, secured func(),
 ) (*Conn, *state.MemberStatus, error) {
@@ -51,7 +51,7 @@ func Open(
 	c := &Conn{socket: socket, endpoint: credentials.Endpoint}
 	c.grpc, err = grpc.NewClient("passthrough:///etcd", slices.Concat(
 		[]grpc.DialOption{
-			grpc.WithReadBufferSize(0), // TLS has one.
+			grpc.WithReadBufferSize(0), // TLS already buffers reads.
 			grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 		},
 		options,
@@ -80,7 +80,7 @@ type Unary struct {
 	Options        []grpc.CallOption
 }
 
-// Invoke sends a request once, and reports whether it may have left.
+// Invoke sends a request once, and reports whether the request may have been sent.
 func (c *Conn) Invoke(ctx context.Context, u Unary) (maybeSent bool, err error) {
 	var sentTo peer.Peer // stays empty if no stream was opened
 	err = c.grpc.Invoke(ctx, u.Method, u.Request, u.Reply, append(slices.Clip(u.Options), grpc.Peer(&sentTo))...)
@@ -117,8 +117,8 @@ func (c *Conn) Saw(reply any) {
 // Revision returns the highest revision that the member has reported on this connection.
 func (c *Conn) Revision() int64 { return c.revision.Load() }
 
-// Cause returns what lies behind an error from gRPC that is no answer. The
-// result holds no gRPC status, which clientv3 would replace or retry.
+// Cause returns the underlying cause of a gRPC error that is not an answer from the member. The result holds no gRPC
+// status, because clientv3 would replace or retry such an error.
 func (c *Conn) Cause(ctx context.Context, err error) error {
 	if broke := c.failure(); broke != nil {
 		return AttributeToMember(broke, c.endpoint)
@@ -132,7 +132,7 @@ func (c *Conn) Cause(ctx context.Context, err error) error {
 	return errors.New(status.Convert(err).Message())
 }
 
-// Close closes the socket first, so that gRPC has no one to wait for.
+// Close closes the socket first, so that gRPC does not wait for the member.
 func (c *Conn) Close() {
 	_ = c.socket.Close()
 	_ = c.grpc.Close()

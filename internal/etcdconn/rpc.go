@@ -48,8 +48,8 @@ func AnswerOf(err error) rules.EtcdAnswer {
 	}
 }
 
-// Current returns a member's answer with the code that etcd gives it now.
-// clientv3 would open a stream again and again if an old learner refused it.
+// Current returns a member's answer with the gRPC code that current etcd releases use. Before etcd 3.6 a learner
+// refuses with Unavailable, on which clientv3 would open a stream again and again.
 func Current(answer error) error {
 	if AnswerOf(answer) == rules.IsLearner {
 		return rpctypes.ErrGRPCNotSupportedForLearner
@@ -57,14 +57,14 @@ func Current(answer error) error {
 	return answer
 }
 
-// FactsOf returns what a reply says of the member that gave it, if it tells
-// whether the member votes and has a leader.
+// FactsOf returns what a reply says about the member that gave it. tells is false unless the reply shows whether the
+// member votes and has a leader.
 func FactsOf(u Unary) (facts state.Facts, tells bool) {
 	var header *pb.ResponseHeader
 	switch r := u.Reply.(type) {
 	case *pb.StatusResponse:
 		header, facts = r.GetHeader(), state.Facts{Leader: r.GetLeader(), Leaderless: r.GetLeader() == 0, Learner: r.GetIsLearner()}
-	case *pb.PutResponse: // Only a voter that has a leader serves this and the rest.
+	case *pb.PutResponse: // Only a voter that has a leader serves this case and the cases below.
 		header = r.GetHeader()
 	case *pb.DeleteRangeResponse:
 		header = r.GetHeader()
@@ -81,8 +81,8 @@ func FactsOf(u Unary) (facts state.Facts, tells bool) {
 	return facts, header != nil
 }
 
-// ListOf returns the member list in a reply, if it has one. Its addresses are
-// screened and given only on request.
+// ListOf returns the member list in a reply, if the reply has a list. The members' addresses are included only if
+// addresses is set, and unusable addresses are left out.
 func ListOf(u Unary, addresses bool) (list state.MembersListed, tells bool) {
 	reply, ok := u.Reply.(interface {
 		GetHeader() *pb.ResponseHeader
@@ -91,7 +91,7 @@ func ListOf(u Unary, addresses bool) (list state.MembersListed, tells bool) {
 	if !ok || len(reply.GetMembers()) == 0 {
 		return list, false
 	}
-	list.ClusterID, list.Confirmed = reply.GetHeader().GetClusterId(), true // A change has passed a quorum.
+	list.ClusterID, list.Confirmed = reply.GetHeader().GetClusterId(), true // A change's list has passed a quorum.
 	switch r := u.Request.(type) {
 	case *pb.MemberListRequest:
 		list.Confirmed = r.GetLinearizable()
@@ -111,8 +111,8 @@ func ListOf(u Unary, addresses bool) (list state.MembersListed, tells bool) {
 	return list, true
 }
 
-// AttributeToMember returns a failure on the way to a member as a connection
-// error. What goes wrong behind a working API server concerns the member alone.
+// AttributeToMember turns a failure on the way to a member into a connection error. If the API server works and a
+// tunnel fails behind it, the error blames the member and not the API server.
 func AttributeToMember(cause error, to state.Endpoint) error {
 	failure := rules.Scope{Target: remoteerr.Etcd}.Wrap(cause)
 	switch refused := errors.Is(cause, stream.ErrRefused); {
@@ -157,7 +157,7 @@ func onlyReads(ops []*pb.RequestOp) bool {
 	return true
 }
 
-// This file screens what a member list says. It has come from the remote side.
+// The code below validates the addresses in a member list, because they come from the remote side.
 
 func advertised(m *pb.Member) state.Advertised {
 	member := state.Advertised{ID: m.GetID()}
@@ -169,7 +169,7 @@ func advertised(m *pb.Member) state.Advertised {
 	return member
 }
 
-// addressOf accepts https://host:port, if the host can be one machine's.
+// addressOf accepts https://host:port, if the host is a DNS name or an IP address that can belong to a single machine.
 func addressOf(text string) (_ state.Address, usable bool) {
 	u, err := url.Parse(text)
 	if err != nil || u.Scheme != "https" || u.User != nil {

@@ -27,7 +27,7 @@ type socket struct {
 	// open ends when the socket breaks, with a breakage as its cause, or is closed.
 	open  context.Context
 	close context.CancelCauseFunc
-	// usable ends with it, or earlier if the member asks for a new connection.
+	// usable ends when open does, or earlier if the member asks for a new connection.
 	usable context.Context
 	retire context.CancelFunc
 }
@@ -40,8 +40,8 @@ func handshake(ctx context.Context, raw net.Conn, c state.EtcdCredentials) (*soc
 		NextProtos: []string{"h2"},
 		RootCAs:    c.TLS.RootCAs(),
 		ServerName: c.Endpoint.ServerName,
-		// Present it whichever issuers the server names, so that the server
-		// says what is wrong with it.
+		// Present the client certificate whichever issuers the server names, so that the server says what is wrong with
+		// the certificate.
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
 			return c.TLS.ClientCertificate(), nil
 		},
@@ -78,14 +78,14 @@ func verifyChain(state tls.ConnectionState, roots *x509.CertPool) ([][]*x509.Cer
 	return chains, nil
 }
 
-// issuerOf goes by the key that has signed the member's certificate. That is the
-// same for all clients, whichever part of the chain each of them trusts.
+// issuerOf returns a hash of the key that signed the member's certificate. That key is the same for all clients,
+// whichever part of the chain each client trusts.
 func issuerOf(chain []*x509.Certificate) uint64 {
 	sum := sha256.Sum256(chain[min(1, len(chain)-1)].RawSubjectPublicKeyInfo)
 	return binary.BigEndian.Uint64(sum[:])
 }
 
-// Issuer stands for the CA of the member's certificate.
+// Issuer returns a number that identifies the CA of the member's certificate.
 func (s *socket) Issuer() uint64 { return s.issuer }
 
 func (s *socket) Read(p []byte) (int, error) {
@@ -99,8 +99,8 @@ func (s *socket) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// Write lets the reader report a break if it can. A TLS 1.3 server rejects a
-// certificate after the handshake, and its alert says more than a broken pipe.
+// Write waits briefly after a failure, so that Read can record the cause first. A TLS 1.3 server rejects a certificate
+// after the handshake, and the server's alert says more than a broken pipe.
 func (s *socket) Write(p []byte) (int, error) {
 	n, err := s.Conn.Write(p)
 	if err != nil {
@@ -124,8 +124,8 @@ func (s *socket) failure() error {
 	return broke.error
 }
 
-// handOver returns a dialer that gives gRPC the socket, once. gRPC dials again
-// when the member has asked it to, which makes this connection unusable.
+// handOver returns a dialer that gives gRPC the socket, once. gRPC dials again when the member has asked for a new
+// connection. That second dial fails, and marks this connection as unusable.
 func (s *socket) handOver() func(context.Context, string) (net.Conn, error) {
 	once := make(chan net.Conn, 1)
 	once <- s
@@ -146,15 +146,15 @@ func (s *socket) Usable() context.Context { return s.usable }
 // LastRead is when the socket last received a byte.
 func (s *socket) LastRead() time.Time { return s.lastRead.Time() }
 
-// Close sends no TLS alert, which could block. gRPC calls it too, when the
-// server has said goodbye and the last call is over.
+// Close closes the socket without sending a TLS alert, which could block. gRPC calls Close too, when the server has
+// sent a GOAWAY and the last call is over.
 func (s *socket) Close() error {
 	s.close(nil)
 	return s.raw.Close()
 }
 
-// alreadySecure tells gRPC that the socket it is given speaks TLS. It then
-// sends the scheme https, without which etcd ignores the client's certificate.
+// alreadySecure tells gRPC that the socket already speaks TLS. gRPC then sends the scheme https, without which etcd
+// ignores the client's certificate.
 type alreadySecure struct{}
 
 func (alreadySecure) ClientHandshake(_ context.Context, _ string, conn net.Conn) (net.Conn, grpccredentials.AuthInfo, error) {

@@ -32,8 +32,8 @@ import (
 const (
 	maxStdout = 1 << 20
 	maxStderr = 4 << 10
-	// outputWait is how long a plugin's children may hold its output open after
-	// it has ended. It is less than Pool.Forget waits.
+	// outputWait is how long a plugin's children may hold its output open after the plugin has exited. It is shorter
+	// than the time for which Pool.Forget waits.
 	outputWait = time.Second
 )
 

@@ -1,10 +1,10 @@
 // Package execplugin runs a kubeconfig's exec plugin in place of client-go,
 // which can neither stop one nor stop waiting for it.
 //
-// A [Cache] has a [Plugin] for each of a cluster's kubeconfigs. Each dial opens
-// a [Session] on one, which lasts as long as its connection. The sessions share
-// the plugin's answer and its one run. That run ends when it runs out of time or
-// the last session closes, and never because a caller has stopped waiting.
+// A [Cache] has a [Plugin] for each of a cluster's kubeconfigs. Each dial opens a [Session] on a Plugin, and the
+// session lasts as long as the dial's connection. A plugin's sessions share its answer, and the plugin has at most one
+// run at a time. A run is stopped when it runs out of time or the last session closes, and never because a caller has
+// stopped waiting.
 package execplugin
 
 import (
@@ -23,8 +23,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// remembered is how many plugins a Cache keeps, beside those in use. In an
-// outage the pool dials with two kubeconfigs by turns, and the newer may change.
+// remembered is how many plugins a Cache keeps, beside those in use. In an outage the pool alternates between two
+// kubeconfigs, and the newer kubeconfig may be replaced by a third.
 const remembered = 3
 
 // Error is the failure of a plugin, and not of the server that it was run for.
@@ -36,8 +36,8 @@ func (e Error) Unwrap() error { return e.error }
 // Cache keeps plugins, and so their answers, from one dial to the next. K names
 // a kubeconfig. The zero value is ready, and it is safe for concurrent use.
 type Cache[K comparable] struct {
-	mu      sync.Mutex // comes before a Plugin's
-	entries []entry[K] // the latest asked for comes first
+	mu      sync.Mutex // taken before a Plugin's mutex
+	entries []entry[K] // most recently used first
 }
 
 type entry[K comparable] struct {
@@ -45,11 +45,11 @@ type entry[K comparable] struct {
 	plugin *Plugin
 }
 
-// Take takes the exec plugin out of config, and returns it. It returns nil if
-// config has none, or has other credentials, which come first.
+// Take removes the exec plugin from config, and returns it. It returns nil if config has no plugin, or has other
+// credentials, which take precedence.
 //
-// timeout bounds each run. running counts each run until its process is gone;
-// whoever has a session open must be counted there too.
+// timeout bounds each run. running counts each run until its process is gone. Whoever has a session open must be
+// counted in running too.
 func (c *Cache[K]) Take(key K, config *rest.Config, timeout time.Duration, running *sync.WaitGroup) (*Plugin, error) {
 	if config.ExecProvider == nil {
 		return nil, nil
@@ -89,8 +89,8 @@ type Plugin struct {
 	run      *run    // the latest, or nil
 }
 
-// run is one run of a plugin. Those who wait for it need not wait for its
-// process, which may be slow to die.
+// run is one run of a plugin. A run can be over before its process has gone, so that waiters are not held up by a
+// process that is slow to die.
 type run struct {
 	// over ends with the run. Its cause says why there is no answer.
 	over context.Context
@@ -120,7 +120,8 @@ func (p *Plugin) leave(s *Session) {
 	}
 }
 
-// await returns a valid answer, or else that of a run, even if it has expired.
+// await returns the cached answer if it is valid. Otherwise it waits for a run of the plugin and returns that run's
+// answer, even if the answer has already expired.
 func (p *Plugin) await(ctx context.Context, s *Session) (*answer, error) {
 	cached, r, err := p.answerOrRun(s)
 	if r == nil {
@@ -187,7 +188,8 @@ func (p *Plugin) finish(r *run, a *answer, err error) {
 	r.end(err)
 }
 
-// refused has the next request run the plugin, unless a has been replaced already.
+// refused drops an answer that the server has refused, so that the next request runs the plugin again. It does nothing
+// if a newer answer has already replaced a.
 func (p *Plugin) refused(a *answer) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -207,12 +209,12 @@ var (
 		errors.New("the exec plugin has changed the client certificate, which needs a new connection"))
 )
 
-// Session is one connection's use of a plugin. Its token follows the plugin's
-// answers. Its client certificate cannot, since sockets have been opened with it.
-// It is safe for concurrent use.
+// Session is one connection's use of a plugin. The session's token changes with the plugin's answers. Its client
+// certificate cannot change, because sockets have been opened with that certificate. A Session is safe for concurrent
+// use.
 //
-// A wait that runs out of time is a connection error with the reason Timeout.
-// The error of a plugin that has failed has no reason yet.
+// A wait that runs out of time returns a connection error with the reason Timeout. If the plugin itself fails, the
+// error is an [Error], which has not been given a reason yet.
 type Session struct {
 	plugin   *Plugin
 	first    *answer
@@ -240,8 +242,8 @@ func (p *Plugin) Open(ctx context.Context, config *rest.Config, outdated func())
 	return s, nil
 }
 
-// Close ends the session's waits. If it is the plugin's last, it has the run
-// killed. It does not block, and can be called more than once.
+// Close ends the session's waits. Closing the plugin's last session also kills any run that is under way. Close does
+// not block, and can be called more than once.
 func (s *Session) Close() {
 	s.end()
 	s.plugin.leave(s)
@@ -250,8 +252,8 @@ func (s *Session) Close() {
 // Command names the plugin.
 func (s *Session) Command() string { return s.plugin.command.path }
 
-// Greeted has requests follow the plugin's answers from now on. Until then they use the answer
-// that Open got, even if that has expired, so one dial runs the plugin once at most.
+// Greeted makes requests use the plugin's current answer from now on. Until then they use the answer that Open got,
+// even if that answer has expired, so that one dial runs the plugin at most once.
 func (s *Session) Greeted() { s.greeted.Store(true) }
 
 func (s *Session) answer(ctx context.Context) (*answer, error) {

@@ -10,11 +10,11 @@ import (
 // runWithChildren runs process in a group of its own. It kills the group if the
 // process is cancelled, fails, or leaves a child that holds its output open.
 func runWithChildren(process *exec.Cmd) error {
-	killGroup := func() { _ = syscall.Kill(-process.Process.Pid, syscall.SIGKILL) } // It may be empty.
+	killGroup := func() { _ = syscall.Kill(-process.Process.Pid, syscall.SIGKILL) } // The group may be empty.
 	process.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	process.Cancel = func() error {
 		killGroup()
-		return process.Process.Kill() // It may have left its group.
+		return process.Process.Kill() // The process may have left its group.
 	}
 	if err := process.Start(); err != nil {
 		return err

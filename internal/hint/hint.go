@@ -15,8 +15,8 @@ type Hint int
 const (
 	// Lengthy says that a call may take long and holds up its member, as a defragmentation does.
 	Lengthy Hint = iota
-	// Redial has the pool dial a member that has refused connections, in place of repeating
-	// that refusal until its backoff is over. The member may have started since.
+	// Redial makes the pool dial a member that has refused connections, because the member may have started since.
+	// Without the hint, the pool returns the old refusal until the member's backoff is over.
 	Redial
 	// SkipUnlisted has a status request fail with [ErrUnlisted] if etcd's newest member list lacks
 	// the member. etcd 3.5 to 3.7 panic on that request between a member's removal and its exit.

@@ -68,8 +68,8 @@ func Redact(req *http.Request, body []byte) []byte {
 	return bytes.ReplaceAll(body, secret, []byte("[redacted]"))
 }
 
-// RedactTruncated is Redact for a body that was cut short, perhaps in the middle
-// of the credential. It also drops an ending with which the credential begins.
+// RedactTruncated is Redact for a body that was cut short, perhaps in the middle of the credential. If the body ends
+// with a prefix of the credential, that prefix is dropped too.
 func RedactTruncated(req *http.Request, body []byte) []byte {
 	secret := credential(req)
 	for n := min(len(secret), len(body)); n > 0; n-- {
@@ -89,8 +89,8 @@ func credential(req *http.Request) []byte {
 	return []byte(secret)
 }
 
-// ProxyRefusal is an http.Transport's OnProxyConnectResponse. Its error names the proxy. It
-// leaves out the proxy's own words, because nothing has verified who that is.
+// ProxyRefusal is an http.Transport's OnProxyConnectResponse. Its error names the proxy. The error leaves out the text
+// of the proxy's response, because nothing has verified the proxy's identity.
 func ProxyRefusal(_ context.Context, proxy *url.URL, _ *http.Request, resp *http.Response) error {
 	if resp.StatusCode == http.StatusOK {
 		return nil

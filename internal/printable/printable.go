@@ -23,16 +23,15 @@ func Compact(text string) string {
 const (
 	// maxName is the longest that a node's name can be.
 	maxName = 253
-	// maxCause has room for a few of a peer's texts that were bounded where they were read.
+	// maxCause leaves room for a few texts from a peer, each of which was already cut to a limit when it was read.
 	maxCause = 4 << 10
 )
 
-// Name is Compact for a name on which its server puts no limit, such as an etcd member's.
+// Name is Compact for a name of unlimited length, such as an etcd member's. It first cuts the name to maxName bytes.
 func Name(name string) string { return Compact(name[:min(len(name), maxName)]) }
 
-// Cause is Compact for an error that a library may have filled with a peer's text.
-// Semicolons part its lines. A long one loses its middle, since its two ends say
-// what failed and why.
+// Cause is Compact for an error that a library may have filled with a peer's text. It joins the error's lines with
+// semicolons. It cuts the middle out of a long message, because the start says what failed and the end says why.
 func Cause(err error) string {
 	text := strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; ")
 	if len(text) > maxCause {

@@ -45,7 +45,8 @@ func (c Command) Check() error {
 	return checkPod(c.Pod)
 }
 
-// query always asks for both outputs, so that there is a last stream to ask for.
+// query returns the URL query for the command. It always asks for both outputs. Over SPDY a command starts when its
+// last stream is requested, so the outputs are the streams that can be held back until the start.
 func (c Command) query() string {
 	query := url.Values{"command": c.Args, "stdout": {"true"}, "stderr": {"true"}}
 	if c.Container != "" {
@@ -69,7 +70,7 @@ const (
 	maxStatusParts = 256
 )
 
-// arguments finds them in the URL that an API server quotes if it cannot reach the kubelet.
+// arguments matches the command's arguments in the URL that an API server quotes if it cannot reach the kubelet.
 var arguments = regexp.MustCompile(`\?command=[^\s"]*`)
 
 // statusReport gathers a command's status, which may come in parts.
@@ -78,7 +79,8 @@ type statusReport struct {
 	parts int
 }
 
-// add reports whether the status is whole or never will be, and what Run then returns.
+// add appends a part of the status. done is true if the status is now complete or never will be, and outcome is then
+// what [Session.Run] returns.
 func (r *statusReport) add(part []byte) (done bool, outcome error) {
 	r.text, r.parts = append(r.text, part...), r.parts+1
 	if len(r.text) <= maxStatus && r.parts <= maxStatusParts && !json.Valid(r.text) {

@@ -30,8 +30,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Dialer is the way to one API server. It is safe for concurrent use, and holds
-// nothing that needs closing.
+// Dialer opens streams through one API server. It is safe for concurrent use, and holds nothing that needs closing.
 type Dialer struct {
 	// Plugin is the command of the exec plugin that gives the credentials, if there is one.
 	Plugin string
@@ -97,7 +96,7 @@ func (d *Dialer) With(config *rest.Config) (*Dialer, error) {
 type target struct {
 	pod         types.NamespacedName
 	subresource string
-	// what begins an error's message, as "port-forward to default/web:80".
+	// what is the start of an error's message, such as "port-forward to default/web:80".
 	what string
 }
 
@@ -115,7 +114,7 @@ func checkPod(pod types.NamespacedName) error {
 	return nil
 }
 
-// explain gives a failed dial its reason, which may take one more request.
+// explain turns the error of a failed dial into a connection error with a reason. That may take one more request.
 func (d *Dialer) explain(ctx context.Context, to target, err error) error {
 	if d.isKubelets401(ctx, to, err) {
 		err = remoteerr.New(remoteerr.APIServer, remoteerr.TunnelFailed, fmt.Errorf("%s: the kubelet rejects the API server: "+
@@ -157,7 +156,7 @@ func (to target) failure(cause error) *remoteerr.RemoteClusterConnectionError {
 	return remoteerr.New(remoteerr.APIServer, reason, fmt.Errorf("%s: %w", to.what, cause))
 }
 
-// Socket leads to an API server, through its proxy and TLS, and carries one request.
+// Socket is an open socket to an API server, with the proxy and TLS handshakes done. It carries one request.
 type Socket struct {
 	server *url.URL
 	http   *http.ClientConn
@@ -208,7 +207,7 @@ func (d *Dialer) connect(ctx context.Context, req *http.Request, enter func(stag
 	return s, nil
 }
 
-// Close closes the socket underneath TLS and sends no farewell, which a stuck peer could block.
+// Close closes the socket underneath TLS. It sends no TLS alert, because a stuck peer could block that write.
 func (s *Socket) Close() error { return s.raw.Close() }
 
 // rawConn is a socket underneath TLS. It may be closed more than once.
@@ -220,8 +219,8 @@ type rawConn struct {
 
 func (c *rawConn) Close() error { return c.close() }
 
-// Write leaves it to the following Read to report a break before the upgrade. A TLS 1.3 server
-// rejects a client certificate after the handshake, and its alert says more than a broken pipe.
+// Write hides errors until the upgrade is done, so that the next Read reports the failure. A TLS 1.3 server rejects a
+// client certificate after the handshake, and the server's alert says more than a broken pipe.
 func (c *rawConn) Write(p []byte) (int, error) {
 	n, err := c.Conn.Write(p)
 	if err != nil && !c.upgraded.Load() {

@@ -15,10 +15,9 @@ import (
 
 // This file runs a command in a pod, at most once.
 //
-// Over SPDY a runtime starts the command only when the last of its streams has
-// been asked for, so all that comes before may be tried again and on several
-// sockets. Over WebSocket the request itself starts it. So [Dialer.PrepareExec] asks for SPDY,
-// and WebSocket is the one try that [Session.Run] makes if that was turned down.
+// Over SPDY a runtime starts the command only when the last of its streams has been requested, so every earlier step
+// may be repeated, even on several sockets. Over WebSocket the request itself starts the command. So
+// [Dialer.PrepareExec] asks for SPDY, and if SPDY was turned down, [Session.Run] makes a single attempt over WebSocket.
 
 // A channel is one of a command's streams, by its number in the WebSocket protocol.
 type channel byte
@@ -30,11 +29,11 @@ const (
 	status
 )
 
-// commandStreams are a command's streams in one protocol. Its methods block until they are done or the
-// socket is closed. Each may overlap with the others, and not with itself.
+// commandStreams are a command's streams in one protocol. The methods block until they are done or the socket is
+// closed. Different methods may run concurrently, but calls of the same method must not overlap.
 type commandStreams interface {
 	io.Closer
-	// start has the command started, unless the upgrade has done that.
+	// start starts the command, unless the upgrade has already started it.
 	start() error
 	// receive returns what has come next, which may be nothing.
 	receive() (channel, []byte, error)
@@ -57,11 +56,11 @@ type Session struct {
 	declined error
 }
 
-// spdyTries tells a gateway that has picked a dead server from one that cannot carry
-// SPDY. Both may answer 502.
+// spdyTries is how often SPDY is tried while the answer is a 5xx. A gateway may answer 502 either because it picked a
+// dead server or because it cannot carry SPDY, and only a retry tells the two apart.
 const spdyTries = 3
 
-// PrepareExec does all that can be done without starting the command. ctx bounds only that.
+// PrepareExec does all that can be done without starting the command. ctx bounds only the preparation.
 func (d *Dialer) PrepareExec(ctx context.Context, command Command) (_ *Session, err error) {
 	s := &Session{command: command, dialer: d}
 	for range spdyTries {
@@ -77,7 +76,7 @@ func (d *Dialer) PrepareExec(ctx context.Context, command Command) (_ *Session, 
 	case command.Stdin == nil:
 		s.declined = err
 		return s, nil
-	case isServerFailure(err): // A mere fault is no reason to take the risk.
+	case isServerFailure(err): // A server fault is no reason to risk a false success over WebSocket.
 	case command.AllowFalseSuccess:
 		s.declined = err
 		return s, nil
@@ -98,7 +97,7 @@ func (s *Session) Close() error {
 
 // Limits bound a session's waits for the far end.
 type Limits struct {
-	// Connected is when a WebSocket must be open.
+	// Connected is the deadline for opening a WebSocket.
 	Connected time.Time
 	// Ping is the time between pings, and Silence how long nothing may arrive.
 	Ping, Silence time.Duration
@@ -171,8 +170,8 @@ func (s *Session) dialWebSocket(ctx context.Context, deadline time.Time) (err er
 	return err
 }
 
-// afterTheStart keeps a connection error from saying that the command did not start.
-// That may be one from the caller's own streams, too.
+// afterTheStart sets MaybeSent on a copy of a connection error, so that the error does not claim that the command never
+// started. Connection errors from the caller's own Stdin, Stdout and Stderr need this too.
 func afterTheStart(err error) error {
 	failure, ok := remoteerr.Find(err)
 	if !ok {
@@ -201,7 +200,8 @@ func (s *Session) converse(silence time.Duration, abort func(error)) error {
 		return broken(err)
 	}
 	if s.command.Stdin == nil {
-		// Pings would queue behind input, which a command may take long to read.
+		// Limit silence only if there is no input. With input, pings would queue behind data that the command may be
+		// slow to read, and a healthy stream would look dead.
 		s.streams.limitSilence(silence)
 	} else {
 		// Nothing can interrupt the caller's Read, so nobody waits for this goroutine.

@@ -47,15 +47,15 @@ type spdyCommand struct {
 	*watchedConn
 	framer   *framer
 	hasInput bool
-	accepted spdy.StreamId // the latest that the far end has accepted
+	accepted spdy.StreamId // the last stream that the far end has accepted
 }
 
 func request(id spdy.StreamId, kind string) spdy.Frame {
 	return &spdy.SynStreamFrame{StreamId: id, Headers: http.Header{corev1.StreamType: {kind}}}
 }
 
-// open asks for all streams but the outputs, and waits until the last is accepted.
-// That shows that a runtime is there, and it drops input that it gets earlier.
+// open asks for all streams but the outputs, and waits until the last of them is accepted. The acceptance shows that a
+// runtime is there. Also, a runtime drops any input that arrives before it has accepted the stream.
 func (w *spdyCommand) open() error {
 	requests, last := []spdy.Frame{request(statusStream, corev1.StreamTypeError)}, statusStream
 	if w.hasInput {
@@ -107,9 +107,9 @@ func (w *spdyCommand) ping() error { return w.framer.Write(&spdy.PingFrame{Id: p
 // maxMessage is the most that a SPDY frame can hold.
 const maxMessage = 16 << 20
 
-// openWebSocket starts the command. It asks for version 4 of the protocol where that serves,
-// since it runs from end to end. Only version 5 can end the input. The API server translates
-// version 5, and reports success if its own stream to the kubelet is cut.
+// openWebSocket starts the command. It asks for version 4 of the protocol, which runs from end to end, unless the
+// command has input: only version 5 can end the input. The API server translates version 5, and reports success if its
+// own stream to the kubelet is cut.
 func (c Command) openWebSocket(a *attempt) (_ commandStreams, err error) {
 	version := remotecommand.StreamProtocolV4Name
 	if c.Stdin != nil {
@@ -158,7 +158,7 @@ func (w *webSocketCommand) ping() error {
 // watchedConn fails a read during which nothing at all arrives for some time.
 type watchedConn struct {
 	net.Conn
-	// silence is 0 for no limit. It belongs to whoever reads.
+	// silence is how long a read may wait, or 0 for no limit. Only the reading goroutine uses it.
 	silence time.Duration
 	// reading is when the read under way began, or nil.
 	reading atomic.Pointer[time.Time]
@@ -178,7 +178,7 @@ func (c *watchedConn) Read(p []byte) (int, error) {
 	c.reading.Store(new(time.Now()))
 	defer c.reading.Store(nil)
 	if c.silence > 0 {
-		_ = c.SetReadDeadline(time.Now().Add(c.silence)) // A Profile's own Dial may have no deadlines.
+		_ = c.SetReadDeadline(time.Now().Add(c.silence)) // Sockets from a Profile's Dial may lack deadlines.
 	}
 	return c.Conn.Read(p)
 }

@@ -17,14 +17,14 @@ const (
 	readBufferSize = 256
 )
 
-// framer reads and writes SPDY frames. It stands in for spdystream's Connection,
-// which costs a dozen goroutines and lets the end of one stream overtake the
-// error on another that explains it.
+// framer reads and writes SPDY frames. It replaces spdystream's Connection, which costs a dozen goroutines. A
+// Connection can also report the end of one stream before it delivers the error, on another stream, that explains that
+// end.
 type framer struct {
 	frames *spdy.Framer
 	conn   io.Writer
 
-	// mu is held across a write: so frames never mix.
+	// mu is held during a write, so that frames never interleave.
 	mu      sync.Mutex
 	pending frameBuffer
 }
@@ -45,8 +45,8 @@ func (f *framer) Read() (spdy.Frame, error) {
 	return frame, nil
 }
 
-// Write sends frames in one piece. The first that has headers costs about 1 MiB,
-// for as long as the framer lasts.
+// Write sends frames in one write. The first frame that has headers allocates a compressor of about 1 MiB, which lasts
+// as long as the framer.
 func (f *framer) Write(frames ...spdy.Frame) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()

@@ -76,8 +76,8 @@ func (r *refusal) noUpstream() bool {
 	return !r.isStatus && r.code >= http.StatusBadGateway && r.code <= http.StatusGatewayTimeout
 }
 
-// aboutThePod reports whether the text is a kubelet's, which cannot find the pod or a
-// running container, or passes on an error of the container runtime.
+// aboutThePod reports whether the text comes from a kubelet that cannot find the pod or a running container, or that
+// passes on an error of the container runtime.
 func (r *refusal) aboutThePod() bool {
 	return slices.ContainsFunc([]string{"pod does not exist", "pod not found", "container not found", "rpc error:"}, func(words string) bool {
 		return strings.HasPrefix(r.text, words)
@@ -102,8 +102,8 @@ func isDeclined(err error) bool {
 	case !ok, r.redirect(), r.aboutThePod(), r.code == http.StatusUnauthorized, r.code == http.StatusTooManyRequests:
 		return false
 	case !r.isStatus:
-		// A runtime wants the other upgrade, or a gateway cannot carry this one.
-		// Gateways say that with any code.
+		// Either the runtime wants the other protocol, or a gateway cannot carry this protocol. Gateways may report
+		// that with any status code.
 		return true
 	}
 	switch r.code {
@@ -124,8 +124,8 @@ func isDeclined(err error) bool {
 	}
 }
 
-// bothDeclined reports both answers. The one to act on goes first, where
-// errors.As finds it and where it decides the reason.
+// bothDeclined joins the refusals of both protocols. The more informative refusal goes first, so that errors.As finds
+// it and it decides the reason.
 func bothDeclined(first, second error) error {
 	if weight(second) > weight(first) {
 		first, second = second, first
@@ -147,8 +147,8 @@ func weight(declined error) int {
 	}
 }
 
-// isRejected reports whether err is an answer which shows that no runtime has acted
-// on the request. A gateway's 5xx does not: it may have lost the real answer.
+// isRejected reports whether err is an answer which shows that no runtime has acted on the request. A gateway's 5xx
+// does not show that, because the gateway may have lost the real answer.
 func isRejected(err error) bool {
 	r, ok := errors.AsType[*refusal](err)
 	return ok && (r.redirect() || r.code/100 == 4 || r.aboutThePod())

@@ -16,20 +16,20 @@ var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 
 // timed is a tunnel that keeps all the promises of a net.Conn.
 //
-// A timeout in the middle of a frame would ruin the stream, so deadlines never
-// reach the socket. Instead one goroutine receives for the life of the tunnel,
-// another lives for each send, and a deadline only ends the wait for them.
+// A timeout in the middle of a frame would ruin the stream, so deadlines never reach the socket. Instead one goroutine
+// receives for the life of the tunnel, and each send has a goroutine of its own. A deadline only ends the caller's wait
+// for those goroutines.
 type timed struct {
 	tunnel *Tunnel
 
-	// The receiver writes the pod's bytes into a pipe. The pipe's other end is received,
-	// which gives Read its deadline.
+	// received is the reading end of a pipe, into which the receiver writes the pod's bytes. The pipe implements the
+	// deadline of Read.
 	received      net.Conn
 	writeDeadline deadline
 
 	// writeMu keeps the chunks of one Write together.
 	writeMu sync.Mutex
-	// sent holds the result of the last send, and is empty during one.
+	// sent holds the result of the last send, and is empty while a send is under way.
 	sent chan error
 
 	ended chan struct{} // Closed when the receiver has stopped, and tunnel.cause says why.
@@ -172,7 +172,7 @@ func (c *timed) SetDeadline(t time.Time) error {
 }
 
 func (c *timed) SetReadDeadline(t time.Time) error {
-	_ = c.received.SetReadDeadline(t) // It fails once the pod's bytes have ended, when no Read blocks any more.
+	_ = c.received.SetReadDeadline(t) // This fails once the pod's bytes have ended, but then no Read can block.
 	return c.interrupted("set", nil)
 }
 
@@ -222,7 +222,7 @@ func (d *deadline) set(t time.Time) {
 	timer = time.AfterFunc(wait, func() {
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		if d.timer == timer { // Otherwise it was moved just as it fired.
+		if d.timer == timer { // Otherwise the deadline was moved just as the timer fired.
 			close(d.signal)
 		}
 	})

@@ -18,16 +18,15 @@ import (
 // causeWait is how long the far end gets to say why the tunnel is ending.
 const causeWait = time.Second
 
-// Tunnel is a port-forward as a net.Conn, with no goroutine or buffer of its own. It suits
-// a user such as gRPC, who has one reader that always waits, and one writer. Only
-// Read answers pings and reports failures, and a deadline that passes ruins the
-// stream. [Tunnel.Timed] has none of these limits.
+// Tunnel is a port-forward as a net.Conn, with no goroutine or buffer of its own. It suits a user such as gRPC, which
+// has one reader that is always waiting, and one writer. Only Read answers pings and reports failures, and a deadline
+// that passes ruins the stream. [Tunnel.Timed] has none of these limits.
 type Tunnel struct {
 	net.Conn // the socket
 	channel  podChannel
 	remote   podAddr
 
-	// Only the reader uses the rest.
+	// Only the reading goroutine uses the fields below.
 	piece io.Reader // nil between pieces
 	cause error     // why the pod's bytes have ended
 }
@@ -97,7 +96,7 @@ func (c *Tunnel) Read(p []byte) (n int, err error) {
 	return n, nil
 }
 
-// readPiece leaves a failure to the next await.
+// readPiece reads from the current piece. If that fails, the next await returns the error.
 func (c *Tunnel) readPiece(p []byte) int {
 	n, err := c.piece.Read(p)
 	if err != nil {
@@ -109,7 +108,7 @@ func (c *Tunnel) readPiece(p []byte) int {
 	return n
 }
 
-// Write leaves a failure to Read, which may have the far end's own words for it.
+// Write never returns an error. Read reports the failure instead, because it may receive the far end's explanation.
 func (c *Tunnel) Write(p []byte) (int, error) {
 	for chunk := range slices.Chunk(p, chunkSize) {
 		if c.channel.send(chunk) != nil {
@@ -142,8 +141,8 @@ func (e farEndError) Is(target error) bool {
 // podChannel carries a tunnel's bytes. All its methods block until they are done or
 // the socket is closed.
 type podChannel interface {
-	// next returns the next piece of the pod's bytes, once the one before is used
-	// up. Its error is why they have ended: io.EOF, a farEndError, or the socket's.
+	// next returns the next piece of the pod's bytes. Call it only when the previous piece is used up. Its error says
+	// why the bytes have ended: io.EOF, a farEndError, or the socket's error.
 	next() (io.Reader, error)
 	// send sends at most chunkSize bytes. Calls must not overlap.
 	send(p []byte) error

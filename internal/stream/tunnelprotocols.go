@@ -80,7 +80,7 @@ func explainEnd(err error) error {
 
 var errCut = fmt.Errorf("the tunnel was cut: %w", io.ErrUnexpectedEOF)
 
-// skipToData reads up to the pod's bytes in a message. io.EOF means that it has none.
+// skipToData reads a message up to the start of the pod's bytes. io.EOF means that the message has no such bytes.
 func (s *webSocketChannel) skipToData(message io.Reader) error {
 	if _, err := io.ReadFull(message, s.scratch[:1]); err != nil {
 		return err
@@ -130,7 +130,7 @@ type spdyChannel struct {
 	port   int
 	framer *framer
 
-	// These belong to open, and after it to next.
+	// Only open, and later next, use the fields below.
 	accepted              bool
 	dataEnded, errorEnded bool
 	cut                   bool // The data ended without the pod having finished.

@@ -33,8 +33,8 @@ type attempt struct {
 	ctx  context.Context
 
 	stage    atomic.Pointer[string]
-	requests atomic.Int32 // those that may have reached the server
-	// socket is that of the latest request, or one that was opened beforehand.
+	requests atomic.Int32 // how many requests may have reached the server
+	// socket is the latest request's socket, or a socket that was opened beforehand.
 	socket atomic.Pointer[Socket]
 	// conn is nil unless the server has agreed to the latest request.
 	conn net.Conn
@@ -47,15 +47,15 @@ func (d *Dialer) attempt(to target, protocol string) *attempt {
 // enter names what the attempt is doing, for the error if that fails.
 func (a *attempt) enter(stage string) { a.stage.Store(&stage) }
 
-// use makes a socket, which may be nil, the attempt's own. It closes the one before.
+// use gives the attempt a socket, which may be nil, and closes the attempt's previous socket.
 func (a *attempt) use(socket *Socket) {
 	if before := a.socket.Swap(socket); before != nil {
 		_ = before.Close()
 	}
 }
 
-// try runs open, which makes the attempt's request and sets up its stream. Unless that works
-// before ctx ends, it closes the socket, and returns an error that names the stage.
+// try runs open, which makes the attempt's request and sets up its stream. If open fails or ctx ends first, try closes
+// the socket and returns an error that names the stage.
 func try[S any](ctx context.Context, a *attempt, open func(*attempt) (S, error)) (S, error) {
 	authenticating := "getting credentials for the request"
 	if a.dialer.Plugin != "" {
@@ -120,7 +120,8 @@ func (a *attempt) upgrade(method, query string, header http.Header) (net.Conn, h
 	return a.conn, resp.Header, nil
 }
 
-// RoundTrip keeps an upgraded stream for the attempt. Any other body comes back in memory.
+// RoundTrip sends the request. If the server upgrades, it stores the stream in a.conn. Otherwise it closes the socket,
+// and returns the response with a redacted copy of the body in memory.
 func (a *attempt) RoundTrip(req *http.Request) (*http.Response, error) {
 	ctx, cancel := task.Until(req.Context(), a.ctx) // A wrapper may have replaced the context.
 	defer cancel()
@@ -192,8 +193,8 @@ func (a *attempt) spdy(query, protocol string) (_ net.Conn, chosen string, _ err
 
 var frameBuffers sync.Pool
 
-// webSocket asks for a WebSocket with a subprotocol. The WebSocket runs on what wrap
-// makes of the stream, and leaves the replies to pings to pongs.
+// webSocket asks for a WebSocket with a subprotocol. The WebSocket runs on the connection that wrap returns for the
+// upgraded stream. pongs sends the replies to the far end's pings.
 func (a *attempt) webSocket(query, subprotocol string, pongs *pingAnswerer, wrap func(net.Conn) net.Conn) (*websocket.Conn, error) {
 	relay := &handshakeRelay{send: func(header http.Header) (net.Conn, http.Header, error) {
 		conn, header, err := a.upgrade(http.MethodGet, query, header)
@@ -214,16 +215,16 @@ func (a *attempt) webSocket(query, subprotocol string, pongs *pingAnswerer, wrap
 	}
 	ws.SetCloseHandler(func(int, string) error { return nil }) // An answer could block.
 	ws.SetPingHandler(func(data string) error {
-		// No deadline: one that passed in the middle of a frame would ruin the stream.
+		// Set no deadline: a timeout in the middle of a frame would ruin the stream.
 		pongs.answer(func() { _ = ws.WriteControl(websocket.PongMessage, []byte(data), time.Time{}) })
 		return nil
 	})
 	return ws, nil
 }
 
-// handshakeRelay is the connection that gorilla/websocket gets. That library cannot take over
-// a stream that net/http has upgraded, and insists on writing its own request. So the relay acts
-// as a proxy would: it sends the request's headers on, passes the response back, and then the stream.
+// handshakeRelay is the connection that gorilla/websocket gets. That library cannot take over a stream that net/http
+// has upgraded, and insists on writing its own request. So the relay acts as a proxy would: it forwards the request's
+// headers, passes the response back, and from then on carries the upgraded stream.
 type handshakeRelay struct {
 	net.Conn // nil until the server has agreed
 	send     func(http.Header) (net.Conn, http.Header, error)
@@ -267,6 +268,6 @@ func (r *handshakeRelay) exchange() error {
 	return (&http.Response{StatusCode: http.StatusSwitchingProtocols, ProtoMajor: 1, ProtoMinor: 1, Header: header}).Write(&r.buffer)
 }
 
-// The attempt bounds the handshake, and closes the socket if that fails.
+// SetDeadline and Close do nothing, because the attempt bounds the handshake and closes the socket on failure.
 func (*handshakeRelay) SetDeadline(time.Time) error { return nil }
 func (*handshakeRelay) Close() error                { return nil }

@@ -13,9 +13,8 @@ import (
 // Never is a wait that does not end.
 const Never = 100 * 365 * 24 * time.Hour
 
-// Discard makes a pending timer fire now, which must be harmless. One that is
-// only stopped keeps all that it refers to in memory, until the runtime gets
-// round to it.
+// Discard disposes of a pending timer by making it fire now, so firing must be harmless. A timer that is only stopped
+// keeps everything that it refers to in memory until the runtime removes the timer.
 func Discard(timer *time.Timer) {
 	pending := timer.Stop()
 	if pending {
@@ -28,8 +27,8 @@ func Jitter(d time.Duration) time.Duration {
 	return d - d/10 + rand.N(d/5+1) //nolint:gosec // Jitter needs no secrecy.
 }
 
-// Pause waits until d has passed, wake is ready or ctx has ended, and reports
-// whether it was wake. A nil wake is never ready.
+// Pause waits until d has passed, wake is ready or ctx has ended, and reports whether wake ended the wait. A nil wake
+// is never ready.
 func Pause(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
 	timer := time.NewTimer(d)
 	defer timer.Stop()
@@ -86,7 +85,7 @@ func (s *Stamp) Time() time.Time {
 	return time.Time{}
 }
 
-// Until returns a context that ends with ctx, and also with other, taking
+// Until returns a context that ends when either ctx or other ends. If other ends first, the returned context takes
 // other's cause.
 func Until(ctx, other context.Context) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(ctx)
