@@ -2,10 +2,10 @@
 // server or etcd member.
 //
 // It differs from the textbook breaker in two ways. It has no half-open state:
-// callers are refused until its owner has made a trial of its own and called
-// [Breaker.Reset], so that no caller ever waits for a dial that is likely to
-// fail. And every trip asks for fresh credentials, since stale ones look just
-// like an outage.
+// callers are refused until the breaker's owner has made a trial of its own and
+// called [Breaker.Reset], so that no caller ever waits for a dial that is
+// likely to fail. And every trip asks for fresh credentials, since stale
+// credentials look just like an outage.
 package breaker
 
 import (
@@ -132,8 +132,8 @@ func (b *Breaker) Reset() {
 }
 
 // Err returns nil while the breaker is closed. Otherwise it returns a copy of
-// the last failure, with BreakerOpen set and RetryAfter reaching to the next
-// trial.
+// the last failure, with BreakerOpen set and with the time until the next trial
+// as its RetryAfter.
 func (b *Breaker) Err() *remoteerr.RemoteClusterConnectionError {
 	if trip := b.circuit.Load().tripped(); trip != nil {
 		return b.refusal(trip)
@@ -144,8 +144,8 @@ func (b *Breaker) Err() *remoteerr.RemoteClusterConnectionError {
 func (b *Breaker) refusal(trip *trip) *remoteerr.RemoteClusterConnectionError {
 	refusal := *trip.failure.cause
 	refusal.BreakerOpen, refusal.MaybeSent = true, false
-	// A trial that is due or under way leaves no time to report, and a caller
-	// that came back at once would spin.
+	// If the trial is due or under way, the time until retryAt is not positive. Report
+	// at least the first backoff, because a caller that came back at once would spin.
 	refusal.RetryAfter = max(time.Until(trip.retryAt), b.options.Backoff(1))
 	return &refusal
 }
@@ -162,11 +162,11 @@ func (b *Breaker) RetryAt() time.Time {
 // Failures returns the number of failures since the last success.
 func (b *Breaker) Failures() int { return b.circuit.Load().history().failures }
 
-// never keeps gobreaker from going half-open: the trials are the owner's.
+// never is a timeout that keeps gobreaker from going half-open, since the breaker's owner makes the trials.
 const never = 100 * 365 * 24 * time.Hour
 
-// circuit is a gobreaker that opens once and stays open. gobreaker alone says
-// whether it is open. The circuit adds why, and until when.
+// circuit is a gobreaker that opens once and stays open. gobreaker alone says whether
+// it is open. The circuit adds why it opened, and when the next trial is due.
 type circuit struct {
 	*gobreaker.TwoStepCircuitBreaker[struct{}]
 	// trip is written under gobreaker's mutex as it opens. Read it only after
@@ -174,8 +174,8 @@ type circuit struct {
 	trip *trip
 }
 
-// failure is an outcome that counts. Each has its own address, so a call can
-// tell whether it was the one that opened the circuit.
+// failure is an outcome that counts against the breaker. Each failure is a
+// distinct pointer, so a call can tell whether its own failure opened the circuit.
 type failure struct {
 	cause *remoteerr.RemoteClusterConnectionError
 }
@@ -231,7 +231,7 @@ func (c *circuit) tripped() *trip {
 }
 
 func (c *circuit) history() history {
-	counts := c.Counts() // gobreaker clears them as it opens, so they are read first.
+	counts := c.Counts() // gobreaker clears the counts as it opens, so read them before the state.
 	if trip := c.tripped(); trip != nil {
 		return trip.history
 	}

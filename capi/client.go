@@ -13,7 +13,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// mark makes a connection error match Cluster API's sentinel too.
+// mark makes a connection error match Cluster API's ErrClusterNotConnected too.
 func mark(err error) error {
 	if _, ok := remoteerr.Find(err); ok {
 		return notConnected{err}
@@ -21,8 +21,8 @@ func mark(err error) error {
 	return err
 }
 
-// notConnected matches the sentinel without wrapping it, which kcpadapter.Result
-// would take for a second error and one that it must not hide.
+// notConnected matches ErrClusterNotConnected through Is, and does not wrap it. kcpadapter.Result would
+// take a wrapped sentinel for a second, unrelated error, and would return the error instead of a requeue.
 type notConnected struct{ error }
 
 func (e notConnected) Error() string {
@@ -33,9 +33,9 @@ func (notConnected) Is(target error) bool { return target == clustercache.ErrClu
 
 func marked[T any](value T, err error) (T, error) { return value, mark(err) }
 
-// markingClient marks the errors of calls. Cluster API's cached client serves old
-// data in an outage and the pool's fails, so controllers that keep their
-// conditions on the sentinel must get it from a read as well as from a getter.
+// markingClient applies mark to the errors of calls. In an outage Cluster API's cached client
+// serves old data, whereas the pool's client fails. Controllers keep their conditions when they
+// see ErrClusterNotConnected, so they must get that error from a read as well as from a getter.
 type markingClient struct{ client.Client }
 
 func marking(c client.Client, err error) (client.Client, error) {

@@ -82,15 +82,15 @@ func (c *ClusterCache) GetRESTConfig(ctx context.Context, cluster client.ObjectK
 	return config, nil
 }
 
-// GetHealthCheckingState reports on the connection to a cluster's API server. If
-// the first dial is not over, it starts it and waits for up to a second, because
-// KubeadmControlPlane asks before it calls a getter and gives up on a zero state.
+// GetHealthCheckingState reports on the connection to a cluster's API server. If the first
+// dial has not finished, it starts that dial if need be and waits for up to a second,
+// because KubeadmControlPlane asks before it calls a getter and gives up on a zero state.
 //
 // Until a cluster has answered once, ConsecutiveFailures rises by one every 30 s,
-// however often the pool dials. Cluster API's controllers use the count as a
-// clock: after a restart, they keep the conditions that they find until it is 5.
+// however often the pool dials. Cluster API's controllers use the count as a clock:
+// after a restart, they keep the existing conditions until the count reaches 5.
 func (c *ClusterCache) GetHealthCheckingState(ctx context.Context, cluster client.ObjectKey) clustercache.HealthCheckingState {
-	// Until the API server has been asked for, the status may be that of etcd.
+	// Ask for the API server first, without waiting. Until then, the cluster's status may describe etcd instead.
 	noWait, cancel := context.WithCancel(ctx)
 	cancel()
 	_, _ = c.pool.Cache(noWait, cluster) // The status has the outcome.
@@ -123,10 +123,10 @@ func healthState(status etcdpool.ConnectionStatus, now time.Time, attemptInterva
 func (c *ClusterCache) Shutdown() { c.pool.Close() }
 
 // SetConnectionCreationRetryInterval has the pool wait no longer than interval
-// before it dials again after a failure: see [etcdpool.Pool.LimitBackoff]. Unlike
-// Cluster API's cache, the pool may try sooner. The interval also takes the place
-// of the 30 s in [ClusterCache.GetHealthCheckingState]. One that is not positive
-// restores the defaults.
+// before it dials again after a failure: see [etcdpool.Pool.LimitBackoff].
+// Unlike Cluster API's cache, the pool may try sooner. The interval also takes
+// the place of the 30 s in [ClusterCache.GetHealthCheckingState]. An interval
+// that is not positive restores the defaults.
 func (c *ClusterCache) SetConnectionCreationRetryInterval(interval time.Duration) {
 	c.attemptInterval.Store(int64(max(interval, 0)))
 	c.pool.LimitBackoff(interval)
@@ -157,8 +157,8 @@ func SetupWithManager(_ context.Context, mgr manager.Manager, options clustercac
 // API server, since a cache may still hold the credentials that have just failed.
 //
 // In a pod with POD_NAMESPACE, POD_NAME and POD_UID set, the leader looks for
-// that pod in each cluster that connects, and reaches the one that has it at the
-// in-cluster address.
+// that pod in each cluster that connects. It then uses the in-cluster address
+// for the cluster that has the pod.
 func New(mgr manager.Manager, options clustercache.Options, adjust ...func(*kcpadapter.Options)) (*ClusterCache, error) {
 	translated := translate(options)
 	for _, change := range adjust {

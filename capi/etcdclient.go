@@ -22,8 +22,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// callTimeout stays out of the way of the pool's own limits. KubeadmControlPlane's
-// client has no value for "none": with zero, each call would expire at once.
+// callTimeout is so long that the pool's own limits apply first. KubeadmControlPlane's
+// client has no value for "no timeout": with zero, each call would expire at once.
 const callTimeout = time.Hour
 
 // EtcdClient returns KubeadmControlPlane's own etcd client, on the pool's
@@ -38,8 +38,8 @@ const callTimeout = time.Hour
 // The pool's DialTimeout and EtcdTimeout bound each call. Lower the client's
 // CallTimeout for a shorter bound. Close is optional, and closes no connection.
 //
-// Failures to reach a member, here and from the client, are typed as the package's
-// others are, and etcd's own answers pass through.
+// A failure to reach a member, from EtcdClient or from the client that it returns, is
+// typed like the package's other connection errors. etcd's own answers pass through.
 //
 // RemoveMember and MoveLeader are [etcdadmin.Admin.Remove] and [etcdadmin.Admin.MoveLeader], so they
 // refuse what would cost the quorum, and choose the member to ask. Make one such call on a cluster
@@ -63,7 +63,7 @@ func EtcdClient(ctx context.Context, pool *etcdpool.Pool, cluster client.ObjectK
 			fallback = c
 		}
 		if ctx.Err() != nil {
-			break // The rest would be blamed for a time that they never had.
+			break // The remaining nodes would be reported as timed out without having been asked.
 		}
 	}
 	if fallback != nil {
@@ -98,9 +98,9 @@ func askMember(ctx context.Context, pool *etcdpool.Pool, cluster client.ObjectKe
 	return &etcd.Client{EtcdClient: m, Endpoint: m.endpoint(), LeaderID: status.Leader, CallTimeout: callTimeout}, status, nil
 }
 
-// joinByNode makes one line, in an order that does not depend on the caller's.
+// joinByNode joins the failures into one line, sorted by node.
 // KubeadmControlPlane shuffles the nodes and copies the message into conditions,
-// so any other order would have it update its Machines on every pass.
+// so keeping the caller's order would have it update its Machines on every pass.
 func joinByNode(failures map[string]error) (joined error) {
 	for _, node := range slices.Sorted(maps.Keys(failures)) {
 		if joined == nil {
@@ -112,7 +112,7 @@ func joinByNode(failures map[string]error) (joined error) {
 	return joined
 }
 
-// member is what an [etcd.Client] needs of clientv3, on one of the pool's members.
+// member implements the part of clientv3 that an [etcd.Client] needs, on the pool's connection to one member.
 type member struct {
 	pooled  *etcdpool.EtcdClient
 	admin   *etcdadmin.Admin

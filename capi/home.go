@@ -19,9 +19,9 @@ import (
 // homeWorkers keeps a few slow clusters from delaying the search.
 const homeWorkers = 4
 
-// home finds the cluster that this process runs in, by looking for its pod. The
-// finding lasts until that cluster disconnects, so a kubeconfig that comes to
-// name another cluster is not sent to the in-cluster address for good.
+// home finds the cluster that this process runs in, by looking for the process's pod. The
+// finding lasts only until that cluster disconnects. Otherwise, if the kubeconfig came to
+// name another cluster, the pool would go on dialling the in-cluster address for good.
 type home struct {
 	pod  types.NamespacedName
 	uid  types.UID
@@ -31,8 +31,8 @@ type home struct {
 	found map[types.NamespacedName]bool
 }
 
-// newHome has options follow the findings. It returns nil outside a pod that
-// knows its own identity.
+// newHome wraps options.ProfileFor so that it sets InCluster for the cluster that home finds. It returns
+// nil, and changes nothing, unless the environment identifies this process's pod and the in-cluster address.
 func newHome(options *etcdpool.Options) *home {
 	h := &home{
 		pod:   types.NamespacedName{Namespace: os.Getenv("POD_NAMESPACE"), Name: os.Getenv("POD_NAME")},

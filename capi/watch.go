@@ -28,9 +28,9 @@ type watchKey struct {
 	name   string
 }
 
-// Watch starts watcher, unless the cluster has one of that name. Call it on every pass: a
-// watch lasts through outages, rotations and evictions, and is started again after the pool
-// has forgotten the cluster. Like the getters, it fails while the cluster is down.
+// Watch starts watcher, unless the cluster already has a watcher of that name. Call it on every
+// pass: a watch lasts through outages, rotations and evictions, and is started again after the
+// pool has forgotten the cluster. Like the getters, Watch fails while the cluster is down.
 func (c *ClusterCache) Watch(ctx context.Context, cluster client.ObjectKey, watcher clustercache.Watcher) error {
 	if watcher == nil || watcher.Name() == "" {
 		return errors.New("capi: Watch needs a watcher with a name")
@@ -69,7 +69,7 @@ func (c *ClusterCache) starter(ctx context.Context, cluster client.ObjectKey, ke
 // start gives the watcher a cache whose handlers last as long as the cluster.
 func (c *ClusterCache) start(ctx context.Context, cluster client.ObjectKey, key watchKey, watcher clustercache.Watcher) error {
 	lasting := kcpadapter.Cluster(c.pool, cluster).GetCache()
-	// If the cluster has been forgotten since the key was made, lasting is its successor's.
+	// If the cluster was forgotten after key was made, lasting belongs to a new cluster and does not match key.
 	switch shared, err := c.pool.Cache(ctx, cluster); {
 	case err != nil:
 		return err
@@ -100,8 +100,8 @@ func (c *ClusterCache) drop(key watchKey) {
 // each [clustercache.WatchForProbeFailure]. It begins with the present state of
 // each cluster. mapFunc gets one Cluster at a time, and delays no other source.
 //
-// A getter can connect to a cluster before the manager's cache holds its Cluster.
-// That one is reported when the cache has it.
+// A getter can connect to a cluster before the manager's cache holds its
+// Cluster object. Such a cluster is reported once the object is in the cache.
 func (c *ClusterCache) GetClusterSource(controllerName string, mapFunc func(context.Context, client.Object) []reconcile.Request, options ...clustercache.GetClusterSourceOption) source.Source {
 	s := &clusterSource{cache: c, controller: controllerName, mapFunc: mapFunc}
 	for _, option := range options {
@@ -117,9 +117,9 @@ func (c *ClusterCache) GetClusterSource(controllerName string, mapFunc func(cont
 	return s
 }
 
-// clusterSource reports a cluster on the pool's events, and when its Cluster
-// arrives in the manager's cache. Each of the two looks for the other, so
-// whichever comes second finds both, and nothing has to be remembered.
+// clusterSource reports a cluster on the pool's events, and when its Cluster object
+// arrives in the manager's cache. onEvent looks for the object, and onArrival looks at the
+// pool's status. So whichever runs second finds both, and nothing has to be remembered.
 type clusterSource struct {
 	cache      *ClusterCache
 	controller string
@@ -160,7 +160,7 @@ func (s *clusterSource) onEvent(ctx context.Context, e etcdpool.Event) []reconci
 func (s *clusterSource) onArrival(ctx context.Context, e event.CreateEvent, queue requestQueue) {
 	state := s.cache.pool.Status(client.ObjectKeyFromObject(e.Object)).State
 	if !state.Up() && state != etcdpool.StateDown {
-		return // Its first event is yet to come.
+		return // The pool has yet to send the cluster's first event.
 	}
 	for _, request := range s.requests(ctx, e.Object.DeepCopyObject().(client.Object)) {
 		queue.Add(request)
@@ -168,8 +168,8 @@ func (s *clusterSource) onArrival(ctx context.Context, e event.CreateEvent, queu
 }
 
 func (s *clusterSource) requests(ctx context.Context, cluster client.Object) []reconcile.Request {
-	// A raw source bypasses the controller's predicates, and a Cluster that leaves
-	// the filter has a last event.
+	// The filter is applied here because a raw source bypasses the controller's predicates,
+	// and the pool sends one last event for a Cluster that no longer passes the filter.
 	if s.cache.filter != nil && !s.cache.filter(cluster) {
 		return nil
 	}

@@ -39,10 +39,10 @@ type Admin struct {
 // Option changes a default of [New].
 type Option func(*Admin)
 
-// WithNaming replaces the rule that says whether a member's name belongs to a
-// node. An inspection uses it for members that have not reported their ID on any
-// node, and a match counts only if it is the only one for both. It is also that of
-// [Report.MemberOn], [Report.Unaccounted] and [Admin.RemoveNode].
+// WithNaming replaces the rule that says whether a member's name belongs to a node. An
+// inspection uses the rule for members that have not reported their ID on any node. A
+// match then counts only if neither the member nor the node has another match.
+// [Report.MemberOn], [Report.Unaccounted] and [Admin.RemoveNode] use the rule too.
 //
 // By default the name must be the node's, in any case of letters, alone or followed
 // by "-" and eight hexadecimal digits, as in RKE2 and k3s. A nil rule keeps the default.
@@ -54,10 +54,10 @@ func WithNaming(rule func(member, node string) bool) Option {
 	}
 }
 
-// WithGrace sets how long [Admin.Inspect] waits for the other members once a
-// majority has answered. A member that answers is Unhealthy once it has made no
-// progress for ten times that. Raise it if some members are much further away than
-// the rest, or an election may take longer. The default, which a value that is not positive keeps, is 1 s.
+// WithGrace sets how long [Admin.Inspect] waits for the other members once a majority has answered.
+// A member that answers is Unhealthy once it has made no progress for ten grace periods. Raise the
+// grace period if some members are much further away than the rest, or if an election may take
+// longer than ten of them. The default is 1 s. A value that is not positive keeps the default.
 func WithGrace(grace time.Duration) Option {
 	return func(a *Admin) {
 		if grace > 0 {
@@ -85,15 +85,15 @@ type recollection struct {
 	missed   map[string]time.Time
 	stalls   stalls
 	suspects suspects
-	// listsLocally is set if a member's release does.
+	// listsLocally is set if some member's etcd release cannot serve a linearizable member list.
 	listsLocally bool
 	futile       futileDefragmentations
 
 	updated time.Time
 }
 
-// memory holds a recollection for each cluster. Only those with something wrong take
-// up room, and those no longer inspected are dropped as others are. The zero value is ready.
+// memory holds a recollection for each cluster that has something wrong. Updates also
+// drop the clusters that have not been inspected for memoryLife. The zero value is ready.
 type memory struct {
 	mu       sync.Mutex
 	clusters map[types.NamespacedName]recollection
@@ -106,7 +106,7 @@ func (m *memory) of(key types.NamespacedName) recollection {
 	return m.clusters[key]
 }
 
-// update returns the recollection after the change, which must not block.
+// update applies change to a cluster's recollection and returns the result. change must not block.
 func (m *memory) update(key types.NamespacedName, change func(*recollection)) recollection {
 	now := time.Now()
 	m.mu.Lock()

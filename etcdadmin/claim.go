@@ -10,26 +10,26 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 )
 
-// This file has the one rule for which member is whose. There are two clues: the node
-// whose route leads to the member, and the member's name. Either can mislead. An
-// address may have passed to another machine, and a name need not be a node's.
+// This file decides which member belongs to which node. There are two clues: the node
+// whose route leads to the member, and the member's name. Either can mislead. An address
+// may have passed to another machine, and a member need not be named after its node.
 
-// claim is how sure it is that a member is a node's.
+// claim is how sure it is that a member belongs to a given node.
 type claim int
 
 const (
-	// ruledOut means that the member is known to be another's.
+	// ruledOut means that the member is known to belong to another node.
 	ruledOut claim = iota
 	// possible means that nothing rules it out, or that the clues disagree.
 	possible
 	// likely means that the route leads from the node to the member, whose name fits
 	// the node less well than the others' names fit theirs, and is not like another node's.
 	likely
-	// certain means that one clue says so, and the other does not object.
+	// certain means that one clue ties the member to the node, and the other clue does not contradict it.
 	certain
 )
 
-// claimOf says how sure it is that a member is a node's.
+// claimOf says how sure it is that m belongs to node.
 func (r Report) claimOf(node string, m Member) claim {
 	switch {
 	case node == "":
@@ -51,7 +51,7 @@ func (r Report) claimOf(node string, m Member) claim {
 	}
 }
 
-// claimOfItsNode says whether a member's name lets it be where the route has found it.
+// claimOfItsNode says how sure it is, given m's name, that m belongs to the node where the route found it.
 func (r Report) claimOfItsNode(m Member) claim {
 	anyOther := func(fits func(Member) bool) bool {
 		return slices.ContainsFunc(r.Members, func(other Member) bool { return other.isPlaced() && other.Name != "" && fits(other) })
@@ -69,22 +69,22 @@ func (r Report) claimOfItsNode(m Member) claim {
 	}
 }
 
-// isSurelyPlaced reports whether both clues put a member on its node, or a tunnel
-// does. A tunnel ends on the node itself, whoever has which address.
+// isSurelyPlaced reports whether the route and the name agree on m's node, or m was reached
+// through a tunnel. A tunnel ends on the node itself, so a reused address cannot mislead it.
 func (r Report) isSurelyPlaced(m Member) bool {
 	return m.ByTunnel || r.isNamedAfter(m, m.Node) || m.Name != "" && sameHost(m.Name, m.Node)
 }
 
-// namesAnotherNode reports whether a name that is not after a node rules that node
-// out. A name that no node could have may be anyone's. So may "etcd3", where the nodes
-// are "cp-1", "cp-2" and so on.
+// namesAnotherNode reports whether m's name, which does not match node, shows
+// that m belongs to another node. A name that no node could have shows nothing.
+// Nor does "etcd3", where the nodes are "cp-1", "cp-2" and so on.
 func (r Report) namesAnotherNode(m Member, node string) bool {
 	inSeries := slices.ContainsFunc(r.Members, func(other Member) bool { return other.isPlaced() && ofOneSeries(other.Node, node) })
 	return m.Name != "" && r.namesTell() && (r.Naming != nil || couldNameANode(m.Name) && (!inSeries || ofOneSeries(m.Name, node)))
 }
 
-// namesTell reports whether members are named after their nodes. Every member whose node
-// is known must be. Unless the caller has given the rule, there must be at least one.
+// namesTell reports whether this cluster's members are named after their nodes. That must be true of every named
+// member whose node is known. Unless the caller has given a naming rule, there must be at least one such member.
 func (r Report) namesTell() bool {
 	witnesses := r.filter(func(m Member) bool { return m.isPlaced() && m.Name != "" })
 	return (r.Naming != nil || len(witnesses) > 0) && !slices.ContainsFunc(witnesses, func(m Member) bool { return !r.isNamedAfter(m, m.Node) })
@@ -105,12 +105,12 @@ func (m *Member) isOn(node string) bool {
 	return m.Node != "" && asNodeName(m.Node) == asNodeName(node)
 }
 
-// isPlaced reports whether the route has found the member on a node. An endpoint that
-// goes by its "host:port" says nothing of the machine behind it.
+// isPlaced reports whether the route has found the member on a named node. A Node of the
+// form "host:port" is only an endpoint, and does not say which machine is behind it.
 func (m *Member) isPlaced() bool { return m.Node != "" && !strings.Contains(m.Node, ":") }
 
-// This file compares members' names with nodes'. Both usually come from a host's name,
-// which Kubernetes alters and etcd takes as it is.
+// The functions below compare member names with node names. Both usually come
+// from the host name, which Kubernetes normalises and etcd takes as it is.
 
 // asNodeName alters a host's name as the kubelet does.
 func asNodeName(host string) string { return strings.ToLower(strings.TrimSpace(host)) }
@@ -124,13 +124,13 @@ func namedAfter(member, node string) bool {
 	return ok && suffix == randomSuffix.FindString(suffix)
 }
 
-// couldNameANode reports whether a member's name can be read as some node's. "default"
-// is that of a member with no --name.
+// couldNameANode reports whether a member's name would be a valid node name.
+// "default" does not count, because etcd gives that name to a member with no --name.
 func couldNameANode(member string) bool {
 	return len(validation.IsDNS1123Subdomain(asNodeName(member))) == 0 && member != "default"
 }
 
-// sameHost reports whether two names are one host's, with or without its domain.
+// sameHost reports whether two names refer to the same host, with or without its domain.
 func sameHost(a, b string) bool {
 	a, b = asNodeName(a)+".", asNodeName(b)+"."
 	return strings.HasPrefix(a, b) || strings.HasPrefix(b, a)
@@ -148,19 +148,19 @@ func words(name string) string {
 	return " " + strings.Join(all, " ") + " "
 }
 
-// resembles reports whether one name has the other in it, word for word, as "etcd-cp-3",
-// "cp_3" and "cp-3.example.com" have "cp-3".
+// resembles reports whether either name contains the other, word for word. For
+// example, "etcd-cp-3", "cp_3" and "cp-3.example.com" all contain "cp-3".
 func resembles(member, node string) bool {
 	m, n := words(member), words(node)
 	return strings.Contains(m, n) || strings.Contains(n, words(randomSuffix.ReplaceAllString(member, "")))
 }
 
-// serial is what tells one machine of a series from the next: all from the first digit
-// on, or a short last part, such as Kubernetes adds to a generated name.
+// serial matches the part of a name that differs between the machines of a series: everything
+// from the first digit on, or a short last part, such as Kubernetes adds to a generated name.
 var serial = regexp.MustCompile(`-[a-z0-9]{1,5}$|[0-9].*`)
 
-// ofOneSeries reports whether a name has in it what a node's has before its serial, as
-// "cp-4" and "etcd-cp-4" have for "cp-3".
+// ofOneSeries reports whether name contains the part of the node's name that comes before the
+// serial. For the node "cp-3" that part is "cp", which both "cp-4" and "etcd-cp-4" contain.
 func ofOneSeries(name, node string) bool {
 	series := serial.ReplaceAllString(asNodeName(node), "")
 	return series != asNodeName(node) && strings.Contains(words(name), words(series))

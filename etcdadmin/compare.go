@@ -15,25 +15,25 @@ import (
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 )
 
-// This file finds the voters whose data differs, for Verify and for Snapshot. One that
-// has lost writes, or has some of its own, shows in its revision. Any other damage
-// shows in its hash.
+// This file finds the voters whose data differs, for Verify and for Snapshot.
+// If a voter has lost writes, or has writes that the others lack, its revision
+// shows that. Any other damage shows in its hash.
 
 // comparison is what is known of some voters' data.
 type comparison struct {
 	positions []position
-	// revision is the latest that all who are in step have reached.
+	// revision is the latest revision that all members in step have reached: see inStep.
 	revision int64
-	// digests are by member ID, for those that have been hashed.
+	// digests holds the hashes by member ID, for the members that have been hashed.
 	digests map[uint64]digest
 }
 
-// position bounds a member's revision from both sides, which works however busy the
-// cluster is. The same log gives every sound member the same revision.
+// position ties a member's revision to its log index. The same log gives every sound member the same
+// revision. A busy member moves on while it is asked, so position holds an upper and a lower bound.
 type position struct {
 	member Member
-	// The member had reached early's revision with at most early's index of the log.
-	// It had only late's revision with at least late's index.
+	// The member had reached early.revision after applying at most early.index entries of the
+	// log. It had reached no more than late.revision after applying at least late.index entries.
 	early, late point
 }
 
@@ -48,7 +48,7 @@ type digest struct {
 	hash                uint32
 }
 
-// lacksWritesOf reports whether p has a lower revision from no less of the log.
+// lacksWritesOf reports whether p has a lower revision than q although it has applied at least as much of the log.
 func (p position) lacksWritesOf(q position) bool {
 	return p.late.index >= q.early.index && p.late.revision < q.early.revision
 }
@@ -69,7 +69,7 @@ func (c comparison) lagging() (_ Member, found bool) {
 	return Member{}, false
 }
 
-// inStep returns those whose revision fits that of a majority.
+// inStep returns the positions whose revision is consistent with a majority of all the positions.
 func (c comparison) inStep() (kept []position) {
 	for _, p := range c.positions {
 		if fitting := slices.DeleteFunc(slices.Clone(c.positions), p.differsFrom); len(fitting) > len(c.positions)/2 {
@@ -79,8 +79,8 @@ func (c comparison) inStep() (kept []position) {
 	return kept
 }
 
-// agreeing returns the IDs of those that are in step, and have the hash that most
-// have who hashed the same history. One that was not hashed is among them.
+// agreeing returns the IDs of the members that are in step and whose hash has a majority among the
+// hashes of the same range of revisions. A member that is in step and was not hashed counts as agreeing.
 func (c comparison) agreeing() (ids []uint64) {
 	for _, p := range c.inStep() {
 		own, hashed := c.digests[p.member.ID]
@@ -114,8 +114,8 @@ func (c comparison) note(m Member, asked int64, reply *clientv3.HashKVResponse) 
 	c.digests[m.ID] = digest{compacted: reply.CompactRevision, revision: cmp.Or(asked, reply.Header.GetRevision()), hash: reply.Hash}
 }
 
-// locate begins a comparison with the positions of some voters. Those that fail to
-// answer are left out, and the error is the first's.
+// locate begins a comparison by reading the positions of some voters. Voters that
+// fail to answer are left out, and the error of the first such voter is returned.
 func (a *Admin) locate(ctx context.Context, key types.NamespacedName, r Report, voters []Member) (comparison, error) {
 	positions, errs := make([]position, len(voters)), make([]error, len(voters))
 	onEach := func(do func(*position, *etcdpool.EtcdClient) error) {
@@ -134,8 +134,8 @@ func (a *Admin) locate(ctx context.Context, key types.NamespacedName, r Report, 
 		}
 		calls.Wait()
 	}
-	// A status has the revision from before its indexes. So its committed index is an
-	// upper bound for its own revision, and its applied one a lower bound for the next's.
+	// etcd reads the revision in a status before it reads the indexes. So the committed index is an upper bound for
+	// the index behind the same status's revision, and the applied index is a lower bound for the next status's.
 	onEach(func(p *position, client *etcdpool.EtcdClient) error {
 		status, err := statusOf(ctx, client, r, p.member)
 		if err == nil {
@@ -146,7 +146,7 @@ func (a *Admin) locate(ctx context.Context, key types.NamespacedName, r Report, 
 	onEach(func(p *position, client *etcdpool.EtcdClient) error {
 		if r.Quorum {
 			bounded, cancel := context.WithTimeout(ctx, p.member.Latency+a.grace)
-			_ = catchUp(bounded, client) // The index shows how far it has come.
+			_ = catchUp(bounded, client) // If this fails, the applied index shows how far the member has come.
 			cancel()
 		}
 		first, err := statusOf(ctx, client, r, p.member)
@@ -170,7 +170,7 @@ func (a *Admin) locate(ctx context.Context, key types.NamespacedName, r Report, 
 	return c, cmp.Or(errs...)
 }
 
-// commonRevision is that of all members if none is in step, and 0 if there are none.
+// commonRevision returns the lowest revision of the members in step, or of all if none is. It is 0 with no members.
 func (c comparison) commonRevision() (revision int64) {
 	positions := c.inStep()
 	if len(positions) == 0 {
@@ -184,7 +184,7 @@ func (c comparison) commonRevision() (revision int64) {
 	return revision
 }
 
-// statusOf fails if the member's node has come to lead to another member since the report.
+// statusOf returns m's status. It fails if m's node now leads to a different member than it did in the report.
 func statusOf(ctx context.Context, client *etcdpool.EtcdClient, r Report, m Member) (*clientv3.StatusResponse, error) {
 	status, err := client.Status(ctx, m.Node)
 	switch {
@@ -196,9 +196,9 @@ func statusOf(ctx context.Context, client *etcdpool.EtcdClient, r Report, m Memb
 	return status, nil
 }
 
-// revisionToHash returns what to ask for so that members read their data now. For a
-// revision that it has compacted up to, a member gives the hash that it stored then.
-// If that is its latest, it reads its data when it is asked for 0.
+// revisionToHash returns the revision to pass to HashKV so that members hash their data afresh. If a
+// member is asked for the revision that it has compacted up to, it returns the hash that it stored
+// at that compaction. If that is also its latest revision, asking for 0 makes it read its data.
 func (a *Admin) revisionToHash(ctx context.Context, key types.NamespacedName, c comparison) int64 {
 	if inStep := c.inStep(); len(inStep) > 0 && a.hasCompacted(ctx, key, inStep[0].member, c.revision-1) {
 		return 0

@@ -28,9 +28,9 @@ type defragmentRule struct {
 	handOver bool
 }
 
-// futileDefragmentations has, by member ID, the latest defragmentation if that gained
-// nothing. A fresh file can hold megabytes of free pages, and only trying tells those
-// from space that can be gained.
+// futileDefragmentations records, by member ID, each member's latest
+// defragmentation if it gained nothing. A freshly defragmented file can still hold
+// megabytes of free pages, and only trying shows whether free space can be gained.
 type futileDefragmentations map[uint64]futileDefragmentation
 
 // futileDefragmentation is the file's size afterwards, and the gain that was expected.
@@ -45,7 +45,7 @@ func (futile futileDefragmentations) gain(r Report, m Member) int64 {
 	return gain
 }
 
-// isFresh reports whether a member's file is as a futile defragmentation has left it.
+// isFresh reports whether a member's file still has about the size that a futile defragmentation left.
 func (futile futileDefragmentations) isFresh(m Member) bool {
 	last, tried := futile[m.ID]
 	return tried && max(m.DBSize-last.size, last.size-m.DBSize) < defragmentFloor
@@ -59,9 +59,9 @@ func (r Report) isFull() bool {
 func (r Report) freeSpace(m Member) int64 {
 	free := m.DBSize - m.DBSizeInUse
 	if r.isFull() {
-		// etcd counts freed pages only at a later write, and a full cluster
-		// makes none. The member that served the compaction has made one,
-		// and all hold the same data, give or take a tenth for its layout.
+		// etcd counts freed pages only at a later write, and a full cluster makes no writes. The member
+		// that served the compaction has written, so its size in use is current. That size serves for the
+		// other voters too, because all hold the same data, give or take a tenth for the file's layout.
 		for _, other := range r.voters() {
 			free = max(free, m.DBSize-other.DBSizeInUse*11/10)
 		}
@@ -83,17 +83,17 @@ func WithHandover() DefragmentOption { return func(r *defragmentRule) { r.handOv
 
 // DefragmentResult says what a call to [Admin.Defragment] did.
 type DefragmentResult struct {
-	// Member is the one that was defragmented, as it was beforehand. It is nil
+	// Member is the member that was defragmented, as it was beforehand. It is nil
 	// if none was due.
 	Member *Member
 	// Remaining is how many more members were due. Call again unless it is 0.
 	Remaining int
 }
 
-// Defragment defragments at most one member: of those that are due (see
-// [WithThresholds]), the one with the largest file, and the leader last.
-// Learners are left out, since etcd does not let them be defragmented. So is a member
-// from which this Admin has just tried in vain to gain the same space.
+// Defragment defragments at most one member. Of the members that are due (see
+// [WithThresholds]) it takes the one with the largest file, but leaves the leader
+// until last. It skips learners, since etcd does not let them be defragmented. It also
+// skips a member if this Admin has just tried in vain to gain the same space from it.
 //
 // The member serves nothing meanwhile, so all members must be Healthy and agree
 // on the cluster's ID and members, or the error is an [UnsafeError]. Even so, a
@@ -127,7 +127,7 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 			return nil
 		}
 		m := &due[0]
-		// No other is due by now, so the successor will not have to hand back.
+		// The leader comes last, so no other member is due, and the successor will not have to hand back.
 		if next, verdict := r.NextLeader(m.ID); rule.handOver && m.ID == r.Leader && verdict.Allowed {
 			if err := c.handOver(ctx, m, next); err != nil {
 				return err
@@ -143,7 +143,7 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 	return result, err
 }
 
-// defragment reports whether it was in vain, and remembers that.
+// defragment defragments m. It reports whether that gained nothing, and records this in the Admin's memory.
 func (c *operation) defragment(ctx context.Context, r Report, m *Member) (futile bool, err error) {
 	var size int64
 	err = c.sendWithin(ctx, noLimit, m, func(ctx context.Context, client *etcdpool.EtcdClient) error {

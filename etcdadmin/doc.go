@@ -1,21 +1,21 @@
 // Package etcdadmin looks after the etcd of the clusters in a pool.
 //
-// [Admin.Inspect] asks every member about itself, in parallel, and returns a
-// [Report]. A member is [Healthy] if it has just done its job, and [Unhealthy] if it
-// is known to be broken. Without proof it is [Unknown], so that neither a stalled
-// disk is counted on, nor a broken tunnel taken for a reason to replace a machine.
+// [Admin.Inspect] asks every member about itself, in parallel, and returns a [Report]. A
+// member is [Healthy] if it has just done its job, and [Unhealthy] if it is known to be
+// broken. Without proof of either it is [Unknown]. So a member with a stalled disk is
+// not counted on, and a broken tunnel is not taken for a reason to replace a machine.
 //
-// [Report.MayRemove], [Report.MayAdd] and [Report.NextLeader] apply the quorum
-// rules to a report. [Admin.Remove], [Admin.MoveLeader], [Admin.AddLearner] and
-// [Admin.Promote] apply them to one from after a new entry in the log, and then act.
-// They take turns on each cluster, and can be repeated after any error.
+// [Report.MayRemove], [Report.MayAdd] and [Report.NextLeader] apply the quorum rules to a report.
+// [Admin.Remove], [Admin.MoveLeader], [Admin.AddLearner] and [Admin.Promote] add an entry to etcd's
+// log, inspect again, and act only if the rules allow it on that new report. They take turns, so
+// that only one of them acts on a cluster at a time, and they can be repeated after any error.
 //
-// [Report.MemberOn], [Report.Unaccounted] and [Admin.RemoveNode] go by the names of
-// machines' nodes, also when those are dead.
+// [Report.MemberOn], [Report.Unaccounted] and [Admin.RemoveNode] identify members by
+// the names of their machines' nodes, and work even when those machines are dead.
 //
-// [Admin.Defragment], [Admin.Verify], [Admin.RecoverSpace] and [Admin.Disarm] take
-// the same turns, and look after the database. [Admin.Snapshot] streams a verified backup.
-// The turns are those of one Admin: [WithLocker] adds a lock across processes.
+// [Admin.Defragment], [Admin.Verify], [Admin.RecoverSpace] and [Admin.Disarm] take the
+// same turns, and look after the database. [Admin.Snapshot] streams a verified backup.
+// Turns only order the calls of one Admin: [WithLocker] adds a lock across processes.
 //
 // A call that is worth repeating fails with an [UnsafeError], a [NotYetError],
 // an [OutcomeUnknownError] or a connection error. Test for the first three

@@ -21,13 +21,13 @@ type findings struct {
 	nodes []nodeFindings // sorted
 	// anyVoterErr is why the pool has no voter to send a call to.
 	anyVoterErr error
-	// mustReadFirst is set if the members have turned out to list locally, and the pass
-	// did not know that. It then proves nothing.
+	// mustReadFirst is set if the pass found out too late that some member cannot serve a linearizable list
+	// (see listsLocally). The pass's lists then do not show that any member is current, so it must be repeated.
 	mustReadFirst bool
-	// expectedID is the etcd that the pool takes for the cluster's, or 0. clusterID is
-	// the one that the report describes.
+	// expectedID is the ID of the etcd that the pool believes to be the
+	// cluster's, or 0. clusterID is the ID of the etcd that the report describes.
 	expectedID, clusterID uint64
-	// accepted is set if the user has chosen the expected one.
+	// accepted is set if the user has chosen expectedID with Pool.AcceptEtcd.
 	accepted bool
 }
 
@@ -36,14 +36,14 @@ type nodeFindings struct {
 	status    *clientv3.StatusResponse
 	statusErr error
 	latency   time.Duration
-	// read is the answer to the request for a linearizable list. list is that, or else
-	// the member's own copy.
+	// read is the answer to the request for a linearizable member list. list is the
+	// same answer if there was one, and otherwise the member's local copy of the list.
 	read, list       *clientv3.MemberListResponse
 	readErr, listErr error
-	// current is set if its list is linearizable. For that a quorum confirms the leader's
-	// log, and the member applies all of it.
+	// current is set if list is linearizable. That shows that a quorum has
+	// confirmed the leader's log, and that the member has applied all of it.
 	current bool
-	// id is what the node reports, or else what it last reported, or 0.
+	// id is the member ID that the node reports now, or else the ID that it last reported, or 0.
 	id       uint64
 	byTunnel bool
 }
@@ -71,8 +71,8 @@ func (f *findings) confirmed() (list *clientv3.MemberListResponse) {
 	return list
 }
 
-// wronglyLeftOut returns the nodes that the pool may leave out although their member has
-// not been removed: the confirmed list has it, or one side of a split does.
+// wronglyLeftOut returns the nodes that the pool may skip as unlisted although their member has not
+// been removed. Such a member is in the confirmed list or, after a split, in its own side's list.
 func (f *findings) wronglyLeftOut() (nodes []string) {
 	confirmed, split := f.confirmed(), f.isSplit()
 	for i := range f.nodes {
@@ -87,10 +87,10 @@ func hasMember(list *clientv3.MemberListResponse, id uint64) bool {
 	return list != nil && slices.ContainsFunc(list.Members, func(m *pb.Member) bool { return m.GetID() == id })
 }
 
-// commonClusterID returns the ID that most members report in their status, unless one
-// answers for the etcd that the user has accepted. A tie goes to the expected cluster,
-// and then to the first node's. If no node has given its status, the ID comes from a
-// member list.
+// commonClusterID returns the cluster ID that most members report in their
+// status. But if the user has accepted an etcd and any member answers for it,
+// that etcd's ID wins. A tie goes to the expected cluster, and then to the first
+// node's. If no node has given its status, the ID comes from a member list.
 func (f *findings) commonClusterID() uint64 {
 	if f.accepted && f.expectedAnswers() {
 		return f.expectedID
@@ -110,7 +110,7 @@ func (f *findings) commonClusterID() uint64 {
 	return rules.CountVotes(f.expectedID, reported).Winner
 }
 
-// sameAnswerer reports whether one member has given the status of both nodes.
+// sameAnswerer reports whether the statuses of both nodes came from the same member.
 func (n *nodeFindings) sameAnswerer(other nodeFindings) bool {
 	return n.id != 0 && n.id == other.id && other.in(n.status.Header.GetClusterId())
 }
@@ -139,15 +139,15 @@ func (f *findings) isSplit() bool {
 	return false
 }
 
-// followTheSameLeader tells two members that only differ in how far they have come
-// through a change of membership.
+// followTheSameLeader reports whether two members name the same leader in the same term.
+// If their lists differ, one of them is merely further through a change of membership.
 func followTheSameLeader(a, b *nodeFindings) bool {
 	return a.status != nil && b.status != nil && a.status.Leader != 0 && a.status.Leader == b.status.Leader && a.status.RaftTerm == b.status.RaftTerm
 }
 
-// hasOwnQuorum reports whether a member has a quorum by its own list, or could elect
-// one from those that answer with the same list. One that was cut off and then
-// removed has an old list too, but no quorum.
+// hasOwnQuorum reports whether a member has a quorum by its own list, or the
+// voters that answer with the same list could form one. A member that was cut
+// off and then removed also has a list that differs, but it has no quorum.
 func (f *findings) hasOwnQuorum(n *nodeFindings) bool {
 	voters, agreeing := 0, 0
 	for _, m := range n.list.Members {
@@ -183,7 +183,7 @@ func (f *findings) committed() (index uint64) {
 	return index
 }
 
-// whyNoList prefers the pool's error for "any voter", which has every cause.
+// whyNoList explains why no member list came. It prefers anyVoterErr, which includes the cause for every voter.
 func (f *findings) whyNoList(key types.NamespacedName) error {
 	causes := []error{f.anyVoterErr}
 	for i := range f.nodes {

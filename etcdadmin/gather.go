@@ -20,15 +20,15 @@ import (
 // if no majority follows.
 const minorityGraces = 3
 
-// readSlack is how much longer than twice a status a linearizable list may take before
-// the member is asked for its own copy too.
+// readSlack sets when a linearizable list is overdue: after twice the latency of the member's
+// status, plus readSlack. The member is then asked for its local copy of the list too.
 const readSlack = 20 * time.Millisecond
 
 var errLate = fmt.Errorf("the member did not answer in time for the inspection: %w", context.DeadlineExceeded)
 
-// cutoff is a context whose deadline is decided while calls are under way.
-// Cancelled with errLate, it reads as expired: the pool probes a member that
-// outlasts a deadline, and takes no notice of a cancellation.
+// cutoff is a context whose deadline is decided while calls are under way. When it is
+// cancelled with errLate, Err returns DeadlineExceeded. That matters because the pool
+// probes a member that outlasts a deadline, but takes no notice of a cancellation.
 type cutoff struct{ context.Context }
 
 func (c cutoff) Err() error {
@@ -48,8 +48,8 @@ const (
 	anyVoterCall
 )
 
-// finished says that a call has returned, and hands its fields of the findings
-// over to the goroutine that runs the pass.
+// finished says that a call has returned. From then on, the fields of the
+// findings that the call has written belong to the goroutine that runs the pass.
 type finished struct {
 	kind callKind
 	node int
@@ -60,8 +60,8 @@ type pass struct {
 	pool  Pool
 	key   types.NamespacedName
 	grace time.Duration
-	// readsFirst is set if the members are known to list locally, so that a list is
-	// linearizable only after a linearizable read.
+	// readsFirst is set if some member is known to answer MemberList from its local copy (see
+	// listsLocally). A list is then linearizable only if it follows a linearizable read.
 	readsFirst bool
 	findings
 	calls sync.WaitGroup
@@ -70,7 +70,7 @@ type pass struct {
 	// Only the goroutine that runs the pass uses the rest.
 	progress                []progress // by node
 	answered                []uint64   // the members that have given their status
-	surplus                 int        // nodes that lead to one of those a second time, or to an unlisted member
+	surplus                 int        // nodes whose member is unlisted, or has answered through another node
 	refusals                int
 	listed, anyVoterIsEnded bool
 }
@@ -81,8 +81,8 @@ type progress struct {
 	statusIsEnded, listIsEnded, readIsEnded bool
 }
 
-// gather returns once all the calls that it started have. The nodes in listed are
-// asked for their status even if the pool takes their members for removed.
+// gather makes one pass over the nodes, and returns once all the calls that it started have returned. The
+// nodes in listed are asked for their status even if the pool believes that their members have been removed.
 func (a *Admin) gather(ctx context.Context, key types.NamespacedName, nodes, listed []string) *findings {
 	known := a.memory.of(key)
 	p := &pass{
@@ -118,8 +118,8 @@ func (a *Admin) gather(ctx context.Context, key types.NamespacedName, nodes, lis
 	return &p.findings
 }
 
-// recall marks the nodes that are still lagging. One that is down needs no
-// mark: its calls fail at once, with a better cause.
+// recall marks the nodes that missed an earlier wait and have not been heard from since. A
+// node that is down needs no mark: its calls fail at once, with a better cause than a timeout.
 func (p *pass) recall(nodes []string, missed map[string]time.Time) {
 	if len(missed) == 0 {
 		return
@@ -132,8 +132,8 @@ func (p *pass) recall(nodes []string, missed map[string]time.Time) {
 	}
 }
 
-// ask gets a node's status and its list. The nodes that lag are asked for their status
-// first: one that defragments gives a list, and would seem to the pool to have recovered.
+// ask gets a node's status and its member list. A lagging node is asked for the list only after the status call
+// ends. A member that is defragmenting still serves lists, which would make the pool think that it has recovered.
 func (p *pass) ask(inner context.Context, i int, lagging, listed bool) {
 	var ctx context.Context = cutoff{inner}
 	n := &p.nodes[i]
@@ -162,12 +162,12 @@ func (p *pass) ask(inner context.Context, i int, lagging, listed bool) {
 	}
 }
 
-// list has a member serve a linearizable list. If that fails or is overdue, it also gets
-// the member's own copy.
+// list asks a member for a linearizable member list. If that call fails or is
+// overdue, list also asks for the member's local copy.
 func (p *pass) list(inner context.Context, client *etcdpool.EtcdClient, i int, overdue <-chan time.Time) {
 	n, served := &p.nodes[i], make(chan bool, 1)
 	p.calls.Go(func() {
-		// Not the cutoff: a call that waits for a quorum says nothing about the connection.
+		// These calls do not use cutoff, because a wait for a quorum is no reason to probe the connection.
 		if p.readsFirst {
 			n.readErr = catchUp(inner, client)
 		}
@@ -189,8 +189,8 @@ func (p *pass) list(inner context.Context, client *etcdpool.EtcdClient, i int, o
 	p.done <- finished{listCall, i}
 }
 
-// sortOutLists settles which members have shown that they are current, and reports
-// whether any lists locally.
+// sortOutLists settles each node's list, and whether the node has shown that it is current.
+// It reports whether any member runs a release that cannot serve a linearizable list.
 func (p *pass) sortOutLists() (local bool) {
 	known := false
 	for i := range p.nodes {
@@ -207,8 +207,8 @@ func (p *pass) sortOutLists() (local bool) {
 	return local || !known && p.readsFirst
 }
 
-// wait returns when nothing more is worth waiting for. Until the first answer
-// it relies on the pool's bounds.
+// wait returns when nothing more is worth waiting for. It sets no deadline
+// before the first answer, and until then relies on the pool's own timeouts.
 func (p *pass) wait() {
 	grace := p.grace
 	var deadline time.Time
@@ -266,8 +266,8 @@ func (p *pass) note(call finished) {
 // size is how many members the nodes may lead to.
 func (p *pass) size() int { return len(p.nodes) - p.surplus }
 
-// awaitsNodes leaves out the laggards that have given no status, unless there is no
-// report without them.
+// awaitsNodes reports whether some node's status or list is still worth waiting for. A lagging
+// node that has given no status is waited for only if no report could be made without it.
 func (p *pass) awaitsNodes() bool {
 	for i, n := range p.progress {
 		lags := !n.missed.IsZero() && (!n.statusIsEnded || p.nodes[i].status == nil)
@@ -278,19 +278,19 @@ func (p *pass) awaitsNodes() bool {
 	return false
 }
 
-// awaitsQuorum reports whether a call that needs a quorum is worth waiting for. It
-// is not if none is likely, since etcd takes seconds to say so.
+// awaitsQuorum reports whether a call that needs a quorum is worth waiting for. If a quorum is
+// unlikely the call is not waited for, since etcd takes seconds to report that there is none.
 func (p *pass) awaitsQuorum() bool {
 	for i, progress := range p.progress {
 		if progress.statusIsEnded && progress.listIsEnded && !progress.readIsEnded && p.mayHaveQuorum(&p.nodes[i]) {
 			return true
 		}
 	}
-	return !p.anyVoterIsEnded && !p.listed // Its error says why there is no list.
+	return !p.anyVoterIsEnded && !p.listed // anyVoterErr will say why there is no list.
 }
 
-// mayHaveQuorum reports whether a voter has a leader, and most of the voters that it
-// lists may be running. One that was left out may be on the other side of a split.
+// mayHaveQuorum reports whether a voter has a leader, and most of the voters that it lists may be running. A
+// member that was not asked for its status is assumed to have a leader: it may be on the other side of a split.
 func (p *pass) mayHaveQuorum(n *nodeFindings) bool {
 	if n.list == nil || !n.leftOut() && (n.status == nil || n.status.Leader == 0) {
 		return false
@@ -301,11 +301,11 @@ func (p *pass) mayHaveQuorum(n *nodeFindings) bool {
 			voters++
 		}
 	}
-	// A route may have nodes with no member, which refuse too.
+	// A route may have nodes with no member. They refuse connections too, and must not count as voters that are down.
 	return min(voters, max(voters, p.size())-p.refusals) > voters/2
 }
 
-// markLate gives the nodes that were cut off their cause, and returns them.
+// markLate sets a Timeout error on each node whose status was cut off, and returns when each of them first missed.
 func (p *pass) markLate(ended time.Time) map[string]time.Time {
 	var missed map[string]time.Time
 	for i, progress := range p.progress {

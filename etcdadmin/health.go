@@ -7,8 +7,8 @@ import (
 	"time"
 )
 
-// This file judges one member. Both Healthy and Unhealthy need proof. stalls.go has
-// the proof that takes several inspections.
+// This file judges each member's health. Both Healthy and Unhealthy need proof. Most proof
+// comes from a single inspection, but it takes several to show that a member has stalled.
 
 var (
 	errNeverStarted   = errors.New("the member was added and has never started: start it or remove it")
@@ -60,8 +60,8 @@ func (j *judgement) health(m *Member, n *nodeFindings) (Health, error) {
 }
 
 // whyNotWorking returns nil if a member that has answered has also done its job. A
-// voter's is to serve a linearizable read. A learner's is to keep up with the log,
-// since it serves no such read, and names its last leader for ever.
+// voter's job is to serve a linearizable read. A learner serves no such read, and goes on
+// naming its last leader even when it is cut off, so its job is to keep up with the log.
 func (j *judgement) whyNotWorking(m *Member, n *nodeFindings) error {
 	_, unread := alarmsIn(n.status)
 	switch committed := j.committed(); {
@@ -82,9 +82,9 @@ func (j *judgement) whyNotWorking(m *Member, n *nodeFindings) error {
 	}
 }
 
-// mayBeRunning reports whether the quorum casts doubt on the refusal of a member's port,
-// which may be a firewall's. It does if the member is the leader, or if there could be
-// no quorum with all those down that refuse.
+// mayBeRunning reports whether a member whose port refuses connections may be
+// running behind a firewall. There must be a quorum, and either the member
+// leads it, or it could not exist if every voter that refuses were down.
 func (j *judgement) mayBeRunning(m *Member) bool {
 	return j.Quorum && !m.Learner && (m.ID == j.Leader || j.mostVotersAreDown())
 }
@@ -99,22 +99,22 @@ func (j *judgement) mostVotersAreDown() bool {
 	return j.countVoters(func(n *nodeFindings) bool { return n == nil || !refused(n.statusErr) }) < j.majority()
 }
 
-// This file tells a member that has stopped working from one that is only slow. In
-// one inspection they look alike, so it goes by several.
+// The code below tells a member that has stopped working from a member that is
+// only slow. They look alike in a single inspection, so it compares several.
 
-// stallGraces is for how many grace periods a member must stand still to be Unhealthy.
-// By default that outlasts an election, also with the 5 s timeout of k3s and RKE2.
+// stallGraces is how many grace periods a member's log must stand still before the member is
+// Unhealthy. By default that outlasts an election, even with the 5 s election timeout of k3s and RKE2.
 const stallGraces = 10
 
-// transferFactor lengthens that for a member that may be receiving the whole database,
-// during which its log stands still too.
+// transferFactor multiplies that time for a member that may be receiving the whole
+// database from the leader, because the member's log stands still during the transfer too.
 const transferFactor = 60
 
-// stall is where a member has stood, and since when, while it ought to move.
+// stall records where a member's log has stopped although it ought to advance, and since when.
 type stall struct {
 	at    logState
 	since time.Time
-	// mayReceiveDatabase is set if it had a leader, and was too far behind for the log to serve.
+	// mayReceiveDatabase is set if the member had a leader, and was too far behind to catch up from the log.
 	mayReceiveDatabase bool
 }
 
@@ -126,9 +126,9 @@ type logState struct {
 // stalls are by member ID.
 type stalls map[uint64]stall
 
-// after returns the stalls that a report shows. A member stands still if it has no
-// leader or lacks a committed entry, and has not moved since the last report. One
-// that is being defragmented applies nothing, but it hears of every commit.
+// after returns the stalls that a new report shows. A member stands still if it has no leader
+// or lacks a committed entry, and its log has not moved since the last report. A member that is
+// being defragmented does not count: it applies nothing, but it still hears of every commit.
 func (s stalls) after(r Report, now time.Time) (next stalls) {
 	var committed uint64
 	for _, m := range r.Members {
@@ -153,7 +153,7 @@ func (s stalls) after(r Report, now time.Time) (next stalls) {
 	return next
 }
 
-// condemn makes the members Unhealthy that have stood still for a limit.
+// condemn marks as Unhealthy each member that has stood still for at least limit.
 func (s stalls) condemn(r *Report, now time.Time, limit time.Duration) {
 	for i := range r.Members {
 		m := &r.Members[i]

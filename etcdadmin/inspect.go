@@ -16,24 +16,24 @@ import (
 // read of the member list. On held connections that takes one round trip, and it writes
 // nothing to etcd's log.
 //
-// It asks further only where the answers settle too little. It asks a voter that is slow
-// with that list for its own copy, gives a learner that is behind the grace period to
-// catch up, waits for a new dial to a member that has refused connections, and looks twice
-// before it reports a split. On etcd 3.4 a linearizable list takes two round trips.
+// Inspect makes further calls only where the answers settle too little. If a voter is slow with
+// the linearizable list, it asks for that voter's local copy. It gives a learner that is behind
+// the grace period to catch up, waits for a new dial to a member that has refused connections, and
+// looks twice before it reports a split. On etcd 3.4 a linearizable list takes two round trips.
 //
-// A member that the newest list known to the pool lacks is not asked for its
-// status, which would make it panic if it has been removed and is still running.
-// If the new list has it after all, the members are asked once more.
+// A member is not asked for its status if it is missing from the newest list that the
+// pool knows. The request would make a member panic if it has been removed and is still
+// running. If the new list has the member after all, the members are asked once more.
 //
 // Once a majority has answered, Inspect waits for the others for the grace
 // period (see [WithGrace]), and with only a minority for three times that. A
 // member that misses the wait is Unknown. If it gave no status, it is not waited
 // for again until the pool has heard from it.
 //
-// Sick members and a lost quorum are findings, not errors. The error is non-nil
-// if there is no member list, and is a connection error if that is because
-// nodes were out of reach. The report then has one entry in Members for each
-// known node, which says what became of the attempt: it is no member list.
+// Sick members and a lost quorum are findings, not errors. The error is non-nil if
+// there is no member list, and is a connection error if that is because nodes were
+// out of reach. The report's Members is then not etcd's member list. It has one
+// entry for each known node, which says what became of the attempt to ask that node.
 func (a *Admin) Inspect(ctx context.Context, key types.NamespacedName) (Report, error) {
 	nodes, err := a.pool.EtcdNodes(ctx, key)
 	if err != nil {
@@ -63,12 +63,12 @@ func (a *Admin) patience(latency time.Duration) time.Duration {
 	return latency + minorityGraces*a.grace
 }
 
-// redial renews the refusals that the pool has only repeated, and reports whether
-// one of those members has started since.
+// redial dials each member again whose refusal the pool has only repeated from
+// an earlier dial. It reports whether any of those members has started since.
 //
-// It waits as long as the pool does, since a tunnel may first have to get round the API
-// server that has died with the member. A silent node costs that wait only once: its
-// timeout takes the place of the refusal.
+// It waits as long as the pool's dial takes, since a tunnel may first have to find a
+// way round an API server that has died with the member. A silent node costs that wait
+// only once, because the pool then remembers the timeout in place of the refusal.
 func (a *Admin) redial(ctx context.Context, key types.NamespacedName, f *findings) (started bool) {
 	var dials sync.WaitGroup
 	for i := range f.nodes {

@@ -15,9 +15,9 @@ type judgement struct {
 	*findings
 	Report
 	split bool
-	// on holds, for each of Members, its node or nil.
+	// on[i] is the node of Members[i], or nil.
 	on []*nodeFindings
-	// leadsTo holds the member of each node that has one. Several may have the same.
+	// leadsTo maps a node to its member, if it has one. Several nodes may lead to the same member.
 	leadsTo map[*nodeFindings]*Member
 }
 
@@ -125,8 +125,8 @@ func (j *judgement) majority() int {
 	return j.countVoters(func(*nodeFindings) bool { return true })/2 + 1
 }
 
-// findLeader takes the leader of the latest term, if a quorum is proven. It is no
-// proof that most members name one leader: a member whose disk has stalled names its last.
+// findLeader takes the leader of the latest term, if a quorum is proven. That most members name the
+// same leader proves nothing, because a member whose disk has stalled goes on naming its last leader.
 func (j *judgement) findLeader() {
 	j.Quorum = j.confirmed() != nil && !j.split
 	var term uint64
@@ -137,8 +137,8 @@ func (j *judgement) findLeader() {
 	}
 }
 
-// listAlarms takes them from the member that has applied the most. They are raised
-// and disarmed through the log.
+// listAlarms takes the alarms from the member that has applied the most. Alarms
+// are raised and disarmed through the log, so that member has the newest set.
 func (j *judgement) listAlarms() {
 	var newest *clientv3.StatusResponse
 	for _, n := range j.on {
@@ -234,8 +234,8 @@ func (j *judgement) sides() string {
 	return "one on " + strings.Join(sides, "; one on ")
 }
 
-// This file finds out which member each node leads to. A member is one member
-// by its ID, however many nodes lead to it, as its pod's and its address's may.
+// The functions below find out which member each node leads to. Members are told apart by ID, because several
+// nodes may lead to the same member: for example, one found through its pod and one named by its address.
 
 // place puts members on nodes: by the ID reported now or last, then by name,
 // and then by address.
@@ -250,7 +250,7 @@ func (j *judgement) place() {
 	}
 	j.placeByName()
 
-	// A silent node may be a second way to a member that has its place already.
+	// A silent node may be a second way to a member that has been placed already.
 	for k := range j.nodes {
 		n := &j.nodes[k]
 		if j.leadsTo[n] != nil || n.status != nil || n.leftOut() {
@@ -267,7 +267,7 @@ func (j *judgement) place() {
 		}
 	}
 
-	// Where nothing listens, there is no member that answers elsewhere.
+	// A node that refuses connections cannot lead to a member that answers on another node.
 	for i, best := range j.on {
 		for n, m := range j.leadsTo {
 			if m == &j.Members[i] && refused(n.statusErr) && best.in(j.ClusterID) {
@@ -277,9 +277,9 @@ func (j *judgement) place() {
 	}
 }
 
-// placeByName places the members that have no node yet. A node that answers for
-// this cluster has said who is on it. One that answers for another is where its
-// namesake ought to be.
+// placeByName places the members that have no node yet. It skips nodes that
+// answer for this cluster, since they have reported their member's ID. A node
+// that answers for another cluster still gets the member that is named after it.
 func (j *judgement) placeByName() {
 	type match struct {
 		member int
@@ -303,9 +303,9 @@ func (j *judgement) placeByName() {
 	}
 }
 
-// put records that a node leads to a member. The member is on the node that
-// tells the most about it and, of equals, on the one that it is named after, or else
-// on its own address.
+// put records that a node leads to a member. If several do, the member is
+// placed on the node with the most evidence. A tie goes to the node that the
+// member is named after, or else to the node that is the member's own address.
 func (j *judgement) put(member int, n *nodeFindings) {
 	m, rival := &j.Members[member], j.on[member]
 	j.leadsTo[n] = m
@@ -315,7 +315,7 @@ func (j *judgement) put(member int, n *nodeFindings) {
 	}
 }
 
-// evidence ranks what nodes tell about their member.
+// evidence ranks a node by how much its answer tells about its member. Higher is more.
 func (j *judgement) evidence(n *nodeFindings) int {
 	switch {
 	case n.in(j.ClusterID):

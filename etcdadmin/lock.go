@@ -10,7 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// ErrLocked means that a cluster's lock is another's. A [Locker] or a [Lock]
+// ErrLocked means that another holder has a cluster's lock. A [Locker] or a [Lock]
 // returns an error that wraps it, and the change then fails with a [NotYetError].
 var ErrLocked = errors.New("the lock is taken")
 
@@ -18,8 +18,8 @@ var ErrLocked = errors.New("the lock is taken")
 // be safe for concurrent use. kcpadapter.NewLeaseLocker returns one.
 type Locker interface {
 	// Lock takes a cluster's lock until at least d after the call began. It need not
-	// wait for another holder, but repeated calls must succeed once that one's time
-	// has run out. Each call is a new holder, also within one process.
+	// wait for another holder, but repeated calls must succeed once that holder's
+	// time has run out. Each call is a new holder, even within one process.
 	Lock(ctx context.Context, cluster types.NamespacedName, d time.Duration) (Lock, error)
 }
 
@@ -28,8 +28,8 @@ type Lock interface {
 	// Extend keeps the lock until at least d after the call began. It must fail
 	// if anyone else has taken the lock meanwhile, even if it is free again.
 	Extend(ctx context.Context, d time.Duration) error
-	// Release frees the lock, unless it is another's by now. If that fails, the
-	// lock is left to run out.
+	// Release frees the lock, unless another holder has it by now. If Release
+	// fails, the lock is left to run out.
 	Release(ctx context.Context)
 }
 
@@ -42,16 +42,16 @@ type Lock interface {
 // nothing with under 10 s left. It releases the lock when it returns, but after an
 // [OutcomeUnknownError] lets it run out. If the lock cannot be had, nothing is sent.
 //
-// A lock narrows the race and cannot close it, since etcd knows nothing of it. etcd
-// applies a request however late it arrives, as from a process that is frozen just
-// as it sends. And a defragmentation goes on after its caller has died.
+// A lock makes a race less likely but cannot rule it out, since etcd knows nothing of the
+// lock. etcd applies a request however late it arrives, for example from a process that was
+// frozen just as it sent the request. And a defragmentation goes on after its caller has died.
 func WithLocker(locker Locker) Option { return func(a *Admin) { a.locker = locker } }
 
 const (
-	// lockTerm is how long a lock is taken or extended for. It leaves more than
-	// sendLimit after the slowest answer from the lock.
+	// lockTerm is how long a lock is taken or extended for. Even if that call
+	// takes all of lockLimit, more than sendLimit is left.
 	lockTerm = 20 * time.Second
-	// lockLimit bounds one call to take or extend it.
+	// lockLimit bounds one call to take or extend the lock.
 	lockLimit = 5 * time.Second
 	// extendInterval is the pause between extensions during a request.
 	extendInterval = 2 * time.Second
@@ -61,7 +61,7 @@ const (
 
 var errLockRanOut = errors.New("the lock has too little time left")
 
-// heldLock is one call's time with a [Lock]. Only one goroutine uses it at a time.
+// heldLock is a [Lock] that an operation holds. Only one goroutine uses it at a time.
 type heldLock struct {
 	lock Lock
 	// until is when the lock runs out at the earliest.
@@ -79,7 +79,7 @@ func takeLock(ctx context.Context, locker Locker, key types.NamespacedName) (*he
 	return &heldLock{lock: lock, until: until}, nil
 }
 
-// extend waits for the lock's answer until limit has passed.
+// extend renews the lock for lockTerm, and waits at most limit for the answer.
 func (h *heldLock) extend(ctx context.Context, limit time.Duration) error {
 	until := time.Now().Add(lockTerm)
 	ctx, cancel := context.WithTimeout(ctx, limit)
@@ -91,19 +91,19 @@ func (h *heldLock) extend(ctx context.Context, limit time.Duration) error {
 	return nil
 }
 
-// spare is for how much longer a request may be sent.
+// spare returns how long it is until the lock has too little time left to cover a request.
 func (h *heldLock) spare() time.Duration { return time.Until(h.until) - sendLimit }
 
-// cover makes sure that the lock is still this holder's, and keeps it so for one
-// request. The request's context ends after limit, or once the lock is lost or has
-// no time to spare. The caller must call end, which says why if it was the lock.
+// cover makes sure that this holder still has the lock, and keeps extending the lock during one
+// request. The returned context ends after limit, or once the lock is lost or has no time to spare.
+// The caller must call end, which returns an error if the context ended because of the lock.
 func (h *heldLock) cover(ctx context.Context, limit time.Duration) (_ context.Context, end func() error, _ error) {
 	inspectedUnder := h.until // The report that led here is good only while this term lasts.
 	if err := h.extend(ctx, lockLimit); err != nil {
 		return nil, nil, err
 	}
-	// The deadline is set first. So if the process is frozen after the check, a
-	// request with a limit has expired by the time that the lock has.
+	// The request's deadline is set before the lock's time is checked. So even if the process
+	// is frozen after the check, a request with a limit expires before the lock does.
 	ctx, cancel := withLimit(ctx, limit)
 	if h.spare() <= 0 || time.Now().After(inspectedUnder) {
 		cancel()
@@ -140,7 +140,7 @@ func (h *heldLock) keep(ctx context.Context) error {
 	return nil
 }
 
-// release outlasts the caller's cancellation, but not its deadline.
+// release frees the lock even if ctx has been cancelled, but does not run past ctx's deadline.
 func (h *heldLock) release(ctx context.Context) {
 	limit := releaseLimit
 	if deadline, ok := ctx.Deadline(); ok {

@@ -21,11 +21,11 @@ var (
 	errStillListed = errors.New("the member is still listed")
 )
 
-// Remove takes a member out of the cluster, if [Report.MayRemove] allows that
-// on a fresh inspection. Before that inspection it makes writes that change no key,
-// so only members that have just stored one count. A leader first hands over to [Report.NextLeader]; see
-// [WithOptionalHandover] for one that cannot be reached. The request goes
-// through another member.
+// Remove takes a member out of the cluster, if [Report.MayRemove] allows that on a
+// fresh inspection. Before that inspection it makes writes that change no key, so
+// only members that have just stored a write count as healthy. A leader first hands
+// over to [Report.NextLeader]; see [WithOptionalHandover] for a leader that cannot
+// be reached. The request goes through a member other than the one being removed.
 //
 // Remove returns nil only once a linearizable list lacks the member, which may
 // be so from the start. Like every change it can be repeated after any error,
@@ -33,7 +33,7 @@ var (
 // connection error where a later try may succeed.
 func (a *Admin) Remove(ctx context.Context, key types.NamespacedName, id uint64, options ...ChangeOption) error {
 	c := &operation{admin: a, key: key, what: fmt.Sprintf("remove etcd member %x", id), proof: forMembership}
-	if id == 0 { // It is not listed, and would pass for removed.
+	if id == 0 { // No list has the ID 0, so the call would succeed as if the member had been removed.
 		return c.failed(errZeroID)
 	}
 	return c.run(ctx, func(r Report) error {
@@ -148,9 +148,9 @@ func (a *Admin) AddLearner(ctx context.Context, key types.NamespacedName, peerUR
 	return id, nil
 }
 
-// isAdded returns nil if a member at the address of a new one can be that one, from an
-// earlier call. One that has started and does not work may be a former machine's, and
-// etcd lets no machine start afresh as a member that has started before.
+// isAdded returns nil if m, which has the new learner's address, may be that learner as added by an
+// earlier call. A member that has started and does not work may be left over from a former machine.
+// It is not accepted, because etcd lets no machine start afresh as a member that has started before.
 func (c *operation) isAdded(r Report, m *Member, peerURL string, t terms) error {
 	switch {
 	case !slices.Contains(m.PeerURLs, peerURL):
@@ -172,11 +172,11 @@ func (m *Member) hasPeerAt(address string) bool {
 	})
 }
 
-// Promote makes a learner a voter, unless it is one already. It returns a
-// [NotYetError] until the learner is healthy and has caught up. To see that the
-// leader also hears from it, Promote has it follow some 500 new entries of the log,
-// which change no key. The healthy voters, the learner included, must be a majority
-// of the new size. The other errors are those of [Admin.Remove].
+// Promote makes a learner a voter, unless it is one already. It returns a [NotYetError]
+// until the learner is healthy and has caught up. To check that the leader also hears
+// from the learner, Promote adds some 500 entries to the log, which change no key, and
+// the learner must apply them. The healthy voters, the learner included, must be a
+// majority of the new size. The other errors are those of [Admin.Remove].
 func (a *Admin) Promote(ctx context.Context, key types.NamespacedName, id uint64, options ...ChangeOption) error {
 	c := &operation{admin: a, key: key, what: fmt.Sprintf("promote etcd member %x", id), proof: forPromotion}
 	t := termsOf(options)

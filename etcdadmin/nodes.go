@@ -14,15 +14,15 @@ import (
 // This file relates members to the nodes that the caller knows, whether or not
 // the pool still has a way to them.
 
-// MemberOn returns a node's member. That is the one whose Node it is, or else the
-// only one that is named after it (see [WithNaming]) and is on no other node. So
-// it is found also when the node's pod is gone, and with it [Member.Node]. A member
-// that is named as another such node would be is not returned: the node's address
-// may have passed to another machine. To remove a node's member use [Admin.RemoveNode],
-// which refuses at any doubt about the name.
+// MemberOn returns a node's member. That is the member whose Node is node, or else the
+// only member that is named after node (see [WithNaming]) and is on no other node. So
+// the member is found even when the node's pod is gone and [Member.Node] is empty. A
+// member whose name suggests another node of the same series (cp-4, found on cp-3) is
+// not returned: the node's address may have passed to another machine. To remove a
+// node's member use [Admin.RemoveNode], which refuses at any doubt about the name.
 //
-// False does not prove that the node has no member: one may have no name yet, or
-// two may fit. [Admin.RemoveNode] tells these cases apart.
+// A result of false does not prove that the node has no member: a member may have
+// no name yet, or two members may fit. [Admin.RemoveNode] tells these cases apart.
 func (r Report) MemberOn(node string) (Member, bool) {
 	for _, least := range []claim{certain, likely} {
 		found := r.filter(func(m Member) bool { return r.claimOf(node, m) >= least })
@@ -39,10 +39,10 @@ func (r Report) MemberOn(node string) (Member, bool) {
 // Unaccounted returns the members that none of the machines accounts for, given
 // the node of each machine. They are what deleted machines have left behind.
 //
-// It never returns one that may be a listed machine's. Pass "" for a machine that
-// has no node yet: any member may be that one's, so none is returned. Until a node
-// is seen to run its own member, all that may be its own are left out, such as a
-// learner that has not started.
+// It never returns a member that may belong to a listed machine. Pass "" for a
+// machine that has no node yet: any member may belong to that machine, so none
+// is returned. Until a node is seen to run its own member, every member that
+// may belong to the node is left out, such as a learner that has not started.
 func (r Report) Unaccounted(nodes ...string) []Member {
 	return r.filter(func(m Member) bool {
 		return !slices.ContainsFunc(nodes, func(node string) bool {
@@ -59,11 +59,11 @@ func (r Report) Unaccounted(nodes ...string) []Member {
 // it shares. It finds the member as [Report.MemberOn] does, so the node's pod and
 // Node may be gone. Delete the machine's last record only after it has succeeded.
 //
-// It removes at most one member, and returns nil only once a linearizable list has
-// none left that could be the node's, which may be so from the start. It fails
-// with an [UnsafeError] if two could be, or if it cannot tell, as with a member
-// that has no name yet, or whose name and Node disagree. If the route's nodes are addresses, it needs [WithNaming].
-// Any error may come from the check that follows the removal: repeat the call.
+// It removes at most one member. It returns nil only once a linearizable list has no member
+// left that could be the node's, which may be so from the start. It fails with an [UnsafeError]
+// if two members could be the node's, or if it cannot tell, as with a member that has no name
+// yet, or whose name and Node disagree. If the route's nodes are addresses, it needs
+// [WithNaming]. Any error may come from the check that follows the removal: repeat the call.
 //
 // Where a new machine can take an old one's node name, a late call would remove
 // the new member. There, store the member's ID and call [Admin.Remove].
@@ -99,8 +99,8 @@ func (c *operation) find(ctx context.Context, node string) (id uint64, err error
 	return id, err
 }
 
-// onlyMemberOn returns the ID of the one member that could be a node's, 0 if none
-// could, or why there is doubt.
+// onlyMemberOn returns the ID of the only member that could belong to node, or
+// 0 if no member could. If the answer is not certain, doubt says why.
 func (r Report) onlyMemberOn(node string) (id uint64, doubt string) {
 	candidates := r.filter(func(m Member) bool { return r.claimOf(node, m) != ruledOut })
 	if len(candidates) == 0 {
@@ -135,8 +135,8 @@ const reserved = ",=&;%+ \t\r\n"
 // name is the member's --name. Take the report after [Admin.AddLearner], and start
 // etcd with --initial-cluster-state=existing.
 //
-// etcd goes by the peer URLs, and needs only distinct names for the others. So one
-// that has no usable name of its own is given its ID.
+// etcd identifies the other members by their peer URLs, and only needs their names to
+// be distinct. So a member that has no usable name of its own is listed under its ID.
 func (r Report) InitialCluster(id uint64, name string) (string, error) {
 	if r.memberWithID(id) == nil {
 		return "", fmt.Errorf("etcd member %x is not in the report: inspect again after adding it", id)

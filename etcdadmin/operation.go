@@ -21,8 +21,8 @@ const (
 	// between double from firstPause, and add up to about 1.5 s.
 	maxReadings = 6
 	firstPause  = 50 * time.Millisecond
-	// sendLimit outlasts etcd's own request timeout, 7 s by default. A handover
-	// that does not happen has no other bound.
+	// sendLimit bounds a short request. It outlasts etcd's own request timeout, 7 s by
+	// default. It is the only bound on a handover of leadership that never completes.
 	sendLimit = 10 * time.Second
 )
 
@@ -36,28 +36,28 @@ type operation struct {
 	admin *Admin
 	key   types.NamespacedName
 	what  string
-	// onDatabase is set if it needs the databaseTurn too.
+	// onDatabase is set if the operation needs the databaseTurn as well as the changeTurn.
 	onDatabase bool
 	proof      proof
-	// cluster is the ID in the first reading, and latest is the latest reading.
+	// cluster is etcd's cluster ID in the first report, and latest is the latest report.
 	cluster uint64
 	latest  Report
-	// prepared is set once the call is known to have a request to send. From then on
-	// each reading is made under the lock, and after the writes of the proof. unproven is
-	// why the latest reading had none.
+	// prepared is set once the call is known to have a request to send. From then on each
+	// inspection runs under the lock, if there is one, and after the writes that proof
+	// asks for. unproven says why the latest inspection lacks that proof, or is nil.
 	prepared bool
 	unproven error
-	// outdated is set once the latest reading is known to be worth repeating.
+	// outdated is set if another inspection may give a different result.
 	outdated bool
 	// lock is set once the Admin's lock has been taken.
 	lock *heldLock
-	// leftRunning is set if a member may still be at a lengthy request that was given up.
+	// leftRunning is set if a member may still be working on a lengthy request that the call gave up on.
 	leftRunning bool
 }
 
-// run takes the cluster's turn and calls step with fresh, linearizable reports
-// until it succeeds, or fails in a way that another reading will not cure. step
-// sends at most one request that changes anything.
+// run takes the cluster's turn and calls step with fresh, linearizable reports until step succeeds,
+// or fails in a way that another inspection will not cure. step sends at most one request that
+// changes anything, except in RecoverSpace, which may repeat a compaction or disarm several alarms.
 func (c *operation) run(ctx context.Context, step func(Report) error) error {
 	kinds := []turnKind{changeTurn}
 	if c.onDatabase {
@@ -76,8 +76,8 @@ func (c *operation) run(ctx context.Context, step func(Report) error) error {
 	return c.repeat(ctx, turn, step)
 }
 
-// repeatLocked is repeat under the lock. That is left to run out while a request may
-// still take effect or hold up a member, and after a panic.
+// repeatLocked runs repeat under the Admin's lock. It leaves the lock to run out, instead of
+// releasing it, if a request may still take effect or hold up a member, and after a panic.
 func (c *operation) repeatLocked(ctx context.Context, turn *turn, step func(Report) error) (err error) {
 	c.lock, err = takeLock(ctx, c.admin.locker, c.key)
 	if err != nil {
@@ -150,7 +150,7 @@ func (c *operation) sameCluster(id uint64) error {
 	return nil
 }
 
-// explain takes the outcome for unknown unless err proves that nothing changed.
+// explain turns a request's error into the caller's. The outcome is unknown unless err proves that nothing changed.
 func (c *operation) explain(err error) error {
 	if failure, ok := remoteerr.Find(err); ok {
 		if failure.MaybeSent {
@@ -177,7 +177,7 @@ func (c *operation) explain(err error) error {
 	return c.unknown(err)
 }
 
-// again asks run for another reading. The caller gets its error if no reading is left.
+// again asks run to inspect again and repeat the step. After maxReadings, the caller gets the error returned here.
 func (c *operation) again(cause error) error {
 	c.outdated = true
 	return c.notYet(cause)
@@ -209,10 +209,10 @@ func pauseFor(ctx context.Context, d time.Duration) bool {
 	}
 }
 
-// This file is the one way out for a request that changes or holds up a member.
+// Every request that changes or holds up a member is sent through the functions below.
 
-// errUnprepared ends a step that has a request to send, and was given a report from
-// before the lock and the proof. It never reaches the caller.
+// errUnprepared ends a step that has a request to send, but whose report was made before the lock was taken
+// and the proof was written. run then prepares and repeats the step, so the error never reaches the caller.
 var errUnprepared = errors.New("the change has not been prepared")
 
 type request func(context.Context, *etcdpool.EtcdClient) error
@@ -248,8 +248,8 @@ func (c *operation) sendWithin(ctx context.Context, limit time.Duration, via *Me
 	return nil
 }
 
-// cover lets a request out only if the latest reading was a prepared one. It is then
-// [heldLock.cover], also for an Admin with no lock.
+// cover allows a request only if the latest report was made under the lock and with the proof, where those
+// are needed. It then acts as [heldLock.cover] does or, for an Admin with no lock, only applies the limit.
 func (c *operation) cover(ctx context.Context, limit time.Duration) (_ context.Context, end func() error, _ error) {
 	switch {
 	case !c.prepared && (c.admin.locker != nil || c.proof != proof{}):
@@ -272,7 +272,7 @@ func (c *operation) cover(ctx context.Context, limit time.Duration) (_ context.C
 // notLocked says what a failure of the lock means. Nothing was sent.
 func (c *operation) notLocked(ctx context.Context, err error) error {
 	switch {
-	case errors.Is(err, errLockRanOut): // It is still ours, but the report is too old to act on.
+	case errors.Is(err, errLockRanOut): // We still hold the lock, but the report is too old to act on.
 		return c.again(err)
 	case errors.Is(err, ErrLocked), errors.Is(ctx.Err(), context.DeadlineExceeded):
 		return c.notYet(err)

@@ -20,38 +20,38 @@ import (
 // new entries in the log, and then inspects. Only a member that has stored and applied
 // them is Healthy in that report.
 
-// proof is what the members must have stored before a request is sent. The zero value
-// is for a request that counts on none of them.
+// proof is what the members must have stored before a request is sent. The zero
+// value is for a request whose safety does not depend on any member's health.
 type proof struct {
-	// entries is how many new entries of the log.
+	// entries is how many new entries to add to the log.
 	entries int
-	// database is set if they must also have written to their database, which may be on
-	// another disk than the log.
+	// database is set if the members must also write to their database, which
+	// may be on another disk than the log.
 	database bool
 }
 
 var (
-	// ofVoters has one entry, because a voter's linearizable read shows the rest: that it
-	// has stored the entry, and that the leader hears it.
+	// ofVoters needs only one entry. A voter's linearizable read then shows that
+	// the voter has stored the entry, and that the leader hears from the voter.
 	ofVoters = proof{entries: 1}
-	// forMembership adds the database. A member acknowledges entries while that hangs,
-	// until it comes to a change of membership.
+	// forMembership also checks the database. A member whose database hangs goes on
+	// acknowledging entries, and stops only when it comes to a change of membership.
 	forMembership = proof{entries: 1, database: true}
-	// forPromotion makes up for the read that a learner does not serve. Its index also
-	// follows while its own messages are lost, or while its latest write hangs. But once
-	// it has applied more entries than a leader sends unacknowledged, it has stored and
-	// acknowledged one.
+	// forPromotion makes up for the linearizable read that a learner does not serve.
+	// A learner's index advances even while its messages to the leader are lost, or
+	// while its latest write hangs. But once it has applied more entries than a
+	// leader sends unacknowledged, it must have stored and acknowledged at least one.
 	forPromotion = proof{entries: maxUnacknowledged + 1, database: true}
 )
 
-// entriesAtOnce keeps many entries to a few round trips, and under any usual limit on streams.
+// entriesAtOnce is enough to add many entries in a few round trips, and is below any usual limit on streams.
 const entriesAtOnce = 64
 
 // healthKey need not exist. It is the key that "etcdctl endpoint health" reads.
 const healthKey = "health"
 
-// catchUp returns nil once a voter has applied all that a quorum had committed when
-// the call began. It makes a linearizable read, which is one on every release.
+// catchUp returns nil once a voter has applied all that a quorum had committed when the call began. It
+// reads a key, because that is linearizable on every etcd release, whereas listing the members is not.
 func catchUp(ctx context.Context, client *etcdpool.EtcdClient) error {
 	_, err := client.Get(ctx, healthKey, clientv3.WithCountOnly())
 	if isForbidden(err) { // etcd checks permissions after it has caught up.
@@ -68,8 +68,8 @@ func isLearnersRefusal(err error) bool {
 	return err != nil && rpctypes.ErrorDesc(err) == rpctypes.ErrorDesc(rpctypes.ErrGRPCNotSupportedForLearner)
 }
 
-// read inspects, after the writes of the proof if the attempt is prepared. It sets
-// unproven if the report has a Healthy member that may have had nothing to store.
+// read inspects the cluster. If the operation is prepared, read first makes the writes that its proof
+// asks for. It sets c.unproven if the report may have a Healthy member that was not made to store them.
 func (c *operation) read(ctx context.Context, turn *turn) (Report, error) {
 	c.unproven = nil
 	if c.prepared && c.proof.entries > 0 {
@@ -97,9 +97,9 @@ func (c *operation) read(ctx context.Context, turn *turn) (Report, error) {
 	return r, err
 }
 
-// commitDatabase has a member write its database file. One that hangs at that serves no
-// read afterwards. A member does so before it sends a snapshot, also under an alarm, when
-// it takes no write. So this begins a snapshot, and drops it.
+// commitDatabase makes a member write its database file. If that write hangs, the member serves no
+// more reads, which the next inspection sees. A member writes the file before it sends a snapshot,
+// even when an alarm makes it refuse other writes. So commitDatabase begins a snapshot, and drops it.
 func (c *operation) commitDatabase(ctx context.Context, m Member) error {
 	ctx, cancel := context.WithTimeout(ctx, c.admin.patience(m.Latency))
 	defer cancel()
@@ -117,16 +117,16 @@ func (c *operation) commitDatabase(ctx context.Context, m Member) error {
 	return stream.Snapshot.Close()
 }
 
-// nudge appends an entry if that may be all that a member needs to count. One that has
-// caught up by a snapshot reports its old applied index until it applies another entry.
+// nudge appends an entry to the log if some member's applied index is behind. A member that has caught up from a
+// snapshot reports its old applied index until it applies another entry, so one entry may be all that it needs.
 func (c *operation) nudge(ctx context.Context) {
 	if slices.ContainsFunc(c.latest.Members, func(m Member) bool { return m.RaftAppliedIndex < m.RaftIndex }) {
 		_ = c.appendEntries(ctx, 1) // The next call finds out whether it has helped.
 	}
 }
 
-// appendEntries puts entries in the log, through a voter that was Healthy in the latest
-// reading. Listing the alarms makes one, and changes nothing.
+// appendEntries puts count entries in the log, through a voter that was Healthy in the
+// latest report. Each request to list the alarms adds one entry, and changes nothing.
 func (c *operation) appendEntries(ctx context.Context, count int) error {
 	voters := c.latest.filter(Member.isHealthyVoter)
 	if len(voters) == 0 {
@@ -134,7 +134,7 @@ func (c *operation) appendEntries(ctx context.Context, count int) error {
 	}
 	via := &voters[0]
 	if leader := c.latest.memberWithID(c.latest.Leader); leader != nil && leader.Health == Healthy {
-		via = leader // Another's disk may be the one that has stalled, with the quorum intact.
+		via = leader // A follower's disk may have stalled while the quorum is intact.
 	}
 	client, err := c.admin.pool.EtcdMember(ctx, c.key, via.Node)
 	if err == nil {

@@ -49,8 +49,8 @@ type Report struct {
 	// cluster may have a quorum that could not be seen: see [Report.QuorumIsLost].
 	Quorum bool
 	// Linearizable is set if a quorum confirmed the member list. Otherwise the
-	// list is one member's copy, and may be out of date. It is never set beside the
-	// disagreements ClusterSplit and ClusterReplaced.
+	// list is one member's copy, and may be out of date. It is never set if
+	// Disagreements has a ClusterSplit or a ClusterReplaced.
 	Linearizable bool
 	// FaultTolerance is how many Healthy voters can fail with the remaining
 	// ones still a majority.
@@ -58,8 +58,8 @@ type Report struct {
 	// Members is etcd's member list, sorted by name and then ID. Members that
 	// have no name yet come last.
 	Members []Member
-	// Alarms holds all alarms, sorted by member. One that a removed member has
-	// left behind still stops writes, and appears only here.
+	// Alarms holds all alarms, sorted by member. An alarm that a removed member
+	// has left behind still stops writes, and appears only here.
 	Alarms []Alarm
 	// Disagreements is sorted by kind, node and member. It is empty if the
 	// members agree with each other and with the nodes.
@@ -69,8 +69,8 @@ type Report struct {
 }
 
 // QuorumIsLost reports whether there is known to be no quorum: so many voters are
-// down or have no leader that the rest, also those out of reach, are no majority.
-// That is so for a moment in an election.
+// down or have no leader that the rest are not a majority, even counting the
+// voters that are out of reach. That is also true for a moment during an election.
 func (r Report) QuorumIsLost() bool {
 	voters := r.voters()
 	possible := r.filter(func(m Member) bool { return !m.Learner && (m.Leader != 0 || !m.Answered && !m.isDown()) })
@@ -104,10 +104,10 @@ type Member struct {
 	ID uint64
 	// Name is empty until the member has started for the first time.
 	Name string
-	// Node is one of the pool's EtcdNodes, or empty if the member is on none. If
-	// several lead to the member, it is one through which the member answered.
-	// It is empty once the node's pod is gone: to find a node's member, use
-	// [Report.MemberOn].
+	// Node is one of the pool's EtcdNodes, or empty if the member is on none of
+	// them. If several nodes lead to the member, Node is one through which the
+	// member answered. It is empty once the node's pod is gone: to find a
+	// node's member, use [Report.MemberOn].
 	Node string
 	// ByTunnel is set if the way to the member is a tunnel to a pod on Node. Otherwise it
 	// is an address, which may have passed to another machine.
@@ -120,7 +120,7 @@ type Member struct {
 	// Cause is why the member is not Healthy. If it could not be reached, this
 	// is a connection error.
 	Cause error
-	// Alarms holds the member's own, and those raised for the whole cluster.
+	// Alarms holds the member's own alarms, and those raised for the whole cluster.
 	Alarms []AlarmType
 
 	// Answered is set if the member gave its status. The fields below come from
@@ -137,8 +137,8 @@ type Member struct {
 	Latency time.Duration
 }
 
-// isDown reports whether a member that has not answered is known not to run. One with
-// a CORRUPT alarm is Unhealthy, and may still vote.
+// isDown reports whether a member that has not answered is known not to run. A
+// member with a CORRUPT alarm does not count: it is Unhealthy, but may still vote.
 func (m Member) isDown() bool {
 	return m.Health == Unhealthy && !slices.Contains(m.Alarms, AlarmCorrupt)
 }
@@ -171,13 +171,13 @@ type DisagreementKind string
 const (
 	// ClusterIDMismatch means that a node's etcd belongs to another cluster.
 	ClusterIDMismatch DisagreementKind = "ClusterIDMismatch"
-	// ClusterReplaced means that another etcd answers, and the one that the pool knows
-	// does not, as after a restore. The report describes the one that answers. If that
-	// is the right one, call [etcdpool.Pool.AcceptEtcd].
+	// ClusterReplaced means that another etcd answers, and the etcd that the
+	// pool knows does not, as after a restore. The report describes the etcd
+	// that answers. If that is the right one, call [etcdpool.Pool.AcceptEtcd].
 	ClusterReplaced DisagreementKind = "ClusterReplaced"
-	// ClusterSplit means that members with one cluster ID form two clusters, as after
-	// --force-new-cluster on one while the others live. The report has the members of
-	// both, none of them Healthy, and no quorum.
+	// ClusterSplit means that members with one cluster ID form two clusters, as
+	// after --force-new-cluster on one member while the others still run. The
+	// report has the members of both clusters, none of them Healthy, and no quorum.
 	ClusterSplit DisagreementKind = "ClusterSplit"
 	// MemberListMismatch means that a node's etcd lists other voters or
 	// learners than the report. That is normal for a moment after a change.

@@ -26,10 +26,10 @@ type snapshotRequest struct {
 }
 
 // WithProgress has report called after each write, on the goroutine that called
-// [Admin.Snapshot], with the bytes written so far and the expected total. That
-// is an estimate, from the size of the member's database a moment earlier, and
-// never less than written. The last call of a snapshot that succeeds has the
-// two equal.
+// [Admin.Snapshot], with the bytes written so far and the expected total. The
+// total is an estimate, from the size of the member's database a moment
+// earlier, and is never less than written. If the snapshot succeeds, the two
+// are equal in the last call.
 func WithProgress(report func(written, total int64)) SnapshotOption {
 	return func(r *snapshotRequest) {
 		if report != nil {
@@ -38,9 +38,9 @@ func WithProgress(report func(written, total int64)) SnapshotOption {
 	}
 }
 
-// FromMember takes the snapshot from the member with this ID, and from no other. It
-// only has to answer: it may be corrupt, differ from the others, or be on one side of
-// a split. The result is then not Linearizable.
+// FromMember takes the snapshot from the member with this ID, and from no other.
+// The member only has to answer: it may be corrupt, differ from the others, or
+// be on one side of a split. In those cases the result is not Linearizable.
 func FromMember(id uint64) SnapshotOption { return func(r *snapshotRequest) { r.from = &id } }
 
 // SnapshotResult describes a snapshot that was written and verified.
@@ -55,8 +55,8 @@ type SnapshotResult struct {
 	// Linearizable is set if a quorum confirmed that the snapshot holds every
 	// write acknowledged before the call. Otherwise it may lack some.
 	Linearizable bool
-	// CrossChecked is set if another member has the same hash of its data. Otherwise there
-	// was none to compare with, and damage that etcd has not noticed may be in the snapshot.
+	// CrossChecked is set if another member's data has the same hash as the source's. Otherwise there
+	// was no hash to compare with, and damage that etcd has not noticed may be in the snapshot.
 	CrossChecked bool
 }
 
@@ -64,13 +64,13 @@ type SnapshotResult struct {
 // snapshot restore" reads, and verifies its trailing checksum. After an error,
 // discard whatever was written. A snapshot holds every Secret of the cluster.
 //
-// It reads from the Healthy voter that has applied the most. If there is none,
-// as without a quorum, it reads from the member that has applied the most of
-// those that answer. It passes over any that has a CORRUPT alarm, or whose data
-// differs from the others'. That shows in their revisions and hashes, and in this
-// Admin's latest [Admin.Verify]. A database of up to 100 MiB is hashed afresh. For a
-// larger one that would hold up writes, so the hashes from its last compaction serve.
-// At most one member that has none, as just after a restart, is hashed all the same.
+// It reads from the Healthy voter that has applied the most. If there is none, as without a quorum,
+// it reads from the member that has applied the most of those that answer. It passes over any
+// member that has a CORRUPT alarm, or whose data differs from the others'. It finds differences
+// from the members' revisions and hashes, and from this Admin's latest [Admin.Verify]. A database
+// of up to 100 MiB is hashed afresh. Hashing a larger database would hold up writes, so the hashes
+// that the members stored at the last compaction are used. A member with no stored hash, as just
+// after a restart, hashes its data all the same, but at most one member is made to do so.
 //
 // The error is an [UnsafeError] if no member is left, or if it is not known which
 // etcd is the cluster's. [FromMember] then lets the caller choose.
@@ -163,10 +163,10 @@ func (c snapshotCopier) copy(w io.Writer, stream io.Reader, expected int64) (wri
 	return written, nil
 }
 
-// This file chooses the member that a snapshot comes from.
+// The code below chooses the member that a snapshot comes from.
 
-// hashLimit is the most data that is hashed for a snapshot. A member applies no write
-// meanwhile, and this much takes about a tenth of a second.
+// hashLimit is the most data that is hashed for a snapshot. A member applies no
+// write while it hashes, and this much takes about a tenth of a second.
 const hashLimit = 100 << 20
 
 const chooseAMember = "to take it all the same, choose a member (FromMember, or the command's --member)"
@@ -179,7 +179,7 @@ type source struct {
 	sound, crossChecked bool
 }
 
-// snapshotSource returns the member to read from, which is the chosen one unless that is nil.
+// snapshotSource returns the member to read from. If chosen is not nil, that is the member with this ID.
 func (c *operation) snapshotSource(ctx context.Context, r Report, chosen *uint64) (source, error) {
 	answering := r.answering()
 	if chosen != nil {
@@ -196,8 +196,8 @@ func (c *operation) snapshotSource(ctx context.Context, r Report, chosen *uint64
 	suspects := c.admin.memory.of(c.key).suspects
 	candidates := slices.DeleteFunc(slices.Clone(answering), func(m Member) bool { return slices.Contains(m.Alarms, AlarmCorrupt) || suspects.include(r, m) })
 	compared := c.admin.compareLightly(ctx, c.key, r, candidates)
-	// Where some are damaged, one that was not compared is no safe way out. A learner never
-	// is compared, and may have its data from one of them.
+	// If some members are damaged, a member that was not compared is not a safe source either. That includes
+	// every learner: learners are never compared, and may have got their data from a damaged member.
 	if agreeing := compared.agreeing(); len(agreeing) < len(compared.positions) {
 		candidates = slices.DeleteFunc(candidates, func(m Member) bool {
 			_, hashed := compared.digests[m.ID]
@@ -224,7 +224,7 @@ func (c *operation) snapshotSource(ctx context.Context, r Report, chosen *uint64
 	}
 }
 
-// bestSource chooses among sound members. A tie spares the leader.
+// bestSource chooses among sound members. In a tie it prefers a follower, to spare the leader the work.
 func (r Report) bestSource(candidates []Member, compared comparison) Member {
 	return slices.MinFunc(candidates, func(a, b Member) int {
 		return cmp.Or(
@@ -245,9 +245,9 @@ func (r Report) isForeign(m Member) bool {
 	return slices.ContainsFunc(r.Disagreements, func(d Disagreement) bool { return d.Kind == ClusterIDMismatch && d.Node == m.Node })
 }
 
-// snapshotInDoubt returns why the members that answer may not be the cluster's. Unlike
-// a change, a snapshot can do with a stray member beside them, if they outnumber all
-// strays and the pool does not take the strays for the cluster.
+// snapshotInDoubt returns why the members that answer may not be the cluster's, or "". A stray is a node
+// whose etcd has another cluster ID. Unlike a change, a snapshot tolerates strays, provided that the
+// members that answer outnumber them and that the pool does not believe the strays to be the cluster.
 func (r Report) snapshotInDoubt() string {
 	strays := 0
 	for _, d := range r.Disagreements {
@@ -265,10 +265,10 @@ func (r Report) snapshotInDoubt() string {
 	}
 }
 
-// compareLightly compares the voters among some members, at little cost to them. A
-// snapshot is most needed when things fail, so it leaves out what it cannot find out.
+// compareLightly compares the voters among some members, at little cost to them. A snapshot is most
+// needed when things fail, so compareLightly never fails: it leaves out what it cannot find out.
 func (a *Admin) compareLightly(ctx context.Context, key types.NamespacedName, r Report, members []Member) comparison {
-	// Beside a quorum, one that lags would hold up the others, and have them compared on old data.
+	// If there is a quorum, skip lagging voters. They would delay the others, and force a comparison of old data.
 	voters := slices.DeleteFunc(slices.Clone(members), func(m Member) bool { return m.Learner || r.Quorum && m.Health != Healthy })
 	if len(voters) < 2 || r.disagrees(ClusterSplit) {
 		return comparison{}
@@ -291,8 +291,8 @@ func (a *Admin) compareLightly(ctx context.Context, key types.NamespacedName, r 
 		if err == nil {
 			compared.note(p.member, revision, reply)
 		}
-		// A member that has no stored hash reads its data, and its reply then begins at that
-		// compaction. If the compaction is still running, the others have none either.
+		// A member with no stored hash reads its data, and its reply's CompactRevision is then the revision asked
+		// for. Stop there: if the compaction is still running, the other members have no stored hash either.
 		if large && (err != nil || reply.CompactRevision == revision) {
 			break
 		}
@@ -301,12 +301,12 @@ func (a *Admin) compareLightly(ctx context.Context, key types.NamespacedName, r 
 }
 
 // compactionRevision returns the revision that a member has last compacted up to, or 0.
-// etcd tells it only to a watch that begins before it.
+// etcd reveals that revision only to a watch that begins at an earlier revision.
 func (a *Admin) compactionRevision(ctx context.Context, key types.NamespacedName, m Member) int64 {
 	ctx, cancel := context.WithTimeout(ctx, a.patience(m.Latency))
 	defer cancel()
 	client, err := a.pool.EtcdMember(ctx, key, m.Node)
-	if err != nil || !a.hasCompacted(ctx, key, m, 1) { // The watch would read the whole history.
+	if err != nil || !a.hasCompacted(ctx, key, m, 1) { // Otherwise the watch would read the whole history.
 		return 0
 	}
 	return (<-client.Watch(ctx, healthKey, clientv3.WithRev(1))).CompactRevision

@@ -23,13 +23,13 @@ import (
 // disarmed. With less, the next few writes would raise it again.
 const spaceMargin = 10
 
-// recounts is how many commits follow a compaction before the data is taken to fill the
-// quota. etcd counts a freed page only once its own older reads have ended, which
-// takes up to three. A full cluster makes none, but any request to compact does.
+// recounts is how many times a compaction is repeated, to force commits, before the data is taken to
+// fill the quota. etcd counts a freed page only once its own older reads have ended, which takes up to
+// three commits. A full cluster makes no commits by itself, but every request to compact causes one.
 const recounts = 4
 
-// fewRevisions is the most whose compaction is a step only if it frees space. While leases
-// run out, a full cluster always has a few more revisions to compact.
+// fewRevisions is the size of a small compaction, which counts as a step of RecoverSpace only if it frees space.
+// Otherwise the steps might never end: while leases expire, a full cluster always has a few more revisions to compact.
 const fewRevisions = 100
 
 var (
@@ -46,8 +46,8 @@ type spaceRule struct {
 	keep    int64
 }
 
-// WithQuota gives the members' --quota-backend-bytes, which is 2 GiB by default.
-// It is used for a member that does not report its own, as none does before etcd 3.6.
+// WithQuota gives the members' --quota-backend-bytes, which etcd sets to 2 GiB by default. The
+// value is used for a member that does not report its own quota. No member does before etcd 3.6.
 func WithQuota(bytes int64) SpaceOption { return func(r *spaceRule) { r.quota = bytes } }
 
 // WithCompaction allows the history to be discarded, but for the latest keep
@@ -65,10 +65,10 @@ type SpaceResult struct {
 	Step string
 }
 
-// RecoverSpace takes one step out of a NOSPACE alarm: it compacts, defragments one
-// member, or disarms. It needs no state, so call it on each pass of a reconciler
-// until it is done. A defragmentation or a small compaction that gains nothing is no
-// step: the same call goes on to the next, or fails. Without such an alarm it does nothing.
+// RecoverSpace takes one step out of a NOSPACE alarm: it compacts, defragments one member,
+// or disarms. It needs no state, so call it on each pass of a reconciler until it is done.
+// A defragmentation or a small compaction that gains nothing does not count as a step: the
+// same call goes on to the next step, or fails. Without a NOSPACE alarm it does nothing.
 //
 // It compacts only with [WithCompaction], and only once defragmenting has not been enough.
 // It disarms only when every member's file, learners' too, is at least 10% under
@@ -135,7 +135,7 @@ func (c *operation) takeStep(ctx context.Context, r Report, rule spaceRule) (Spa
 	return SpaceResult{Done: true, Step: "disarmed NOSPACE"}, nil
 }
 
-// spacePlan is the next step. The first of its parts that finds work to do is taken.
+// spacePlan is the next step. takeStep tries compact, defragment, stuck and disarm in that order.
 type spacePlan struct {
 	defragment *Member
 	compact    bool
@@ -145,7 +145,7 @@ type spacePlan struct {
 
 func (rule spaceRule) plan(r Report, futile futileDefragmentations) (plan spacePlan) {
 	alarms := slices.DeleteFunc(slices.Clone(r.Alarms), func(a Alarm) bool { return a.Type != AlarmNoSpace })
-	// A Healthy voter has named every alarm.
+	// A Healthy voter is current, so if there is one, no alarm is missing from the report.
 	if len(alarms) == 0 && slices.ContainsFunc(r.Members, Member.isHealthyVoter) {
 		return plan
 	}
@@ -161,7 +161,7 @@ func (rule spaceRule) plan(r Report, futile futileDefragmentations) (plan spaceP
 		return spacePlan{disarm: alarms}
 	}
 
-	// If one fresh file is too large, there is no use in stalling the other members.
+	// If a file is still too large after a futile defragmentation, there is no use in stalling the other members.
 	hopeless := slices.ContainsFunc(tooLarge, func(m Member) bool { return futile.isFresh(m) && futile.gain(r, m) < defragmentFloor })
 	if i := slices.IndexFunc(due, func(m Member) bool { return !rule.fits(m, m.DBSize) }); i >= 0 && !hopeless {
 		plan.defragment = &due[i]
@@ -221,13 +221,13 @@ func (c *operation) compact(ctx context.Context, leader *Member, keep int64) (co
 	return compacted, many, err
 }
 
-// alarmText is an alarm among the errors of a status: protobuf's text format, whose
-// spaces vary, and which leaves out a member ID of 0.
+// alarmText matches an alarm among the errors of a status. The alarm is in protobuf's
+// text format, in which the spacing varies and a member ID of 0 is left out.
 var alarmText = regexp.MustCompile(`^\s*(?:memberID:\s*(\d+)\s+)?alarm:\s*(\w{1,64})\s*$`)
 
-// alarmsIn returns the alarms that a member knows of, and an error if its status has
-// a text that is none. Unlike a list of the alarms, a status needs no quorum, and
-// writes nothing to the log.
+// alarmsIn returns the alarms that a member knows of. unread is set if the
+// status has an error that is neither an alarm nor "no leader". Unlike a request
+// to list the alarms, a status needs no quorum, and writes nothing to the log.
 func alarmsIn(status *clientv3.StatusResponse) (alarms []Alarm, unread error) {
 	for _, text := range status.Errors {
 		if parts := alarmText.FindStringSubmatch(text); parts != nil {

@@ -30,14 +30,14 @@ const (
 	databaseTurn
 )
 
-// turnKey names one turn of either a key or an etcd, which several keys may share.
+// turnKey names one turn. The turn belongs either to a cluster's key or to an etcd, which several keys may lead to.
 type turnKey struct {
 	cluster types.NamespacedName
 	etcd    string
 	kind    turnKind
 }
 
-// turn is what one call holds. It must be ended.
+// turn is the set of turns that one call holds. The call must end it with end.
 type turn struct {
 	admin *Admin
 	key   types.NamespacedName
@@ -55,9 +55,9 @@ func (a *Admin) newTurn(key types.NamespacedName, what string, kinds ...turnKind
 
 func (t *turn) end() { t.release() }
 
-// inspect returns a report that was made while it was this call's turn. A pool
+// inspect returns a report that was made while this call held its turns. A pool
 // that has not connected yet learns only from the inspection which etcd the key
-// leads to, so that may have to be repeated.
+// leads to. inspect then takes that etcd's turns too, and inspects again.
 func (t *turn) inspect(ctx context.Context) (Report, error) {
 	for {
 		if err := t.take(ctx); err != nil {
@@ -137,8 +137,8 @@ func (t *turns) take(ctx context.Context, keys []turnKey, patience time.Duration
 	}
 }
 
-// tryTake returns a turn that is taken and its channel, or else nil and the
-// channel of the turns that it has taken.
+// tryTake takes all of keys, or none. If a turn is busy, it returns that turn and the channel that
+// its release closes. Otherwise busy is nil, and released is the channel to pass to giveBack.
 func (t *turns) tryTake(keys []turnKey) (busy *turnKey, released chan struct{}) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -7,17 +7,17 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/printable"
 )
 
-// Verdict says whether a change is safe, as of one report. A member of an idle cluster
-// can be Healthy with a dead disk, since it has had nothing to write. So an [Admin]
-// makes a change only on a report from after a write of its own.
+// Verdict says whether a change is safe, as of one report. A member of an idle cluster can
+// be Healthy with a dead disk, since it has had nothing to write. So an [Admin] first makes
+// a write of its own, and bases a change only on a report that was made after that write.
 type Verdict struct {
 	Allowed bool
 	// Reason says why or why not. It holds no ports or timings.
 	Reason string
 }
 
-// ChangeOption tells a verdict or a change of membership what only the caller
-// knows. One that has no bearing on a call is ignored, so one list serves all.
+// ChangeOption tells a verdict or a change of membership what only the caller knows. An option
+// that has no bearing on a call is ignored, so the same options can be passed to every call.
 type ChangeOption func(*terms)
 
 type terms struct {
@@ -64,10 +64,10 @@ func deny(format string, args ...any) Verdict { return Verdict{Reason: fmt.Sprin
 
 const noQuorumSeen = "no quorum was seen: bring back a majority of the voters, or the paths to them"
 
-// MayRemove says whether a member may go. A learner may. A voter may if there
-// is a quorum and the healthy voters that remain are a majority of the new
-// size; one of two only if both are healthy, and the last one never. A member
-// that is not listed may go if the report is Linearizable.
+// MayRemove says whether a member may be removed. A learner may be. A voter may be removed
+// if there is a quorum and the healthy voters that remain are a majority of the new size.
+// One of two voters may be removed only if both are healthy, and the last voter never. For
+// a member that is not listed, the answer is yes if the report is Linearizable.
 //
 // Nobody may go while cluster IDs or member lists disagree, except that a
 // member's own outdated list does not keep it from being removed.
@@ -129,11 +129,11 @@ func (r Report) mayGainHealthyVoter(t terms) Verdict {
 	return majorityOf(voters+1, healthy+1)
 }
 
-// NextLeader says who should lead once the member leaving, which may be 0, has
-// gone. Among the other Healthy voters that is the first of
-// [WithPreferredSuccessors], or else the present leader, or else the one with
-// the longest log. Vouching does not make a member eligible. The ID is 0 unless
-// the verdict allows it.
+// NextLeader says who should lead once the member with the ID leaving has gone.
+// Pass 0 if none is leaving. Among the other Healthy voters it chooses the
+// first of [WithPreferredSuccessors], or else the present leader, or else the
+// voter with the longest log. [WithAssumedHealthy] does not make a member
+// eligible. The ID is 0 unless the verdict is Allowed.
 func (r Report) NextLeader(leaving uint64, options ...ChangeOption) (uint64, Verdict) {
 	if conflict := r.conflict(leaving); conflict != "" {
 		return 0, deny("%s", conflict)
@@ -170,9 +170,9 @@ func majorityOf(voters, healthy int) Verdict {
 	return allow("%d of %d voters would be healthy, and a quorum takes %d", healthy, voters, needed)
 }
 
-// conflict returns why the report cannot be acted on, if the members disagree
-// about who they are. A member cut off from its peers has an old list for good,
-// and removing it is the cure, so the list of the one leaving does not count.
+// conflict returns why the report cannot be acted on, if the members disagree about the
+// cluster's identity or its members. The list of the member that is leaving does not count: a
+// member that is cut off from its peers keeps an old list for good, and removing it is the cure.
 func (r Report) conflict(leaving uint64) string {
 	if doubt := r.identityInDoubt(); doubt != "" {
 		return doubt
@@ -185,8 +185,8 @@ func (r Report) conflict(leaving uint64) string {
 	return ""
 }
 
-// identityInDoubt returns why it is not known which etcd is the cluster's. No
-// member's word counts then, not even that there is nothing to do.
+// identityInDoubt returns why it is not known which etcd is the cluster's, or "". While there is
+// doubt, no member's answer is trusted, not even an answer that shows that there is nothing to do.
 func (r Report) identityInDoubt() string {
 	for _, d := range r.Disagreements {
 		switch d.Kind {

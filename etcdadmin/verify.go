@@ -25,7 +25,7 @@ type Verification struct {
 	Odd []Member
 	// Unchecked holds the learners, which etcd does not let be hashed.
 	Unchecked []Member
-	// Revision is the one at which they were compared.
+	// Revision is the revision at which the voters were compared.
 	Revision int64
 }
 
@@ -34,10 +34,10 @@ type Verification struct {
 // an error: remove the odd member, and then add another. Until a later call finds
 // otherwise, this Admin's snapshots avoid a voter that was not in a majority.
 //
-// A member applies no write while it hashes, so they are asked one at a time and
-// the leader last, with the turn and the time limit of [Admin.Defragment]. All
-// voters must answer, or the error is an [UnsafeError]. If one lags, or a compaction
-// comes between their hashes, the error is a [NotYetError].
+// A member applies no write while it hashes, so the voters are asked one at a time,
+// the leader last. Verify takes the same turn as [Admin.Defragment], and has the same
+// time limit. All voters must answer, or the error is an [UnsafeError]. If a voter
+// lags, or a compaction comes between their hashes, the error is a [NotYetError].
 func (a *Admin) Verify(ctx context.Context, key types.NamespacedName) (Verification, error) {
 	var result Verification
 	var found suspects
@@ -80,15 +80,15 @@ type suspects struct {
 	disputed bool
 }
 
-// include reports whether a member of a later report is still suspect. The user settles
-// a dispute by removing all but one.
+// include reports whether a member of a later report is still suspect. If there was no majority,
+// the user settles the dispute by removing all suspects but one, which is then no longer suspect.
 func (s suspects) include(r Report, m Member) bool {
 	left := r.filter(func(other Member) bool { return slices.Contains(s.ids, other.ID) })
 	return s.cluster == r.ClusterID && slices.Contains(s.ids, m.ID) && (!s.disputed || len(left) > 1)
 }
 
-// votersToCompare returns the voters, with the leader last. One with a CORRUPT alarm
-// is welcome.
+// votersToCompare returns the voters, with the leader last. It fails unless each
+// voter is Healthy, or has answered and is Unhealthy because of a CORRUPT alarm.
 func (c *operation) votersToCompare(r Report) ([]Member, error) {
 	if conflict := r.conflict(0); conflict != "" {
 		return nil, c.unsafe(conflict)
@@ -107,7 +107,7 @@ func (c *operation) votersToCompare(r Report) ([]Member, error) {
 	return voters, nil
 }
 
-// compare returns a comparison with no gaps, or the reason for the first.
+// compare locates every voter and hashes those in step. If any part of that fails, it returns the first failure.
 func (c *operation) compare(ctx context.Context, r Report, voters []Member) (comparison, error) {
 	compared, err := c.admin.locate(ctx, c.key, r, voters)
 	if err != nil {
@@ -131,8 +131,8 @@ func (c *operation) compare(ctx context.Context, r Report, voters []Member) (com
 			return comparison{}, c.notYet(fmt.Errorf("members %s and %s have not compacted up to the same revision", inStep[0].member.label(), p.member.label()))
 		}
 	}
-	// Equal hashes beside different revisions mean that writes began during the comparison,
-	// and that the hashes end before the difference. The next ones will cover it.
+	// If the hashes are equal but the revisions differ, writes began during the comparison,
+	// and the hashes end before the difference. The next comparison will cover it.
 	if len(compared.agreeing()) == len(voters) && compared.revisionsDiffer() {
 		return comparison{}, c.again(errDataMoved)
 	}

@@ -6,8 +6,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/version"
 )
 
-// This file has what differs between etcd's releases, and the limits of etcd's that
-// no member reports. "make test-etcd" tries each on real servers.
+// This file lists what differs between etcd's releases, and the limits in etcd
+// that no member reports. "make test-etcd" checks each of them on real servers.
 
 var (
 	// listsLocally: MemberList ignores the request to be linearizable, and gives the
@@ -16,9 +16,9 @@ var (
 	// addsOnlyIfAllConnected: no member is added, not even a learner, while a voter is
 	// down. https://github.com/etcd-io/etcd/pull/21641 ended that.
 	addsOnlyIfAllConnected = releases{between("3.0.0", "3.5.30"), between("3.6.0", "3.6.11")}
-	// hidesDefaultQuota: a status has the quota 0 in place of defaultQuota.
-	// https://github.com/etcd-io/etcd/pull/20786 ended that. Before 3.6 a status has no
-	// quota at all, so there 0 may stand for any.
+	// hidesDefaultQuota: a status reports the quota as 0 when it is defaultQuota.
+	// https://github.com/etcd-io/etcd/pull/20786 ended that. Before 3.6 a status
+	// has no quota at all, so there 0 may stand for any quota.
 	hidesDefaultQuota = releases{between("3.6.0", "3.6.6")}
 )
 
@@ -36,14 +36,14 @@ const (
 // releases are some of etcd's versions.
 type releases []span
 
-// span has its first version, and not its end.
+// span is a range of versions that includes first and excludes end.
 type span struct{ first, end *version.Version }
 
 func between(first, end string) span {
 	return span{version.MustParseGeneric(first), version.MustParseGeneric(end)}
 }
 
-// include is false for text that is no version.
+// include reports whether text is a version in r. It is false if text cannot be parsed.
 func (r releases) include(text string) bool {
 	v, err := version.ParseGeneric(text)
 	return err == nil && slices.ContainsFunc(r, func(s span) bool { return v.AtLeast(s.first) && v.LessThan(s.end) })

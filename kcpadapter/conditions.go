@@ -41,12 +41,12 @@ const defaultConditionGrace = 5 * time.Minute
 
 // ExpectedMember is a machine that should have an etcd member.
 type ExpectedMember struct {
-	// Name is its key in [Conditions.Members], and must be unique.
+	// Name is the machine's key in [Conditions.Members], and must be unique.
 	Name string
 	// Node is empty while the machine is being provisioned.
 	Node     string
 	Deleting bool
-	// Generation becomes its condition's ObservedGeneration.
+	// Generation becomes the ObservedGeneration of the member's condition.
 	Generation int64
 }
 
@@ -72,14 +72,14 @@ type ConditionInput struct {
 	Expected []ExpectedMember
 	// Previous is the last pass's result. Parts that are missing count as never set.
 	Previous Conditions
-	// Connection is [etcdpool.Pool.Status]. It dates an outage for which
-	// Previous has no DownSince. With neither, an outage has no grace period:
-	// nothing would show that it is over.
+	// Connection is the result of [etcdpool.Pool.Status]. It shows when an
+	// outage began if Previous has no DownSince. With neither, an outage has no
+	// grace period, because nothing would show when that period is over.
 	Connection etcdpool.Status
 	// Generation becomes the cluster condition's ObservedGeneration.
 	Generation int64
-	// Grace is how long the previous conditions stand in an outage. Negative
-	// is not at all. Default: 5 min.
+	// Grace is how long the previous conditions are kept in an outage. If it is
+	// negative they are not kept at all. Default: 5 min.
 	Grace time.Duration
 	// Now defaults to the clock's time.
 	Now time.Time
@@ -89,20 +89,20 @@ type ConditionInput struct {
 // its input alone. The same findings give the same conditions, with no address
 // or timing in their messages, so writing them does not set off another write.
 //
-// In an outage, a condition of which nothing new is known stands as it was for
+// In an outage, a condition about which nothing new is known stays as it was for
 // the grace period. graceLeft is then positive: requeue no later than that. An
 // outage is a connection error in Err, or an API server that keeps some members
-// out of reach. A member that is known to be broken shows at once.
+// out of reach. A member that is known to be broken is reported at once.
 //
-// A [remoteerr.OverloadError] in Err says nothing about the cluster either, so it has
-// the same grace period, from the first pass that it has kept from inspecting.
+// A [remoteerr.OverloadError] in Err says nothing about the cluster either, so it gets the same
+// grace period. That period starts at the first pass whose inspection failed with the error.
 func EtcdConditions(in ConditionInput) (conditions Conditions, graceLeft time.Duration) {
 	if in.Now.IsZero() {
 		in.Now = time.Now()
 	}
 	out := Conditions{Members: make(map[string]metav1.Condition, len(in.Expected))}
 	if in.inOutage() {
-		// With no date, each pass would begin the grace again.
+		// An outage with no known start gets no grace period, because each pass would begin the period again.
 		start := in.outageStart()
 		out.DownSince = new(metav1.NewTime(cmp.Or(start, in.Now)).Rfc3339Copy())
 		if !start.IsZero() {
@@ -142,19 +142,19 @@ func (in *ConditionInput) inOutage() bool {
 	return false
 }
 
-// outageStart prefers the stored time, the only one to outlive the process.
-// LastTransitionTime cannot serve: on a cluster that has long been healthy it
-// would end the grace at once. The result is zero if nothing dates the outage.
+// outageStart returns when the outage began, or zero if nothing shows that. It prefers the
+// stored DownSince, which is the only source that outlives the process. LastTransitionTime
+// cannot serve: on a cluster that has long been healthy it would end the grace period at once.
 func (in *ConditionInput) outageStart() time.Time {
 	var start time.Time
 	switch {
 	case !in.Previous.DownSince.IsZero():
 		start = in.Previous.DownSince.Time
-	case wasShed(in.Err): // The connection is sound, and dates nothing.
+	case wasShed(in.Err): // The connection works, so its status does not show when the overload began.
 		start = in.Now
 	default:
-		// Tunnels can outlast the API server, so the members' last answer counts,
-		// unless some answer still: it would then move on with every probe.
+		// Tunnels can outlast the API server, so the outage begins at the members' last answer. But if some members
+		// still answer, that time would advance with every probe, so use the time when the API server went down.
 		answering := false
 		for _, m := range in.Connection.Members {
 			answering = answering || m.State.Up()
@@ -172,8 +172,8 @@ func (in *ConditionInput) outageStart() time.Time {
 	return start
 }
 
-// isOutage counts a cancellation, so that an operator that is stopping does not
-// wipe out what is known.
+// isOutage reports whether err counts as an outage. A cancellation counts, so
+// that an operator that is stopping does not wipe out the known conditions.
 func isOutage(err error) bool {
 	if failure, ok := remoteerr.Find(err); ok {
 		return failure.Reason != remoteerr.NotReady
@@ -181,7 +181,7 @@ func isOutage(err error) bool {
 	return wasShed(err) || errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
 }
 
-// wasShed reports whether err is an overload, and holds no news of an outage.
+// wasShed reports whether err holds an OverloadError and no connection error.
 func wasShed(err error) bool {
 	_, shed := errtree.Find[*remoteerr.OverloadError](err)
 	_, unreached := remoteerr.Find(err)

@@ -20,7 +20,7 @@ import (
 type finding struct {
 	status          metav1.ConditionStatus
 	reason, message string
-	// outage is set if the previous condition may stand in its place.
+	// outage is set if the previous condition may be kept in place of this finding during the grace period.
 	outage bool
 }
 
@@ -34,7 +34,7 @@ func uninspected(message string) finding {
 	return finding{status: metav1.ConditionUnknown, reason: ReasonInspectionFailed, message: message}
 }
 
-// unanswered describes a failure to ask what, which is etcd or one member.
+// unanswered describes a failure to get an answer. what names etcd or one member in the message.
 func unanswered(what string, err error) finding {
 	var reason remoteerr.Reason
 	if failure, ok := remoteerr.Find(err); ok {
@@ -61,7 +61,7 @@ type roster struct {
 	report   etcdadmin.Report
 	err      error
 	expected []ExpectedMember // sorted
-	// nodes are those of the expected members that have one.
+	// nodes holds the node of each expected member that has one.
 	nodes []string
 }
 
@@ -76,8 +76,8 @@ func newRoster(report etcdadmin.Report, err error, expected []ExpectedMember) *r
 	return r
 }
 
-// unmatched returns the members that are no expected node's for sure, and counts the
-// expected nodes that have no member for sure.
+// unmatched returns the reported members that Report.MemberOn pairs with no
+// expected node. vacant counts the expected nodes for which it finds no member.
 func (r *roster) unmatched() (members []etcdadmin.Member, vacant int) {
 	members = slices.Clone(r.report.Members)
 	for _, node := range r.nodes {
@@ -145,7 +145,7 @@ func (r *roster) fault(m etcdadmin.Member) string {
 	}
 }
 
-// cluster sums up the members' conditions, and adds what belongs to none of them.
+// cluster sums up the members' conditions, and adds the faults that belong to no expected member.
 func (r *roster) cluster(members map[string]metav1.Condition) finding {
 	if r.err != nil && !slices.ContainsFunc(r.report.Members, func(m etcdadmin.Member) bool { return m.Health == etcdadmin.Unhealthy }) {
 		return r.failure()
@@ -158,7 +158,7 @@ func (r *roster) cluster(members map[string]metav1.Condition) finding {
 			sound++
 		case c.Status == metav1.ConditionFalse:
 			faults = append(faults, e.Name+": "+c.Message)
-		case e.Node != "": // A machine on its way is no reason for doubt.
+		case e.Node != "": // A machine that is still being provisioned is no reason for doubt.
 			doubts = append(doubts, e.Name+": "+c.Message)
 		}
 	}
@@ -178,7 +178,7 @@ func (r *roster) cluster(members map[string]metav1.Condition) finding {
 
 func (r *roster) clusterFaults() (faults []string) {
 	unmatched, vacant := r.unmatched()
-	if r.err != nil { // The report's members are then only nodes.
+	if r.err != nil { // The report then has one entry for each node, and no member list.
 		for _, m := range unmatched {
 			if m.Health == etcdadmin.Unhealthy {
 				faults = append(faults, r.fault(m))
@@ -188,7 +188,7 @@ func (r *roster) clusterFaults() (faults []string) {
 	}
 	unaccounted := r.report.Unaccounted(r.nodes...)
 	for _, m := range unmatched {
-		// Any other may well be the member of a vacant node.
+		// An unmatched member that meets none of these tests may belong to a vacant node, so it is no fault.
 		if len(unmatched) > vacant || m.Health == etcdadmin.Unhealthy || slices.ContainsFunc(unaccounted, func(u etcdadmin.Member) bool { return u.ID == m.ID }) {
 			faults = append(faults, fmt.Sprintf("Member %x (%s) matches no expected member", m.ID, cmp.Or(printable.Name(m.Name), "never started")))
 		}

@@ -19,6 +19,6 @@
 // changing one cluster's etcd at once.
 //
 // The manager's user needs get on the clusters' Secrets. With list and watch as
-// well, a change is followed at once; without them, when a connection fails or
-// at the next periodic read.
+// well, a change to a Secret is noticed at once. Without them, it is noticed
+// when a connection fails or at the next periodic read.
 package kcpadapter

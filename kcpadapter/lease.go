@@ -37,16 +37,16 @@ type LeaseOptions struct {
 // in a Lease of the management cluster. It does no I/O, and has nothing to close.
 // The configuration's user needs create, get, update and delete on Leases.
 //
-// A Lease is deleted when it is released. One that is left behind is taken over once
-// the locker has seen it unchanged for its duration, in however many calls: so keep
-// one locker for as long as the process. It is taken over at first sight if it ran
-// out more than 5 min ago, so the processes' clocks must agree to within that.
+// A Lease is deleted when it is released. A Lease that is left behind is taken over once
+// the locker has seen it unchanged for its duration, which may span several calls. So
+// keep one locker for as long as the process runs. A Lease that ran out more than 5 min
+// ago is taken over at first sight, so the processes' clocks must agree to within 5 min.
 func NewLeaseLocker(management *rest.Config, options LeaseOptions) (etcdadmin.Locker, error) {
 	if management == nil {
 		return nil, errors.New("kcpadapter: NewLeaseLocker needs the management cluster's configuration, such as the manager's GetConfig")
 	}
 	config := rest.CopyConfig(management)
-	config.QPS, config.RateLimiter = -1, nil // An extension that queues loses the lock.
+	config.QPS, config.RateLimiter = -1, nil // An extension that waits for a rate limit could lose the lock.
 	client, err := coordinationclient.NewForConfig(config)
 	if err != nil {
 		return nil, fmt.Errorf("kcpadapter: making the client for Leases: %w", err)
@@ -60,8 +60,8 @@ func NewLeaseLocker(management *rest.Config, options LeaseOptions) (etcdadmin.Lo
 	return &leaseLocker{client: client, leaseFor: options.LeaseFor, host: host}, nil
 }
 
-// leaseLocker does not use client-go's elector, which cannot be asked to renew just
-// before a request, and times a Lease anew for each holder that it is made for.
+// leaseLocker does not use client-go's leader elector. An elector cannot be asked to renew just before a
+// request, and each holder would need a new elector, which would start timing an abandoned Lease from zero.
 type leaseLocker struct {
 	client    coordinationclient.LeasesGetter
 	leaseFor  func(types.NamespacedName) types.NamespacedName
@@ -129,8 +129,8 @@ func (l *leaseLock) Release(ctx context.Context) {
 	}
 }
 
-// whileOurs calls write with the present Lease, unless that is another's. It tries
-// again after a conflict, which may be with a write that this holder had given up on.
+// whileOurs calls write with the present Lease, unless another holder has it. It tries again after
+// a conflict, because the conflicting write may be an earlier one that this holder had given up on.
 //
 // retry.RetryOnConflict cannot serve: in client-go v0.36 it returns nil for a
 // context's error, and so would report an extension that was never made.
@@ -159,7 +159,7 @@ func (l *leaseLock) write(ctx context.Context, lease *coordinationv1.Lease, d ti
 		lease, err = l.leases.Update(ctx, lease, metav1.UpdateOptions{})
 	}
 	if err == nil {
-		l.sightings.timeLeft(lease) // If it is left to run out, that is timed from now.
+		l.sightings.timeLeft(lease) // Note this version, so that its expiry is timed from now.
 	}
 	return err
 }
@@ -203,8 +203,8 @@ type sighting struct {
 	at      time.Time
 }
 
-// timeLeft notes a Lease that has just been read or written, and returns for how
-// much longer its holder may count on it. It is free if that is not positive.
+// timeLeft notes a Lease that has just been read or written, and returns for how much
+// longer its holder may count on it. The Lease is free if the result is not positive.
 func (s *sightings) timeLeft(lease *coordinationv1.Lease) time.Duration {
 	if holderOf(lease) == "" || lease.Spec.LeaseDurationSeconds == nil {
 		return 0
@@ -212,7 +212,7 @@ func (s *sightings) timeLeft(lease *coordinationv1.Lease) time.Duration {
 	duration := time.Duration(*lease.Spec.LeaseDurationSeconds) * time.Second
 	left := duration - time.Since(s.first(lease))
 	if renewed := lease.Spec.RenewTime; renewed != nil {
-		// This serves a process that never lives to see a Lease twice.
+		// RenewTime lets a short-lived process, which never sees a Lease twice, take over an abandoned Lease.
 		left = min(left, time.Until(renewed.Add(duration+clockSkew)))
 	}
 	return left

@@ -27,21 +27,21 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// ownerRetry is how long to wait before asking again for the owners' informer,
-// or for a connection that may have been lost to a race. It is also how long
-// callers have to learn why a hidden owner's cluster is refused.
+// ownerRetry is how long to wait before asking again for the owners' informer, or for a
+// connection that may have been lost to a race. It is also the delay before dropHidden
+// forgets a cluster, during which callers can still learn why the cluster is refused.
 const ownerRetry = time.Second
 
 // owners ties each cluster's life in the pool to that of its owner.
 //
-// A change is recorded first and told to the pool second, and the pool asks
-// admit before it dials. So a call that races with a change cannot undo it.
+// A change to an owner is recorded in known before the pool is told of it, and the pool
+// calls admit before it dials. So a call that races with the change cannot undo it.
 type owners struct {
 	mgr     manager.Manager
 	options Options
 	kind    string
 	pool    *etcdpool.Pool // set before the pool is used
-	synced  atomic.Bool    // set once the informer has shown all owners that it can
+	synced  atomic.Bool    // set once the informer has delivered its first list
 
 	mu    sync.Mutex
 	known map[types.NamespacedName]ownerState
@@ -51,7 +51,7 @@ type owners struct {
 type ownerState struct {
 	uid     types.UID
 	refusal remoteerr.Reason // NotReady, NotManaged or none
-	listed  bool             // by the informer, which will report its changes
+	listed  bool             // set if the informer has shown the owner, and so will report its changes
 }
 
 func newOwners(mgr manager.Manager, options Options) (*owners, error) {
@@ -184,7 +184,7 @@ func (o *owners) connect(key types.NamespacedName) {
 	}
 }
 
-// profileFor puts the owner's verdict before the user's own choice of profile.
+// profileFor fails if admit refuses the cluster. Otherwise it returns the profile that the user has chosen.
 func (o *owners) profileFor(ctx context.Context, key types.NamespacedName) (etcdpool.Profile, error) {
 	if err := o.admit(ctx, key); err != nil {
 		return etcdpool.Profile{}, err
@@ -206,8 +206,8 @@ func (o *owners) admit(ctx context.Context, key types.NamespacedName) (err error
 	}
 	switch {
 	case s == ownerState{}:
-		// The reason Closed makes the pool end the cluster. If an owner has appeared
-		// meanwhile, that undoes its Connect, so connect again a little later.
+		// The reason Closed makes the pool end the cluster. If an owner has appeared meanwhile, ending
+		// the cluster undoes the Connect that was made for that owner, so connect again a little later.
 		time.AfterFunc(ownerRetry, func() { o.connect(key) })
 		return remoteerr.New(remoteerr.APIServer, remoteerr.Closed, fmt.Errorf("the %s that owns it is gone", o.kind))
 	case s.refusal == remoteerr.NotManaged:
@@ -221,9 +221,9 @@ func (o *owners) admit(ctx context.Context, key types.NamespacedName) (err error
 	return nil
 }
 
-// dropHidden forgets a cluster that was asked for although its owner is outside both
-// the filter and the cache, as by a reconcile that was under way when a label moved.
-// No event would end it, and it would go on asking the server about its owner.
+// dropHidden forgets a cluster that was asked for although its owner is outside both the filter and
+// the manager's cache. That happens if a reconcile was under way when the owner's label changed. No
+// informer event would end such a cluster, and the pool would go on reading its owner from the server.
 func (o *owners) dropHidden(key types.NamespacedName) {
 	o.mu.Lock()
 	s := o.known[key]

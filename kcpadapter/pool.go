@@ -40,8 +40,8 @@ type Options struct {
 	//
 	// The leader connects to each ready owner's cluster unasked; other replicas
 	// connect on first use. Every replica forgets a cluster when its owner is
-	// gone or has a new UID, and calls for one with no owner fail with the
-	// reason Closed. An owner that is being deleted still counts.
+	// gone or has a new UID, and calls for a cluster with no owner fail with
+	// the reason Closed. An owner that is being deleted still counts.
 	//
 	// Owners are watched through the manager's cache, which needs get, list and
 	// watch on them. Default: none, and you call [etcdpool.Pool.Forget].
@@ -53,12 +53,12 @@ type Options struct {
 	// Ready and Filter get objects of Owner's type, concurrently. They must not
 	// block, change the object or depend on anything but it.
 	Ready func(owner client.Object) bool
-	// Filter reports whether an owner is this replica's. For the others, calls
-	// fail with the reason NotManaged, and what the pool held is released.
-	// Default: all are.
+	// Filter reports whether this replica manages an owner. For any other
+	// owner's cluster, calls fail with the reason NotManaged, and what the pool
+	// held is released. Default: this replica manages all owners.
 	//
-	// If the manager's cache selects this replica's owners by label, give Filter the
-	// same selector. An owner that the cache merely hides is still served on use.
+	// If the manager's cache selects this replica's owners by label, give Filter the same
+	// selector. Otherwise the pool still serves calls for a cluster whose owner the cache hides.
 	Filter func(owner client.Object) bool
 }
 
@@ -155,7 +155,7 @@ func (r *runnable) Start(ctx context.Context) error {
 	stopping, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownLimit)
 	defer cancel()
 	if err := r.pool.Shutdown(stopping); err != nil {
-		r.log.Error(err, "The pool did not stop in time") // The manager would take an error for a crash.
+		r.log.Error(err, "The pool did not stop in time") // Only logged: the manager would take an error for a crash.
 	}
 	return nil
 }
@@ -166,14 +166,14 @@ type readyCache struct{ cache.Cache }
 
 func (readyCache) WaitForCacheSync(context.Context) bool { return true }
 
-// Cluster returns one of a pool's clusters as controller-runtime's own type, for
-// code that is written for that. It does no I/O. Its client and cache are those of
-// [etcdpool.Pool.Client], its API reader that of [etcdpool.Pool.LiveClient], and its
-// configuration that of [etcdpool.Pool.StableConfig]. Like them it works until the
-// cluster is forgotten.
+// Cluster returns one of a pool's clusters as a [cluster.Cluster], for code
+// that is written for that interface. It does no I/O. Its client and cache come
+// from [etcdpool.Pool.Client], its API reader from [etcdpool.Pool.LiveClient],
+// and its configuration from [etcdpool.Pool.StableConfig]. Like them it works
+// until the cluster is forgotten.
 //
-// Add it to a manager, or call its Start, so that its handlers and event recorders
-// end with that. Everything works before Start too.
+// Add it to a manager, or call its Start, so that its handlers and event recorders end
+// when the manager stops or Start's context ends. Everything works before Start too.
 //
 // Indexes, informers and handlers can be added in an outage, and take effect after it.
 // A read waits for a whole list, or fails.
@@ -196,14 +196,14 @@ func Cluster(pool *etcdpool.Pool, key types.NamespacedName) cluster.Cluster {
 	})
 	reader, readerErr := parts.LiveClient()
 	if err := errors.Join(innerErr, readerErr); err != nil {
-		// They fail only for a malformed configuration, and this one is the pool's own.
+		// Both calls fail only for a malformed configuration, and the pool has made this configuration itself.
 		panic(fmt.Errorf("kcpadapter: building the cluster %s: %w", key, err))
 	}
 	return &pooledCluster{Cluster: inner, reader: reader}
 }
 
-// pooledCluster embeds controller-runtime's for its event recorders, whose methods
-// differ between v0.24 and v0.25.
+// pooledCluster embeds controller-runtime's own Cluster to inherit its event
+// recorders, whose methods differ between v0.24 and v0.25.
 type pooledCluster struct {
 	cluster.Cluster
 	reader client.Reader

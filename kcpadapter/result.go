@@ -18,19 +18,19 @@ import (
 // controller-runtime ignores a RequeueAfter that comes with an error, and backs
 // off for up to 1000 s instead. A [remoteerr.OverloadError] is requeued likewise.
 //
-// It does the same for a change to etcd that is worth asking for again: after
-// 1 s for an [etcdadmin.OutcomeUnknownError], 5 s for an [etcdadmin.NotYetError]
-// and 20 s for an [etcdadmin.UnsafeError]. If a connection error lies behind
-// one, the wait is at least its RetryAfter.
+// It does the same for a change to etcd that is worth asking for again: after 1
+// s for an [etcdadmin.OutcomeUnknownError], 5 s for an [etcdadmin.NotYetError]
+// and 20 s for an [etcdadmin.UnsafeError]. If such an error wraps a connection
+// error, the wait is at least the connection error's RetryAfter.
 //
-// The reconciler's own positive RequeueAfter is kept. Without one, it is the
-// shortest wait among the errors. These may be wrapped, joined or in Kubernetes'
-// Aggregate, at any depth. If err holds any other error as well, result and err
-// are returned as they are.
+// The reconciler's own positive RequeueAfter is kept. Otherwise RequeueAfter is
+// the shortest wait among the errors, which may be wrapped, joined or in
+// Kubernetes' Aggregate, at any depth. If err holds any other error as well,
+// result and err are returned as they are.
 //
-// A cluster that is gone or filtered out (see [remoteerr.IsNotOurs]) is let go: the
-// result is empty and the error nil. If it comes back, [Events] wakes the controller.
-// One whose profile only lacks etcd, or a kubeconfig, keeps the reconciler's own result.
+// For a cluster that is gone or filtered out (see [remoteerr.IsNotOurs]), the result is empty and
+// the error nil. If the cluster comes back, [Events] wakes the controller. If the cluster's profile
+// merely has no etcd, or no kubeconfig, the error is nil and the reconciler's own result is kept.
 //
 // Result logs nothing: see [Wrap].
 func Result(result reconcile.Result, err error) (reconcile.Result, error) {
@@ -50,7 +50,7 @@ func Result(result reconcile.Result, err error) (reconcile.Result, error) {
 	return result, nil
 }
 
-// noSuchTarget is the cause of a NotManaged for a part that a cluster does not have.
+// noSuchTarget marks the cause of a NotManaged error for a target that the cluster's profile does not have.
 type noSuchTarget interface {
 	error
 	NoSuchTarget()
@@ -68,8 +68,8 @@ const (
 	unsafeWait = 20 * time.Second
 )
 
-// requeueable is the one list of the errors that are waited out. It goes by the
-// type of err alone, not of what err wraps.
+// requeueable returns the wait for each type of error that Result turns into a requeue, and
+// is the only list of those types. It goes by the type of err alone, not of what err wraps.
 func requeueable(err error) (wait time.Duration, ok bool) {
 	switch e := err.(type) { //nolint:errorlint // retryAfter does the unwrapping.
 	case *remoteerr.RemoteClusterConnectionError:
@@ -135,7 +135,7 @@ type wrapper[request comparable] struct {
 	inner reconcile.TypedReconciler[request]
 
 	mu sync.Mutex
-	// Each of these requests is requeued, so none stays here for good.
+	// Every request in outages has been requeued and will be reconciled again, so no entry stays for good.
 	outages map[request]outage
 }
 

@@ -23,8 +23,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
-// maxEarlyReads bounds what a watch that never syncs remembers. The periodic
-// read covers the rest.
+// maxEarlyReads bounds secretWatch.early, in case the watch never syncs. The
+// pool's periodic read notices the deletion of any Secret that did not fit.
 const maxEarlyReads = 10_000
 
 // secretWatch follows the Secrets of one namespace, or of all.
@@ -35,8 +35,8 @@ type secretWatch struct {
 	failing   atomic.Bool
 
 	mu sync.Mutex
-	// early holds the Secrets that were read before the first list, and is nil
-	// after it. One that is deleted in between causes no event.
+	// early holds the Secrets that the pool read before the first list, and is nil after that list. A
+	// Secret that is deleted between the read and the list causes no event, so run checks for each of them.
 	early map[types.NamespacedName]struct{}
 }
 

@@ -45,8 +45,8 @@ type Watcher[object client.Object, request comparable] struct {
 // unstructured or metadata. The name appears in logs and errors, and need not be
 // unique.
 //
-// handlerFor is called once for each watch, before its first event. It is told
-// the cluster, which the remote objects do not name.
+// handlerFor is called once for each watch, before the watch's first event. It gets the
+// cluster's key, because the remote objects do not say which cluster they come from.
 func NewWatcher[object client.Object, request comparable](
 	pool *etcdpool.Pool, name string, kind object,
 	handlerFor func(cluster types.NamespacedName) handler.TypedEventHandler[object, request],
@@ -167,9 +167,9 @@ func deliver[object client.Object, request comparable, E any](
 	handle(f.handler, ctx, e, w.queue)
 }
 
-// Events returns a source, for the builder's WatchesRawSource, that enqueues a
-// cluster's key on each of its events: see [etcdpool.Pool.Subscribe]. It also
-// does so when a cluster has been disconnected for each of downFor.
+// Events returns a source, for the builder's WatchesRawSource, that enqueues a cluster's
+// key on each of the cluster's events: see [etcdpool.Pool.Subscribe]. For each duration in
+// downFor, it also enqueues the key when the cluster has been disconnected for that long.
 //
 // A controller that starts late, as a new leader's does, begins with the present
 // state of each cluster.

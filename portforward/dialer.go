@@ -38,8 +38,8 @@ const pluginTimeout = 10 * time.Minute
 // the config's Dial, Proxy, TLS settings, path prefix, credentials, user agent,
 // impersonation and WrapTransport. Timeout and rate limits do not apply.
 //
-// An exec plugin is killed when no dial waits for it any more. But client-go runs one that
-// may ask the person at the terminal, or that has a PluginPolicy.
+// An exec plugin is killed when no dial waits for it any more. The exceptions are a plugin that may
+// prompt at the terminal and a plugin that has a PluginPolicy, which are left to client-go to run.
 //
 // New does not change config and makes no connection. It reads only the
 // certificate and token files that config names.

@@ -12,9 +12,9 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 )
 
-// Classify returns the reason for a failure to connect: that of the connection
-// error in cause, if there is one, and otherwise the one that fits the network,
-// TLS or authentication error. A cause that it does not know is [Unreachable].
+// Classify returns the reason for a failure to connect. If cause holds a connection error,
+// that error's Reason is returned. Otherwise Classify picks the reason that fits the
+// network, TLS or authentication error. A cause that it does not know is [Unreachable].
 //
 // Classify does not decide whether an error is a failure to connect. Use
 // [Find] for that.

@@ -83,7 +83,7 @@ type RemoteClusterConnectionError struct {
 	Err error
 	// Target is what could not be reached.
 	Target Target
-	// Node is set when one etcd member is meant, to the name of its node.
+	// Node is the name of the member's node if the error concerns one etcd member, and is otherwise empty.
 	Node string
 	// Reason classifies Err.
 	Reason Reason
@@ -96,7 +96,7 @@ type RemoteClusterConnectionError struct {
 	RetryAfter time.Duration
 }
 
-// defaultRetryAfter serves failures for which no breaker has set a schedule.
+// defaultRetryAfter is the RetryAfter of a failure for which no breaker has scheduled a retry.
 const defaultRetryAfter = 5 * time.Second
 
 // New returns a connection error for a target, with a default RetryAfter and no
@@ -153,10 +153,10 @@ func Find(err error) (*RemoteClusterConnectionError, bool) {
 }
 
 // IsNotOurs reports whether err says only that a cluster, or the part of it that
-// was asked for, is not this pool's to reach: it is filtered out, forgotten or
+// was asked for, is not for this pool to reach: it is filtered out, forgotten or
 // deleted, or the pool is closed. Waiting does not mend that, so a reconciler
 // should return with no error and no requeue. Every other connection error is worth
-// another try, also one whose reason is Closed because of an eviction or a restore.
+// another try, even if its reason is Closed because of an eviction or a restore.
 //
 // If err joins several errors, all of them must say so.
 func IsNotOurs(err error) bool {
@@ -181,18 +181,18 @@ func IsNotOurs(err error) bool {
 	return found
 }
 
-// freshStart is a cause after which the pool starts the cluster afresh.
+// freshStart marks a cause of Closed, such as an eviction or a restore, after which the pool starts the cluster afresh.
 type freshStart interface {
 	error
 	StartsAfresh()
 }
 
-// OverloadError is a call that the pool did not send, because its turn under
-// the cluster's rate limit would have come too late. A pointer to it is the error.
+// OverloadError is a call that the pool did not send, because the cluster's
+// rate limit would have admitted it too late. A pointer to it is the error.
 //
-// It is no connection error: it says that the program asks too much, and nothing
-// about the cluster. It matches context.DeadlineExceeded if the call had too
-// little time left.
+// It is not a connection error: it says that the program makes too many calls,
+// and nothing about the cluster. It matches context.DeadlineExceeded if the
+// call had too little time left.
 type OverloadError struct {
 	// Name is the cluster, as "namespace/name".
 	Name string
