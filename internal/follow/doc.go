@@ -1,21 +1,21 @@
-// Package follow decides how a copy of one collection is kept current, and when it is
-// known to be. Like package state it has no clock, lock, goroutine or I/O: a loop in
-// package apiclient tells it the time and what has happened, and does what it says.
+// Package follow decides how a copy of one collection is kept current, and when the copy is known to be current. Like
+// package state it has no clock, lock, goroutine or I/O: a loop in package apiclient tells it the time and what has
+// happened, and does what it says.
 //
-// It has one rule: the copy may be read only on a [Proof] that is younger than the bound.
-// Silence proves nothing. Two things do:
+// It has one rule: the copy may be read only while there is a [Proof] that is younger than [Timings.Bound]. A silent
+// watch proves nothing. Two things give a proof:
 //
 //   - A whole list.
 //   - A watch that has reached a mark. A mark is the version of a consistent list that
 //     matches nothing. An API server sends a bookmark about 2 s before a watch's time is
 //     up, so a mark is taken shortly before that.
 //
-// A restore uses versions again, so a version means something only in the history that
-// gave it. A watch goes on from the position only if that was confirmed a moment ago, too
-// recently for a restore to have come in between. Otherwise it is a replay: it begins just
-// before the last change, which must come again unaltered, as Raft matches the entry
-// before those that it appends. With no such change there is a new list.
+// A restored cluster reuses versions, so a version has meaning only in the history that gave it. The position is the
+// version up to which all changes have been delivered. A new watch starts from the position only if the position was
+// confirmed so recently that no restore can have happened since. Otherwise the watch is a replay: it starts just before
+// the last change, and the server must send that change again unaltered. Raft does the same when it matches the entry
+// before the entries that it appends. If no last change is known, the collection is listed again.
 //
-// The newest object of a list cannot stand in for that change. The list also reflects the
-// deletions after that object, and a restore could undo those unseen.
+// The newest object of a list cannot stand in for the last change. The list also reflects the deletions that came after
+// that object, and a restore could undo those deletions without being noticed.
 package follow

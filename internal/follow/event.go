@@ -15,12 +15,12 @@ type Event interface{ event() }
 // Tick says that the time of [Machine.Deadline] may have come.
 type Tick struct{}
 
-// Connected says that a new connection serves. Its credentials may be allowed what the last
-// one's were not, so it ends a backoff.
+// Connected says that a new connection serves. The new credentials may have permissions that the old credentials
+// lacked, so this event ends a backoff.
 type Connected struct{}
 
-// Disconnected says that the connection has broken. A rotation is no break, since a
-// watch then runs to its end on the old connection.
+// Disconnected says that the connection has broken. It is not sent for a rotation of credentials, since a watch then
+// runs to its end on the old connection.
 type Disconnected struct{}
 
 // Awaited says that a reader waits for a proof that covers its client's writes.
@@ -47,7 +47,7 @@ type Changed struct {
 // A Change is what is remembered of an event about an object.
 type Change struct {
 	Version string
-	// Digest stands for the event's type and the whole object.
+	// Digest is a hash of the event's type and the whole object.
 	Digest uint64
 }
 
@@ -68,7 +68,7 @@ type Ended struct {
 	Unresumable bool
 }
 
-// Rejected says that the copy has not taken all that was delivered.
+// Rejected says that the copy has failed to store something that was delivered to it.
 type Rejected struct{ Err error }
 
 func (Tick) event()         {}
@@ -104,14 +104,14 @@ type Cancel struct{ Job Job }
 // Deliver gives the copy the list or the change that this step's event stands for.
 type Deliver struct{}
 
-// Publish tells readers the proof, once the copy has taken all that was delivered. If
-// the proof is zero, Err may say why. It is the last action of its step.
+// Publish gives readers the proof, once the copy has stored all that was delivered. If the proof is zero, Err may say
+// why. Publish is always the last action of its step.
 type Publish struct {
 	Proof Proof
 	Err   error
 }
 
-// ReportPolling says that only lists keep the copy current, and why. It comes once at most.
+// ReportPolling says that only repeated lists keep the copy current, and why. A machine returns it at most once.
 type ReportPolling struct{ Cause string }
 
 func (List) action()          {}
@@ -124,7 +124,7 @@ func (ReportPolling) action() {}
 
 // A Proof says how current a copy is. The zero Proof says that it may not be read.
 type Proof struct {
-	// At is a time before which every acknowledged write is in the copy.
+	// At is a time such that the copy has every write that was acknowledged before it.
 	At time.Time
 	// Version is a version up to which every change is in the copy, or 0.
 	Version uint64
@@ -132,14 +132,14 @@ type Proof struct {
 
 // Writes sums up a client's own writes to a collection. The zero value stands for none.
 type Writes struct {
-	// Latest is when the latest ended, and Version the highest version that any has given.
+	// Latest is when the latest write ended, and Version is the highest version that any write has returned.
 	Latest  time.Time
 	Version uint64
-	// LatestUnversioned is when the latest ended whose version is not known.
+	// LatestUnversioned is when the latest write with an unknown version ended.
 	LatestUnversioned time.Time
 }
 
-// With adds a write that has ended at a time. version is empty if it is not known.
+// With returns w plus a write that finished at the time ended. version is empty if it is not known.
 func (w Writes) With(ended time.Time, version string) Writes {
 	w.Latest, w.Version = ended, max(w.Version, number(version))
 	if number(version) == 0 {
@@ -148,8 +148,8 @@ func (w Writes) With(ended time.Time, version string) Writes {
 	return w
 }
 
-// Allows reports whether the copy may serve a read that needs every write from before a
-// time, and a client's own.
+// Allows reports whether the copy may serve a read that must see every write from before since, and also the client's
+// own writes, which own sums up.
 func (p Proof) Allows(since time.Time, own Writes) bool {
 	return !p.At.IsZero() && !p.At.Before(since) && p.covers(own)
 }

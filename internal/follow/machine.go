@@ -34,23 +34,23 @@ type Machine struct {
 
 	// position is the version up to which all changes have been delivered.
 	position string
-	// confirmedAt is when the position was last known to be in the server's present
-	// history. It is zero from the start of a watch until that reaches a mark.
+	// confirmedAt is when the position was last known to be in the server's present history. It is zero from the start
+	// of a watch until the watch reaches a mark.
 	confirmedAt time.Time
 	// last is the latest change since the latest list, or nil.
 	last *Change
 
 	proof Proof
 	err   error
-	// awaited is what readers have last asked for. While the proof does not cover it,
-	// some have waited since awaitedSince.
+	// awaited holds the writes that readers have last asked to see. If the proof does not cover those writes, readers
+	// have been waiting since awaitedSince.
 	awaited      Writes
 	awaitedSince time.Time
 
 	// failures counts the jobs in a row that failed. The next begins at retryAt.
 	failures int
 	retryAt  time.Time
-	// replays counts those since the last proof, and lists those since a watch gave one.
+	// replays counts the replays since the last proof, and lists counts the lists since a watch last gave a proof.
 	replays, lists int
 	// justListed is set between a list and the next watch.
 	justListed bool
@@ -135,7 +135,7 @@ func (m *Machine) onEnded(e Ended) {
 	switch w := m.watch; {
 	case m.list.is(e.Job):
 		m.list = nil
-		if e.Unreached && m.failures == 0 { // It is tried again at once, so readers wait.
+		if e.Unreached && m.failures == 0 { // The list is retried at once, so readers wait rather than fail.
 			e.Err = nil
 		}
 		m.startAfresh(e.Err)
@@ -152,7 +152,7 @@ func (m *Machine) onDisconnected() {
 	if m.watch != nil {
 		m.stopWatch()
 	}
-	if m.list != nil { // Its pages could be from two histories.
+	if m.list != nil { // If the list went on, its pages could come from before and after a restore.
 		m.do(Cancel{Job: m.list.job})
 		m.list = nil
 	}
@@ -183,7 +183,7 @@ func (m *Machine) onListed(e Answered) {
 	}
 }
 
-// prove publishes that the copy has every write from before a time.
+// prove publishes a proof that the copy has every write from before the time at.
 func (m *Machine) prove(at time.Time) {
 	m.proof, m.err, m.replays, m.announce = Proof{At: at, Version: number(m.position)}, nil, 0, true
 }
@@ -195,7 +195,7 @@ func (m *Machine) withdrawProof(err error) {
 	}
 }
 
-// startAfresh gives up the copy, which only a list can mend.
+// startAfresh stops trusting the copy: it ends any watch and withdraws the proof, and the next job will be a list.
 func (m *Machine) startAfresh(err error) {
 	if m.watch != nil {
 		m.stopWatch()
@@ -204,8 +204,8 @@ func (m *Machine) startAfresh(err error) {
 	m.withdrawProof(err)
 }
 
-// backOff delays the next job, unless this is the first failure in a row. The pause is no
-// longer than a watch, so lists alone can keep a proof within the bound.
+// backOff delays the next job, unless this is the first failure in a row. The pause is no longer than the longest
+// watch, so that lists alone can keep the proof younger than Bound.
 func (m *Machine) backOff() {
 	if m.failures > 0 {
 		m.retryAt = m.now.Add(min(m.timings.Backoff(m.failures), m.longestLife()))
@@ -232,6 +232,7 @@ func (m *Machine) advance() {
 	}
 }
 
+// isConfirmed reports whether the position was confirmed so recently that no restore can have happened since.
 func (m *Machine) isConfirmed() bool { return !m.due(m.confirmedAt.Add(ShortestRestore)) }
 
 func (m *Machine) newRequest() *request {

@@ -9,7 +9,7 @@ import (
 // This file decides what a watch proves, and what follows its end.
 
 const (
-	// shortestLife is that of the shortest watch that gets a bookmark.
+	// shortestLife is the shortest time that a watch can last and still get a bookmark.
 	shortestLife = 3 * time.Second
 	// markLead is how long before a watch's end its mark is taken. The server's cache
 	// must have reached the mark when the bookmark is sent.
@@ -18,45 +18,48 @@ const (
 	margin = time.Second
 	// slack is how late a watch may open or end.
 	slack = 3 * time.Second
-	// ShortestRestore is a time in which no cluster is stopped, restored and started without
-	// a request failing. It lasts from a watch's mark until the next watch has opened.
+	// ShortestRestore is a time that is assumed too short to stop, restore and start a cluster without a request
+	// failing. It is long enough to cover the time from a watch's mark until the next watch has opened.
 	ShortestRestore = markLead + slack
-	// instant is the life of a watch that was ended as soon as it began.
+	// instant is the tolerance in judging a watch's end. A watch that lasts less than this counts as ended at once. A
+	// watch that ends no more than this before its time counts as ended on time.
 	instant = time.Second
-	// patience is how long a waiting reader gives a watch to reach a mark by its events,
-	// before a short watch is made for the sake of its bookmark.
+	// patience is how long a watch gets to reach a mark through its events while a reader waits. After that, a short
+	// watch replaces it, because a short watch gets its bookmark soon.
 	patience = 100 * time.Millisecond
 )
 
 const notNumbers = "its versions are not numbers"
 
-// watch is one that is under way.
+// watch is the state of a watch that is under way.
 type watch struct {
 	request
-	// ends is when the server is to end it, and overdue when to give up waiting for that.
+	// ends is when the server should end the watch, and overdue is when the machine stops waiting for that.
 	ends, overdue time.Time
-	// afterList is set if it began straight after a list.
+	// afterList is set if the watch began straight after a list.
 	afterList bool
 
-	// continues is set once its events are known to follow from the position. For that a
-	// replay must repeat the expected change, and any other watch must open soon after confirmedAt.
+	// continues is set once the watch's events are known to follow on from the position. For that, a replay must repeat
+	// the change in expected, and any other watch must open within ShortestRestore of confirmedAt.
 	continues   bool
 	expected    *Change
 	confirmedAt time.Time
-	// heardAt is when it last moved the position on.
+	// heardAt is when an event or a bookmark of this watch last set the position.
 	heardAt time.Time
 
-	// markDue is when to take the mark that its bookmark will reach, or zero once that is taken.
+	// markDue is when to take the mark that the watch's bookmark will reach, or zero once that mark is requested.
 	markDue time.Time
-	// marking is the mark under way, or nil, and markingFrom the position when that began.
+	// marking is the request for a mark that is under way, or nil. markingFrom is the position when it began.
 	marking     *request
 	markingFrom uint64
-	// marks are those that it has yet to reach, oldest first.
+	// marks are the marks that the watch has yet to reach, oldest first.
 	marks []mark
-	// unprovable is why it can reach no mark, or empty.
+	// unprovable is why the watch cannot give a proof, or empty.
 	unprovable string
 }
 
+// A mark is a version that a watch must reach to give a proof. The mark's version covers every write that was
+// acknowledged before its request began, so began becomes the time of the proof.
 type mark struct {
 	version         uint64
 	began, answered time.Time
@@ -64,11 +67,12 @@ type mark struct {
 
 func (w *watch) is(job Job) bool { return w != nil && w.job == job }
 
+// longestLife returns how long a watch may last if each proof is to be renewed before it is older than Bound.
 func (m *Machine) longestLife() time.Duration {
 	return max(m.timings.Bound-markLead-margin, shortestLife).Truncate(time.Second)
 }
 
-// beginWatch goes on from a position that has just been confirmed.
+// beginWatch starts a watch from a position that has just been confirmed.
 func (m *Machine) beginWatch() {
 	w := &watch{confirmedAt: m.confirmedAt}
 	if number(m.position) == 0 {
@@ -77,15 +81,16 @@ func (m *Machine) beginWatch() {
 	m.startWatch(w, m.position)
 }
 
-// beginReplay asks for the last change again. The copy has had no other since, so it is as
-// it was at that version, and whatever follows that change in the server's history applies.
+// beginReplay starts a watch just before the last change, so that the server sends that change again. The copy has had
+// no change since, so it is still as it was at that version, and all later changes in the server's history apply.
 func (m *Machine) beginReplay() {
 	m.position = m.last.Version
 	m.replays++
 	m.startWatch(&watch{expected: m.last}, strconv.FormatUint(number(m.position)-1, 10))
 }
 
-// startWatch makes the watch as long as it can be, if its bookmark is to renew the proof in time.
+// startWatch starts the longest watch whose bookmark will still renew the proof before the proof expires. If a reader
+// waits or the proof has already expired, it starts the shortest watch.
 func (m *Machine) startWatch(w *watch, from string) {
 	life := shortestLife
 	if expires := m.proof.At.Add(m.timings.Bound); !m.isAwaited() && !m.due(expires) {
@@ -128,7 +133,7 @@ func (m *Machine) onChanged(w *watch, e Changed) {
 	default:
 		m.deliver, m.last = true, nil
 		m.moveOn(w, e.Version)
-		// A watch from version 0 would be no replay.
+		// A change at version 1 cannot be replayed, because a watch from version 0 may start anywhere.
 		if w.continues && number(e.Version) > 1 {
 			m.last = &e.Change
 		}
@@ -143,12 +148,13 @@ func (m *Machine) onBookmarked(w *watch, e Bookmarked) {
 	m.moveOn(w, e.Version)
 }
 
+// moveOn sets the position to the version of a watch's change or bookmark.
 func (m *Machine) moveOn(w *watch, version string) {
 	if number(version) == 0 || number(m.position) == 0 {
 		w.continues, w.unprovable = false, notNumbers
 	}
 	m.position, w.heardAt = version, m.now
-	if len(w.marks) > 0 && m.due(w.ends) { // On a slow link, the way to the mark is still arriving.
+	if len(w.marks) > 0 && m.due(w.ends) { // On a slow link, the events up to the mark are still arriving.
 		w.overdue = m.now.Add(slack)
 	}
 }
@@ -159,7 +165,7 @@ func (m *Machine) onMarked(w *watch, e Answered) {
 	switch {
 	case taken.version == 0:
 		w.unprovable = notNumbers
-	case taken.version < w.markingFrom: // Only a restore takes a cluster back.
+	case taken.version < w.markingFrom: // Only a restore makes a cluster's version go backwards.
 		m.startAfresh(nil)
 		m.backOff()
 	default:
@@ -195,6 +201,8 @@ func (m *Machine) markIfDue(w *watch) {
 	m.do(Mark{Job: w.marking.job})
 }
 
+// takeProofs gives a proof for each mark that the watch has reached. While a reader waits, it also raises the proof's
+// version to the position, which may be enough to cover the reader's writes.
 func (m *Machine) takeProofs(w *watch) {
 	position := number(m.position)
 	for ; len(w.marks) > 0 && w.marks[0].version <= position; w.marks = w.marks[1:] {
@@ -226,7 +234,7 @@ func (m *Machine) hurryAt(w *watch) (time.Time, bool) {
 		return m.now, true
 	case len(w.marks) == 0:
 		return time.Time{}, false
-	case w.marks[0].began.Equal(w.began): // It is a short watch already, and its bookmark is near.
+	case w.marks[0].began.Equal(w.began): // The watch is already a short one, so its bookmark is near.
 		return time.Time{}, false
 	case m.awaitedSince.After(w.marks[0].answered):
 		return m.awaitedSince.Add(patience), true
@@ -246,8 +254,8 @@ func (m *Machine) watchDeadline(w *watch) time.Time {
 	return deadline
 }
 
-// afterSilence follows a watch that the server did not end when it was due to. That is a
-// break, even if it has reached its mark: the position may have been at the mark already.
+// afterSilence handles a watch that the server did not end on time. That counts as a break even if the watch has
+// reached its mark, because the position may have been at the mark without the server sending anything.
 func (m *Machine) afterSilence(w *watch) {
 	m.confirmedAt, m.unproved = time.Time{}, "its watches go silent"
 	m.withdrawProof(nil)
@@ -274,17 +282,17 @@ func (m *Machine) onWatchEnded(w *watch, e Ended) {
 	if lasted && e.Err == nil {
 		m.failures = 0
 	}
-	// A watch that is refused straight after a list is no sign of a break: there is just
-	// none to be had, and the list stands until the next.
+	// A watch that is refused straight after a list is no sign of a break: the server just does not offer us a watch.
+	// The list's proof then stays valid until the next list.
 	if !w.afterList || lasted && w.continues {
 		m.withdrawProof(nil)
 	}
 	m.backOff()
 }
 
-// afterFullLife follows a watch that the server has ended on time. If that has not reached
-// its mark and was still moving, it is only behind, and a replay can catch up. If it was
-// not, this server's watches prove nothing, and a list is quickest.
+// afterFullLife handles a watch that the server has ended on time. If the watch has not reached its mark but was still
+// receiving events, it is only behind, and a replay can catch up. If it was not receiving events, this server's watches
+// prove nothing, and a list is the quickest way to a proof.
 func (m *Machine) afterFullLife(w *watch) {
 	m.failures = 0
 	if m.isConfirmed() {

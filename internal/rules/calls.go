@@ -6,8 +6,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// This file decides what follows when a caller's call fails. It carries the
-// promise that a change is sent again only where the server cannot have acted.
+// This file decides what follows when a caller's API call, tunnel, etcd call or etcd stream fails. It keeps the promise
+// that a mutation is sent again only if the server cannot have acted on it.
 
 // maxAttempts bounds how often one call is sent to one server.
 const maxAttempts = 3
@@ -22,11 +22,11 @@ const (
 	PassOn
 	// Repeat sends the call again, on whichever connection serves by then.
 	Repeat
-	// RepeatAfterProbe first waits for a probe, which has a dead connection replaced.
+	// RepeatAfterProbe repeats the call after a probe. If the connection is dead, the probe causes it to be replaced.
 	RepeatAfterProbe
-	// RepeatAfterTrial first waits for a trial, which has stale credentials replaced.
+	// RepeatAfterTrial repeats the call after a trial. If the credentials are stale, the trial replaces them.
 	RepeatAfterTrial
-	// RepeatIfTrialSupersedes repeats the call only on the verdict Superseded.
+	// RepeatIfTrialSupersedes waits for a trial, and repeats the call only if the verdict is Superseded.
 	RepeatIfTrialSupersedes
 	// RepeatElsewhere sends the call to a voter that it has not been sent to.
 	RepeatElsewhere
@@ -40,9 +40,9 @@ type Attempt struct {
 	Repeatable bool
 	// MaybeSent is set unless the server cannot have acted.
 	MaybeSent bool
-	// TimedOut is set if it has used up its time.
+	// TimedOut is set if the attempt has used up its time.
 	TimedOut bool
-	// Superseded is set if its connection no longer serves.
+	// Superseded is set if the attempt's connection no longer serves.
 	Superseded bool
 }
 
@@ -70,7 +70,7 @@ func (a APIAttempt) Next() Next {
 		return GiveUp
 	case a.MaybeSent:
 		return RepeatAfterProbe
-	default: // It needed a socket of its own, and got none.
+	default: // The call was not sent: it needed a new socket, and none opened.
 		return RepeatAfterTrial
 	}
 }
@@ -105,9 +105,9 @@ type Unanswered struct {
 	Superseded              bool
 	// OthersAnswered is set if another call has had an answer since this one began.
 	OthersAnswered bool
-	// Crowded is set if it timed out while the connection was still receiving.
+	// Crowded is set if the call timed out while the connection was still receiving.
 	Crowded bool
-	// Defragmenting is set if it timed out during a defragmentation that we asked for.
+	// Defragmenting is set if the call timed out during a defragmentation that we asked for.
 	Defragmenting bool
 }
 
@@ -144,15 +144,14 @@ const (
 	Passed Verdict = iota + 1
 	// Slow means that there was no answer in time, and no proof of a fault.
 	Slow
-	// Failed means that no new connection can be opened, and that the old one
-	// still serves.
+	// Failed means that no new connection can be opened, and that the old connection still serves.
 	Failed
-	// Superseded means that the connection or its credentials are no longer in
-	// use. Look at the link again.
+	// Superseded means that the connection or its credentials are no longer in use. The caller should read the link's
+	// latest view.
 	Superseded
 )
 
-// This file is calls.go for the calls and streams of etcd.
+// The rest of this file is about etcd's calls and streams.
 
 // EtcdAnswer is the kind of error that a member has answered with.
 type EtcdAnswer int
@@ -174,15 +173,15 @@ func (a EtcdAnswer) Transient() bool {
 	return a == HasNoLeader || a == IsStopping || a == IsUnavailable
 }
 
-// A read that gets a transient answer is sent as often as clientv3 sends it, and
-// with the same pause for each attempt.
+// A read that gets a transient answer is sent as many times as clientv3 would send it, and with clientv3's pause for
+// each attempt.
 const (
 	maxRefusals  = 100
 	refusalPause = 25 * time.Millisecond
 )
 
-// RefusalPause is the wait before a read is repeated that so many members have
-// given a transient answer since the last wait.
+// RefusalPause returns how long to wait before a read is repeated. members is how many members have been tried since
+// the last such wait.
 func RefusalPause(members int) time.Duration { return time.Duration(members) * refusalPause }
 
 // EtcdAttempt is a failed attempt at an etcd call.
@@ -231,13 +230,13 @@ func (a EtcdAttempt) afterTransientAnswer() Next {
 	}
 }
 
-// StreamEnd is how an etcd watch or keep-alive has ended, while its caller
-// still wants it and its history lasts.
+// StreamEnd is how an etcd watch or keep-alive has ended, although its caller still wants it and etcd is not known to
+// have been replaced or restored.
 type StreamEnd struct {
 	Answer   EtcdAnswer
 	AnyVoter bool
-	// WaitsForLeader is set unless the caller has asked to be told that there
-	// is no leader. HasLeader is [View.HasLeader].
+	// WaitsForLeader is set unless the caller has asked to be told that there is no leader. HasLeader is set if a
+	// serving voter last said that it had a leader.
 	WaitsForLeader, HasLeader bool
 }
 

@@ -17,8 +17,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Error is short for the connection error. One that the machine holds or has
-// handed out is never changed: [Scope.Wrap] makes the copy that a caller gets.
+// Error is short for the connection error. An Error that the state machine holds or has handed out is never changed:
+// [Scope.Wrap] makes the copy that a caller gets.
 type Error = remoteerr.RemoteClusterConnectionError
 
 // Scope is what a failure is about.
@@ -43,8 +43,8 @@ func (s Scope) Wrap(cause error) *Error {
 	return &wrapped
 }
 
-// Retarget is Wrap for a cause that concerns the whole cluster, such as its
-// end. The error has the scope's target, whichever the cause has.
+// Retarget is Wrap for a cause that concerns the whole cluster, such as the cluster's end. The error has the scope's
+// target, even if the cause has another target.
 func (s Scope) Retarget(cause error) *Error {
 	wrapped := s.Wrap(cause)
 	wrapped.Target = s.Target
@@ -56,28 +56,28 @@ func (s Scope) Errorf(reason remoteerr.Reason, format string, args ...any) *Erro
 	return s.Wrap(remoteerr.New(s.Target, reason, fmt.Errorf(format, args...)))
 }
 
-// StartsAfresh returns the error for what ends while its cluster stays the pool's.
+// StartsAfresh returns a Closed error for work that must start again although the pool still manages its cluster.
 func (s Scope) StartsAfresh(why string) *Error {
 	return s.Wrap(remoteerr.New(s.Target, remoteerr.Closed, freshStart(why)))
 }
 
-// freshStart is the cause that remoteerr.IsNotOurs knows by its method.
+// freshStart is the cause in such an error. Its StartsAfresh method tells remoteerr.IsNotOurs to report false.
 type freshStart string
 
 func (why freshStart) Error() string { return string(why) }
 func (freshStart) StartsAfresh()     {}
 
-// NoSuchTarget marks the cause of a NotManaged that concerns only etcd, or only the API server.
+// NoSuchTarget marks the cause of a NotManaged error that concerns only etcd, or only the API server.
 func NoSuchTarget(cause error) error { return noSuchTarget{cause} }
 
-// noSuchTarget is the cause of a NotManaged for a cluster that has no etcd, or no API server.
-// kcpadapter.Result knows it by its method.
+// noSuchTarget is the cause of a NotManaged error for a cluster that has no etcd, or no API server. kcpadapter.Result
+// recognizes it by its NoSuchTarget method.
 type noSuchTarget struct{ error }
 
 func (cause noSuchTarget) Unwrap() error { return cause.error }
 func (noSuchTarget) NoSuchTarget()       {}
 
-// ForbidsDialling reports whether a server is not to be dialled, through no fault.
+// ForbidsDialling reports whether err says that a server is not to be dialled, rather than that anything has failed.
 func ForbidsDialling(err *Error) bool {
 	return err.Reason == remoteerr.NotReady || err.Reason == remoteerr.NotManaged
 }
@@ -87,7 +87,7 @@ func AboutCredentials(err *Error) bool {
 	return err.Reason == remoteerr.Unauthorized || err.Reason == remoteerr.Untrusted
 }
 
-// EtcdRestored returns the error for a stream whose etcd is not the one that it began on.
+// EtcdRestored returns the error for a stream whose etcd has been replaced or restored since the stream began.
 func (s Scope) EtcdRestored() *Error {
 	return s.StartsAfresh("etcd was replaced or restored from a snapshot: its revisions and leases no longer hold")
 }

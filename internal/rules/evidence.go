@@ -17,8 +17,8 @@ import (
 // Question is a small request that a dial or a probe makes of an API server.
 type Question int
 
-// ReadFromEtcd, Readiness and Version are asked in this order, each if the one before
-// is closed to us. A working cluster is usually asked one question.
+// ReadFromEtcd, Readiness and Version are asked in this order, each only if we are denied the question before it. A
+// working cluster is usually asked one question.
 const (
 	// ReadFromEtcd reads the namespace kube-system from etcd.
 	ReadFromEtcd Question = iota
@@ -26,8 +26,8 @@ const (
 	Readiness
 	// Version reads /version.
 	Version
-	// ReadFromCache reads the namespace from the server's memory. Beside Readiness,
-	// it tells why ReadFromEtcd has failed or is slow.
+	// ReadFromCache reads the same namespace from the server's memory. It is asked together with Readiness, to find out
+	// why ReadFromEtcd has failed or is slow.
 	ReadFromCache
 )
 
@@ -40,7 +40,7 @@ type Evidence struct {
 	Err error
 }
 
-// Decisive returns the question that the outcome hangs on, as far as is known.
+// Decisive returns the question whose reply decides the outcome, going by the replies so far.
 func (e *Evidence) Decisive() Question {
 	q := e.First
 	if r, ok := e.Replies[ReadFromEtcd]; q == ReadFromEtcd && ok && r.denied() && !r.Anonymous {
@@ -55,13 +55,13 @@ func (e *Evidence) Decisive() Question {
 // Next returns the question that the next probe should begin with.
 func (e *Evidence) Next() Question {
 	if e.Replies[e.Decisive()].denied() {
-		return ReadFromEtcd // All are closed to us, and only its refusal says by whom.
+		return ReadFromEtcd // Every question is denied, and only this question's refusal shows who denies it.
 	}
 	return e.Decisive()
 }
 
-// Wanted returns the questions whose replies are worth waiting for, or none if
-// the evidence is whole. overdue is set once it has taken longer than it should.
+// Wanted returns the questions whose replies are worth waiting for, or none if the evidence is complete. overdue is set
+// once the dial or probe has taken longer than it should.
 func (e *Evidence) Wanted(overdue bool) []Question {
 	q := e.Decisive()
 	r, answered := e.Replies[q]
@@ -69,7 +69,7 @@ func (e *Evidence) Wanted(overdue bool) []Question {
 	if q == ReadFromEtcd && (overdue && !answered || r.Code >= statusServerError && !e.BlamesStorage()) {
 		wanted = append(wanted, ReadFromCache, Readiness)
 	} else if q == ReadFromEtcd && e.Throttled() {
-		wanted = append(wanted, Readiness) // API servers do not throttle it.
+		wanted = append(wanted, Readiness) // API servers do not throttle /readyz.
 	}
 	return slices.DeleteFunc(wanted, func(q Question) bool {
 		_, answered := e.Replies[q]
@@ -93,7 +93,7 @@ func (e *Evidence) Failure() error {
 	case r.Code >= statusServerError:
 		return unreachable("%s answered %s", r.From, r.quote())
 	case q == ReadFromEtcd && r.denied():
-		// The server did not ask for a certificate from our issuer, or there is none.
+		// Either the server did not ask for a client certificate from our issuer, or we have no certificate.
 		return unauthorized("the server took us for an anonymous user: " + r.quote())
 	case q == ReadFromEtcd && r.Audited:
 		return nil
@@ -122,7 +122,7 @@ func (e *Evidence) refusal(last Reply) error {
 	}
 }
 
-// BlamesStorage reports whether a failure to answer is that of the server's etcd.
+// BlamesStorage reports whether the replies show that the server's etcd is to blame for a read that failed or hangs.
 func (e *Evidence) BlamesStorage() bool {
 	return e.Replies[ReadFromCache].Expected || e.readinessNamesEtcd()
 }
@@ -145,8 +145,8 @@ func (e *Evidence) storageFailure() error {
 		fmt.Errorf("the API server cannot reach its etcd, which may have lost its quorum: %s", sign))
 }
 
-// Unready reports whether the server works and would rather not be used, as when
-// it is starting or shutting down.
+// Unready reports whether the server answers but fails its readiness check for a reason other than etcd, as when it is
+// starting or shutting down.
 func (e *Evidence) Unready() bool {
 	return e.Decisive() == Readiness && len(e.Replies[Readiness].FailedChecks) > 0 && !e.readinessNamesEtcd()
 }
@@ -157,7 +157,7 @@ func (e *Evidence) Identity() types.UID { return e.Replies[ReadFromEtcd].Identit
 // Throttled reports whether the decisive question was answered with a 429.
 func (e *Evidence) Throttled() bool { return e.Replies[e.Decisive()].Code == statusTooManyRequests }
 
-// PathIsClear reports whether a later question has overtaken the decisive one.
+// PathIsClear reports whether a question asked after the decisive one has a reply, which shows that the network works.
 func (e *Evidence) PathIsClear() bool {
 	return e.Replies[ReadFromCache].Code != 0 || e.Decisive() == ReadFromEtcd && e.Replies[Readiness].Code != 0
 }

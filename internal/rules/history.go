@@ -1,28 +1,29 @@
 package rules
 
-// This file decides whether an etcd watch may resume, or has missed a restore whose writes
-// have passed the old revision. There are two checks.
+// This file decides whether etcd is still the same: which cluster its members belong to (CountVotes), and whether a
+// watch may resume. A watch must not resume after a restore, even if new writes have since taken the revision past its
+// old value. There are two checks for such a restore.
 //
-// The first is on the raft log. Each revision takes an entry of the log, and other entries make
-// no revision. So the log's index less the revision never falls. A restore keeps the revision and
-// begins a new log, which makes that surplus fall by about the revision.
+// The first check is on the raft log. Each revision takes an entry of the log, and some entries make no revision. So
+// the surplus, which is the log's index minus the revision, never falls. A restore keeps the revision and begins a new
+// log, which makes the surplus fall by about the revision.
 //
 // A second restore need not make the surplus fall again. So the watch also remembers one
 // event, its anchor, which the member must still have unaltered.
 
 // LogPosition is what a member's status says of its log. It is zero if the member gave none.
 type LogPosition struct {
-	// Revision is read first, so it may be from before Applied and Committed.
+	// The member reads Revision first, so Revision may be older than the log indexes Applied and Committed.
 	Revision, Applied, Committed int64
 }
 
-// A Landmark is a revision, and the fewest entries with no revision that lie before the next.
+// A Landmark is a revision, and a lower bound on the surplus that the log has at any later revision.
 type Landmark struct {
 	revision, surplus int64
 	known             bool
 }
 
-// LandmarkOf takes two positions of one member, the second asked for after the first came.
+// LandmarkOf makes a Landmark from two positions of one member. second must be requested after first has arrived.
 func LandmarkOf(first, second LogPosition) Landmark {
 	return Landmark{revision: second.Revision, surplus: first.Applied - second.Revision, known: first.Applied > 0 && second.Applied > 0}
 }
@@ -31,11 +32,11 @@ func LandmarkOf(first, second LogPosition) Landmark {
 type Match int
 
 const (
-	// MatchUnknown is for an anchor that is missing, compacted or forbidden to read.
+	// MatchUnknown means that there is no anchor, or that it has been compacted, or that we may not read it.
 	MatchUnknown Match = iota
-	// Matches is for an event that the member has just as the watch saw it.
+	// Matches means that the member has the event exactly as the watch saw it.
 	Matches
-	// Differs is for an event that the member's history lacks.
+	// Differs means that the member's history lacks the event.
 	Differs
 )
 
@@ -43,12 +44,12 @@ const (
 type Resumption struct {
 	Landmark Landmark
 	Now      LogPosition
-	// Reached is the highest revision that a watch of the stream takes for seen.
+	// Reached is the highest revision up to which any watch on the stream believes that it has seen all events.
 	Reached int64
 	// AnchorRevision is 0 if there is no anchor.
 	AnchorRevision int64
 	Anchor         Match
-	// Delivered is for the latest event that a watch has had, if that is not the anchor.
+	// Delivered says whether the member has the latest event that a watch received, if that event is not the anchor.
 	Delivered Match
 }
 
@@ -61,9 +62,9 @@ func (r Resumption) Refusal(s Scope) *Error {
 		return s.EtcdRestored()
 	case r.Anchor == Matches && r.AnchorRevision >= r.Reached:
 		return nil
-	case logsCompare && l.surplus >= -1: // The log was never restored, so a restore would have shown in it.
+	case logsCompare && l.surplus >= -1: // The log was never restored, so the check above is reliable.
 		return nil
-	case now.Revision > 0 && now.Revision <= r.Reached: // The member may lag. The machine tells that from a restore.
+	case now.Revision > 0 && now.Revision <= r.Reached: // The member may only lag. Package state detects a restore.
 		return nil
 	default:
 		return s.StartsAfresh("etcd may have been restored from a snapshot while the watch was interrupted, and nothing shows that it was not: read afresh, and watch from there")

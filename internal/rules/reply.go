@@ -29,10 +29,11 @@ type Reply struct {
 	Code int
 	// Status is the code and its standard text, as in "404 Not Found".
 	Status string
-	// Kubernetes is set if it has the headers or the body of an API server's.
-	// Audited is set if it has an Audit-Id, which gateways do not make up.
+	// Kubernetes is set if the response has the headers or the body that an API server would send. Audited is set if
+	// the response has an Audit-Id header, which gateways do not make up.
 	Kubernetes, Audited bool
-	// Specific is set for a Status that names a resource, or is in protobuf. A gateway's own is neither.
+	// Specific is set for a Status that names a resource or is in protobuf. A Status that a gateway makes is neither.
+	// Specific is not set if Audited is.
 	Specific bool
 
 	// The rest is set only for the reply to a [Question].
@@ -44,15 +45,15 @@ type Reply struct {
 	Message string
 	// Expected is set for a 200 with the body that an API server would give.
 	Expected bool
-	// Identity is the namespace's UID.
+	// Identity is the UID of the namespace kube-system.
 	Identity types.UID
 	// Anonymous is set if the body says that we are not authenticated.
 	Anonymous bool
 	// AboutPath is set if the body refuses a path that is not one of the API's.
 	AboutPath bool
-	// AboutNamespace is set if the body is a Status that names the namespace.
+	// AboutNamespace is set if the body is a Status that names the namespace kube-system.
 	AboutNamespace bool
-	// FailedChecks are those that /readyz lists as failed.
+	// FailedChecks are the checks that /readyz lists as failed.
 	FailedChecks []string
 }
 
@@ -69,25 +70,25 @@ func (r Reply) Failure() error {
 	}
 }
 
-// Credence is how far a reply to a caller's request can be taken for the API server's.
+// Credence is how far a reply to a caller's request can be trusted to have come from the API server.
 type Credence int
 
 const (
-	// Credible is passed on.
+	// Credible means that the reply is passed on to the caller.
 	Credible Credence = iota
-	// Doubtful may be from a gateway that has lost the cluster or turns us away. It is
+	// Doubtful means that the reply may be from a gateway that has lost the cluster or turns us away. The reply is
 	// passed on only once a probe has passed.
 	Doubtful
-	// IfNotServed is a 404 that names no resource. An API server gives that only for one that it
-	// does not serve, so it is Doubtful if discovery agrees, and otherwise Spurious.
+	// IfNotServed is a 404 that names no resource. An API server sends such a 404 only for a resource that it does not
+	// serve. The reply is Doubtful if discovery confirms that the resource is not served, and otherwise Spurious.
 	IfNotServed
-	// Spurious is from something else, whatever a probe may say.
+	// Spurious means that the reply is not from the API server, whatever a probe may say.
 	Spurious
 )
 
-// Credence judges a reply that is no [Reply.Failure]. audited is set if the API server's
-// answers on this connection have an Audit-Id, which some gateways drop. object is set if
-// the request's path serves nothing but objects.
+// Credence judges a reply for which [Reply.Failure] is nil. audited is set if the API server's answers on this
+// connection have an Audit-Id, which some gateways drop. object is set if a successful reply at the request's path is
+// always a Kubernetes object.
 func (r Reply) Credence(audited, object bool) Credence {
 	serverError := r.Code >= statusServerError
 	switch {
@@ -95,7 +96,7 @@ func (r Reply) Credence(audited, object bool) Credence {
 		return Credible
 	case object && !r.Kubernetes && (r.Code < statusRedirect || serverError):
 		return Spurious
-	case object && audited && r.Code == statusNotFound: // Callers take it for a delete that is done.
+	case object && audited && r.Code == statusNotFound: // Callers would take this 404 for a finished delete.
 		return Spurious
 	case object && !r.Specific && r.Code == statusNotFound:
 		return IfNotServed
@@ -111,7 +112,7 @@ func (r Reply) Disbelieved() error {
 	return unreachable("something in front of the API server answered %s, and not as the API server does", r.Status)
 }
 
-// denied reports whether the path may be closed to us, and another open.
+// denied reports whether the reply is a 4xx that may apply only to this path, so that another path is worth trying.
 func (r Reply) denied() bool {
 	return r.Code >= statusBadRequest && r.Code < statusServerError && r.Code != statusUnauthorized && r.Code != statusTooManyRequests
 }

@@ -16,13 +16,13 @@ type Sockets struct {
 	// Identity is the first UID of the namespace kube-system that a reply has shown, or empty.
 	Identity types.UID
 	HTTP1    bool
-	// OneShot is set if the server closes each socket after one response, which leaves no room for a check.
+	// OneShot is set if the server closes each socket after one response, so no socket can be checked before use.
 	OneShot bool
 }
 
 // Socket is what is known of one socket.
 type Socket struct {
-	// First is set if it was opened while there was no other, and Used once it has had a response.
+	// First is set if the socket was opened while there was no other. Used is set once it has had a response.
 	First, Used bool
 	// Identity is the UID that a reply on this socket has shown, or empty.
 	Identity types.UID
@@ -42,8 +42,8 @@ func (all Sockets) Trusts(s Socket) bool {
 	case s.Checked: // A server that refuses to show its UID cannot be told from another.
 		return s.CheckedAgainst == all.Identity
 	default:
-		// There is nothing to compare with. A further HTTP/2 socket is checked all
-		// the same, because the reply brings its limit on streams.
+		// If the connection has no Identity, there is nothing to compare with. A further HTTP/2 socket is checked all
+		// the same, because the reply brings the socket's limit on concurrent streams.
 		return all.Identity == "" && (all.HTTP1 || s.First)
 	}
 }
@@ -53,8 +53,9 @@ func (all Sockets) Contradicts(shown types.UID) bool {
 	return shown != "" && all.Identity != "" && shown != all.Identity
 }
 
-// IsOneShot returns OneShot after an HTTP/1 response on a socket. closes is set if the server
-// closes the socket after it. Servers also do that after an error, or after many responses.
+// IsOneShot returns the new value of OneShot after an HTTP/1 response on a socket. closes is set if the server closes
+// the socket after this response. Ordinary servers also do so after an error or after many responses, so only a close
+// after a socket's first response, with status 200, sets OneShot.
 func (all Sockets) IsOneShot(s Socket, code int, closes bool) bool {
 	return closes && (all.OneShot || !s.Used && code == statusOK)
 }
@@ -67,9 +68,9 @@ func Unsent(err error) bool {
 	return TurnedAway(err) || errors.As(err, &reset) && reset.Code == http2.ErrCodeRefusedStream
 }
 
-// TurnedAway reports whether an HTTP/2 socket took no more requests, so that the server has not
-// seen this one. Go 1.26 does not export these errors. If a later Go words them differently,
-// the request counts as maybe sent, and a mutation is not repeated.
+// TurnedAway reports whether err says that an HTTP/2 socket took no more requests, so that the server has not seen the
+// failed request. Go 1.26 does not export these errors. If a later Go words them differently, the request counts as
+// maybe sent, and a mutation is not repeated.
 func TurnedAway(err error) bool {
 	return slices.Contains([]string{
 		"http2: Transport received Server's graceful shutdown GOAWAY",

@@ -12,8 +12,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// This file decides how long an API call waits: for the rate limit, and for a
-// server that has asked it to come back later.
+// This file decides how long things wait: an API call for the rate limit or after a Retry-After, a caller for a
+// connection, and a dial or a read in its slot. It also decides how many sockets one dial may try.
 
 // Queued is a call that may have to wait for the rate limit.
 type Queued struct {
@@ -24,21 +24,20 @@ type Queued struct {
 	Latency time.Duration
 }
 
-// Patience is the longest wait that leaves the call time to be answered. If
-// calls could wait up to their deadline, then under overload all would, and all
-// would be sent too late.
+// Patience returns the longest wait that still leaves the call time to be answered. If calls could wait right up to
+// their deadlines, then under overload every call would do so, and every call would be sent too late.
 func (q Queued) Patience() time.Duration {
 	return min(q.Limit, q.Left-max(min(q.Left/10, time.Second), 2*q.Latency))
 }
 
-// NextLatency adds the time that a call took to a moving average. One slow call
-// moves it little.
+// NextLatency adds the time that a call took to the moving average latency. A single slow call moves the average only a
+// little.
 func NextLatency(latency, took time.Duration) time.Duration {
 	return latency + min(took-latency, 2*latency+40*time.Millisecond)/8
 }
 
-// RecentLatency returns an average whose latest call ended age ago, or 0 if that
-// is too long ago to say anything. Under overload calls end all the time.
+// RecentLatency returns average, or 0 if the average is out of date. age is the time since the latest call ended. Under
+// overload calls end all the time, so the average then stays in force.
 func RecentLatency(average, age time.Duration) time.Duration {
 	if age > average+time.Second {
 		return 0
@@ -46,17 +45,17 @@ func RecentLatency(average, age time.Duration) time.Duration {
 	return average
 }
 
-// maxRetryAfters is how often client-go would come back.
+// maxRetryAfters is how many times client-go would repeat a request after a Retry-After.
 const maxRetryAfters = 10
 
 // RetryAfter is a response that has a Retry-After.
 type RetryAfter struct {
 	// Number counts from 1.
 	Number int
-	// Repeatable is set for a read. TooMany is set for a 429, which says that the
-	// server has not acted. A 5xx does not.
+	// Repeatable is set for a read. TooMany is set for a 429, which says that the server has not acted. A 5xx makes no
+	// such promise.
 	Repeatable, TooMany bool
-	// Wait is what the server asks for, and Left is the time that there is for it.
+	// Wait is the delay that the server asks for, and Left is how long the call can still wait.
 	Wait, Left time.Duration
 }
 
@@ -72,39 +71,38 @@ type Timings struct {
 	ProbeInterval   time.Duration
 	RefreshInterval time.Duration
 	IdleTimeout     time.Duration
-	// Backoff returns the wait after the nth failure in a row, and Jitter a
-	// duration near the one that it is given. They are the machine's only
-	// source of chance.
+	// Backoff returns the wait after the nth failure in a row, and Jitter returns a duration near its argument. They
+	// are the state machine's only source of randomness.
 	Backoff func(n int) time.Duration
 	Jitter  func(time.Duration) time.Duration
 }
 
-// MaxConnectWait bounds a caller's wait for a connection or a verdict. It
-// outlasts one read and one dial that both time out, and a re-read, so that
-// their own, better errors usually come first.
+// MaxConnectWait bounds a caller's wait for a connection or a verdict. It is longer than a read and a dial that both
+// time out, plus a re-read, so that the caller usually gets the more useful error of the read or the dial.
 func (t Timings) MaxConnectWait() time.Duration { return 2*t.DialTimeout + 2*RereadWait }
 
 // OverdueAfter is when a probe that has no answer yet counts as slow.
 func (t Timings) OverdueAfter() time.Duration { return t.ProbeTimeout / 4 }
 
-// SlowCall is when a call that has no answer yet sets off a probe. That finds a
-// dead connection long before the call times out.
+// SlowCall is how long a call may go unanswered before it sets off a probe. The probe finds a dead connection long
+// before the call times out.
 func (t Timings) SlowCall() time.Duration { return t.ProbeTimeout / 5 }
 
-// SlowTunnel is when a tunnel that is not open yet sets off a trial. Without
-// one, a silent API server and a silent kubelet look alike.
+// SlowTunnel is how long a tunnel may take to open before it sets off a trial. Without a trial, a silent API server and
+// a silent kubelet look alike.
 func (t Timings) SlowTunnel() time.Duration { return t.DialTimeout / 4 }
 
-// A dial takes a slot at first for SlotTimeInSilence, and for [RenewedSlotTime] from each
-// answer of its server. A read takes one for SlotTimeAfterAnswer, so that a management
-// cluster that is slow gets no more than it can answer.
+// Each dial and each read of Secrets holds one of the pool's slots, but only for a limited time, after which it goes on
+// without the slot. A dial holds its slot for SlotTimeInSilence at first, and for [RenewedSlotTime] after each answer
+// from its server. A read holds its slot for SlotTimeAfterAnswer, so that a slow management cluster gets no more reads
+// than it can answer.
 const (
 	SlotTimeInSilence   = 250 * time.Millisecond
 	SlotTimeAfterAnswer = 1500 * time.Millisecond
 )
 
-// RenewedSlotTime is longer while dials work, and take long. They are then not stalled
-// but crowded, and letting in more would slow them until all time out.
+// RenewedSlotTime returns how long a dial keeps its slot after an answer. It grows with dialsTake, the time of recent
+// successful dials. Slow dials that succeed are overloaded, not stalled, and admitting more would make all time out.
 func RenewedSlotTime(dialsTake time.Duration) time.Duration {
 	return max(SlotTimeAfterAnswer, 2*dialsTake)
 }
@@ -112,20 +110,20 @@ func RenewedSlotTime(dialsTake time.Duration) time.Duration {
 // RereadWait bounds how long a first failure to connect waits for the Secrets to be read again.
 const RereadWait = time.Second
 
-// This file decides how many sockets one dial may try. An address is often a
-// balancer before several servers, so one socket's failure says little.
+// The rest of this file plans the attempts of a dial. An address is often a load balancer in front of several servers,
+// so the failure of one socket says little.
 
-// searchAttempts is how many sockets it takes to say that an address fails
-// everywhere. A balancer that takes turns among three servers then tries each.
+// searchAttempts is how many sockets must fail before an address counts as failing. With three, a round-robin balancer
+// in front of three servers tries each server once.
 const searchAttempts = 3
 
-// Search is a dial's plan. Its attempts may overlap, and the first that works wins.
+// Search is the plan for the attempts of a dial. The attempts may overlap, and the first attempt that works wins.
 type Search struct {
 	Attempts int
 	// Stagger is how long an attempt may take before the next begins beside it.
 	Stagger time.Duration
-	// Alive is set if the address is known to have answered. Otherwise silence
-	// is not worth a second socket until some attempt has been answered.
+	// Alive is set if the address is known to have answered. Otherwise a silent attempt does not get a second socket
+	// beside it until some attempt has been answered.
 	Alive bool
 	// Fallback is set if the first attempt is a tunnel, and the second an address.
 	Fallback bool
@@ -141,13 +139,13 @@ const (
 	Stop NextStep = iota
 	// NextAtOnce begins the next attempt.
 	NextAtOnce
-	// NextAfterStagger leaves it to the Stagger, which gives etcd time for an election,
-	// and a gateway time to find another server.
+	// NextAfterStagger begins the next attempt only when Stagger has passed. That gives etcd time for an election, and
+	// a gateway time to find another server.
 	NextAfterStagger
 )
 
-// TunnelSearch is the plan for a tunnel, whose upgrade stalls if it reaches an
-// API server that has lost its etcd.
+// TunnelSearch returns the plan for opening a tunnel. It has several attempts because a tunnel's upgrade request stalls
+// if it reaches an API server that has lost its etcd. A dial to the API server starts from the same plan.
 func (t Timings) TunnelSearch() Search {
 	return Search{Attempts: searchAttempts, Stagger: t.DialTimeout / (searchAttempts + 1), Alive: true}
 }
@@ -173,7 +171,7 @@ func (s Search) After(attempt int, err error) NextStep {
 	}
 }
 
-// Failure returns the error for a search, from those of its attempts in order.
+// Failure returns the error for a failed search. errs holds the errors of its attempts, in order.
 func (s Search) Failure(errs []error) error {
 	if s.Fallback && len(errs) > 1 {
 		failure, tunnel := Scope{}.Wrap(errs[1]), Scope{}.Wrap(errs[0])

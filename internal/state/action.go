@@ -5,12 +5,11 @@ import (
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
-// Action is something for the driver to do. Those in this file are all there
-// are. One that is Urgent goes ahead of the pool's routine work.
+// Action is something for the driver to do. This file declares every Action. An action whose Urgent field is set goes
+// ahead of the pool's routine work.
 type Action interface{ action() }
 
-// AwaitAdmission waits for a turn in the pool's budget for reads that follow a
-// failure. Its result is [Admitted].
+// AwaitAdmission waits at the pool's gate that limits the rate of reads after a failure. Its result is [Admitted].
 type AwaitAdmission struct {
 	ID     ID
 	Urgent bool
@@ -26,7 +25,7 @@ type ReadProfile struct {
 // Load reads and parses one kind of credentials, as the latest profile says.
 type Load[T kubeconfig.API | kubeconfig.Etcd] struct {
 	ID ID
-	// Previous is to be returned if the content is the same.
+	// Previous holds the credentials read last, or nil. The driver returns this pointer if they have not changed.
 	Previous *T
 	// Live says to bypass caches.
 	Live   bool
@@ -46,8 +45,7 @@ type WatchPods struct {
 	Route PodRoute
 }
 
-// Dial opens a connection and makes one authenticated call on it. Its result is
-// [Dialled].
+// Dial opens a connection and makes its greeting, which is one authenticated call. Its result is [Dialled].
 type Dial struct {
 	ID          ID
 	Link        ID
@@ -68,14 +66,14 @@ type Probe struct {
 // Serve gives a link's callers a connection.
 type Serve struct{ Link, Connection ID }
 
-// SwapToken has a connection go on with the token of another, which is closed next.
+// SwapToken keeps Connection in service and gives it the token of the connection From, which is closed next.
 type SwapToken struct{ Connection, From ID }
 
 // Drain closes a connection once the calls on it have ended. Its result is [Drained].
 type Drain struct{ ID ID }
 
-// Cancel ends a job at once. For a dial, that includes any connection that it
-// has opened or still opens. Calls on a connection fail with Cause.
+// Cancel ends a job at once. Cancelling a dial also closes any connection that the dial has opened or goes on to open.
+// Calls on a closed connection fail with Cause.
 type Cancel struct {
 	ID    ID
 	Cause *rules.Error
@@ -102,7 +100,7 @@ type Answer struct {
 // CloseTunnels closes the tunnels that callers have opened to pods.
 type CloseTunnels struct{ Cause *rules.Error }
 
-// EndAPIHistory makes all that was discovered through the API server void.
+// EndAPIHistory discards what discovery has learned from the API server, because the cluster was replaced.
 type EndAPIHistory struct{}
 
 // EndEtcdHistory ends callers' watches and keep-alives with Cause.
@@ -121,10 +119,9 @@ const (
 	// Idle means that nobody uses the cluster. The driver does not stop it if
 	// a caller has come since the last Tick.
 	Idle Ending = iota + 1
-	// Orphaned means that its Secrets are gone. As after Idle, its next use
-	// starts it again.
+	// Orphaned means that the cluster's Secrets are gone. As after Idle, the cluster starts again on its next use.
 	Orphaned
-	// Forgotten means that it stops for good.
+	// Forgotten means that the cluster stops for good.
 	Forgotten
 )
 

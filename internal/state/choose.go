@@ -10,11 +10,11 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// This file decides which link serves a caller, and whether a caller who has
-// none should wait or be refused. Each error is the caller's own copy.
+// This file decides which link serves a caller, including which voter serves a call that names no member. If no link
+// serves, it decides whether the caller should wait or be refused. Each error is the caller's own copy.
 
-// Refusal returns why a caller should not wait for a link, or nil if it serves
-// or a dial is worth waiting for.
+// Refusal returns why a caller should not wait for a link. It returns nil if the link serves, or if a dial is worth
+// waiting for.
 func (v *View) Refusal(l *LinkView, now time.Time) *rules.Error {
 	if l.Serving() {
 		return nil
@@ -36,10 +36,9 @@ func (v *View) Refusal(l *LinkView, now time.Time) *rules.Error {
 	return nil
 }
 
-// MembersKnown reports whether Members can be relied on. If not, an error means
-// that waiting is no use. It waits for both the route and the credentials, so
-// that the error of a cluster that lacks both does not depend on which was
-// read first.
+// MembersKnown reports whether Members can be relied on. If not, an error means that waiting is no use. The members
+// count as known only after both the route and the credentials have been read, so that the error of a cluster that
+// lacks both does not depend on which was read first.
 func (v *View) MembersKnown(now time.Time) (bool, *rules.Error) {
 	if v.listed {
 		return v.etcdRead, nil
@@ -68,8 +67,8 @@ func (v *View) Nodes() ([]string, *rules.Error) {
 // AnyVoter stands in place of a node, and leaves the choice of member to the pool.
 const AnyVoter = ""
 
-// Choose returns the link for a call to a node's member or to [AnyVoter], or
-// nil. A call to any voter passes over the links that it has tried.
+// Choose returns the link for a call to a node's member or to [AnyVoter], or nil if there is no such link. For
+// AnyVoter, it skips the links in tried.
 func (v *View) Choose(node string, tried []ID) *LinkView {
 	if node == AnyVoter {
 		return v.bestVoter(tried)
@@ -77,8 +76,8 @@ func (v *View) Choose(node string, tried []ID) *LinkView {
 	return v.Member(node)
 }
 
-// NoMember returns why Choose finds no link that serves, or nil if one is worth
-// waiting for.
+// NoMember returns why Choose finds no link that serves. It returns nil if the caller should wait, because a link may
+// serve soon.
 func (v *View) NoMember(node string, tried []ID, now time.Time) *rules.Error {
 	scope := v.etcdScope
 	scope.Node = node
@@ -128,8 +127,8 @@ func (v *View) refusalAsVoter(l *LinkView, now time.Time) *rules.Error {
 	}
 }
 
-// MemberWithID returns the link on which a member has reported an ID. If there
-// is none, an error means that no link is still being dialled.
+// MemberWithID returns the link whose member has reported this member ID. If there is no such link, it returns nil and
+// nil while some link may still connect, and an error after that.
 func (v *View) MemberWithID(id uint64, now time.Time) (*LinkView, *rules.Error) {
 	if l := v.linkTo(id); l != nil {
 		return l, nil
@@ -145,8 +144,8 @@ func (v *View) MemberWithID(id uint64, now time.Time) (*LinkView, *rules.Error) 
 // refusals are the failures of several members.
 type refusals []*rules.Error
 
-// merge returns one error with the first member's reason and every cause. If
-// the API server is behind them all, its cause is given once.
+// merge returns one error with the first member's reason and every member's cause. If all the members have failed
+// because of the API server, the API server's cause is given only once.
 func (r refusals) merge() *rules.Error {
 	merged := *r[0]
 	merged.Node = ""
@@ -175,8 +174,6 @@ func (r refusals) Unwrap() []error {
 	return causes
 }
 
-// This file decides which voter serves a call that names no member.
-
 func (v *View) bestVoter(tried []ID) *LinkView {
 	var best *LinkView
 	leader, most := v.leader(), 0
@@ -192,7 +189,7 @@ func (v *View) bestVoter(tried []ID) *LinkView {
 	return best
 }
 
-// merit ranks voters. Each quality outweighs all those after it.
+// merit scores a voter, and higher is better. Each quality in the list outweighs all the later ones together.
 func (v *View) merit(l *LinkView, leader uint64) (merit int) {
 	for _, has := range [...]bool{
 		l.Facts.Listing == Listed,
@@ -233,8 +230,8 @@ func (v *View) defragments(l *LinkView) bool {
 	return false
 }
 
-// linkTo returns a link on which a member has reported its ID, one that serves
-// if there are several, or nil.
+// linkTo returns a link whose member has reported this member ID, or nil. If there are several such links, it prefers a
+// link that serves.
 func (v *View) linkTo(id uint64) (found *LinkView) {
 	for i := range v.Members {
 		if l := &v.Members[i]; l.Facts.ID == id && (found == nil || !found.Serving() && l.Serving()) {

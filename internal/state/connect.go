@@ -11,8 +11,8 @@ import (
 
 // This file has the phases in which a link has credentials and no connection.
 
-// apiOutage returns why a link cannot reach its server, if that is for want of
-// the API server.
+// apiOutage returns the API server's failure if the link can reach its server only through a tunnel. Otherwise, or if
+// the API server has not failed, it returns nil.
 func (m *Machine) apiOutage(l *link) *rules.Error {
 	if !l.needsAPI() {
 		return nil
@@ -20,7 +20,7 @@ func (m *Machine) apiOutage(l *link) *rules.Error {
 	return m.apiFailure()
 }
 
-// apiFailure returns why no tunnel opens, or nil if one may yet.
+// apiFailure returns why the API server is down, or nil if it serves or callers are waiting for it to connect.
 func (m *Machine) apiFailure() *rules.Error {
 	switch p := m.api.link.phase.(type) {
 	case withdrawn, down:
@@ -33,14 +33,14 @@ func (m *Machine) apiFailure() *rules.Error {
 	return nil
 }
 
-// canDial reports whether the way to a link's server is open. A fallback waits
-// until the API server has either connected or failed.
+// canDial reports whether a link can be dialled now. A tunnel needs the API server to serve. A member that also has a
+// fallback address waits until the API server has either connected or failed.
 func (m *Machine) canDial(l *link) bool {
 	_, apiServes := m.api.link.phase.(*serving)
 	return apiServes || !l.tunnelled() || !l.needsAPI() && m.apiFailure() != nil
 }
 
-// dialIsDue reports whether a link would dial now, if the way were open.
+// dialIsDue reports whether a link would dial now, if canDial allowed it.
 func (m *Machine) dialIsDue(l *link) bool {
 	switch p := l.phase.(type) {
 	case paused:
@@ -58,7 +58,7 @@ func (m *Machine) dialIsDue(l *link) bool {
 
 func (m *Machine) needsTunnel(l *link) bool { return l.tunnelled() && m.dialIsDue(l) }
 
-// advanceWaiting serves the phases paused, blocked and down.
+// advanceWaiting advances a link in the phase paused, blocked or down.
 func (m *Machine) advanceWaiting(l *link) {
 	wasDown, retry := l.phase.(down)
 	wasPaused, _ := l.phase.(paused)
@@ -70,8 +70,8 @@ func (m *Machine) advanceWaiting(l *link) {
 	}
 }
 
-// advanceDialling dials with both sets of credentials at once, so that the
-// silence of one does not delay the other. The first that works serves.
+// advanceDialling dials with the newest credentials and with the credentials in use at the same time, so that a dial
+// that gets no answer does not delay the other. The first connection that works serves.
 func (m *Machine) advanceDialling(l *link, p dialling) {
 	m.dialNewest(l, p.round)
 	if p.inUse == nil {
@@ -84,7 +84,7 @@ func (m *Machine) advanceDialling(l *link, p dialling) {
 	case outage != nil:
 		m.becomeBlocked(l, outage)
 	case l.member == nil && !p.retry && m.defragmenting() && p.failure().Reason == remoteerr.StorageUnavailable:
-		l.becomePaused(m.now.Add(m.timings.Backoff(1)), false) // Our own caller is holding up its etcd.
+		l.becomePaused(m.now.Add(m.timings.Backoff(1)), false) // Our defragmentation may be stalling the server.
 	case !p.backoffEnds.IsZero() && isMembersRefusal(p.failure()):
 		m.resumeBackoff(l, p)
 	case p.retry:
@@ -95,8 +95,8 @@ func (m *Machine) advanceDialling(l *link, p dialling) {
 	}
 }
 
-// failure returns why a round has failed. Users are most likely to be looking
-// at the newest credentials, so theirs comes first.
+// failure returns why a round has failed. Users are most likely to be looking at the newest credentials, so it prefers
+// the error of the dial that used them.
 func (r *round) failure() *rules.Error { return cmp.Or(failureOf(r.newest), failureOf(r.inUse)) }
 
 func (m *Machine) advanceRereading(l *link, p rereading) {
@@ -105,8 +105,8 @@ func (m *Machine) advanceRereading(l *link, p rereading) {
 	}
 }
 
-// onTripped takes in an open breaker. Stale credentials look just like an
-// outage, so every trip has them read again.
+// onTripped handles a breaker that has opened. Stale credentials look just like an outage, so every trip has the
+// credentials read again.
 func (m *Machine) onTripped(e Tripped) {
 	l := m.link(e.Link)
 	if l == nil {
@@ -144,8 +144,8 @@ func isMembersRefusal(cause *rules.Error) bool {
 	return cause != nil && cause.Target == remoteerr.Etcd && cause.Reason == remoteerr.Refused
 }
 
-// RefusedBefore reports whether the link is down because a member refused a dial
-// before a time. [ConnectRequested] then brings the next dial forward.
+// RefusedBefore reports whether the link is down because its member refused a dial, and that dial was before t.
+// [ConnectRequested] then brings the next dial forward.
 func (l *LinkView) RefusedBefore(t time.Time) bool {
 	return l.State == Down && isMembersRefusal(l.Err) && l.LastProbe.Before(t)
 }

@@ -11,7 +11,7 @@ import (
 // and how to authenticate to it. They are an [APICredentials] or an
 // [EtcdCredentials]. Equal values open equal connections, and nil means none.
 type Credentials interface {
-	// Origin names where they came from, for messages.
+	// Origin names where the credentials came from, for messages.
 	Origin() string
 }
 
@@ -40,21 +40,21 @@ type Endpoint struct {
 	Pod     types.NamespacedName
 	Port    int
 	Address string
-	// ServerName is the name that its certificate must have. If it is empty,
-	// only the chain is verified.
+	// ServerName is the name that the member's certificate must have. If ServerName is empty, only the certificate's
+	// chain is verified.
 	ServerName string
-	// Fallback may be set beside Pod.
+	// Fallback is where to dial if no tunnel opens. It may be set only if Pod is.
 	Fallback Fallback
-	// Proxied is set if Pod is not known to be etcd itself. If nothing listens
-	// there, that says nothing about the member.
+	// Proxied is set if Pod may be a proxy rather than etcd itself. A refused connection then does not show that the
+	// member is down.
 	Proxied bool
-	// NoLoopback is set if Pod's etcd may listen elsewhere than at Port on
-	// loopback, where a tunnel ends. A refusal then says nothing either.
+	// NoLoopback is set if Pod's etcd might not listen at Port on loopback, which is where a tunnel ends. As with
+	// Proxied, a refused connection then does not show that the member is down.
 	NoLoopback bool
-	// Others may be set beside Address.
+	// Others are the member's further addresses. They may be set only if Address is.
 	Others Addresses
-	// Lists is set if the route follows the member's list. MemberID and ClusterID are
-	// set if the endpoint has come from one, and are what the member must report.
+	// Lists is set if the route follows etcd's member list. MemberID and ClusterID are set if the endpoint has come
+	// from such a list, and the member must then report the same IDs.
 	Lists               bool
 	MemberID, ClusterID uint64
 }
@@ -67,7 +67,7 @@ func isTunnel(c Credentials) bool {
 	return ok && etcd.Endpoint.Tunnelled()
 }
 
-// differOnlyInToken reports whether the sockets of a can serve b.
+// differOnlyInToken reports whether a and b differ only in their token, so that a's sockets can be used with b.
 func differOnlyInToken(a, b Credentials) bool {
 	old, isAPI := a.(APICredentials)
 	next, _ := b.(APICredentials)
@@ -86,7 +86,7 @@ func (m *Machine) newest(l *link) Credentials {
 	}
 }
 
-// reuse returns held if it equals c, which saves every step an allocation for each link.
+// reuse returns held if it equals c. Converting c to an interface would allocate, for each link in every step.
 func reuse[C Credentials](held Credentials, c C) Credentials {
 	if held == Credentials(c) {
 		return held
@@ -94,7 +94,7 @@ func reuse[C Credentials](held Credentials, c C) Credentials {
 	return c
 }
 
-// withdrawal returns why a link may have no credentials, or nil.
+// withdrawal returns why a link's credentials are withdrawn, or nil if they are not.
 func (m *Machine) withdrawal(l *link) *rules.Error {
 	if l.member == nil {
 		return m.api.secret.withdrawal()
@@ -132,8 +132,8 @@ func (m *Machine) followCredentials(l *link) {
 	}
 }
 
-// closeTunnels ends what a withdrawn kubeconfig has opened. A member that has
-// another way, a fallback or a new address, then starts afresh.
+// closeTunnels closes the tunnels that were opened with a kubeconfig that is now withdrawn. A member that can also be
+// reached directly, at a fallback or a new address, then starts afresh.
 func (m *Machine) closeTunnels(cause *rules.Error) {
 	m.do(CloseTunnels{Cause: cause})
 	for _, l := range m.etcd.members {
@@ -146,7 +146,7 @@ func (m *Machine) closeTunnels(cause *rules.Error) {
 // rotations counts the times that other credentials have come into use.
 type rotations struct {
 	count int
-	// The latest in use. They outlast a withdrawal, and are never dialled.
+	// The credentials that were last in use. They are kept after a withdrawal, but only to compare, never to dial.
 	api  Credentials
 	etcd *kubeconfig.Etcd
 }

@@ -7,18 +7,19 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 )
 
-// This file decides what is begun beside a dial to the API server, so that the
-// members need not wait for its round trips. None of it is used before that dial
-// has proved its connection, and all of it is closed if the dial fails.
+// This file plans dials and other jobs: the head start that goes with a dial to the API server, the addresses and
+// sockets that a dial tries, and which of a cluster's jobs are urgent.
 
 const (
 	// likelyMembers is how many sockets are opened before the pods are known.
 	likelyMembers = 3
-	// mostAhead bounds the tunnels, which take no slots of their own.
+	// mostAhead is the most tunnels in a head start. They need a bound because they take no dial slots of their own.
 	mostAhead = 5
 )
 
-// HeadStart is what the members are waiting for. The zero value is nothing.
+// HeadStart is the work that is begun beside a dial to the API server, so that the members need not wait for the dial's
+// round trips. None of it is used before the dial's greeting has passed, and all of it is closed if the dial fails. The
+// zero value means that there is no such work.
 type HeadStart struct {
 	// Pods is the route whose pods have yet to be listed, or nil. Sockets is how
 	// many tunnels they are likely to need.
@@ -31,8 +32,8 @@ type HeadStart struct {
 // IsEmpty reports whether no member is waiting.
 func (h HeadStart) IsEmpty() bool { return h.Pods == nil && len(h.Tunnels) == 0 }
 
-// deservesHeadStart reports whether a link's next dial is the API server's, and is
-// likely to serve. A server that is silent or known to fail gets one socket.
+// deservesHeadStart reports whether a link's next dial is to the API server, and is likely to succeed. A server that is
+// silent or known to fail gets no head start, so no extra sockets are opened to it.
 func deservesHeadStart(l *link) bool {
 	p, isDialling := l.phase.(dialling)
 	return l.member == nil && isDialling && p.urgent && !p.retry && l.newest == l.inUse
@@ -57,11 +58,11 @@ func (m *Machine) headStart() (h HeadStart) {
 	return h
 }
 
-// addressStagger is the head start of each of a member's addresses over the next,
-// as RFC 8305 recommends it.
+// addressStagger is how long a dial waits for one of a member's addresses before it also tries the next. RFC 8305
+// recommends this value.
 const addressStagger = 250 * time.Millisecond
 
-// ForAttempt returns where an attempt of a member's dial goes, counted from 0.
+// ForAttempt returns the endpoint for one attempt of a member's dial. Attempts are counted from 0.
 func (e Endpoint) ForAttempt(attempt int) Endpoint {
 	switch {
 	case attempt == 0:
@@ -73,8 +74,8 @@ func (e Endpoint) ForAttempt(attempt int) Endpoint {
 	return e
 }
 
-// search returns the plan for a link's next dial. One that is known to be down
-// tries one socket each time, and so gets round the servers too.
+// search returns the plan for a link's next dial. A routine retry of an API server that is down tries only one socket.
+// Successive retries still reach the different servers behind a load balancer.
 func (m *Machine) search(l *link, credentials Credentials) rules.Search {
 	etcd, _ := credentials.(EtcdCredentials)
 	p, _ := l.phase.(dialling)
@@ -92,23 +93,22 @@ func (m *Machine) search(l *link, credentials Credentials) rules.Search {
 	}
 }
 
-// This file decides which of a cluster's jobs go ahead of other clusters'.
+// The rest of this file decides which of a cluster's jobs go ahead of other clusters' jobs.
 //
-// Work is urgent if it is likely to help someone: a first connection, a new one
-// after a cut, a changed Secret. It is routine if it is periodic, or concerns a
-// server that is silent or known to fail. And each cluster has only so much
-// urgent work, so one whose Secrets or sockets never settle cannot crowd out the rest.
+// Work is urgent if it is likely to help someone: a first connection, a new connection after one has broken, or a
+// changed Secret. Work is routine if it is periodic, or concerns a server that is silent or known to fail. Each cluster
+// has an allowance of urgent jobs, so a cluster whose Secrets or sockets never settle cannot crowd out the rest.
 
 const (
-	// urgentJobs is how many dials and refreshes a cluster may have at once. That
-	// is enough to connect to five members, and to rotate all credentials twice.
+	// urgentJobs is the allowance: how many urgent dials and refreshes a cluster may have in a burst. That is enough to
+	// connect to five members, and to rotate all credentials twice.
 	urgentJobs = 30
-	// urgentJobCost is how long the cluster takes to regain one.
+	// urgentJobCost is how long the cluster takes to regain one urgent job.
 	urgentJobCost = 4 * time.Second
 )
 
-// urgently reports whether a job that would be urgent may be. One that may not
-// is still charged, so a cluster regains nothing until it has calmed down.
+// urgently reports whether a job is urgent: wanted must be set, and some of the allowance must be left. A job that is
+// denied urgency is charged all the same, so a cluster regains nothing until it asks less often.
 func (m *Machine) urgently(wanted bool) bool {
 	if !wanted {
 		return false
@@ -119,20 +119,20 @@ func (m *Machine) urgently(wanted bool) bool {
 	return granted
 }
 
-// usedUpUrgentJobs reports whether the cluster has used up its urgent work.
+// usedUpUrgentJobs reports whether the cluster has used up its allowance of urgent jobs.
 func (m *Machine) usedUpUrgentJobs() bool { return m.debtPaidAt.Sub(m.now) >= urgentJobs*urgentJobCost }
 
-// Settled reports whether the cluster has been connected, and has needed little
-// urgent work lately. Such a one is the likeliest to answer.
+// Settled reports whether the cluster has been connected, and has needed little urgent work lately. Such a cluster is
+// the likeliest to answer.
 func (m *Machine) Settled() bool {
 	hasWorked := slices.ContainsFunc(m.links(), func(l *link) bool { return !l.lastSuccess.IsZero() })
 	return hasWorked && m.debtPaidAt.Sub(m.now) <= urgentJobs/4*urgentJobCost
 }
 
-// nextTrialAt returns when a working connection may make way for one with newer
-// credentials. In a restless cluster the API server's first serves for long enough
-// that a tunnel can open on it and a watch resume. With the next dial, that is twice
-// the time of a dial, and 50 ms.
+// nextTrialAt returns when a trial may begin to replace a working connection with one that has newer credentials. That
+// is at once, unless the cluster has used up its urgent jobs. Then the trial waits until an API connection has served
+// for one dial time plus 50 ms, so that a tunnel can open on it and a watch can resume. Counting the trial's own dial,
+// the connection serves for two dial times plus 50 ms.
 func (m *Machine) nextTrialAt(l *link, c *connection) time.Time {
 	if l.member != nil || !m.usedUpUrgentJobs() {
 		return m.now

@@ -1,6 +1,5 @@
-// Package state makes every decision about one cluster. It has no clock, lock,
-// goroutine or I/O: package cluster tells it the time and what has happened,
-// and does what it says.
+// Package state makes the decisions about one cluster that depend on what has happened before. It has no clock, lock,
+// goroutine or I/O: package cluster, the driver, tells it the time and what has happened, and does what it says.
 //
 // [Machine.Step] takes an [Event] and returns [Action]s. A step has two halves.
 // The event's handler records what happened. Then advance looks at the whole
@@ -14,9 +13,8 @@
 // Every read, dial and probe is a job with an [ID] that is never used again. A
 // job that is no longer wanted is cancelled, and Step drops its result.
 //
-// Callers do not step the machine to make a call. They read its latest [View],
-// which chooses a member or says why there is none (choose.go), and follow the
-// rules in calls.go when a call fails.
+// Callers do not step the machine to make a call. They read its latest [View], which chooses a member or says why there
+// is none (choose.go). When a call fails, package rules says whether to send it again.
 //
 // docs/architecture.md has the glossary and the table of transitions.
 package state

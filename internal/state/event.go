@@ -9,7 +9,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Event is something that has happened. Those in this file are all there are.
+// Event is something that has happened. This file declares every Event.
 type Event interface{ apply(*Machine) }
 
 // result is an event about a job. It may come late, twice or never.
@@ -18,11 +18,9 @@ type result interface {
 	job() (ID, jobKind)
 }
 
-// Tick says that time has passed. It brings what callers have noted without
-// taking a lock.
+// Tick says that time has passed. It also carries what callers have recorded without taking the driver's lock.
 type Tick struct {
-	// Used is set if a caller has used the cluster since the last Tick, or
-	// keeps it in use.
+	// Used is set if a caller has used the cluster since the last Tick, or has a hold that keeps it from eviction.
 	Used bool
 	// LastAnswer is, for each link, when a caller last got an answer on it.
 	LastAnswer map[ID]time.Time
@@ -46,8 +44,8 @@ type ProbeRequested struct {
 	Waiter Waiter
 }
 
-// TrialRequested asks whether a new connection can be opened beside the one in
-// use, because a caller's own socket to that server has failed.
+// TrialRequested asks whether a new connection can be opened beside the serving connection. A caller sends it when a
+// socket that the caller needed for itself has failed.
 type TrialRequested struct {
 	Use    Use
 	Waiter Waiter
@@ -56,26 +54,25 @@ type TrialRequested struct {
 // CredentialsRefused says that a call was answered with 401.
 type CredentialsRefused struct{ Use Use }
 
-// Tripped says that a link's breaker is open, whether callers' failures or the
-// machine's own [Trip] opened it. It must be current: the driver reads the
-// breaker and steps the machine under one lock.
+// Tripped says that a link's breaker is open, whether callers' failures or the machine's own [Trip] opened it. The
+// event must never be stale, so the driver reads the breaker and steps the machine under one lock.
 type Tripped struct {
 	Link  ID
 	Cause *rules.Error
 }
 
-// EtcdAccepted says that the user takes an etcd for the cluster's.
+// EtcdAccepted says that the user has accepted the etcd with this ID as the cluster's etcd.
 type EtcdAccepted struct{ ClusterID uint64 }
 
-// MembersListed says that a caller has been given etcd's member list, and that
-// it is news.
+// MembersListed says that a caller has been given etcd's member list, and that the list changes what the machine knows:
+// see [View.IsNews].
 type MembersListed struct {
 	ClusterID        uint64
 	Voters, Learners []uint64
-	// Advertised is set if the route follows the list.
+	// Advertised holds the members' addresses. It is set only on a [MemberListRoute].
 	Advertised []Advertised
-	// Confirmed is set if a quorum stands behind the list. Otherwise it is one
-	// member's copy, which may be old.
+	// Confirmed is set if a quorum has confirmed the list. Otherwise the list is one member's copy, which may be out of
+	// date.
 	Confirmed bool
 	// Removed is the member that the caller has just removed, or 0.
 	Removed uint64
@@ -122,7 +119,7 @@ type EtcdLoaded struct {
 	RenewAt time.Time
 }
 
-// PodsListed is one of many results of [WatchPods]. Its nodes are distinct.
+// PodsListed is one of many results of [WatchPods]. No two of its endpoints have the same node.
 type PodsListed struct {
 	ID        ID
 	Endpoints []Endpoint
@@ -138,11 +135,11 @@ type PodsFailed struct {
 type Dialled struct {
 	ID  ID
 	Err error
-	// Server is what an API server is.
+	// Server is what the greeting has shown, if the dial was to an API server.
 	Server Server
-	// Member is what an etcd member said. It is nil if its refusals told nothing.
+	// Member is what an etcd member said in its greeting. It is nil if the member's refusals revealed nothing.
 	Member *MemberStatus
-	// ByFallback is set if the connection is no tunnel, since none opened.
+	// ByFallback is set if no tunnel opened in time, so the connection goes to the member's fallback address.
 	ByFallback bool
 	// RevisionBefore is the highest etcd revision that the link's latest
 	// connection had seen when the dial began.
@@ -154,17 +151,17 @@ type Probed struct {
 	ID ID
 	// Err is set if no answer came.
 	Err error
-	// TimedOut is set if that is because the ProbeTimeout has passed, and
-	// Receiving if the connection received anything at all meanwhile.
+	// TimedOut is set if no answer came within ProbeTimeout. Receiving is set if the connection received any bytes
+	// during that time.
 	TimedOut, Receiving bool
 	// Evidence is what an API server has answered, whether or not Err is set.
 	Evidence *rules.Evidence
-	// Member is an etcd member's answer, or nil if that was a refusal.
+	// Member is an etcd member's answer, or nil if the member refused the probe.
 	Member *MemberStatus
 }
 
-// Lost says that a connection takes no more calls: it has broken, or its server
-// has asked for another. It comes after the connection's [Dialled].
+// Lost says that a connection takes no more calls: it has broken, or its server has told us to open a new connection.
+// The event always comes after the connection's [Dialled].
 type Lost struct{ ID ID }
 
 // Drained is the result of [Drain]: the connection has closed.

@@ -8,20 +8,20 @@ import (
 
 // This file keeps what is known of each etcd member.
 //
-// The pool never asks a member for its status, because etcd 3.5 to 3.7 panic on
-// that between a member's removal and its exit. Dials and probes show whether a
-// member has a leader. Who that is shows only in a status that a caller asks for.
+// Dials and probes never ask a member for its status, because etcd 3.5 to 3.7 panic on that request between a member's
+// removal and its exit. They show whether a member has a leader, but not which member leads. The machine learns that
+// only from a status that a caller asks for.
 
 // member is the part of a link that only an etcd member has.
 type member struct {
 	endpoint Endpoint
 	facts    Facts
-	// heardSince is the latest ID from before this member first reported in the
-	// current history, or 0 if it has not. Only then does it have a vote, and a
-	// revision to compare with.
+	// heardSince is the value that Machine.lastID had when this member first reported in the current history, or 0 if
+	// it has not reported. Only a member that has reported has a vote on etcd's cluster ID, and a revision to compare
+	// with.
 	heardSince ID
-	// awaitedRevision was seen on this link before it led to another member,
-	// which has not reached it yet. It is 0 if there is no such revision.
+	// awaitedRevision is a revision that an earlier connection of this link saw, and that the member now at the end of
+	// the link has not yet been seen to reach. It is 0 if there is no such revision.
 	awaitedRevision  int64
 	defragmentations int
 }
@@ -30,11 +30,11 @@ func (m *member) heard() bool { return m.heardSince != 0 }
 
 // Facts are what is known of a member. The zero value means nothing yet.
 type Facts struct {
-	// ID and ClusterID are 0 if the member has only refused, and Term too.
+	// ID, ClusterID and Term are 0 if the member has answered only with refusals.
 	ID, ClusterID, Term uint64
-	// Leader is whom it follows in that term, or 0 if that is not known.
+	// Leader is the ID of the member's leader in Term, or 0 if that is not known.
 	Leader uint64
-	// Leaderless is set if it has said that it has no leader.
+	// Leaderless is set if the member has said that it has no leader.
 	Leaderless bool
 	Learner    bool
 	Listing    Listing
@@ -44,16 +44,16 @@ type Facts struct {
 type Listing int
 
 const (
-	// Listed means that no list speaks against it.
+	// Listed means that no list has shown the member to be gone.
 	Listed Listing = iota
-	// Unlisted means that the latest confirmed list lacks it.
+	// Unlisted means that the latest confirmed list lacks the member.
 	Unlisted
-	// Removed means that its removal was seen. A list that still has it was on
-	// its way at the time, and changes nothing.
+	// Removed means that the member's removal was seen. A list that still has the member was already in flight at the
+	// time, and changes nothing.
 	Removed
 )
 
-// With returns the facts after a member's answer, which may leave some out.
+// With returns f updated with a member's answer, which may leave some facts out.
 func (f Facts) With(said Facts) Facts {
 	if said.ID == 0 {
 		said.ID, said.ClusterID, said.Term = f.ID, f.ClusterID, f.Term
@@ -68,7 +68,7 @@ func (f Facts) With(said Facts) Facts {
 	return said
 }
 
-// after returns the facts after a member list.
+// after returns f updated with what a member list says of the member.
 func (f Facts) after(list MembersListed) Facts {
 	if f.ID == 0 || f.ClusterID != list.ClusterID {
 		return f
@@ -101,12 +101,12 @@ func (v *View) IsNews(list MembersListed) bool {
 // MemberStatus is a member's answer to a dial or a probe.
 type MemberStatus struct {
 	Facts
-	// Revision is 0 if the member has not told it.
+	// Revision is 0 if the member has not reported a revision.
 	Revision int64
 	// Confirmed is set if the member first caught up with a quorum, so that
 	// Revision is that of the whole cluster.
 	Confirmed bool
-	// List is the member's own copy, if the route follows it and the member has given it.
+	// List is the member's own copy of the member list, if the route follows that list and the member has sent it.
 	List *MembersListed
 }
 

@@ -11,9 +11,9 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// This file decides whether a new connection leads to the cluster that the one
-// before it did. A history is a span in which a cluster has been neither
-// replaced nor restored. Versions, revisions and leases hold within one only.
+// This file decides whether a new connection leads to the same cluster as the previous connection did, first for the
+// API server and then for etcd. A history is a span in which a cluster has been neither replaced nor restored.
+// Versions, revisions and leases are valid only within one history.
 
 // Server is what a dial has found out about an API server.
 type Server struct {
@@ -21,7 +21,7 @@ type Server struct {
 	Path string
 	// Identity is the UID of the namespace kube-system, or empty if we may not read it.
 	Identity types.UID
-	// Question is the first that it lets us ask, and Unready is [rules.Evidence.Unready].
+	// Question is the first question that the server lets us ask, and Unready is [rules.Evidence.Unready].
 	Question rules.Question
 	Unready  bool
 }
@@ -31,8 +31,8 @@ func differ(a, b Server) bool {
 	return a.Identity != "" && b.Identity != "" && a.Identity != b.Identity
 }
 
-// handsOverTo reports whether a connection to the API server still works when another
-// opens to the same place.
+// handsOverTo reports whether next takes over from the serving API connection with no break: the serving connection has
+// no overdue probe, and next leads to the same address and the same cluster.
 func (s *serving) handsOverTo(next *connection) bool {
 	was, is := s.greeting.Server, next.greeting.Server
 	return s.probes.responsiveness != Overdue && was.Path == is.Path && !differ(was, is)
@@ -47,13 +47,13 @@ type apiServer struct {
 	link   *link
 
 	known Server
-	// movedAt is the latest ID from before the path last changed.
+	// movedAt is the value that Machine.lastID had when the server's path last changed.
 	movedAt ID
 	// breaks counts the connections that did not take over from a working one.
 	breaks int
 }
 
-// checkIdentity takes in what a dial has found, before its connection serves.
+// checkIdentity checks a new connection's greeting for a replaced or restored cluster, before the connection serves.
 func (m *Machine) checkIdentity(l *link, c *connection) {
 	if l.member == nil {
 		m.checkAPIServer(c.greeting.Server)
@@ -86,11 +86,12 @@ func (m *Machine) moveTunnels() {
 	}
 }
 
-// outdated reports whether a connection may be a tunnel along a former path.
+// outdated reports whether a connection is a tunnel whose dial began before the API server's path last changed, so that
+// it may still run along the former path.
 func (m *Machine) outdated(c *connection) bool { return c.isTunnel() && c.id <= m.api.movedAt }
 
-// forgetTunnelledEtcd drops the members of the cluster that the key used to
-// name, with their calls, watches and leases. Callers wait for the new pods.
+// forgetTunnelledEtcd is called when the cluster's key in the pool has come to name another cluster. On a PodRoute it
+// drops the old members, with their calls, watches and leases. Callers wait for the new pods.
 func (m *Machine) forgetTunnelledEtcd() {
 	route, throughPods := m.etcd.route.(PodRoute)
 	if !throughPods {
@@ -105,16 +106,16 @@ func (m *Machine) forgetTunnelledEtcd() {
 
 // The rest of this file detects that etcd was replaced or restored.
 
-// checkMember notices a restore by a revision that has gone backwards. One
-// member's never does otherwise. But an address can lead to several, as a
-// Service's does, and another member may only lag: then the revision is awaited.
+// checkMember detects a restore by a revision that has gone backwards, which a single member's revision never does
+// otherwise. But one address can lead to several members, as a Service's does, and a different member may only be
+// lagging. In that case the old revision becomes awaitedRevision, for checkAwaitedRevision to settle.
 func (m *Machine) checkMember(l *link, c *connection) {
 	m.etcd.proven = c.credentials.(EtcdCredentials).TLS
 	known, before, status := l.member, c.greeting.RevisionBefore, c.greeting.Member
 	known.facts.Listing = min(known.facts.Listing, Unlisted) // A restore can bring a removed member back.
 
 	switch {
-	case !known.heard() || c.id <= known.heardSince: // before may be of another history.
+	case !known.heard() || c.id <= known.heardSince: // before may predate a restore, so do not compare with it.
 	case status != nil && status.ID == known.facts.ID && status.Revision != 0 && status.Revision < before:
 		m.onEtcdRestored(status.ClusterID)
 	case known.facts.ClusterID == m.etcd.clusterID:
@@ -124,18 +125,18 @@ func (m *Machine) checkMember(l *link, c *connection) {
 		return
 	}
 	if status.ID == 0 && status.Learner {
-		// Under etcd's authentication a learner may give no ID. It may well be
-		// the successor of the member that was here.
+		// With etcd's authentication on, a learner may give no ID. It may well have replaced the member that was at
+		// this endpoint, so forget what is known of that member.
 		known.facts, known.heardSince = Facts{}, 0
 	}
 	m.learnStatus(l, *status)
 }
 
-// checkAwaitedRevision settles whether a member lags or etcd was restored. Only
-// a restore leaves a quorum behind a revision that has been seen.
+// checkAwaitedRevision settles whether a member lags or etcd was restored. If a member has caught up with a quorum and
+// is still behind a revision that was seen earlier, etcd must have been restored.
 func (m *Machine) checkAwaitedRevision(l *link, status MemberStatus) {
 	switch {
-	case status.ClusterID != m.etcd.clusterID: // Another cluster is a matter for the vote.
+	case status.ClusterID != m.etcd.clusterID: // countVotes deals with a member of another cluster.
 	case status.Revision >= l.member.awaitedRevision:
 		l.member.awaitedRevision = 0
 	case status.Confirmed:
@@ -152,10 +153,9 @@ func (m *Machine) onEtcdRestored(clusterID uint64) {
 	m.endEtcdHistory(clusterID)
 }
 
-// countVotes adopts the first etcd cluster ID that is reported. It changes to
-// another only for a majority of the route, so that one stray member misleads
-// no one. It runs in every step, because members that leave change the majority
-// just as members that report do.
+// countVotes adopts the first etcd cluster ID that is reported. It changes to another ID only if a majority of the
+// route's members report that ID, so that one stray member misleads no one. It runs in every step, because the majority
+// can change when a member leaves the route as well as when a member reports.
 func (m *Machine) countVotes() {
 	reported := m.ballots()
 	switch result := rules.CountVotes(m.etcd.clusterID, reported); {
@@ -174,8 +174,8 @@ func (m *Machine) onEtcdAccepted(e EtcdAccepted) {
 	}
 }
 
-// adoptEtcd takes another etcd for the cluster's. What members of the former one
-// have reported no longer counts.
+// adoptEtcd makes the etcd with this ID the cluster's etcd. What the members of any other etcd have reported no longer
+// counts.
 func (m *Machine) adoptEtcd(clusterID uint64) {
 	for _, l := range m.etcd.members {
 		if l.member.facts.ClusterID != clusterID {
@@ -185,9 +185,9 @@ func (m *Machine) adoptEtcd(clusterID uint64) {
 	m.endEtcdHistory(clusterID)
 }
 
-// ballots returns a cluster ID for each member, or 0 if it has reported none.
-// Links that have reported the same member ID stand for one member, and one that
-// serves speaks for it.
+// ballots returns a cluster ID for each member that has not come from a member list, or 0 if the member has reported
+// none. Links that have reported the same member ID count as one member, and the report of a link that serves is
+// preferred.
 func (m *Machine) ballots() []uint64 {
 	voters := m.configured()
 	ballots := make([]uint64, 0, len(voters))
@@ -208,10 +208,12 @@ func (m *Machine) ballots() []uint64 {
 	return ballots
 }
 
+// endEtcdHistory ends callers' watches and keep-alives because etcd was replaced or restored. clusterID is etcd's
+// cluster ID from now on, or 0 if it is not known yet.
 func (m *Machine) endEtcdHistory(clusterID uint64) {
 	m.etcd.clusterID = clusterID
 	if m.etcd.lists != nil {
-		m.etcd.lists.removed = 0 // A restore can bring it back.
+		m.etcd.lists.removed = 0 // A restore can bring the removed member back.
 	}
 	for _, l := range m.etcd.members {
 		l.member.awaitedRevision = 0

@@ -14,9 +14,9 @@ type link struct {
 	member *member // nil for the API server
 	phase  phase
 
-	// inUse last opened a connection or, until any have, were read first.
-	// newest are the cluster's newest, as the link last saw them. While the two
-	// differ both are dialled, and rejected may say why newest do not work.
+	// inUse are the credentials that last opened a connection or, until any have, the credentials that the link began
+	// with. newest are the cluster's newest credentials, as the link last saw them. While the two differ, both are
+	// dialled, and rejected may say why newest do not work.
 	inUse, newest Credentials
 	rejected      *rules.Error
 
@@ -31,10 +31,10 @@ type link struct {
 	since                  time.Time
 	cause                  *rules.Error
 	lastProbe, lastSuccess time.Time
-	failedReads            int // in a row, while there are no credentials
+	failedReads            int // consecutive reads that have left the link with no credentials
 }
 
-// phase is where a link stands. Each phase holds only what exists in it.
+// phase is the step that a link has reached in its life. Each phase's type holds only the data of that phase.
 type phase interface{ phase() }
 
 // unread is the first phase: the credentials have not been read yet.
@@ -44,34 +44,30 @@ type unread struct{}
 // never usable, or the profile forbids dialling. Callers are refused.
 type withdrawn struct{ cause *rules.Error }
 
-// paused means that a dial is to come. It waits for until, so that a server
-// that drops every new connection is not dialled in a tight loop, and for the
-// API server if it needs a tunnel. A caller who needs the link ends the first
-// of these waits.
+// paused means that a dial is to come. The dial waits for the time until, so that a server that drops every new
+// connection is not dialled in a tight loop. A caller who needs the link ends that wait. If the dial needs a tunnel, it
+// also waits for the API server.
 type paused struct {
 	until time.Time
-	// routine is set if the server has stopped answering, so the dial will most
-	// likely wait in vain.
+	// routine is set if the server has stopped answering. The dial will then most likely time out, so it is not urgent.
 	routine bool
 }
 
-// blocked means that the member needs a tunnel and the API server is down. That
-// is no fault of the member, so its breaker is closed. Callers get the API
-// server's refusal.
+// blocked means that the member needs a tunnel and the API server is down. The member is not at fault, so its breaker
+// is closed. Callers get the API server's error.
 type blocked struct{ by *rules.Error }
 
-// dialling means that there is no connection and a round of dials is under way.
-// Callers wait for it, unless it is a retry: then the breaker is still open.
+// dialling means that there is no connection and a round of dials is under way. Callers wait for the round, unless it
+// is a retry after the phase down: then the breaker is still open, and they are refused.
 type dialling struct {
 	*round
 	retry bool
-	// backoffEnds is that of the phase down, from which a retry has come.
+	// backoffEnds is copied from the phase down, if this is a retry.
 	backoffEnds time.Time
 }
 
-// rereading means that the dials have failed, and that the failure is kept from
-// callers while the credentials are read again. If that finds newer ones that
-// work, callers see no failure at all.
+// rereading means that the dials have failed, and that the failure is kept from callers while the credentials are read
+// again. If the read finds newer credentials that work, callers see no failure at all.
 type rereading struct{ *round }
 
 // down means that the breaker is open. Callers are refused at once.
@@ -79,18 +75,18 @@ type down struct {
 	retryAt time.Time
 	// urgent is set if the backoff was cut short, because something has changed.
 	urgent bool
-	// backoffEnds is set if a caller has only asked whether a member still refuses. If
-	// it does, the backoff goes on as it was, and no longer.
+	// backoffEnds is the original retryAt, if the backoff was interrupted only because a caller asked whether a member
+	// still refuses connections. If the member does, the backoff resumes and ends at this time.
 	backoffEnds time.Time
 }
 
-// serving means that callers have a connection. Probes check that it works, and
-// trials that another could be opened. Neither waits for the other.
+// serving means that callers have a connection. Probes check that this connection works, and trials check that a new
+// connection could be opened. A probe and a trial can run at the same time.
 type serving struct {
 	connection
 	probes probes
 	trials trials
-	// ailing is set while its server is worth leaving, if a better can be found.
+	// ailing is set while the server answers but should be left as soon as a trial finds a better server.
 	ailing bool
 }
 
@@ -103,8 +99,8 @@ func (rereading) phase() {}
 func (down) phase()      {}
 func (*serving) phase()  {}
 
-// State is how a link stands, as users see it. A link keeps its State while it
-// is paused, dialling or rereading, so a quick reconnect is not announced.
+// State is a link's condition, as users see it. A link keeps its State while it is paused, dialling or rereading, so a
+// quick reconnect is not announced.
 type State string
 
 // The states. Package etcdpool says what each means.
@@ -133,7 +129,7 @@ func (l *link) defragmenting() bool { return l.member != nil && l.member.defragm
 // advanceLink makes each transition that is due. One may lead to the next.
 func (m *Machine) advanceLink(l *link) {
 	m.advancePhase(l)
-	if l.newest != nil && l.newest != m.newest(l) { // The change has waited for a round to end.
+	if l.newest != nil && l.newest != m.newest(l) { // A change of credentials had to wait for a round to end.
 		m.followCredentials(l)
 		m.advancePhase(l)
 	}
@@ -168,7 +164,8 @@ func (l *link) deadlines(t rules.Timings) [2]time.Time {
 	}
 }
 
-// stop ends all that a link has under way. The caller sets the next phase.
+// stop ends all that a link has under way, and closes its connections. Calls on them fail with cause. The function that
+// calls stop must set the link's next phase.
 func (m *Machine) stop(l *link, cause *rules.Error) {
 	m.cancelAll(l, cause)
 	if s, ok := l.phase.(*serving); ok {

@@ -50,9 +50,9 @@ type Machine struct {
 	etcd      etcdCluster
 	idleness  idleness
 	rotations rotations
-	// probeAt is the time of the next routine probes, or of the last.
+	// probeAt is the time of the next routine probes. Once it has passed, nextProbeTime picks a new time.
 	probeAt time.Time
-	// debtPaidAt is when the cluster will have regained all its urgent work.
+	// debtPaidAt is when the cluster's allowance of urgent jobs will be full again: see urgently.
 	debtPaidAt time.Time
 }
 
@@ -87,9 +87,8 @@ func (m *Machine) wants(event Event) bool {
 	return m.jobs[id].kind == kind
 }
 
-// advance starts whatever is due and possible. The order matters: a member's new
-// credentials may call for the API server, tunnels need the API server, and any
-// link may ask for a read.
+// advance starts whatever is due and possible. The order matters: a member with new credentials may need the API server
+// to be dialled, tunnels need the API server to serve, and any link may ask for a refresh.
 func (m *Machine) advance() {
 	m.followRoute()
 	for _, l := range m.links() {
@@ -108,13 +107,13 @@ func (m *Machine) advance() {
 func (m *Machine) advanceMembers() {
 	m.followRoute()
 	for _, l := range m.etcd.members {
-		m.followCredentials(l) // It may be new.
+		m.followCredentials(l) // followRoute may have just made this link.
 		m.advanceLink(l)
 	}
 }
 
-// Deadline returns when the machine next needs a [Tick]. Every step serves all
-// that is due and possible, so only the times after the latest step count.
+// Deadline returns when the machine next needs a [Tick]. Every step does all the work that is due and possible, so
+// Deadline ignores any time that is not after the latest step.
 func (m *Machine) Deadline() time.Time {
 	next := m.idleness.checkAt
 	consider := func(times []time.Time) {
@@ -160,8 +159,8 @@ func (m *Machine) begin(kind jobKind, l *link) ID {
 // finish forgets a job that has ended by itself.
 func (m *Machine) finish(id ID) { delete(m.jobs, id) }
 
-// cancel stops a job, if there is one with that ID. Calls on a connection fail
-// with cause, which may be nil for any other job.
+// cancel stops the job with this ID, if there is one. If the job is a connection, its calls fail with cause. For any
+// other job, cause may be nil.
 func (m *Machine) cancel(id ID, cause *rules.Error) {
 	if _, running := m.jobs[id]; running {
 		delete(m.jobs, id)
@@ -195,16 +194,17 @@ func (m *Machine) link(id ID) *link {
 	return nil
 }
 
-// idleChecks is how often, at least, a cluster is looked at in one IdleTimeout.
-// Callers only set a flag, which costs them less than reading the clock would.
+// idleChecks is the least number of times that a cluster is checked for idleness in one IdleTimeout. Callers only set a
+// flag for these checks to read, which costs them less than reading the clock would.
 const idleChecks = 8
 
 type idleness struct {
-	// lastUse is the latest Tick that found the cluster used.
+	// lastUse is the time of the latest Tick that found the cluster in use.
 	lastUse time.Time
 	checkAt time.Time
 }
 
+// checkIdle ends the cluster if it has been unused, or its Secret has been gone, for IdleTimeout.
 func (m *Machine) checkIdle(used bool) {
 	if used || m.defragmenting() {
 		m.idleness.lastUse = m.now
@@ -212,7 +212,7 @@ func (m *Machine) checkIdle(used bool) {
 	timeout := m.timings.IdleTimeout
 	m.idleness.checkAt = m.now.Add(timeout / idleChecks)
 
-	// The Secret that the cluster cannot do without.
+	// Only the essential Secret counts: the kubeconfig if the API server is used, and otherwise etcd's.
 	goneSince := m.etcd.secret.goneSince
 	if m.usesAPI() {
 		goneSince = m.api.secret.goneSince
@@ -226,5 +226,5 @@ func (m *Machine) checkIdle(used bool) {
 	}
 }
 
-// usesAPI reports whether the cluster's state is that of its API server.
+// usesAPI reports whether the API server is wanted and has a kubeconfig, so that its state is the cluster's.
 func (m *Machine) usesAPI() bool { return m.api.wanted && !m.api.absent }

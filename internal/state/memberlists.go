@@ -11,9 +11,9 @@ import (
 
 // This file decides who the members are on a route that follows etcd's own list.
 //
-// The configured endpoints, the seeds, stay members. They alone say which etcd
-// cluster is meant, so that a Service can be pointed at another. What a list names
-// has come from the remote side, and must prove to be what the list said.
+// The configured endpoints, called seeds, always stay members. Only the seeds vote on which etcd cluster is meant, so
+// that a Service can be pointed at another cluster. The other addresses come from the remote side, so a server at such
+// an address must report the member ID and cluster ID that the list gave.
 
 // These bound the connections that a remote list can make the pool open: how many
 // members are dialled, and at how many addresses each.
@@ -25,9 +25,9 @@ const (
 // MemberListRoute leads to its seeds, and to the members that they list.
 type MemberListRoute struct {
 	Seeds DirectRoute
-	// ServerName, if set, takes the place of a member's host in its certificate.
+	// ServerName, if set, is the name that a member's certificate must have, in place of the member's host.
 	ServerName string
-	// Loopback is set if a seed is on this host. Otherwise no member can be.
+	// Loopback is set if a seed is on this host. Otherwise the loopback addresses that members advertise are ignored.
 	Loopback bool
 }
 
@@ -37,7 +37,7 @@ func (r MemberListRoute) hasSeedAt(e Endpoint) bool {
 	return slices.ContainsFunc(r.Seeds, func(seed Endpoint) bool { return seed.Address == e.Address })
 }
 
-// Advertised is a member as a list gives it, less all that cannot be used.
+// Advertised is a member as a member list gives it, without the client URLs that cannot be used.
 type Advertised struct {
 	ID        uint64
 	Addresses []Address
@@ -49,11 +49,11 @@ type Address struct {
 	Loopback       bool
 }
 
-// Addresses are the further ways to a member that has several client URLs. They are
-// text, so that endpoints can be compared: a line of "host:port servername" for each.
+// Addresses are the further addresses of a member that has several client URLs. They are held in a string, so that
+// endpoints can be compared with ==. Each address is one line of the form "host:port servername".
 type Addresses string
 
-// addressesFrom takes the name that the certificate must have, or "" for each host's.
+// addressesFrom encodes addresses. serverName is the name that certificates must have, or "" for each address's host.
 func addressesFrom(addresses []Address, serverName string) (text Addresses) {
 	for _, a := range addresses {
 		text += Addresses(a.HostPort + " " + cmp.Or(serverName, a.Host) + "\n")
@@ -69,22 +69,22 @@ func (a Addresses) at(i int) (address, serverName string) {
 	return address, serverName
 }
 
-// memberLists is what the lists have told. A view shares it, so its slices are
-// replaced and never changed.
+// memberLists is what is known from etcd's member lists. A View shares its slices, so they are replaced and never
+// changed in place.
 type memberLists struct {
 	route MemberListRoute
 	found []Endpoint
 	// removed is the latest member whose removal was seen. One member's copy of the
 	// list may still have it.
 	removed uint64
-	// heard are the lists of this step. They wait for the vote on the cluster's ID.
+	// heard are the lists that have arrived in this step. takeLists reads them after the vote on etcd's cluster ID.
 	heard []MembersListed
 	// seedsTried is set once a seed has connected, or all have failed.
 	seedsTried bool
 }
 
-// Verify returns an error unless a member is the one that its endpoint was listed for.
-// said is nil if the member has told nothing.
+// Verify returns an error if the endpoint came from a member list, and the server there does not report the IDs that
+// the list gave. said is nil if the server has reported nothing.
 func (e Endpoint) Verify(said *MemberStatus) *rules.Error {
 	scope := rules.Scope{Target: remoteerr.Etcd}
 	switch {
@@ -100,9 +100,9 @@ func (e Endpoint) Verify(said *MemberStatus) *rules.Error {
 	}
 }
 
-// endpointsOf returns an endpoint for each member that has an address of its own
-// which is no seed's. Its node is the first such address: a member's name does not
-// show which machine it is on.
+// endpointsOf returns an endpoint for each listed member that has an address which neither another member nor a seed
+// has. The first such address is also the endpoint's Node, because a member's name does not show which machine the
+// member is on.
 func (d *memberLists) endpointsOf(list MembersListed) (found []Endpoint) {
 	for _, member := range list.Advertised[:min(len(list.Advertised), maxAdvertised)] {
 		addresses := d.addressesOf(member, list.Advertised)
@@ -120,7 +120,7 @@ func (d *memberLists) endpointsOf(list MembersListed) (found []Endpoint) {
 	return found
 }
 
-// addressesOf returns those of a member's addresses that can lead to it alone.
+// addressesOf returns up to maxAddresses of a member's addresses that can lead to that member and to no other.
 func (d *memberLists) addressesOf(member Advertised, all []Advertised) (usable []Address) {
 	for _, address := range member.Addresses {
 		shared := slices.ContainsFunc(all, func(other Advertised) bool { return other.ID != member.ID && slices.Contains(other.Addresses, address) })
@@ -131,8 +131,8 @@ func (d *memberLists) addressesOf(member Advertised, all []Advertised) (usable [
 	return usable
 }
 
-// isNews reports whether a caller's list would change the members. A nil
-// discovery has none.
+// isNews reports whether a member list that a caller was given would change the members. If d is nil, the route does
+// not follow member lists, and the result is false.
 func (d *memberLists) isNews(list MembersListed) bool {
 	return d != nil && list.Confirmed && !slices.Equal(d.endpointsOf(list), d.found)
 }
@@ -145,7 +145,7 @@ func (m *Machine) configured() []*link {
 	return slices.DeleteFunc(slices.Clone(m.etcd.members), func(l *link) bool { return l.member.endpoint.MemberID != 0 })
 }
 
-// on returns what is known on a route, which is nil unless that is a MemberListRoute. d may be nil.
+// on returns the memberLists to use with route, or nil unless route is a MemberListRoute. d may be nil.
 func (d *memberLists) on(route Route) *memberLists {
 	next, discovers := route.(MemberListRoute)
 	switch {
@@ -166,14 +166,14 @@ func (d *memberLists) advertised() []Endpoint {
 	return d.found
 }
 
-// seeksVoter reports whether a link has led to a learner, which gives no list,
-// while no member is known. Another connection may lead to a voter.
+// seeksVoter reports whether a link has led to a learner while no list has named any member yet. A learner gives no
+// member list, but another connection to the same address may lead to a voter, which does.
 func (m *Machine) seeksVoter(l *link) bool {
 	return m.etcd.lists != nil && len(m.etcd.lists.found) == 0 && l.member != nil && l.member.facts.Learner
 }
 
-// hearFromMember takes in the list that a dial or a probe has brought. A member
-// with no leader may be cut off, so its list counts only if there is no other.
+// hearFromMember records the member list that a dial or a probe has brought. A member with no leader may be cut off
+// from the others, so its list counts only if no list has named any member yet.
 func (m *Machine) hearFromMember(said *MemberStatus) {
 	if d := m.etcd.lists; d != nil && said != nil && said.List != nil && (!said.Leaderless || len(d.found) == 0) {
 		d.heard = append(d.heard, *said.List)
@@ -186,7 +186,7 @@ func (m *Machine) hearFromCaller(list MembersListed) {
 	}
 }
 
-// takeLists takes in the lists of this step, and reports whether they name other members than before.
+// takeLists applies the lists that have arrived in this step, and reports whether the listed members have changed.
 func (m *Machine) takeLists() (changed bool) {
 	d := m.etcd.lists
 	if d == nil {
@@ -211,8 +211,8 @@ func (m *Machine) takeLists() (changed bool) {
 	return !slices.Equal(before, d.found)
 }
 
-// keepingUnconfirmed adds the members that serve although one member's copy of the
-// list lacks them. That copy may be behind.
+// keepingUnconfirmed returns found, plus the serving members that an unconfirmed list lacks. Such a list is one
+// member's copy, and may be out of date.
 func (m *Machine) keepingUnconfirmed(found []Endpoint, list MembersListed) []Endpoint {
 	for _, l := range m.etcd.members {
 		e := l.member.endpoint

@@ -19,7 +19,7 @@ type PodRoute struct {
 	ServerName          string
 }
 
-// DirectRoute leads to addresses. Its nodes are distinct.
+// DirectRoute leads straight to the members' addresses. No two of its endpoints have the same node.
 type DirectRoute []Endpoint
 
 func (PodRoute) route()    {}
@@ -29,14 +29,14 @@ func (DirectRoute) route() {}
 type etcdCluster struct {
 	wanted bool
 	secret secret[kubeconfig.Etcd]
-	// withheld is why the credentials may not be used although they may be
-	// good: tunnels must not outlive the kubeconfig that opened them.
+	// withheld is why etcd's credentials must not be used even if they are valid. It is set when the kubeconfig is
+	// withdrawn, because tunnels must not outlive the kubeconfig that opened them.
 	withheld *rules.Error
-	// proven last opened a connection. A new member starts with them, in case
-	// the newest do not work.
+	// proven are the credentials that last opened a connection to any member. A new link starts with them, in case the
+	// newest credentials do not work.
 	proven *kubeconfig.Etcd
 
-	// These are what membersOf goes by. route is nil until a profile has been read.
+	// These are the inputs of membersOf. route is nil until a profile has been read.
 	route    Route
 	fallback DirectRoute  // of a PodRoute
 	pods     *podWatch    // nil unless the route is a PodRoute
@@ -50,8 +50,8 @@ type etcdCluster struct {
 	listErr *rules.Error
 
 	clusterID uint64 // 0 until a member has reported one
-	// rejectedID is the cluster in whose place the user has accepted another. Its
-	// members win no vote, however many of them come back.
+	// rejectedID is the former cluster ID, if the user has accepted another etcd in its place. That ID cannot win the
+	// vote, however many of its members come back.
 	rejectedID uint64
 }
 
@@ -61,16 +61,16 @@ type podWatch struct {
 	// endpoints are the latest list, once there has been one.
 	endpoints []Endpoint
 	listed    bool
-	// unlistable is set while the API server is down, and from a failure until the first list.
+	// unlistable is set, if there is a fallback, while the API server is down or has failed to give a first list.
 	unlistable bool
 }
 
 // Fallback is where a member is dialled if no tunnel to it opens.
 type Fallback struct{ Address, ServerName string }
 
-// membersOf returns where the members are. It reports false if the route cannot say yet,
-// in which case the members of the route before stay. pods is for a PodRoute, and
-// advertised holds what etcd's lists have named on a MemberListRoute.
+// membersOf returns the members' endpoints. named is false if the route cannot name the members yet, in which case the
+// members of the previous route stay. pods is for a PodRoute, and advertised holds the endpoints that etcd's member
+// lists have named on a MemberListRoute.
 func membersOf(route Route, fallback DirectRoute, pods *podWatch, advertised []Endpoint) (endpoints []Endpoint, named bool) {
 	switch r := route.(type) {
 	case DirectRoute:
@@ -87,8 +87,8 @@ func membersOf(route Route, fallback DirectRoute, pods *podWatch, advertised []E
 		if len(fallback) == 0 {
 			return pods.endpoints, pods.listed
 		}
-		// A pod's member is dialled by tunnel, and else at its node's fallback address.
-		// While the pods cannot be listed, the other addresses are members too.
+		// A member with a pod is dialled through a tunnel or, failing that, at its node's fallback address. While the
+		// pods cannot be listed, the fallback addresses of nodes with no known pod are members too.
 		endpoints = slices.Clone(pods.endpoints)
 		for _, to := range fallback {
 			if i := slices.IndexFunc(pods.endpoints, func(pod Endpoint) bool { return pod.Node == to.Node }); i >= 0 {
@@ -103,8 +103,8 @@ func membersOf(route Route, fallback DirectRoute, pods *podWatch, advertised []E
 	}
 }
 
-// membersKnown reports whether callers may rely on the members. On a MemberListRoute
-// they wait until the seeds have had the chance to name the others.
+// membersKnown reports whether callers may rely on the members. On a MemberListRoute, callers wait until the seeds have
+// had the chance to name the other members.
 func (e *etcdCluster) membersKnown() bool {
 	return e.named && (e.lists == nil || e.lists.seedsTried)
 }
@@ -135,7 +135,7 @@ func (m *Machine) takeRoute(route Route, fallback DirectRoute) {
 		m.api.wanted = true
 		m.watchPods(pods)
 	}
-	if e.pods != nil && e.pods.unlistable && !e.pods.listed && len(fallback) == 0 { // Only the fallback had named them.
+	if e.pods != nil && e.pods.unlistable && !e.pods.listed && len(fallback) == 0 { // Only the fallback named members.
 		m.dropMembers(func(l *link) *rules.Error { return unknownNode(l.scope, false) })
 	}
 	e.route, e.fallback, e.lists = route, fallback, e.lists.on(route)
@@ -195,12 +195,12 @@ func (m *Machine) followRoute() {
 	e.members, e.endpoints, e.named, e.listErr = members, endpoints, true, nil
 }
 
-// memberAt returns the link for an endpoint. A node keeps its link when its
-// endpoint changes, which is then tried as any new credentials are.
+// memberAt returns the link for an endpoint. A node keeps its link when its endpoint changes, and the link then tries
+// the new endpoint as it would try any new credentials.
 //
-// It makes a new link if the member's ID has changed. It also does if the endpoint has changed
-// and the newest certificates have not worked yet: the old link would dial the new endpoint
-// with those alone, whereas a new link dials it with the proven ones too.
+// memberAt makes a new link if the member's ID has changed. It also does so if the endpoint has changed and the newest
+// certificates have not worked yet: the old link would dial the new endpoint with the newest certificates only, whereas
+// a new link also dials it with the proven certificates.
 func (m *Machine) memberAt(endpoint Endpoint) *link {
 	for _, l := range m.etcd.members {
 		if l.scope.Node == endpoint.Node && l.member.endpoint.MemberID == endpoint.MemberID && (l.member.endpoint == endpoint || m.etcd.proven == m.etcd.secret.newest) {

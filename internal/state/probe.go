@@ -17,12 +17,12 @@ type probes struct {
 	// survived is the latest probe after which the connection was kept.
 	survived       ID
 	responsiveness Responsiveness
-	// interrupted is when a probe began that a new token has cancelled, or zero.
+	// interrupted is the start time of a probe that was cancelled by a change of token, or zero.
 	interrupted time.Time
 }
 
-// takeOver goes on with the probes of a connection that has taken a new token. A probe
-// that had no answer is made again at once, and is overdue when that one would have been.
+// takeOver continues the probes of a connection that has taken a new token. If a probe was still unanswered, a new
+// probe is made at once, and becomes overdue when the cancelled probe would have.
 func (p *probes) takeOver(old *probes, now time.Time) {
 	p.dueAt = old.dueAt
 	if old.running != nil {
@@ -39,7 +39,7 @@ type probe struct {
 type Responsiveness int
 
 const (
-	// Responsive means that nothing speaks against it.
+	// Responsive means that there is no reason to doubt the connection.
 	Responsive Responsiveness = iota
 	// Suspected means that a probe was asked for and has not passed yet.
 	Suspected
@@ -53,21 +53,21 @@ type health int
 const (
 	// healthy keeps the connection.
 	healthy health = iota
-	// busy keeps it too. The server throttles us, or bytes still arrive: either
-	// the path is full or the server is at work, as a member is while it defragments.
+	// busy also keeps the connection. The server throttles us, or the probe has timed out while bytes still arrive:
+	// either the network path is saturated or the server is at work, as a member is while it defragments.
 	busy
-	// ailing keeps it until a trial finds a better server.
+	// ailing keeps the connection until a trial finds a better server.
 	ailing
-	// silent closes it at once, which fails its calls.
+	// silent closes the connection at once, which fails its calls.
 	silent
-	// unfit drains it: the server may well finish the calls that it has taken.
-	// The dial that follows finds a better server, or says what is wrong.
+	// unfit drains the connection, because the server may well finish the calls that it has taken. The dial that
+	// follows finds a better server, or says what is wrong.
 	unfit
 )
 
-// judgeProbe is the one place that decides what a probe's result means. known is
-// the cluster that calls have gone to. defragmenting is set while one of our
-// callers may be holding up the API server's etcd.
+// judgeProbe is the one place that decides what a probe's result means. known identifies the cluster that calls have
+// gone to so far. defragmenting is set while one of our callers defragments a member, which may stall the API server's
+// etcd.
 func judgeProbe(e Probed, known Server, defragmenting bool) health {
 	api := e.Evidence
 	switch {
@@ -96,7 +96,7 @@ func judgeProbe(e Probed, known Server, defragmenting bool) health {
 
 func (m *Machine) onProbed(l *link, e Probed) {
 	m.finish(e.ID)
-	s := l.phase.(*serving) // Its probe is cancelled when a link leaves this phase.
+	s := l.phase.(*serving) // The link must be serving, because leaving that phase cancels the probe.
 	p := &s.probes
 	p.running, p.dueAt = nil, m.nextProbeTime()
 	l.lastProbe = m.now
@@ -160,8 +160,8 @@ func (m *Machine) advanceProbe(l *link, s *serving) {
 		}
 	case !p.requests.pending && !m.due(p.dueAt):
 	case !p.requests.pending && l.member != nil && l.lastSuccess.After(l.lastProbe) && m.now.Sub(l.lastSuccess) < m.timings.ProbeInterval/2:
-		// A member's answer to a caller is as good as a routine probe. An API
-		// server's may have come from its memory.
+		// A member's recent answer to a caller is as good as a routine probe. An API server's answer is not, because it
+		// may have come from the server's cache.
 		p.dueAt = l.lastSuccess.Add(m.timings.Jitter(m.timings.ProbeInterval))
 	default:
 		p.requests.begin()
@@ -170,8 +170,8 @@ func (m *Machine) advanceProbe(l *link, s *serving) {
 	}
 }
 
-// nextProbeTime is the same for all of a cluster's links. Most of an idle probe's
-// cost is waking up, which they then share.
+// nextProbeTime returns the time of the next routine probe, which is the same for all of a cluster's links. Most of the
+// cost of probing an idle cluster is in waking up, so the links share one wake-up.
 func (m *Machine) nextProbeTime() time.Time {
 	if !m.probeAt.After(m.now) {
 		m.probeAt = m.now.Add(m.timings.Jitter(m.timings.ProbeInterval))
@@ -192,12 +192,11 @@ type Waiter uint64
 // nobody is the Waiter of a request that needs no answer.
 const nobody Waiter = 0
 
-// requests are the callers who want a check: a probe or a trial. A check that
-// is under way may have passed before their trouble began, so each waits for
-// the next.
+// requests are the callers who want a check: a probe or a trial. A check that is already under way may have passed
+// before a caller's trouble began, so each caller waits for the next check.
 type requests struct {
 	current, next []Waiter
-	pending       bool // even if nobody waits
+	pending       bool // a check is wanted, even if no caller waits for it
 }
 
 func (r *requests) add(waiter Waiter) {
@@ -207,11 +206,11 @@ func (r *requests) add(waiter Waiter) {
 	}
 }
 
-// begin says that a check begins. It serves all who have asked so far, also those
+// begin records that a check begins. The check answers all the callers who have asked so far, including the callers
 // whose check was cancelled.
 func (r *requests) begin() { *r = requests{current: append(r.current, r.next...)} }
 
-// answer gives a verdict to those whose check has ended.
+// answer gives a verdict to the callers whose check has ended.
 func (m *Machine) answer(r *requests, verdict rules.Verdict) {
 	for _, waiter := range r.current {
 		m.do(Answer{Waiter: waiter, Verdict: verdict})
@@ -219,7 +218,7 @@ func (m *Machine) answer(r *requests, verdict rules.Verdict) {
 	r.current = nil
 }
 
-// answerAll gives it also to those whose check will not be made.
+// answerAll gives a verdict to all waiting callers, including the callers whose check has not begun.
 func (m *Machine) answerAll(r *requests, verdict rules.Verdict) {
 	r.begin()
 	m.answer(r, verdict)

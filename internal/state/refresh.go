@@ -22,34 +22,34 @@ const (
 	BySchedule Trigger = "scheduled" // periodic, or a renewal
 )
 
-// refresh is the schedule of a cluster's reads. A refresh reads the profile,
-// then the kubeconfig, then etcd's credentials. The next may begin as soon as
-// it has the kubeconfig, so a slow signer delays only etcd.
+// refresh is the schedule of a cluster's reads. A refresh reads the profile, then the kubeconfig, then etcd's
+// credentials. The next refresh may begin as soon as the kubeconfig has been read, so a slow signer of etcd
+// certificates delays only etcd.
 type refresh struct {
 	// running is the refresh that has not got past the kubeconfig, or nil.
 	running *reading
-	// requested is why one should begin as soon as it can, or empty.
+	// requested is why a refresh should begin as soon as it can, or empty.
 	requested Trigger
-	// live is set for good by the first read that bypasses caches. From then
-	// on a cache may be behind what we hold.
+	// live makes reads bypass caches. Once set it stays set, because after one live read a cache may hold older data
+	// than the machine does.
 	live bool
-	// profileFailures counts those in a row.
+	// profileFailures counts the consecutive reads of the profile that have failed.
 	profileFailures int
 
-	// The times at which one is due. All but the first may be zero.
+	// The times at which a refresh is due. All but periodicAt may be zero.
 	periodicAt time.Time
 	recheckAt  time.Time // to renew a certificate, or to ask a profile that forbade dialling
 	retryAt    time.Time // after a failed read
 
 	// afterFailure is the refresh that a failure has asked for, or nil.
 	afterFailure *limitedRead
-	// allowanceFullAt is when the cluster's own allowance of those will have
-	// recovered from the ones so far.
+	// allowanceFullAt is when the cluster's own allowance of refreshes after a failure will be full again: see
+	// readAfterFailure.
 	allowanceFullAt time.Time
 }
 
-// limitedRead is a refresh that waits for the cluster's own allowance, and then for
-// a turn in the pool's.
+// limitedRead is a refresh after a failure. It waits for the cluster's own allowance, and then for admission at the
+// pool's gate.
 type limitedRead struct {
 	notBefore time.Time
 	urgent    bool
@@ -92,8 +92,8 @@ func (m *Machine) onRefreshRequested(e RefreshRequested) {
 	m.refresh.requested, m.refresh.live = e.Trigger, true
 }
 
-// readAfterFailure asks for a live read, as soon as the limits allow. A cluster
-// may have two such reads at once, and then one for each shortest backoff.
+// readAfterFailure asks for a live refresh, as soon as the limits allow. A cluster's allowance is a burst of two such
+// refreshes, and after that one in each period of the shortest backoff.
 func (m *Machine) readAfterFailure(urgent bool) {
 	r := &m.refresh
 	r.live = true
@@ -106,22 +106,22 @@ func (m *Machine) readAfterFailure(urgent bool) {
 		r.afterFailure = &limitedRead{notBefore: r.allowanceFullAt.Add(-cost), urgent: urgent}
 		r.allowanceFullAt = r.allowanceFullAt.Add(cost)
 	case urgent && !asked.urgent:
-		m.cancel(asked.job, nil) // It queues again, further ahead.
+		m.cancel(asked.job, nil) // advanceRefresh queues the read again, this time as urgent.
 		asked.urgent, asked.job = true, 0
 	}
 }
 
 func (m *Machine) onAdmitted(e Admitted) {
 	m.finish(e.ID)
-	m.refresh.afterFailure.admitted = true // Its job is cancelled when it goes.
+	m.refresh.afterFailure.admitted = true // afterFailure is not nil, because clearing it cancels this job.
 }
 
-// retryAfter has a failed read made again after a backoff.
+// retryAfter schedules another refresh after a failed read. The backoff grows with the number of failures.
 func (m *Machine) retryAfter(failures int) {
 	m.refresh.retryAt = earlier(m.refresh.retryAt, m.now.Add(m.timings.Backoff(failures)))
 }
 
-// earlier returns b if a is zero.
+// earlier returns the earlier of a and b, or b if a is zero.
 func earlier(a, b time.Time) time.Time {
 	if a.IsZero() || b.Before(a) {
 		return b
@@ -144,7 +144,7 @@ func (m *Machine) advanceRefresh() {
 	}
 }
 
-// beginRefresh begins one that serves every reason that there is so far.
+// beginRefresh begins one refresh, which satisfies all the pending reasons to read.
 func (m *Machine) beginRefresh(trigger Trigger) {
 	r := &m.refresh
 	if m.due(r.periodicAt) {
@@ -160,7 +160,7 @@ func (m *Machine) beginRefresh(trigger Trigger) {
 	m.do(ReadProfile{ID: r.running.id, Trigger: trigger, Urgent: r.running.urgent})
 }
 
-// dueTrigger returns why a refresh is due, or nothing if none is.
+// dueTrigger returns why a refresh is due, or "" if none is.
 func (m *Machine) dueTrigger() Trigger {
 	switch r := &m.refresh; {
 	case r.requested != "":

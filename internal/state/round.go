@@ -10,17 +10,17 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// maxChanges is how many changes of credentials one round takes.
+// maxChanges is how many changes of credentials one round accepts. Later changes wait for the round to end.
 const maxChanges = 3
 
-// round is one attempt to open a connection. It has a dial with the credentials
-// in use and, if newer ones are known, a dial with those.
+// round is one try at opening a connection. It has a dial with the credentials in use and, if newer credentials are
+// known, a dial with the newest.
 type round struct {
 	newest, inUse dial
 	urgent        bool
 	changes       int
-	// reread is set once the round has failed and has asked for a read. It does
-	// so once, however often the credentials change.
+	// reread is set once the round has failed and has asked for the credentials to be read again. A round asks only
+	// once, however often the credentials change.
 	reread *reread
 }
 
@@ -34,8 +34,8 @@ type (
 		began       time.Time
 	}
 	failed struct{ cause *rules.Error }
-	// worked and spareLost occur in a trial only. A spare is a connection that
-	// it has opened with the credentials in use.
+	// worked and spareLost occur only in a trial. A spare is a connection that the trial has opened with the
+	// credentials in use.
 	worked    struct{ spare *connection }
 	spareLost struct{}
 )
@@ -45,7 +45,8 @@ func (failed) dial()    {}
 func (worked) dial()    {}
 func (spareLost) dial() {}
 
-// reread is the wait for a refresh that begins after a failure.
+// reread is a round's wait for a refresh that begins after the round's failure. Only a refresh with a higher ID than
+// after counts, and the wait ends at until in any case.
 type reread struct {
 	after ID
 	until time.Time
@@ -68,7 +69,7 @@ func spareOf(d dial) *connection {
 	return w.spare
 }
 
-// find returns the place of a dial, which must be one of the round's running ones.
+// find returns the field of the round that holds the dial with this ID. That dial must be running.
 func (r *round) find(id ID) *dial {
 	if d, ok := r.newest.(running); ok && d.id == id {
 		return &r.newest
@@ -85,30 +86,29 @@ func (m *Machine) startDial(l *link, credentials Credentials, urgent bool) dial 
 	return running{id: id, credentials: credentials, began: m.now}
 }
 
-// dialNewest makes the round's dial with the newest credentials, if it lacks one.
+// dialNewest starts the round's dial with the newest credentials, unless it has been made or they are already in use.
 func (m *Machine) dialNewest(l *link, r *round) {
 	if r.newest == nil && l.newest != l.inUse {
 		r.newest = m.startDial(l, l.newest, r.urgent)
 	}
 }
 
-// isClosed reports whether a change of credentials must wait for the round's end,
-// which would otherwise never come if the Secret kept changing.
+// isClosed reports whether a change of credentials must wait for the round to end. Without this limit, the round would
+// never end if the Secret kept changing.
 func (r *round) isClosed() bool {
 	timedOut := failureOf(r.inUse) != nil && failureOf(r.inUse).Reason == remoteerr.Timeout
 	return r.changes >= maxChanges || timedOut && r.changes > 0
 }
 
-// forgetNewest is how a round takes a change of credentials. Those that were
-// the newest no longer matter, so their dial is cancelled and advance makes
-// another. The dial with the credentials in use goes on.
+// forgetNewest handles a change of credentials during a round. The credentials that were the newest no longer matter,
+// so their dial is cancelled and advance starts another dial. The dial with the credentials in use goes on.
 func (m *Machine) forgetNewest(r *round) {
 	m.cancelDial(r.newest)
 	r.newest, r.urgent = nil, true
 	r.changes++
 }
 
-// cancelRound takes nil for no round.
+// cancelRound cancels a round's dials and closes its spare. r may be nil.
 func (m *Machine) cancelRound(r *round) {
 	if r != nil {
 		m.cancelDial(r.newest)
@@ -147,8 +147,8 @@ func (m *Machine) onDialled(l *link, e Dialled) {
 		m.finish(e.ID)
 		*d = failed{cause: m.explainDial(l, credentials, e.Err)}
 		if _, trial := l.phase.(*serving); trial && failureOf(r.inUse) != nil && d == &r.newest {
-			// The other dial failed before this one began or ended. Make it again
-			// before a working connection is given up.
+			// The dial with the credentials in use failed before this dial ended, so its result may be out of date.
+			// Repeat that dial before a working connection is given up.
 			r.inUse = nil
 		}
 		return
@@ -182,9 +182,9 @@ func (m *Machine) explainDial(l *link, credentials Credentials, err error) *rule
 	return failure
 }
 
-// askForReread has the credentials read again after a round has failed. The
-// round waits for that only if it may help: a kubeconfig also holds the API
-// server's address, and etcd's Secrets hold none.
+// askForReread has the credentials read again after a round has failed. The round waits for the read only if the read
+// may help. For the API server it always may, because a kubeconfig also holds the address. etcd's Secrets hold no
+// address, so a member waits only if its failure was about the credentials.
 func (m *Machine) askForReread(l *link, r *round, cause *rules.Error) {
 	if r.reread != nil {
 		return

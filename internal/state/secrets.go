@@ -9,7 +9,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// This file decides what follows from a read.
+// This file handles the results of reading the profile, the kubeconfig and etcd's credentials.
 
 // Profile is the part of a cluster's profile that decisions depend on.
 type Profile struct {
@@ -19,11 +19,11 @@ type Profile struct {
 	Server string
 	// Route is nil if the cluster has no etcd.
 	Route Route
-	// Fallback may be set beside a PodRoute.
+	// Fallback is where members are dialled if no tunnel opens. It may be set only if Route is a PodRoute.
 	Fallback DirectRoute
 }
 
-// secret is the latest that was read of one kind of credentials.
+// secret holds the latest result of reading one kind of credentials.
 //
 //	newest  problem
 //	nil     nil      not read yet
@@ -35,14 +35,14 @@ type secret[T kubeconfig.API | kubeconfig.Etcd] struct {
 	problem *rules.Error
 	// goneSince is when its Secret was found not to exist, or zero.
 	goneSince time.Time
-	// failures counts the loads in a row that are worth another try.
+	// failures counts the consecutive loads that have failed in a way that is worth a retry.
 	failures int
 
-	// loading is the load under way, or nil. queued is the refresh that wants
-	// another after it, or nil.
+	// loading is the load under way, or nil. queued is the refresh that waits to start its own load when that load has
+	// ended, or nil.
 	loading *load
 	queued  *reading
-	// lastRefresh is the latest refresh that is done with these credentials.
+	// lastRefresh is the latest refresh that has finished reading these credentials, or has failed before it could.
 	lastRefresh ID
 }
 
@@ -51,6 +51,7 @@ type load struct {
 	reading
 }
 
+// withdrawal returns why there are no credentials, or nil if there are some or they have not been read yet.
 func (s *secret[T]) withdrawal() *rules.Error {
 	if s.newest == nil {
 		return s.problem
@@ -58,8 +59,7 @@ func (s *secret[T]) withdrawal() *rules.Error {
 	return nil
 }
 
-// unusable returns why what the Secret holds now is not in use, while older
-// credentials are.
+// unusable returns the latest read's failure if older credentials stay in use despite it, and otherwise nil.
 func (s *secret[T]) unusable() *rules.Error {
 	if s.newest != nil {
 		return s.problem
@@ -67,7 +67,7 @@ func (s *secret[T]) unusable() *rules.Error {
 	return nil
 }
 
-// fail keeps the credentials in hand, unless the failure makes them void.
+// fail records a failed read. The credentials that were read earlier are kept, unless void is set.
 func (s *secret[T]) fail(problem *rules.Error, void bool) {
 	s.problem = problem
 	if void {
@@ -80,9 +80,9 @@ func (s *secret[T]) startLoad(id ID, r reading) Load[T] {
 	return Load[T]{ID: id, Previous: s.newest, Live: r.live, Urgent: r.urgent}
 }
 
-// readLive returns the refresh with which to load again, if a failure may be a
-// cache's fault, and otherwise nil. One that lacks the Secret is not: the source
-// has made sure of that.
+// readLive returns a live copy of the load's refresh, with which to load again, if a stale cache may have caused the
+// failure. Otherwise it returns nil. ErrNotFound needs no second read, because a source must not return it for a mere
+// cache miss.
 func (s *secret[T]) readLive(e Loaded[T]) *reading {
 	if e.Err == nil || s.loading.live || e.TimedOut || errors.Is(e.Err, kubeconfig.ErrNotFound) {
 		return nil
@@ -162,7 +162,7 @@ func (m *Machine) onProfileFailed(err error) {
 	}
 	r.profileFailures++
 	if forbidden {
-		// No Secret is read meanwhile, so this takes nothing from the budget.
+		// No Secret is read while dialling is forbidden, so this recheck bypasses the limits on reads after a failure.
 		r.recheckAt = m.now.Add(m.timings.Backoff(r.profileFailures))
 	} else {
 		m.retryAfter(r.profileFailures)
@@ -170,9 +170,9 @@ func (m *Machine) onProfileFailed(err error) {
 	}
 }
 
-// checkForDeletion has the Secrets in hand read by the last profile that could be read.
-// Deleting them must withdraw them even now. Nothing else is taken from those reads, since
-// the profile may have changed.
+// checkForDeletion follows a failed read of the profile. It has the Secrets that are held read again, as the last
+// readable profile names them, because deleting a Secret must withdraw its credentials even now. Any other result of
+// those reads is ignored, since the profile may have changed.
 func (m *Machine) checkForDeletion(r *reading) {
 	r.onlyChecks, r.wantEtcd = true, m.etcd.secret.newest != nil
 	m.refresh.running = r
@@ -183,8 +183,8 @@ func (m *Machine) checkForDeletion(r *reading) {
 	}
 }
 
-// ignores reports whether a load only had to check for a deletion, and has found none. It
-// then ends the load.
+// ignores reports whether a load only had to check for a deletion, and has found that the Secret was not deleted. If
+// so, ignores also ends the load.
 func (s *secret[T]) ignores(e Loaded[T]) bool {
 	ignored := s.loading.onlyChecks && !errors.Is(e.Err, kubeconfig.ErrNotFound)
 	if ignored {
@@ -213,7 +213,7 @@ func (m *Machine) onKubeconfigLoaded(e KubeconfigLoaded) {
 	m.continueWithEtcd()
 }
 
-// continueWithEtcd hands a refresh on to etcd's credentials.
+// continueWithEtcd moves the running refresh on to its last step, which loads etcd's credentials.
 func (m *Machine) continueWithEtcd() {
 	r, s := m.refresh.running, &m.etcd.secret
 	m.refresh.running = nil
@@ -235,7 +235,7 @@ func (m *Machine) loadEtcd(r reading) {
 	m.do(LoadEtcd{m.etcd.secret.startLoad(m.begin(loadingEtcd, nil), r)})
 }
 
-// stopLoadingEtcd keeps a load from bringing back what is being withdrawn.
+// stopLoadingEtcd cancels any load of etcd's credentials, whose result would otherwise undo their withdrawal.
 func (m *Machine) stopLoadingEtcd() {
 	s := &m.etcd.secret
 	if s.loading != nil {
@@ -268,7 +268,7 @@ func (m *Machine) onEtcdLoaded(e EtcdLoaded) {
 	}
 
 	if renewAt := e.RenewAt; !renewAt.IsZero() {
-		if m.due(renewAt) { // A signer has issued one that is old already.
+		if m.due(renewAt) { // The signer has issued a certificate that is already due for renewal.
 			renewAt = m.now.Add(m.timings.Backoff(1))
 		}
 		m.refresh.recheckAt = earlier(m.refresh.recheckAt, renewAt)

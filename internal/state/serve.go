@@ -25,8 +25,8 @@ type connection struct {
 	greeting    Dialled
 }
 
-// Use names a connection and the credentials that it had when a caller took it.
-// A token can change on a connection that stays.
+// Use names a connection and the credentials that the connection had when a caller took it. Both are needed, because a
+// connection can stay in service while its token changes.
 type Use struct {
 	Connection  ID
 	Credentials Credentials
@@ -36,7 +36,7 @@ func (c *connection) isTunnel() bool { return isTunnel(c.credentials) && !c.gree
 
 func (c *connection) use() Use { return Use{Connection: c.id, Credentials: c.credentials} }
 
-// serving returns the phase of the link that is in use in this way, or nil.
+// serving returns the phase of the link that still serves with use's connection and credentials, or nil.
 func (m *Machine) serving(use Use) *serving {
 	if l := m.jobs[use.Connection].link; l != nil {
 		if s, ok := l.phase.(*serving); ok && s.use() == use {
@@ -46,10 +46,10 @@ func (m *Machine) serving(use Use) *serving {
 	return nil
 }
 
-// serve gives callers a connection that a round has opened. The one before it
-// drains, unless it works and needs no more than the new one's token.
+// serve gives callers a connection that a round has opened, and drains the previous connection. But if the previous
+// connection works and only the token has changed, it takes the new token and the new connection is closed.
 func (m *Machine) serve(l *link, next *connection, from *round) {
-	// If the older credentials have won, the newest still get their chance.
+	// If the older credentials have connected first, the dial with the newest goes on, as a trial.
 	var stillDialling dial
 	if next.credentials != l.newest && isRunning(from.newest) {
 		stillDialling, from.newest = from.newest, nil
@@ -119,8 +119,8 @@ func (m *Machine) drain(l *link, id ID) {
 	m.do(Drain{ID: id})
 }
 
-// stopChecks cancels the probe and the trial of a connection that no longer
-// serves as it did, and tells all who wait for them.
+// stopChecks cancels the probe and the trial of a connection that ceases to serve or changes its token. Every caller
+// who waits for either check gets the verdict Superseded.
 func (m *Machine) stopChecks(s *serving) {
 	if probe := s.probes.running; probe != nil {
 		m.cancel(probe.id, nil)
@@ -139,8 +139,8 @@ func (m *Machine) closeConnection(l *link, cause *rules.Error) {
 	}
 }
 
-// replace finds a successor for a connection that has been closed or is
-// draining: the spare that a trial has opened, or else a dial after a pause.
+// replace finds a successor for a connection that has been closed or is draining. If a trial has opened a spare, the
+// spare serves at once. Otherwise the link is paused, and until and routine are as for becomePaused.
 func (m *Machine) replace(l *link, s *serving, until time.Time, routine bool) {
 	var spare *connection
 	if r := s.trials.round(); r != nil && spareOf(r.inUse) != nil {
@@ -153,6 +153,7 @@ func (m *Machine) replace(l *link, s *serving, until time.Time, routine bool) {
 	}
 }
 
+// onLost handles the loss of the serving connection, or of a trial's spare.
 func (m *Machine) onLost(l *link, e Lost) {
 	s := l.phase.(*serving) // No other phase has a connection that is not draining.
 	if e.ID != s.id {

@@ -8,12 +8,12 @@ import (
 
 // This file has every change of a link's phase. docs/architecture.md says when each is made.
 
-// becomePaused has a link dial at a time. routine is set if that dial will most likely wait in vain.
+// becomePaused has a link wait for the time until, and then dial. routine is set if the dial will probably time out.
 func (l *link) becomePaused(until time.Time, routine bool) {
 	l.phase = paused{until: until, routine: routine}
 }
 
-// becomeBlocked has a member wait for the API server. That is no fault of the member, so its breaker closes.
+// becomeBlocked has a member wait for the API server. The member is not at fault, so its breaker closes.
 func (m *Machine) becomeBlocked(l *link, outage *rules.Error) {
 	was, already := l.phase.(blocked)
 	if already && was.by == outage {
@@ -26,7 +26,7 @@ func (m *Machine) becomeBlocked(l *link, outage *rules.Error) {
 	m.report(l, Down, l.scope.Wrap(outage))
 }
 
-// becomeDialling begins or resumes a round. After the phase down that is a retry, and the breaker stays open.
+// becomeDialling begins or resumes a round. A round after the phase down is a retry, and the breaker stays open.
 func (l *link) becomeDialling(r *round) dialling {
 	was, retry := l.phase.(down)
 	p := dialling{round: r, retry: retry, backoffEnds: was.backoffEnds}
@@ -49,14 +49,14 @@ func (m *Machine) becomeServing(l *link, s *serving) {
 	m.reportConnected(l)
 }
 
-// becomeDown refuses callers until the next retry. Each time in a row, the backoff is longer.
+// becomeDown refuses callers until the next retry. The backoff grows with each consecutive trip.
 func (m *Machine) becomeDown(l *link, cause *rules.Error) {
 	l.trips++
 	l.phase = down{retryAt: m.now.Add(m.timings.Backoff(l.trips))}
 	m.report(l, Down, cause)
 }
 
-// trip is becomeDown for a failure that the machine has found itself. The breaker has yet to open.
+// trip opens the breaker and calls becomeDown. It is for a failure that the machine has found, rather than callers.
 func (m *Machine) trip(l *link, cause *rules.Error) {
 	m.do(Trip{Link: l.id, Cause: cause})
 	l.immediateDrops, l.lastProbe = 0, m.now
@@ -74,12 +74,12 @@ func (m *Machine) skipWait(l *link) {
 	}
 }
 
-// interruptBackoff has a member that refuses dialled now, to see whether it still does.
+// interruptBackoff has a member that refused its last dial dialled at once, to see whether it still refuses.
 func (m *Machine) interruptBackoff(l *link, p down) {
 	l.phase = down{retryAt: m.now, urgent: true, backoffEnds: p.retryAt}
 }
 
-// resumeBackoff follows interruptBackoff if the member still refuses. The backoff is no longer than it was.
+// resumeBackoff follows interruptBackoff if the member still refuses. The backoff keeps its original end.
 func (m *Machine) resumeBackoff(l *link, p dialling) {
 	l.phase, l.lastProbe = down{retryAt: p.backoffEnds}, m.now
 }

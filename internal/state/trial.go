@@ -7,14 +7,13 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// trials open a new connection beside the serving one. They promote newer
-// credentials, and they keep success on an old socket from hiding that new ones
-// fail. One is made every RefreshInterval, when the credentials change, and
-// when a caller's own socket to the server has failed.
+// trials open a new connection beside the serving connection. They bring newer credentials into use, and they keep
+// success on an old socket from hiding that new sockets fail. A trial is made every RefreshInterval, when the
+// credentials change, when the server is ailing, and when a caller's own socket to the server has failed.
 type trials struct {
 	stage    stage
 	requests requests
-	// failures counts the trials in a row that have not brought what was hoped for.
+	// failures counts the consecutive trials in which a dial has failed, or which have found no better server.
 	failures int
 }
 
@@ -27,19 +26,19 @@ type scheduled struct {
 	urgent bool
 }
 
-// trying means that a dial is under way. The newest credentials go first. If
-// they work they serve, and those in use are not dialled.
+// trying means that a dial is under way. The newest credentials are dialled first. If they work, their connection
+// serves, and the credentials in use are not dialled.
 type trying struct{ *round }
 
-// confirming means that the dials have ended, and that the trial waits for a
-// probe that began after them. If that fails, the connection is replaced.
+// confirming means that the dials have ended, and that the trial waits for a probe that began after them. If the probe
+// fails, the serving connection is replaced.
 type confirming struct {
 	*round
 	after ID
 }
 
-// reconsidering means that the credentials in use have opened no connection,
-// and that the trial waits for a re-read before it says so.
+// reconsidering means that the credentials in use have opened no connection, and that the trial waits for the Secrets
+// to be read again before it reports the failure.
 type reconsidering struct{ *round }
 
 func (scheduled) stage()     {}
@@ -82,14 +81,14 @@ func (m *Machine) onTrialRequested(e TrialRequested) {
 	switch s := m.serving(e.Use); {
 	case s == nil:
 		m.answerNow(e.Waiter, rules.Superseded)
-	case m.jobs[s.id].link.state == Degraded: // That is known, and the backoff holds.
+	case m.jobs[s.id].link.state == Degraded: // New connections are known to fail, so keep to the backoff.
 		m.answerNow(e.Waiter, rules.Failed)
 	default:
 		s.trials.requests.add(e.Waiter)
 	}
 }
 
-// tryNewest is how a serving link takes a change of credentials.
+// tryNewest handles a change of credentials on a serving link, by restarting or scheduling a trial.
 func (m *Machine) tryNewest(l *link, s *serving) {
 	t := &s.trials
 	t.failures = 0
@@ -127,6 +126,8 @@ func (m *Machine) advanceTrial(l *link, s *serving) {
 	}
 }
 
+// advanceTrying starts a trial's dials. Once they have ended, it serves a spare that is better than the serving
+// connection, or else moves the trial to its next stage.
 func (m *Machine) advanceTrying(l *link, s *serving, r *round) {
 	m.dialNewest(l, r)
 	if r.inUse == nil && !isRunning(r.newest) {
@@ -146,7 +147,10 @@ func (m *Machine) advanceTrying(l *link, s *serving, r *round) {
 	}
 }
 
-// isBetter reports whether a spare should take the place of the serving connection.
+// isBetter reports whether a spare should take the place of the serving connection. It should if the serving connection
+// is an outdated tunnel, if the spare leads to another cluster, if the serving server is ailing and the spare's is
+// ready, if the spare's server allows a better question, or if the spare is a tunnel and the serving connection uses
+// the fallback.
 func (m *Machine) isBetter(spare *connection, s *serving) bool {
 	now, next := s.greeting.Server, spare.greeting.Server
 	return m.outdated(&s.connection) || differ(now, next) ||
@@ -155,11 +159,10 @@ func (m *Machine) isBetter(spare *connection, s *serving) bool {
 		s.greeting.ByFallback && !spare.greeting.ByFallback
 }
 
-// hasMovedAway reports whether the API server's address or credentials have
-// changed, and neither the old nor the new ones work. Its connection is then
-// given up although it works: living on old sockets would hide the move. An
-// etcd member's is kept, because it may be the only way left to repair etcd.
-// Failures that may be etcd's show no move.
+// hasMovedAway reports whether the API server's address or credentials have changed, and neither the old nor the new
+// ones open a connection. The serving connection is then given up although it works, because staying on old sockets
+// would hide the move. An etcd member's connection is kept, because it may be the only way left to repair etcd. A
+// failure that the API server's etcd may have caused does not count as a move.
 func (m *Machine) hasMovedAway(l *link, r *round) bool {
 	if l.member != nil || failureOf(r.newest) == nil || failureOf(r.inUse) == nil {
 		return false
@@ -197,6 +200,8 @@ func (m *Machine) confirmTrial(l *link, s *serving, r *round) {
 	m.answer(&t.requests, rules.Passed)
 }
 
+// advanceReconsidering ends a failed trial once its wait for the re-read is over. The link goes down if the API server
+// has moved away, and is otherwise Degraded.
 func (m *Machine) advanceReconsidering(l *link, s *serving, r *round) {
 	cause := failureOf(r.inUse)
 	if m.hasMovedAway(l, r) {

@@ -21,13 +21,13 @@ type View struct {
 	WantsAPI, WantsEtcd bool
 	// UsesAPI is set if the cluster's state is that of its API server.
 	UsesAPI bool
-	// EtcdClusterID is the etcd that is taken for the cluster's, or 0. EtcdAccepted is set
-	// if that is the user's choice.
+	// EtcdClusterID is the ID of the etcd that counts as the cluster's, or 0. EtcdAccepted is set if the user has
+	// chosen that etcd.
 	EtcdClusterID uint64
 	EtcdAccepted  bool
 
-	// RefreshErr is why what the Secrets hold now is not in use, while older
-	// credentials are.
+	// RefreshErr is set while older credentials stay in use because the current contents of the Secrets cannot be read
+	// or do not work. It says why.
 	RefreshErr *rules.Error
 	// Rotations counts the times that other credentials have come into use.
 	Rotations int
@@ -36,7 +36,7 @@ type View struct {
 	kubeconfig    *kubeconfig.API // in use, or nil
 	etcdTLS       *kubeconfig.Etcd
 	etcdScope     rules.Scope
-	etcdRead      bool // with whatever result
+	etcdRead      bool // etcd's credentials have been read, successfully or not
 	etcdWithdrawn *rules.Error
 	listNeedsAPI  bool // the route leads through pods
 	listed        bool
@@ -53,33 +53,33 @@ type LinkView struct {
 	Since time.Time
 	// Err is why the state is NotReady, Degraded or Down.
 	Err *rules.Error
-	// The machine's own latest probe, dial or read, and the latest that worked.
+	// LastProbe is the time of the machine's latest probe, dial or read, and LastSuccess of the latest that worked.
 	LastProbe, LastSuccess time.Time
-	// Failures counts the reads in a row that have left it without credentials.
-	// In a status, the driver adds the failures that the breaker has counted.
+	// Failures counts the consecutive reads that have left the link without credentials. When the driver builds a
+	// status, it adds the failures that the breaker has counted.
 	Failures int
 	// BreakerOpen is set while callers are refused with Err.
 	BreakerOpen bool
 
-	// Use has the Connection 0 unless the link is serving.
+	// Use.Connection is 0 unless the link is serving.
 	Use            Use
 	Responsiveness Responsiveness
-	// Breaks counts the API server's connections that did not take over from a working one
-	// to the same address. While it stays the same, nothing is known to have come in between.
+	// Breaks counts the API connections that did not take over from a working connection to the same address. While the
+	// count stays the same, there has been no known gap in which the cluster could have been restored.
 	Breaks int
 	// Paused is set if [ConnectRequested] would bring a dial forward.
 	Paused bool
 
-	// Defragmenting is set while a caller defragments the member. For the API
-	// server that is any member, since it may be stored in that one alone.
+	// Defragmenting is set while a caller defragments the member. On the API server's link it is set while a caller
+	// defragments any member, since the API server may use that member alone.
 	Defragmenting bool
 
 	// These are set for an etcd member only.
 	Endpoint Endpoint
 	Facts    Facts
-	// ByTunnel is set if its facts are sure to have come through a tunnel.
+	// ByTunnel is set if Facts are certain to have come through a tunnel.
 	ByTunnel bool
-	// Issuer stands for the CA of its latest connection. The driver adds it to a status.
+	// Issuer identifies the CA of the link's latest connection. The driver fills it in when it builds a status.
 	Issuer uint64
 
 	withdrawn *rules.Error
@@ -162,9 +162,8 @@ func (v *View) Member(node string) *LinkView {
 	return nil
 }
 
-// Overall returns the link that stands for the whole cluster. That is the API
-// server's, unless only etcd is used, and directly: then it is a member that is
-// up, or else the first.
+// Overall returns the link that stands for the whole cluster. That is the API server's link, unless only etcd is used
+// and it is reached without tunnels. Then it is the link of a member that is up, or else of the first member.
 func (v *View) Overall() LinkView {
 	overall := v.API
 	switch cause := v.EtcdErr(); {
