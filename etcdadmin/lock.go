@@ -91,8 +91,8 @@ func (h *heldLock) extend(ctx context.Context, limit time.Duration) error {
 	return nil
 }
 
-// spare returns how long it is until the lock has too little time left to cover a request.
-func (h *heldLock) spare() time.Duration { return time.Until(h.until) - sendLimit }
+// timeLeft returns how long it is until the lock has too little time left to cover a request.
+func (h *heldLock) timeLeft() time.Duration { return time.Until(h.until) - sendLimit }
 
 // cover makes sure that this holder still has the lock, and keeps extending the lock during one
 // request. The returned context ends after limit, or once the lock is lost or has no time to spare.
@@ -105,7 +105,7 @@ func (h *heldLock) cover(ctx context.Context, limit time.Duration) (_ context.Co
 	// The request's deadline is set before the lock's time is checked. So even if the process
 	// is frozen after the check, a request with a limit expires before the lock does.
 	ctx, cancel := withLimit(ctx, limit)
-	if h.spare() <= 0 || time.Now().After(inspectedUnder) {
+	if h.timeLeft() <= 0 || time.Now().After(inspectedUnder) {
 		cancel()
 		return nil, nil, errLockRanOut
 	}
@@ -126,11 +126,11 @@ func (h *heldLock) cover(ctx context.Context, limit time.Duration) (_ context.Co
 // keep extends the lock until ctx ends, or returns why it could not.
 func (h *heldLock) keep(ctx context.Context) error {
 	err := errLockRanOut
-	for pauseFor(ctx, min(extendInterval, h.spare())) {
-		if h.spare() <= 0 {
+	for pauseFor(ctx, min(extendInterval, h.timeLeft())) {
+		if h.timeLeft() <= 0 {
 			return err
 		}
-		switch failure := h.extend(ctx, min(lockLimit, h.spare())); {
+		switch failure := h.extend(ctx, min(lockLimit, h.timeLeft())); {
 		case errors.Is(failure, ErrLocked):
 			return failure
 		case failure != nil:

@@ -35,7 +35,7 @@ const ownerRetry = time.Second
 // owners ties each cluster's life in the pool to that of its owner.
 //
 // A change to an owner is recorded in known before the pool is told of it, and the pool
-// calls admit before it dials. So a call that races with the change cannot undo it.
+// calls checkOwner before it dials. So a call that races with the change cannot undo it.
 type owners struct {
 	mgr     manager.Manager
 	options Options
@@ -184,9 +184,9 @@ func (o *owners) connect(key types.NamespacedName) {
 	}
 }
 
-// profileFor fails if admit refuses the cluster. Otherwise it returns the profile that the user has chosen.
+// profileFor fails if checkOwner refuses the cluster. Otherwise it returns the profile that the user has chosen.
 func (o *owners) profileFor(ctx context.Context, key types.NamespacedName) (etcdpool.Profile, error) {
-	if err := o.admit(ctx, key); err != nil {
+	if err := o.checkOwner(ctx, key); err != nil {
 		return etcdpool.Profile{}, err
 	}
 	if choose := o.options.Pool.ProfileFor; choose != nil {
@@ -195,8 +195,8 @@ func (o *owners) profileFor(ctx context.Context, key types.NamespacedName) (etcd
 	return o.options.Pool.Profile, nil
 }
 
-// admit returns why a cluster may not be dialled, or nil.
-func (o *owners) admit(ctx context.Context, key types.NamespacedName) (err error) {
+// checkOwner returns why a cluster may not be dialled, or nil.
+func (o *owners) checkOwner(ctx context.Context, key types.NamespacedName) (err error) {
 	s := o.stateOf(key)
 	if !s.listed {
 		s, err = o.readLive(ctx, key)

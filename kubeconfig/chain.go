@@ -40,20 +40,20 @@ type clientChain struct {
 
 // clientChainFor chooses the certificates to present. client-go sends the whole file, so the server
 // identifies the user by the first certificate. We use the same leaf, and choose another only where
-// client-go would fail. spare means that the server has another credential to fall back on, so an
+// client-go would fail. hasFallback means that the server has another credential to fall back on, so an
 // expired leaf is no error.
 //
 // An expired intermediate is no error, since the server may have a renewed copy of it.
-func clientChainFor(key crypto.Signer, certs []*x509.Certificate, spare bool) (clientChain, error) {
+func clientChainFor(key crypto.Signer, certs []*x509.Certificate, hasFallback bool) (clientChain, error) {
 	leaf := certs[0]
-	if !samePublicKey(key, leaf.PublicKey) || !spare && !isCurrent(leaf) {
+	if !samePublicKey(key, leaf.PublicKey) || !hasFallback && !isCurrent(leaf) {
 		leaf = bestFor(key, certs)
 	}
 	if leaf == nil {
 		return clientChain{}, errMismatch
 	}
 	expiry := checkExpiry(leaf)
-	if expiry != nil && !spare {
+	if expiry != nil && !hasFallback {
 		return clientChain{}, expiry
 	}
 	path := pathFrom(leaf, certs)

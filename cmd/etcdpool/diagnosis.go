@@ -46,7 +46,7 @@ func memberRemedy(cause error, p plan) string {
 // voters has the names of a report's voters, grouped into those that answer, are known to be down, or are out of reach.
 type voters struct{ answering, down, silent []string }
 
-func sortVoters(report etcdadmin.Report) (v voters) {
+func groupVoters(report etcdadmin.Report) (v voters) {
 	for _, m := range report.Members {
 		switch {
 		case m.Learner:
@@ -70,7 +70,7 @@ func isSplit(report etcdadmin.Report) bool {
 
 // diagnose says in one line what is wrong with the quorum. It returns "" if there is a quorum.
 func diagnose(report etcdadmin.Report) string {
-	v, text := sortVoters(report), "etcd's quorum cannot be confirmed."
+	v, text := groupVoters(report), "etcd's quorum cannot be confirmed."
 	switch {
 	case report.Quorum:
 		return ""
@@ -92,7 +92,7 @@ func diagnose(report etcdadmin.Report) string {
 
 func judgeQuorum(report etcdadmin.Report) finding {
 	const restore = "Save a snapshot now. Then bring members back; if too few can return, restore from the snapshot."
-	v := sortVoters(report)
+	v := groupVoters(report)
 	count := fmt.Sprintf("%d of %d voters answering, %d needed", len(v.answering), v.total(), v.needed())
 	switch lost, enough := report.QuorumIsLost(), len(v.answering) >= v.needed(); {
 	case report.Quorum:

@@ -58,9 +58,9 @@ type Follower struct {
 	// FirstFromMemory lets the API server answer the first list from its watch cache. Such a list works while etcd has
 	// no quorum, but may be out of date, so set this only for a sink that needs no proof.
 	FirstFromMemory bool
-	// Small is set if listing again costs less than keeping the old connection open after a rotation. The follower then
+	// ListsAfterRotation is set if listing again costs less than keeping the old connection open after a rotation. The follower then
 	// treats a rotation as a break.
-	Small bool
+	ListsAfterRotation bool
 	// Awaited delivers a value when a reader waits for the writes that Writes returns. Both fields may be nil.
 	Awaited <-chan struct{}
 	Writes  func() follow.Writes
@@ -138,7 +138,7 @@ func (f *following) followRotation() bool {
 		next = s.APILink()
 		return next != nil || !s.API.Serving()
 	})
-	if f.Small || next == nil || next.Breaks != f.link.Breaks {
+	if f.ListsAfterRotation || next == nil || next.Breaks != f.link.Breaks {
 		return false
 	}
 	f.link = next

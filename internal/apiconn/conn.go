@@ -197,11 +197,11 @@ func shareSessions(settings *kubehttp.Settings) *kubehttp.Settings {
 	sessions := tls.NewLRUClientSessionCache(2) // The Conn's own sockets may also store a proxy's session.
 	tunnels := *settings
 	tunnels.TLS = settings.TLS.Clone()
-	tunnels.TLS.ClientSessionCache, settings.TLS.ClientSessionCache = sessions, giveOnly{sessions}
+	tunnels.TLS.ClientSessionCache, settings.TLS.ClientSessionCache = sessions, storeOnlyCache{sessions}
 	return &tunnels
 }
 
-// giveOnly stores sessions in a cache, but never returns a session to resume.
-type giveOnly struct{ tls.ClientSessionCache }
+// storeOnlyCache stores sessions in a cache, but never returns a session to resume.
+type storeOnlyCache struct{ tls.ClientSessionCache }
 
-func (giveOnly) Get(string) (*tls.ClientSessionState, bool) { return nil, false }
+func (storeOnlyCache) Get(string) (*tls.ClientSessionState, bool) { return nil, false }

@@ -217,7 +217,7 @@ func (c *Conn) Examine(ctx context.Context, first rules.Question, slow time.Dura
 	return e
 }
 
-var errNoSharedSocket = errors.New("the list would not share the socket of the proof")
+var errNoSharedSocket = errors.New("the list would not share the socket of the greeting")
 
 // ListPods lists a route's pods from the API server's cache. It runs during [Conn.Greet] and on the same socket, so
 // that the list comes from the server that the greeting checks.

@@ -142,9 +142,9 @@ func (c *Cluster) check(ctx context.Context, request func(state.Waiter) state.Ev
 	defer c.Awaited()()
 	verdict := make(chan rules.Verdict, 1)
 	c.mu.Lock()
-	c.waited++
-	c.waiters[c.waited] = verdict
-	c.step(request(c.waited))
+	c.lastWaiter++
+	c.waiters[c.lastWaiter] = verdict
+	c.step(request(c.lastWaiter))
 	c.mu.Unlock()
 
 	ctx, cancel := context.WithTimeout(ctx, Allow(ctx, c.settings.MaxConnectWait()))

@@ -58,17 +58,17 @@ type Cluster struct {
 	usage    atomic.Int32
 	holds    atomic.Int32
 
-	mu       sync.Mutex
-	machine  *state.Machine
-	timer    *time.Timer
-	ending   state.Ending // 0 while the cluster lives
-	profile  *Profile     // the latest that was read
-	jobs     map[state.ID]*job
-	circuits map[state.ID]*circuit
-	waiters  map[state.Waiter]chan<- rules.Verdict
-	waited   state.Waiter // the last waiter number that was given out
-	callers  int          // how many callers are waiting for the cluster
-	log      events.Log
+	mu         sync.Mutex
+	machine    *state.Machine
+	timer      *time.Timer
+	ending     state.Ending // 0 while the cluster lives
+	profile    *Profile     // the latest that was read
+	jobs       map[state.ID]*job
+	circuits   map[state.ID]*circuit
+	waiters    map[state.Waiter]chan<- rules.Verdict
+	lastWaiter state.Waiter // the last waiter number that was given out
+	callers    int          // how many callers are waiting for the cluster
+	log        events.Log
 	// These spans bound what callers hold open. tunnels ends their tunnels and commands when the kubeconfig is
 	// withdrawn. etcdHistory ends when etcd turns out to have been replaced or restored.
 	tunnels, etcdHistory span

@@ -84,5 +84,5 @@ func (dial dialer[T]) search(ctx context.Context, l *Link) (T, error) {
 		slots:   l.cluster.settings.Slots,
 		try:     func(ctx context.Context, _ int) (T, error) { return dial(ctx, l.Conn) },
 		discard: func(opened T) { _ = opened.Close() },
-	}.run(ctx, l.cluster.settings.TunnelSearch())
+	}.run(ctx, l.cluster.settings.BalancerSearch())
 }

@@ -31,9 +31,9 @@ type invocation struct {
 	left   time.Duration // what remains of the EtcdTimeout
 	tried  []state.ID
 	last   error
-	// refusal is the latest transient answer, and refusals counts them.
-	refusal  error
-	refusals int
+	// refusal is the latest transient answer, and transients counts them.
+	refusal    error
+	transients int
 }
 
 // invoke makes a call on a node's member, or on any voter, in as many attempts as [rules.EtcdAttempt] allows. All the
@@ -79,12 +79,12 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 	}
 	i.last, i.left = err, i.left-time.Since(began)
 	// Each report costs a probe, so after the first refusal, skip a member that is already known to have no leader.
-	if i.node == state.AnyVoter && (i.refusals == 0 || answer != rules.HasNoLeader || !call.Facts.Leaderless) {
+	if i.node == state.AnyVoter && (i.transients == 0 || answer != rules.HasNoLeader || !call.Facts.Leaderless) {
 		reportRefusal(call, answer)
 	}
 	if answer.Transient() {
 		i.refusal = err
-		i.refusals++
+		i.transients++
 	}
 
 	tried := append(slices.Clip(i.tried), call.ID)
@@ -94,7 +94,7 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 			Number: i.number, Repeatable: etcdconn.Repeatable(i.unary.Request), MaybeSent: !failed || failure.MaybeSent,
 			TimedOut: errors.Is(err, context.DeadlineExceeded), Superseded: call.Conn.Superseded(),
 		},
-		Answer: answer, Refusals: i.refusals, OutOfTime: i.left <= 0,
+		Answer: answer, Transients: i.transients, OutOfTime: i.left <= 0,
 		AnyVoter: i.node == state.AnyVoter, LastVoter: i.cluster.Snapshot().Choose(state.AnyVoter, tried) == nil,
 	}.Next()
 	switch {
@@ -102,7 +102,7 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 		i.tried = tried
 	case next == rules.Repeat && answer.Transient():
 		i.tried = nil
-		return i.pause(ctx, rules.RefusalPause(len(tried)))
+		return i.pause(ctx, rules.TransientPause(len(tried)))
 	case next == rules.Repeat:
 		i.number++
 	default:

@@ -92,7 +92,7 @@ func (s *boundedStream) RecvMsg(message any) error {
 	}
 	defer s.cancel()
 	if errors.Is(err, io.EOF) || etcdconn.AnswerOf(err) != rules.NoAnswer {
-		return etcdconn.Current(err)
+		return etcdconn.WithCurrentCode(err)
 	}
 	cause := s.call.Conn.Etcd.Cause(s.caller, err)
 	if late {
@@ -251,5 +251,5 @@ func (s *resumableStream) receive(message any) error {
 	if end.Resumes() {
 		return errResume
 	}
-	return etcdconn.Current(err)
+	return etcdconn.WithCurrentCode(err)
 }

@@ -48,9 +48,9 @@ func AnswerOf(err error) rules.EtcdAnswer {
 	}
 }
 
-// Current returns a member's answer with the gRPC code that current etcd releases use. Before etcd 3.6 a learner
+// WithCurrentCode returns a member's answer with the gRPC code that current etcd releases use. Before etcd 3.6 a learner
 // refuses with Unavailable, on which clientv3 would open a stream again and again.
-func Current(answer error) error {
+func WithCurrentCode(answer error) error {
 	if AnswerOf(answer) == rules.IsLearner {
 		return rpctypes.ErrGRPCNotSupportedForLearner
 	}

@@ -40,7 +40,7 @@ func Watch(ctx context.Context, c *cluster.Cluster, api *apiclient.Client, job s
 	}
 	client := core.Pods(job.Route.Namespace)
 	api.Follow(ctx, apiclient.Follower{
-		Name: "etcd's pods", Sink: known, FirstFromMemory: true, Small: true,
+		Name: "etcd's pods", Sink: known, FirstFromMemory: true, ListsAfterRotation: true,
 		Source: &toolscache.ListWatch{
 			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 				if l := c.Snapshot().APILink(); l != nil && options.ResourceVersion == "0" {

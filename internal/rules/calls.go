@@ -176,13 +176,13 @@ func (a EtcdAnswer) Transient() bool {
 // A read that gets a transient answer is sent as many times as clientv3 would send it, and with clientv3's pause for
 // each attempt.
 const (
-	maxRefusals  = 100
-	refusalPause = 25 * time.Millisecond
+	maxTransients  = 100
+	transientPause = 25 * time.Millisecond
 )
 
-// RefusalPause returns how long to wait before a read is repeated. members is how many members have been tried since
+// TransientPause returns how long to wait before a read is repeated. members is how many members have been tried since
 // the last such wait.
-func RefusalPause(members int) time.Duration { return time.Duration(members) * refusalPause }
+func TransientPause(members int) time.Duration { return time.Duration(members) * transientPause }
 
 // EtcdAttempt is a failed attempt at an etcd call.
 type EtcdAttempt struct {
@@ -192,14 +192,14 @@ type EtcdAttempt struct {
 	AnyVoter bool
 	// LastVoter is set if every other voter that serves has been tried.
 	LastVoter bool
-	// Refusals counts the transient answers so far, this one included.
-	Refusals int
+	// Transients counts the transient answers so far, this one included.
+	Transients int
 	// OutOfTime is set if the attempts so far have used up the call's time.
 	OutOfTime bool
 }
 
 // Next says what follows. After a transient answer, Repeat waits for
-// [RefusalPause], and may then go to any of the voters again.
+// [TransientPause], and may then go to any of the voters again.
 func (a EtcdAttempt) Next() Next {
 	switch {
 	case a.OutOfTime:
@@ -221,7 +221,7 @@ func (a EtcdAttempt) Next() Next {
 
 func (a EtcdAttempt) afterTransientAnswer() Next {
 	switch {
-	case a.Refusals < maxRefusals && (a.LastVoter || !a.AnyVoter):
+	case a.Transients < maxTransients && (a.LastVoter || !a.AnyVoter):
 		return Repeat
 	case a.AnyVoter: // In the end, this waits for the voters that are being dialled.
 		return RepeatElsewhere

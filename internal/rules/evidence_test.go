@@ -117,7 +117,7 @@ func TestWhatACallersAnswerShows(t *testing.T) {
 }
 
 func TestWhenASearchGoesOn(t *testing.T) {
-	after := func(err error) rules.NextStep { return timings.TunnelSearch().After(0, err) }
+	after := func(err error) rules.NextStep { return timings.BalancerSearch().After(0, err) }
 	check(t, after, []row[error, rules.NextStep]{
 		{"a hang-up", io.EOF, rules.NextAtOnce},
 		{"a dead backend", failure(remoteerr.Refused), rules.NextAtOnce},
@@ -126,7 +126,7 @@ func TestWhenASearchGoesOn(t *testing.T) {
 		{"a refused upgrade", failure(remoteerr.TunnelFailed), rules.Stop},
 		{"refused credentials", failure(remoteerr.Unauthorized), rules.Stop},
 	})
-	second := func(err error) rules.NextStep { return timings.TunnelSearch().After(1, err) }
+	second := func(err error) rules.NextStep { return timings.BalancerSearch().After(1, err) }
 	check(t, second, []row[error, rules.NextStep]{
 		{"a second hang-up", io.EOF, rules.NextAtOnce},
 		{"a gateway's second error, which may be part of a burst", rules.Reply{Code: 502}.Failure(), rules.NextAfterStagger},

@@ -144,9 +144,9 @@ const (
 	NextAfterStagger
 )
 
-// TunnelSearch returns the plan for opening a tunnel. It has several attempts because a tunnel's upgrade request stalls
+// BalancerSearch returns the plan for a tunnel, or a dial to an API server. It has several attempts because a tunnel's upgrade request stalls
 // if it reaches an API server that has lost its etcd. A dial to the API server starts from the same plan.
-func (t Timings) TunnelSearch() Search {
+func (t Timings) BalancerSearch() Search {
 	return Search{Attempts: searchAttempts, Stagger: t.DialTimeout / (searchAttempts + 1), Alive: true}
 }
 

@@ -27,7 +27,7 @@ func (v *View) Refusal(l *LinkView, now time.Time) *rules.Error {
 		refusal.BreakerOpen, refusal.MaybeSent, refusal.RetryAfter = true, false, max(l.retryAt.Sub(now), l.shortestBackoff)
 		return &refusal
 	}
-	if !l.tunnelled {
+	if !l.needsAPI {
 		return nil
 	}
 	if outage := v.Refusal(&v.API, now); outage != nil {
@@ -91,7 +91,7 @@ func (v *View) NoMember(node string, tried []ID, now time.Time) *rules.Error {
 	case node == AnyVoter:
 		return v.noVoter(tried, now)
 	case v.Member(node) == nil:
-		return unknownNode(scope, len(v.Members) == 0 || v.Members[0].tunnelled)
+		return unknownNode(scope, len(v.Members) == 0 || v.Members[0].needsAPI)
 	default:
 		return v.Refusal(v.Member(node), now)
 	}

@@ -109,7 +109,7 @@ func (m *Machine) followCredentials(l *link) {
 		return
 	}
 	newest := m.newest(l)
-	if r := l.round(); newest == l.newest || r != nil && r.isClosed() {
+	if r := l.round(); newest == l.newest || r != nil && r.defersChanges() {
 		return
 	}
 	l.newest, l.rejected = newest, nil

@@ -87,7 +87,7 @@ func (m *Machine) search(l *link, credentials Credentials) rules.Search {
 	case l.member != nil, p.retry && !p.urgent:
 		return rules.Search{Attempts: 1}
 	default:
-		search := m.timings.TunnelSearch()
+		search := m.timings.BalancerSearch()
 		search.Alive = l.state.Up()
 		return search
 	}

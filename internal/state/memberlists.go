@@ -103,17 +103,17 @@ func (e Endpoint) Verify(said *MemberStatus) *rules.Error {
 // endpointsOf returns an endpoint for each listed member that has an address which neither another member nor a seed
 // has. The first such address is also the endpoint's Node, because a member's name does not show which machine the
 // member is on.
-func (d *memberLists) endpointsOf(list MembersListed) (found []Endpoint) {
+func (lists *memberLists) endpointsOf(list MembersListed) (found []Endpoint) {
 	for _, member := range list.Advertised[:min(len(list.Advertised), maxAdvertised)] {
-		addresses := d.addressesOf(member, list.Advertised)
-		first := slices.IndexFunc(addresses, func(a Address) bool { return !d.route.hasSeedAt(Endpoint{Address: a.HostPort}) })
-		if first < 0 || !list.Confirmed && member.ID == d.removed {
+		addresses := lists.addressesOf(member, list.Advertised)
+		first := slices.IndexFunc(addresses, func(a Address) bool { return !lists.route.hasSeedAt(Endpoint{Address: a.HostPort}) })
+		if first < 0 || !list.Confirmed && member.ID == lists.removed {
 			continue
 		}
 		address := addresses[first]
 		found = append(found, Endpoint{
-			Node: address.HostPort, Address: address.HostPort, ServerName: cmp.Or(d.route.ServerName, address.Host),
-			Others: addressesFrom(slices.Delete(addresses, first, first+1), d.route.ServerName),
+			Node: address.HostPort, Address: address.HostPort, ServerName: cmp.Or(lists.route.ServerName, address.Host),
+			Others: addressesFrom(slices.Delete(addresses, first, first+1), lists.route.ServerName),
 			Lists:  true, MemberID: member.ID, ClusterID: list.ClusterID,
 		})
 	}
@@ -121,20 +121,20 @@ func (d *memberLists) endpointsOf(list MembersListed) (found []Endpoint) {
 }
 
 // addressesOf returns up to maxAddresses of a member's addresses that can lead to that member and to no other.
-func (d *memberLists) addressesOf(member Advertised, all []Advertised) (usable []Address) {
+func (lists *memberLists) addressesOf(member Advertised, all []Advertised) (usable []Address) {
 	for _, address := range member.Addresses {
 		shared := slices.ContainsFunc(all, func(other Advertised) bool { return other.ID != member.ID && slices.Contains(other.Addresses, address) })
-		if !shared && (!address.Loopback || d.route.Loopback) && len(usable) < maxAddresses {
+		if !shared && (!address.Loopback || lists.route.Loopback) && len(usable) < maxAddresses {
 			usable = append(usable, address)
 		}
 	}
 	return usable
 }
 
-// isNews reports whether a member list that a caller was given would change the members. If d is nil, the route does
+// isNews reports whether a member list that a caller was given would change the members. If lists is nil, the route does
 // not follow member lists, and the result is false.
-func (d *memberLists) isNews(list MembersListed) bool {
-	return d != nil && list.Confirmed && !slices.Equal(d.endpointsOf(list), d.found)
+func (lists *memberLists) isNews(list MembersListed) bool {
+	return lists != nil && list.Confirmed && !slices.Equal(lists.endpointsOf(list), lists.found)
 }
 
 // configured returns the members that have not come from a list.
@@ -145,25 +145,25 @@ func (m *Machine) configured() []*link {
 	return slices.DeleteFunc(slices.Clone(m.etcd.members), func(l *link) bool { return l.member.endpoint.MemberID != 0 })
 }
 
-// on returns the memberLists to use with route, or nil unless route is a MemberListRoute. d may be nil.
-func (d *memberLists) on(route Route) *memberLists {
-	next, discovers := route.(MemberListRoute)
+// on returns the memberLists to use with route, or nil unless route is a MemberListRoute. lists may be nil.
+func (lists *memberLists) on(route Route) *memberLists {
+	next, followsLists := route.(MemberListRoute)
 	switch {
-	case !discovers:
+	case !followsLists:
 		return nil
-	case d == nil || !slices.ContainsFunc(next.Seeds, d.route.hasSeedAt): // With other seeds, another cluster may be meant.
+	case lists == nil || !slices.ContainsFunc(next.Seeds, lists.route.hasSeedAt): // With other seeds, another cluster may be meant.
 		return &memberLists{route: next}
 	}
-	d.route = next
-	return d
+	lists.route = next
+	return lists
 }
 
-// advertised returns the members that the lists have named. d may be nil.
-func (d *memberLists) advertised() []Endpoint {
-	if d == nil {
+// advertised returns the members that the lists have named. lists may be nil.
+func (lists *memberLists) advertised() []Endpoint {
+	if lists == nil {
 		return nil
 	}
-	return d.found
+	return lists.found
 }
 
 // seeksVoter reports whether a link has led to a learner while no list has named any member yet. A learner gives no
@@ -175,40 +175,40 @@ func (m *Machine) seeksVoter(l *link) bool {
 // hearFromMember records the member list that a dial or a probe has brought. A member with no leader may be cut off
 // from the others, so its list counts only if no list has named any member yet.
 func (m *Machine) hearFromMember(said *MemberStatus) {
-	if d := m.etcd.lists; d != nil && said != nil && said.List != nil && (!said.Leaderless || len(d.found) == 0) {
-		d.heard = append(d.heard, *said.List)
+	if lists := m.etcd.lists; lists != nil && said != nil && said.List != nil && (!said.Leaderless || len(lists.found) == 0) {
+		lists.heard = append(lists.heard, *said.List)
 	}
 }
 
 func (m *Machine) hearFromCaller(list MembersListed) {
-	if d := m.etcd.lists; d != nil && list.Confirmed {
-		d.heard = append(d.heard, list)
+	if lists := m.etcd.lists; lists != nil && list.Confirmed {
+		lists.heard = append(lists.heard, list)
 	}
 }
 
 // takeLists applies the lists that have arrived in this step, and reports whether the listed members have changed.
 func (m *Machine) takeLists() (changed bool) {
-	d := m.etcd.lists
-	if d == nil {
+	lists := m.etcd.lists
+	if lists == nil {
 		return false
 	}
-	before := d.found
-	if len(d.found) > 0 && d.found[0].ClusterID != m.etcd.clusterID {
-		d.found = nil
+	before := lists.found
+	if len(lists.found) > 0 && lists.found[0].ClusterID != m.etcd.clusterID {
+		lists.found = nil
 	}
-	for _, list := range d.heard {
+	for _, list := range lists.heard {
 		if list.ClusterID == m.etcd.clusterID {
-			d.removed = cmp.Or(list.Removed, d.removed)
-			d.found = m.keepingUnconfirmed(d.endpointsOf(list), list)
+			lists.removed = cmp.Or(list.Removed, lists.removed)
+			lists.found = m.keepingUnconfirmed(lists.endpointsOf(list), list)
 		}
 	}
-	d.heard = nil
+	lists.heard = nil
 
 	seeds := m.configured()
-	d.seedsTried = d.seedsTried || slices.ContainsFunc(seeds, func(l *link) bool { return l.state.Up() }) ||
+	lists.seedsTried = lists.seedsTried || slices.ContainsFunc(seeds, func(l *link) bool { return l.state.Up() }) ||
 		!slices.ContainsFunc(seeds, func(l *link) bool { return l.state == Connecting })
 
-	return !slices.Equal(before, d.found)
+	return !slices.Equal(before, lists.found)
 }
 
 // keepingUnconfirmed returns found, plus the serving members that an unconfirmed list lacks. Such a list is one

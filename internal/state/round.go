@@ -93,9 +93,9 @@ func (m *Machine) dialNewest(l *link, r *round) {
 	}
 }
 
-// isClosed reports whether a change of credentials must wait for the round to end. Without this limit, the round would
+// defersChanges reports whether a change of credentials must wait for the round to end. Without this limit, the round would
 // never end if the Secret kept changing.
-func (r *round) isClosed() bool {
+func (r *round) defersChanges() bool {
 	timedOut := failureOf(r.inUse) != nil && failureOf(r.inUse).Reason == remoteerr.Timeout
 	return r.changes >= maxChanges || timedOut && r.changes > 0
 }

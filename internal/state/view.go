@@ -83,7 +83,7 @@ type LinkView struct {
 	Issuer uint64
 
 	withdrawn *rules.Error
-	tunnelled bool
+	needsAPI  bool
 	// While the breaker is open, retryAt is the time of the next dial. Callers are told to wait
 	// at least shortestBackoff, since that dial may be under way already.
 	retryAt         time.Time
@@ -118,7 +118,7 @@ func (m *Machine) View() View {
 
 func (m *Machine) viewOf(l *link) LinkView {
 	v := LinkView{
-		ID: l.id, Scope: l.scope, tunnelled: l.needsAPI(),
+		ID: l.id, Scope: l.scope, needsAPI: l.needsAPI(),
 		State: l.state, Since: l.since, Err: l.cause,
 		LastProbe: l.lastProbe, LastSuccess: l.lastSuccess, Failures: l.failedReads,
 	}

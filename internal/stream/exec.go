@@ -136,7 +136,7 @@ func (s *Session) Run(ctx context.Context, limits Limits) error {
 	case running.Err() != nil:
 		return context.Cause(running)
 	}
-	return afterTheStart(s.command.target().failure(err))
+	return asMaybeSent(s.command.target().failure(err))
 }
 
 // pingWhenQuiet pings only while nothing is left to read. A far end that has closed
@@ -165,14 +165,14 @@ func (s *Session) dialWebSocket(ctx context.Context, deadline time.Time) (err er
 	}
 	err = s.dialer.explain(ctx, to, err)
 	if maybeStarted {
-		return afterTheStart(err)
+		return asMaybeSent(err)
 	}
 	return err
 }
 
-// afterTheStart sets MaybeSent on a copy of a connection error, so that the error does not claim that the command never
+// asMaybeSent sets MaybeSent on a copy of a connection error, so that the error does not claim that the command never
 // started. Connection errors from the caller's own Stdin, Stdout and Stderr need this too.
-func afterTheStart(err error) error {
+func asMaybeSent(err error) error {
 	failure, ok := remoteerr.Find(err)
 	if !ok {
 		return err
@@ -240,7 +240,7 @@ func deliver(name string, to io.Writer, data []byte) error {
 		return nil
 	}
 	if _, err := to.Write(data); err != nil {
-		return fmt.Errorf("writing to the command's %s: %w", name, afterTheStart(err))
+		return fmt.Errorf("writing to the command's %s: %w", name, asMaybeSent(err))
 	}
 	return nil
 }
@@ -258,7 +258,7 @@ func (s *Session) feed() error {
 			return nil
 		}
 		if err != nil {
-			return fmt.Errorf("reading the command's Stdin: %w", afterTheStart(err))
+			return fmt.Errorf("reading the command's Stdin: %w", asMaybeSent(err))
 		}
 	}
 }
