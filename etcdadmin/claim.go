@@ -22,8 +22,8 @@ const (
 	ruledOut claim = iota
 	// possible means that nothing rules it out, or that the clues disagree.
 	possible
-	// likely means that the route leads from the node to the member, whose name fits
-	// the node less well than the others' names fit theirs, and is not like another node's.
+	// likely means that the route has found the member on this node, but the member's name
+	// neither confirms that nor points to another node.
 	likely
 	// certain means that one clue ties the member to the node, and the other clue does not contradict it.
 	certain

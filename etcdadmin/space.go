@@ -161,7 +161,7 @@ func (rule spaceRule) plan(r Report, futile futileDefragmentations) (plan spaceP
 		return spacePlan{disarm: alarms}
 	}
 
-	// If a file is still too large after a futile defragmentation, there is no use in stalling the other members.
+	// If a file is still too large after a defragmentation that gained nothing, there is no use in stalling the other members.
 	hopeless := slices.ContainsFunc(tooLarge, func(m Member) bool { return futile.isFresh(m) && futile.gain(r, m) < defragmentFloor })
 	if i := slices.IndexFunc(due, func(m Member) bool { return !rule.fits(m, m.DBSize) }); i >= 0 && !hopeless {
 		plan.defragment = &due[i]

@@ -271,7 +271,7 @@ type collection struct {
 // users add their own kinds to it.
 var builtIn = sync.OnceValue(func() *runtime.Scheme {
 	own := runtime.NewScheme()
-	_ = scheme.AddToScheme(own) // client-go has done the same at its start.
+	_ = scheme.AddToScheme(own) // This cannot fail: client-go has made the same call for its own scheme.
 	return own
 })
 

@@ -2,6 +2,7 @@ package apiclient
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -65,26 +66,26 @@ func (a attempt) send(req *http.Request) result {
 		defer context.AfterFunc(a.streamLife(), func() { cancel(errReplaced) })()
 	}
 
-	resp, maybeSent, err := conn.Send(req)
+	resp, sends, err := conn.Send(req)
 	streams := err == nil && a.kind != plainRequest && resp.StatusCode == http.StatusOK
 	var got answer
 	if err == nil {
 		got, err = a.judge(ctx, req.Method, &target, resp, streams)
 	}
 	if err != nil && ctx.Err() != nil && !errors.Is(err, remoteerr.ErrConnection) {
-		err = context.Cause(ctx)
+		err = cmp.Or(caller.Err(), context.Cause(ctx)) // The cause of the caller's own context says nothing about this server.
 	}
 
 	var r result
 	switch {
 	case err == nil:
 		r = a.pass(caller, resp, got)
-	case remoteerr.Classify(err) == remoteerr.Unauthorized: // by a 401, or by TLS
+	case remoteerr.Classify(err) == remoteerr.Unauthorized: // A 401 or a TLS alert shows that the server did not act on the last send.
 		a.call.Send(state.CredentialsRefused{Use: a.call.Use})
 		a.call.Abandon()
-		r = result{err: a.call.Explain(caller, err, false), unauthorized: resp}
+		r = result{err: a.call.Explain(caller, err, sends > 1), unauthorized: resp}
 	default:
-		r = result{err: a.call.Fail(caller, err, maybeSent)}
+		r = result{err: a.call.Fail(caller, err, sends > 0)}
 	}
 	if streams && r.err == nil {
 		a.releaseWhenEnded(ctx, cancel)

@@ -170,12 +170,12 @@ func (c *Conn) TakeToken(from *Conn) {
 // Host is the server's host and port, for messages.
 func (c *Conn) Host() string { return c.server.Host }
 
-// Send sends a request to the server, whichever host its URL names. maybeSent is false
-// only if the server cannot have acted on it.
-func (c *Conn) Send(req *http.Request) (resp *http.Response, maybeSent bool, err error) {
+// Send sends a request to the server, whichever host its URL names. sends is how many times it
+// may have reached the server. That is more than 1 only if a wrapper has repeated it.
+func (c *Conn) Send(req *http.Request) (resp *http.Response, sends int, err error) {
 	record := &sending{}
 	resp, err = c.sendRecorded(req, record)
-	return resp, record.sent.Load() > 0, err
+	return resp, int(record.sent.Load()), err
 }
 
 func (c *Conn) sendRecorded(req *http.Request, record *sending) (*http.Response, error) {

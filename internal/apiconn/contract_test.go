@@ -4,6 +4,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"strings"
 	"testing"
 
 	"golang.org/x/net/http2"
@@ -28,9 +29,15 @@ func TestNetHTTPSaysWhichRequestsAServerHasNotActedOn(t *testing.T) {
 		transport := &http.Transport{Protocols: new(http.Protocols)}
 		transport.Protocols.SetUnencryptedHTTP2(true)
 		conn := testutil.Must(transport.NewClientConn(t.Context(), "http", listener.Addr().String()))
+		if conn.Available() <= 1 {
+			t.Errorf("a new HTTP/2 socket has room for %d requests, as one of HTTP/1 does", conn.Available())
+		}
 		_, err := conn.RoundTrip(testutil.Must(http.NewRequestWithContext(t.Context(), http.MethodDelete, "http://server/", nil)))
 		if err == nil || rules.Unsent(err) != tt.unsent {
 			t.Errorf("%s: got %v", name, err)
+		}
+		if strings.Contains(name, "GOAWAY") && conn.Available() != 0 {
+			t.Errorf("%s: the socket still has room for %d requests", name, conn.Available())
 		}
 		_ = conn.Close()
 	}

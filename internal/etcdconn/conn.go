@@ -14,7 +14,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
 	"github.com/goetcdpool/go-etcdpool/internal/state"
@@ -55,7 +54,7 @@ func Open(
 			grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 		},
 		options,
-		[]grpc.DialOption{grpc.WithTransportCredentials(alreadySecure{}), grpc.WithIdleTimeout(0), grpc.WithContextDialer(socket.handOver())},
+		[]grpc.DialOption{grpc.WithTransportCredentials(alreadySecure{}), grpc.WithIdleTimeout(0), grpc.WithDisableRetry(), grpc.WithContextDialer(socket.handOver())},
 	)...)
 	if err != nil {
 		_ = raw.Close()
@@ -82,13 +81,24 @@ type Unary struct {
 
 // Invoke sends a request once, and reports whether the request may have been sent.
 func (c *Conn) Invoke(ctx context.Context, u Unary) (maybeSent bool, err error) {
-	var sentTo peer.Peer // stays empty if no stream was opened
-	err = c.grpc.Invoke(ctx, u.Method, u.Request, u.Reply, append(slices.Clip(u.Options), grpc.Peer(&sentTo))...)
+	var witness sendWitness
+	err = c.grpc.Invoke(ctx, u.Method, u.Request, u.Reply, append(slices.Clip(u.Options), grpc.PerRPCCredentials(&witness))...)
 	if err == nil {
 		c.Saw(u.Reply)
 	}
-	return sentTo.Addr != nil, err
+	return witness.asked.Load(), err
 }
+
+// sendWitness is per-call credentials that add nothing. gRPC must ask for them before it
+// writes a call's headers, so a call for which it has not asked is unsent.
+type sendWitness struct{ asked atomic.Bool }
+
+func (w *sendWitness) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	w.asked.Store(true)
+	return nil, nil //nolint:nilnil // There is no metadata to add.
+}
+
+func (*sendWitness) RequireTransportSecurity() bool { return false }
 
 // Stream is a stream that clientv3 opens.
 type Stream struct {

@@ -142,7 +142,7 @@ func (h *Hub) deliver(s *Subscriber, p *presence, event Event) {
 	}
 }
 
-// backlog is how many events on one topic wait for a slow subscriber.
+// backlog is the most events on one topic that wait for a slow subscriber.
 const backlog = 8
 
 // topic is what an event is about. A later event on the same topic supersedes an earlier event.
