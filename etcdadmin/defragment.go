@@ -143,7 +143,8 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 	return result, err
 }
 
-// defragment defragments m. It reports whether that gained nothing, and records this in the Admin's memory.
+// defragment defragments m. It reports whether that freed less than defragmentFloor, and records this in the
+// Admin's memory.
 func (c *operation) defragment(ctx context.Context, r Report, m *Member) (futile bool, err error) {
 	var size int64
 	err = c.sendWithin(ctx, noLimit, m, func(ctx context.Context, client *etcdpool.EtcdClient) error {

@@ -211,8 +211,9 @@ func pauseFor(ctx context.Context, d time.Duration) bool {
 
 // Every request that changes or holds up a member is sent through the functions below.
 
-// errUnprepared ends a step that has a request to send, but whose report was made before the lock was taken
-// and the proof was written. run then prepares and repeats the step, so the error never reaches the caller.
+// errUnprepared stops a step from sending a request on the strength of the first inspection, if the change
+// needs the lock or test writes (see proof.go). run then takes the lock and makes the writes, as needed,
+// inspects again and repeats the step. The caller never sees this error.
 var errUnprepared = errors.New("the change has not been prepared")
 
 type request func(context.Context, *etcdpool.EtcdClient) error

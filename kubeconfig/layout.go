@@ -29,7 +29,8 @@ type Item struct {
 	Origin string
 }
 
-// inline reports whether Data is the credential. An empty file's content counts, so it gives an error and not "none".
+// inline reports whether Data is the credential. Empty but non-nil Data, as read from an empty file, counts if no
+// Secret is named. Loading then fails, instead of treating the credential as not configured.
 func (i Item) inline() bool { return len(i.Data) > 0 || i.Data != nil && i.Secret.Name == "" }
 
 func (i Item) zero() bool {
