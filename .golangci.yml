@@ -62,6 +62,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/etcdpool
             - github.com/goetcdpool/go-etcdpool/remoteerr
             - github.com/goetcdpool/go-etcdpool/internal/hint
+            - github.com/goetcdpool/go-etcdpool/internal/task
             - github.com/goetcdpool/go-etcdpool/internal/rules
             - github.com/goetcdpool/go-etcdpool/internal/printable
         etcdpool:
@@ -192,6 +193,7 @@ linters:
             - "${config-path}/breaker/*.go"
             - "${config-path}/internal/execplugin/*.go"
             - "${config-path}/internal/stream/*.go"
+            - "${config-path}/internal/kubehttp/*.go"
             - "!$test"
           deny: *module
           allow:
@@ -213,7 +215,6 @@ linters:
           files:
             - "${config-path}/internal/errtree/*.go"
             - "${config-path}/internal/hint/*.go"
-            - "${config-path}/internal/kubehttp/*.go"
             - "${config-path}/internal/printable/*.go"
             - "${config-path}/internal/task/*.go"
             - "${config-path}/internal/testutil/*.go"

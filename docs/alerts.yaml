@@ -52,3 +52,9 @@ groups:
         labels: {severity: info}
         annotations:
           summary: One in a hundred {{ $labels.target }} calls takes more than 2.5 s.
+      - alert: OperatorNeedsCPU
+        expr: rate(etcdpool_process_lost_seconds_total[5m]) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The operator is short of CPU, so it finds outages late. Raise its CPU limit, or give it fewer clusters.

@@ -175,3 +175,19 @@ tests:
           - exp_labels: {pool: p, target: Etcd, severity: info}
             exp_annotations:
               summary: One in a hundred Etcd calls takes more than 2.5 s.
+
+  - name: one process loses a fifth of its time, and another has one pause
+    interval: 1m
+    input_series:
+      - series: etcdpool_process_lost_seconds_total{pool="starved"}
+        values: 0+12x30
+      - series: etcdpool_process_lost_seconds_total{pool="paused"}
+        values: 0 0 0 60x27
+    alert_rule_test:
+      - {eval_time: 15m, alertname: OperatorNeedsCPU}
+      - eval_time: 20m
+        alertname: OperatorNeedsCPU
+        exp_alerts:
+          - exp_labels: {pool: starved, severity: warning}
+            exp_annotations:
+              summary: The operator is short of CPU, so it finds outages late. Raise its CPU limit, or give it fewer clusters.

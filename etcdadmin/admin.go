@@ -9,6 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
 // Pool is the part of [etcdpool.Pool] that an Admin uses.
@@ -34,6 +35,8 @@ type Admin struct {
 	named  func(member, node string) bool // nil for the default
 	grace  time.Duration
 	memory memory
+	// clock measures the time that members are given. It runs while any of them is waited for.
+	clock task.Clock
 }
 
 // Option changes a default of [New].

@@ -145,7 +145,7 @@ func (a *Admin) locate(ctx context.Context, key types.NamespacedName, r Report, 
 	})
 	onEach(func(p *position, client *etcdpool.EtcdClient) error {
 		if r.Quorum {
-			bounded, cancel := context.WithTimeout(ctx, p.member.Latency+a.grace)
+			bounded, cancel := a.withTimeout(ctx, p.member.Latency+a.grace)
 			_ = catchUp(bounded, client) // If this fails, the applied index shows how far the member has come.
 			cancel()
 		}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/hint"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -60,6 +61,7 @@ type pass struct {
 	pool  Pool
 	key   types.NamespacedName
 	grace time.Duration
+	clock *task.Clock
 	// readsFirst is set if some member is known to answer MemberList from its local copy (see
 	// listsLocally). A list is then linearizable only if it follows a linearizable read.
 	readsFirst bool
@@ -84,9 +86,10 @@ type progress struct {
 // gather makes one pass over the nodes, and returns once all the calls that it started have returned. The
 // nodes in listed are asked for their status even if the pool believes that their members have been removed.
 func (a *Admin) gather(ctx context.Context, key types.NamespacedName, nodes, listed []string) *findings {
+	defer a.clock.Run()()
 	known := a.memory.of(key)
 	p := &pass{
-		pool: a.pool, key: key, grace: a.grace, readsFirst: known.listsLocally,
+		pool: a.pool, key: key, grace: a.grace, clock: &a.clock, readsFirst: known.listsLocally,
 		done: make(chan finished, 3*len(nodes)+1), progress: make([]progress, len(nodes)),
 	}
 	p.nodes = make([]nodeFindings, len(nodes))
@@ -152,9 +155,9 @@ func (p *pass) ask(inner context.Context, i int, lagging, listed bool) {
 	if !listed {
 		ctx = hint.SkipUnlisted.On(ctx)
 	}
-	began := time.Now()
+	since := p.clock.Start()
 	n.status, n.statusErr = client.Status(ctx, n.name)
-	n.latency = time.Since(began)
+	n.latency = since.Elapsed()
 	overdue.Reset(min(n.latency+readSlack, p.grace/2))
 	p.done <- finished{statusCall, i}
 	if lagging {
@@ -210,22 +213,25 @@ func (p *pass) sortOutLists() (local bool) {
 // wait returns when nothing more is worth waiting for. It sets no deadline
 // before the first answer, and until then relies on the pool's own timeouts.
 func (p *pass) wait() {
-	grace := p.grace
-	var deadline time.Time
-	timer := time.NewTimer(grace)
-	timer.Stop()
-	defer timer.Stop()
-	within := func(limit time.Duration) {
-		if at := time.Now().Add(limit); deadline.IsZero() || at.Before(deadline) {
-			deadline = at
-			timer.Reset(limit)
+	// The first limit to pass ends the wait. Each of the two limits begins only once.
+	waiting, end := context.WithCancel(context.Background())
+	defer end()
+	limits := map[int]*task.Timer{}
+	defer func() {
+		for _, timer := range limits {
+			timer.Stop()
+		}
+	}()
+	within := func(graces int) {
+		if limits[graces] == nil {
+			limits[graces] = p.clock.AfterFunc(time.Duration(graces)*p.grace, end)
 		}
 	}
 	for {
 		select {
 		case call := <-p.done:
 			p.note(call)
-		case <-timer.C:
+		case <-waiting.Done():
 			return
 		}
 		awaited := p.awaitsNodes()
@@ -233,9 +239,9 @@ func (p *pass) wait() {
 		case !awaited && !p.awaitsQuorum():
 			return
 		case len(p.answered) > p.size()/2, !awaited && p.listed:
-			within(grace)
+			within(1)
 		case len(p.answered) > 0 || p.listed:
-			within(minorityGraces * grace)
+			within(minorityGraces)
 		}
 	}
 }

@@ -39,7 +39,8 @@ func (a *Admin) Inspect(ctx context.Context, key types.NamespacedName) (Report, 
 	if err != nil {
 		return Report{}, err
 	}
-	began := time.Now()
+	defer a.clock.Run()()
+	began, since := time.Now(), a.clock.Start()
 	f := a.gather(ctx, key, nodes, nil)
 	started, listed := a.redial(ctx, key, f), f.wronglyLeftOut()
 	if (started || len(listed) > 0 || f.mustReadFirst) && ctx.Err() == nil {
@@ -53,9 +54,17 @@ func (a *Admin) Inspect(ctx context.Context, key types.NamespacedName) (Report, 
 	if !hasList {
 		return report, f.whyNoList(key)
 	}
-	known := a.memory.update(key, func(m *recollection) { m.stalls = m.stalls.after(report, began) })
+	// If this process was held up, it may have seen a stall that much later than it began to look.
+	known := a.memory.update(key, func(m *recollection) { m.stalls = m.stalls.after(report, began.Add(since.Lost())) })
 	known.stalls.condemn(&report, began, stallGraces*a.grace)
 	return report, nil
+}
+
+// withTimeout limits a wait for a member, and does not count time that this process loses.
+func (a *Admin) withTimeout(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
+	stop := sync.OnceFunc(a.clock.Run())
+	ctx, cancel := a.clock.WithTimeout(ctx, limit)
+	return ctx, func() { cancel(); stop() }
 }
 
 // patience bounds a request that a working member answers at once.
@@ -98,7 +107,7 @@ func (a *Admin) awaitLearners(ctx context.Context, key types.NamespacedName, f *
 			continue
 		}
 		waits.Go(func() {
-			ctx, cancel := context.WithTimeout(hint.SkipUnlisted.On(ctx), n.latency+a.grace)
+			ctx, cancel := a.clock.WithTimeout(hint.SkipUnlisted.On(ctx), n.latency+a.grace)
 			defer cancel()
 			client, err := a.pool.EtcdMember(ctx, key, n.name)
 			for pause := time.Millisecond; err == nil && n.status.RaftAppliedIndex < committed && pauseFor(ctx, pause); pause = min(2*pause, firstPause) {

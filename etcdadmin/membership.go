@@ -233,7 +233,7 @@ func (c *operation) handOver(ctx context.Context, leader *Member, to uint64) err
 // confirmGone reads the list after etcd has accepted a removal. It sits out the
 // election that follows if the member was the leader.
 func (c *operation) confirmGone(ctx context.Context, via *Member, id uint64) error {
-	ctx, cancel := context.WithTimeout(ctx, sendLimit)
+	ctx, cancel := c.admin.withTimeout(ctx, sendLimit)
 	defer cancel()
 	client, err := c.admin.pool.EtcdMember(ctx, c.key, via.Node)
 	if err != nil {

@@ -101,7 +101,7 @@ func (c *operation) read(ctx context.Context, turn *turn) (Report, error) {
 // more reads, which the next inspection sees. A member writes the file before it sends a snapshot,
 // even when an alarm makes it refuse other writes. So commitDatabase begins a snapshot, and drops it.
 func (c *operation) commitDatabase(ctx context.Context, m Member) error {
-	ctx, cancel := context.WithTimeout(ctx, c.admin.patience(m.Latency))
+	ctx, cancel := c.admin.withTimeout(ctx, c.admin.patience(m.Latency))
 	defer cancel()
 	client, err := c.admin.pool.EtcdMember(ctx, c.key, m.Node)
 	if err != nil {
@@ -142,7 +142,7 @@ func (c *operation) appendEntries(ctx context.Context, count int) error {
 		calls.SetLimit(entriesAtOnce)
 		for range count {
 			calls.Go(func() error {
-				ctx, cancel := context.WithTimeout(ctx, c.admin.patience(via.Latency))
+				ctx, cancel := c.admin.withTimeout(ctx, c.admin.patience(via.Latency))
 				defer cancel()
 				_, err := client.AlarmList(ctx)
 				return err

@@ -303,7 +303,7 @@ func (a *Admin) compareLightly(ctx context.Context, key types.NamespacedName, r 
 // compactionRevision returns the revision that a member has last compacted up to, or 0.
 // etcd reveals that revision only to a watch that begins at an earlier revision.
 func (a *Admin) compactionRevision(ctx context.Context, key types.NamespacedName, m Member) int64 {
-	ctx, cancel := context.WithTimeout(ctx, a.patience(m.Latency))
+	ctx, cancel := a.withTimeout(ctx, a.patience(m.Latency))
 	defer cancel()
 	client, err := a.pool.EtcdMember(ctx, key, m.Node)
 	if err != nil || !a.hasCompacted(ctx, key, m, 1) { // Otherwise the watch would read the whole history.

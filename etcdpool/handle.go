@@ -24,6 +24,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/pods"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -269,7 +270,7 @@ func newActiveCluster(h *handle) *activeCluster {
 
 // WatchPods implements [cluster.Owner].
 func (a *activeCluster) WatchPods(ctx context.Context, job state.WatchPods) {
-	pods.Watch(ctx, a.cluster, a.api, job)
+	pods.Watch(ctx, a.cluster, a.api, job, a.handle.pool.options.Limits.Members)
 }
 
 // ReadProfile implements [cluster.Owner].
@@ -279,7 +280,10 @@ func (a *activeCluster) ReadProfile(ctx context.Context) (*cluster.Profile, erro
 	if err != nil {
 		return nil, err
 	}
-	layout := profile.layout(key)
+	layout, err := task.Guard("Profile.Layout", func() (kubeconfig.Layout, error) { return profile.layout(key), nil })
+	if err != nil {
+		return nil, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsMissing, err)
+	}
 	p.watchSecrets(a, layout.Secrets()) // before they are read, so that no change is missed
 
 	read := &cluster.Profile{
@@ -298,7 +302,7 @@ func (a *activeCluster) chooseProfile(ctx context.Context) (Profile, error) {
 	if options.ProfileFor == nil {
 		return options.Profile, nil
 	}
-	profile, err := options.ProfileFor(ctx, a.handle.key)
+	profile, err := task.Guard("it", func() (Profile, error) { return options.ProfileFor(ctx, a.handle.key) })
 	if errors.Is(err, remoteerr.ErrConnection) {
 		return profile, err
 	}

@@ -27,6 +27,9 @@ import (
 
 // Options configure a pool. Only Credentials is required: every other zero
 // value is a production default.
+//
+// The timeouts do not count time that this process loses while it is stopped or short of CPU. A caller's deadline and
+// Cache.MaxStaleness do. A panic in a hook that can fail becomes that cluster's error, with the stack.
 type Options struct {
 	// Credentials reads the Secrets, usually as a [kubeconfig.Secrets].
 	Credentials kubeconfig.Source
@@ -107,6 +110,22 @@ type Options struct {
 	ConcurrentDials int
 	// Breaker tunes the breakers: one for each API server and etcd member.
 	Breaker breaker.Options
+	// Limits bound what one cluster can make the pool hold.
+	Limits Limits
+}
+
+// Limits bound what one cluster can make the pool hold. Past a limit, that cluster's call or cached read fails with the
+// reason TooLarge, and the error names the field to raise. Decoded objects take several times their bytes in memory.
+type Limits struct {
+	// ResponseBytes bounds one response of the API server, other than a watch or a log, after decompression. It also
+	// bounds one message from etcd, for which the error is gRPC's ResourceExhausted. Default: 256 MiB.
+	ResponseBytes int
+	// ListBytes bounds all the pages of an informer's list together. An informer lists again once its watches have
+	// brought that many bytes. Default: 1 GiB.
+	ListBytes int
+	// Members bounds the nodes on a cluster's route to etcd. The list of etcd's pods may take 128 KiB for each.
+	// Default: 32.
+	Members int
 }
 
 func (o Options) complete() (Options, error) {
@@ -137,6 +156,9 @@ func (o Options) complete() (Options, error) {
 		positive("Cache.SyncPeriod", &o.Cache.SyncPeriod, 0),
 		positive("ConcurrentDials", &o.ConcurrentDials, 64),
 		positive("RefreshQPS", &o.RefreshQPS, 10),
+		positive("Limits.ResponseBytes", &o.Limits.ResponseBytes, 256<<20),
+		positive("Limits.ListBytes", &o.Limits.ListBytes, 1<<30),
+		positive("Limits.Members", &o.Limits.Members, 32),
 	)
 	// Each part is capped, so that the sum cannot overflow.
 	staleness := 2*min(max(o.ProbeInterval, time.Second), task.Never/2) + min(o.ProbeTimeout, task.Never)
@@ -154,15 +176,16 @@ func positive[T int | float32 | time.Duration](name string, option *T, fallback 
 }
 
 func (o *Options) settings() *cluster.Settings {
+	clock := new(task.Clock)
 	s := &cluster.Settings{
 		Timings: rules.Timings{
 			DialTimeout: o.DialTimeout, ProbeTimeout: o.ProbeTimeout, ProbeInterval: o.ProbeInterval,
 			RefreshInterval: o.RefreshInterval, IdleTimeout: o.IdleTimeout,
 			Jitter: task.Jitter,
 		},
-		Breaker:   o.Breaker,
+		Breaker: o.Breaker, MaxMembers: o.Limits.Members, MaxResponseBytes: o.Limits.ResponseBytes,
 		UserAgent: o.UserAgent, QPS: o.QPS, Burst: o.Burst, WrapTransport: o.WrapTransport, EtcdDialOptions: o.EtcdDialOptions,
-		Slots: admission.NewSlots(o.ConcurrentDials), Rereads: admission.NewRate(o.RefreshQPS, max(1, int(2*o.RefreshQPS))),
+		Clock: clock, Slots: admission.NewSlots(o.ConcurrentDials, clock.Late), Rereads: admission.NewRate(o.RefreshQPS, max(1, int(2*o.RefreshQPS))),
 		Hub: events.NewHub(), Logger: o.Logger,
 	}
 	s.QueueLimit, s.QueueLimitWithDeadline = cmp.Or(o.MaxQueueWait, 30*time.Second), cmp.Or(o.MaxQueueWait, task.Never)
@@ -170,6 +193,6 @@ func (o *Options) settings() *cluster.Settings {
 		s.QueueLimit, s.QueueLimitWithDeadline = task.Never, task.Never
 	}
 	// Each part is capped, so that the sum cannot overflow.
-	s.Budget = cluster.Budget(min(max(s.QueueLimit, s.MaxConnectWait()), task.Never) + min(max(o.APITimeout, o.EtcdTimeout), task.Never))
+	s.Budget = cluster.Budget{Clock: clock, Limit: min(max(s.QueueLimit, s.MaxConnectWait()), task.Never) + min(max(o.APITimeout, o.EtcdTimeout), task.Never)}
 	return s
 }

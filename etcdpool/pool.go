@@ -62,7 +62,7 @@ func New(options Options) (*Pool, error) {
 	}
 	settings := options.settings()
 	settings.Metrics, err = metrics.Register(options.Metrics, options.MetricsName,
-		metrics.Queues{"ConcurrentDials": settings.Slots.Len, "RefreshQPS": settings.Rereads.Len})
+		metrics.Queues{"ConcurrentDials": settings.Slots.Len, "RefreshQPS": settings.Rereads.Len}, settings.Clock)
 	if err != nil {
 		return nil, fmt.Errorf("etcdpool: %w", err)
 	}
@@ -75,7 +75,9 @@ func New(options Options) (*Pool, error) {
 	p.api = apiclient.Options{
 		APITimeout: options.APITimeout, DialTimeout: options.DialTimeout, ProbeInterval: options.ProbeInterval, ProbeTimeout: options.ProbeTimeout,
 		MaxStaleness: options.Cache.MaxStaleness, ReadOwnWrites: options.Cache.ReadOwnWrites,
-		Budget: settings.Budget, Backoff: p.backoff, UserAgent: options.UserAgent,
+		MaxResponse: apiclient.Limit{Bytes: options.Limits.ResponseBytes, Option: "Limits.ResponseBytes"},
+		MaxList:     apiclient.Limit{Bytes: options.Limits.ListBytes, Option: "Limits.ListBytes"},
+		Budget:      settings.Budget, Backoff: p.backoff, UserAgent: options.UserAgent,
 	}
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
 	return p, nil

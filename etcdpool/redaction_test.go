@@ -7,6 +7,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"net/http"
 	"os"
 	"os/exec"
@@ -207,5 +208,28 @@ func TestNoCredentialIsEverShown(t *testing.T) {
 		if h.show(planted); len(h.leaks()) == 0 {
 			t.Errorf("the search misses a credential in a %T", planted)
 		}
+	}
+}
+
+func TestAServiceThatIsNoProxyIsNotQuoted(t *testing.T) {
+	t.Parallel()
+	const banner = "internal-banner"
+	service := testutil.Listen(t)
+	defer func() { _ = service.Close() }()
+	go func() {
+		for conn, err := service.Accept(); err == nil; conn, err = service.Accept() {
+			_, _ = io.WriteString(conn, banner+"\r\n")
+			_, _ = io.Copy(io.Discard, conn)
+			_ = conn.Close()
+		}
+	}()
+	f := newFixture(t, members(0))
+	k := f.Kubeconfig()
+	k.ProxyURL = "http://" + service.Addr().String()
+	f.secrets.Set(f.kubeconfig(k))
+	_, err := f.pool.LiveClient(t.Context(), f.Key)
+	wantReason(t, err, remoteerr.Unreachable, service.Addr().String(), "does not answer in HTTP")
+	if strings.Contains(err.Error(), banner) {
+		t.Errorf("the service is quoted: %v", err)
 	}
 }

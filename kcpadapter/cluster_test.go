@@ -27,6 +27,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -268,4 +269,18 @@ func TestEachClusterHasItsOwnIndexes(t *testing.T) {
 	if second.Load() != before {
 		t.Error("the informer has kept the index of the second Cluster")
 	}
+}
+
+// A manager cannot drop a runnable, so the runnable must end by itself.
+func TestAClusterStopsWhenItIsForgotten(t *testing.T) {
+	t.Parallel()
+	pool := testutil.Must(etcdpool.New(etcdpool.Options{Credentials: kubeconfig.Secrets{Reader: testutil.NewSecretStore()}}))
+	defer pool.Close()
+	key := client.ObjectKey{Namespace: "default", Name: "unused"}
+	remote := kcpadapter.Cluster(pool, key)
+	remote.GetEventRecorder("operator")
+	var stopped atomic.Bool
+	go func() { stopped.Store(remote.Start(t.Context()) == nil) }()
+	pool.Forget(key)
+	testutil.EventuallyEqual(t, "Start has returned nil", stopped.Load, true)
 }

@@ -173,7 +173,8 @@ func (readyCache) WaitForCacheSync(context.Context) bool { return true }
 // until the cluster is forgotten.
 //
 // Add it to a manager, or call its Start, so that its handlers and event recorders end
-// when the manager stops or Start's context ends. Everything works before Start too.
+// when the manager stops or Start's context ends. Start also returns when the cluster is forgotten.
+// Everything works before Start too.
 //
 // Indexes, informers and handlers can be added in an outage, and take effect after it.
 // A read waits for a whole list, or fails.

@@ -11,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -58,7 +59,9 @@ func (l *load) secret(ctx context.Context, name types.NamespacedName) readResult
 		if l.Source == nil {
 			return readResult{err: errors.New("the Loader has no Source")}
 		}
-		result.data, result.err = l.Source.Read(ctx, Request{Cluster: l.Cluster, Secret: name, Live: l.Live})
+		result.data, result.err = task.Guard("the Source", func() (map[string][]byte, error) {
+			return l.Source.Read(ctx, Request{Cluster: l.Cluster, Secret: name, Live: l.Live})
+		})
 		l.secrets[name] = result
 	}
 	return result

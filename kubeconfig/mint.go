@@ -18,6 +18,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -194,11 +195,12 @@ func (l *etcdLoad) askSigner(ctx context.Context, template *x509.Certificate, ke
 	if err != nil {
 		return nil, l.cannotMint(fmt.Errorf("%w; check the CertificateOptions", err))
 	}
-	answer, err := l.Certificate.Signer(ctx, SigningRequest{
+	request := SigningRequest{
 		Cluster:  l.Cluster,
 		Template: template,
 		CSR:      pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE REQUEST", Bytes: csr}),
-	})
+	}
+	answer, err := task.Guard("the Signer", func() ([]byte, error) { return l.Certificate.Signer(ctx, request) })
 	if err != nil {
 		return nil, l.hookFailed(fmt.Errorf("%s: the Signer gave no client certificate: %w; check the signing service", l.Layout.EtcdCA, err), false)
 	}

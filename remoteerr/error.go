@@ -61,6 +61,9 @@ const (
 	// TunnelFailed means that the API server answered, but the pod, the
 	// kubelet or RBAC stopped the port-forward.
 	TunnelFailed Reason = "TunnelFailed"
+	// TooLarge means that the cluster has sent more than the pool's limits allow, or has too many etcd members. The
+	// error names the limit.
+	TooLarge Reason = "TooLarge"
 	// NotReady means that the cluster is still being provisioned.
 	NotReady Reason = "NotReady"
 	// NotManaged means that the cluster is filtered out of this pool, or is

@@ -86,7 +86,7 @@ func TestARateKnowsItsWaitAndForgetsThoseWhoLeave(t *testing.T) {
 
 func TestOnlyUrgentWorkIsHurriedAndOthersWaitForIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		slots := admission.NewSlots(1)
+		slots := admission.NewSlots(1, func() bool { return false })
 		slots.Join(urgent, time.Second)
 		hurried, unhurried, next := slots.Join(urgent, 3*time.Second), slots.Join(routine, time.Second), slots.Join(urgent, time.Second)
 		for range 2 {
@@ -119,7 +119,7 @@ func TestWhenASlotComesFree(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				slots := admission.NewSlots(1)
+				slots := admission.NewSlots(1, func() bool { return false })
 				holder := slots.Join(tc.holder, hold)
 				if tc.happen != nil {
 					tc.happen(slots, holder)
@@ -128,6 +128,31 @@ func TestWhenASlotComesFree(t *testing.T) {
 					t.Errorf("the next has waited %v, want %v", got, tc.wait)
 				}
 			})
+		})
+	}
+}
+
+func TestRoutineWorkGivesWayWhileTheProcessIsLate(t *testing.T) {
+	for name, tc := range map[string]struct {
+		rank admission.Rank
+		late bool
+		want int
+	}{
+		"routine work on time": {routine, false, 16},
+		"routine work":         {routine, true, 2},
+		"awaited work":         {admission.Rank{Awaited: true}, true, 16},
+		"urgent work":          {urgent, true, 16},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			slots, got := admission.NewSlots(16, func() bool { return tc.late }), 0
+			for range 20 {
+				if admitted(slots.Join(tc.rank, time.Second)) {
+					got++
+				}
+			}
+			if got != tc.want {
+				t.Errorf("%s: %d were admitted", name, got)
+			}
 		})
 	}
 }

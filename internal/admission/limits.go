@@ -65,16 +65,18 @@ func (*Rate) giveBack(*Ticket) {}
 
 // Slots is a gate that limits how much work is under way. A ticket occupies its slot only for its slot time, even if
 // the work goes on, because work that waits for a silent server puts no load on anything. Slots that routine work
-// occupies are not counted when urgent work asks for a slot.
+// occupies are not counted when urgent work asks for a slot. While the process is late, work that is
+// neither urgent nor awaited is admitted only when seven eighths of the slots are free.
 type Slots struct {
 	Gate
 	size    int
+	late    func() bool
 	holders map[*Ticket]time.Time // when each holder stops occupying its slot
 }
 
-// NewSlots returns a gate with size slots.
-func NewSlots(size int) *Slots {
-	s := &Slots{size: size, holders: map[*Ticket]time.Time{}}
+// NewSlots returns a gate with size slots. late reports whether the process is late, and must not block.
+func NewSlots(size int, late func() bool) *Slots {
+	s := &Slots{size: size, late: late, holders: map[*Ticket]time.Time{}}
 	s.limit = s
 	return s
 }
@@ -112,7 +114,11 @@ func (s *Slots) Hurry(t *Ticket) {
 }
 
 func (s *Slots) take(now time.Time, t *Ticket) time.Duration {
-	if len(s.holders) >= s.size {
+	size := s.size
+	if t.rank.weight() == 0 && s.late() {
+		size = max(size/8, 1)
+	}
+	if len(s.holders) >= size {
 		rivals, wait := 0, task.Never
 		for holder, until := range s.holders {
 			switch {
@@ -122,7 +128,7 @@ func (s *Slots) take(now time.Time, t *Ticket) time.Duration {
 				rivals, wait = rivals+1, min(wait, until.Sub(now))
 			}
 		}
-		if rivals >= s.size {
+		if rivals >= size {
 			return wait
 		}
 	}

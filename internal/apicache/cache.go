@@ -20,6 +20,9 @@ import (
 type Cache struct {
 	options *Options
 	resolve func() (*Store, error)
+	// life ends when the cluster is forgotten.
+	life context.Context
+	end  context.CancelFunc
 
 	mu         sync.Mutex
 	indexes    []Index // added by addIndex
@@ -30,7 +33,8 @@ var _ cache.Cache = (*Cache)(nil)
 
 // New returns a cache on the stores that resolve finds.
 func New(options *Options, resolve func() (*Store, error)) *Cache {
-	return &Cache{options: options, resolve: resolve, recipients: map[watchID]*recipient{}}
+	life, end := context.WithCancel(context.Background())
+	return &Cache{options: options, resolve: resolve, life: life, end: end, recipients: map[watchID]*recipient{}}
 }
 
 func (c *Cache) allIndexes() []Index {

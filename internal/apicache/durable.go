@@ -20,6 +20,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -46,10 +47,10 @@ func NewDurable(c *Cache) *Durable {
 	return s
 }
 
-// Start blocks until ctx ends, and then removes the handlers.
+// Start blocks until ctx ends or the cluster is forgotten, and then removes the handlers.
 func (s *Durable) Start(ctx context.Context) error {
 	s.started.Store(true)
-	<-ctx.Done()
+	task.Pause(ctx, task.Never, s.life.Done())
 	s.stop()
 	return nil
 }

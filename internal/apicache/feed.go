@@ -95,9 +95,12 @@ func (i fedInformer) SetTransform(transform toolscache.TransformFunc) error {
 	if transform == nil {
 		return nil
 	}
-	i.feed.transform = transform
+	i.feed.transform = func(object any) (_ any, err error) {
+		defer task.Recover("the transform", &err)
+		return transform(object)
+	}
 	return i.SharedIndexInformer.SetTransform(func(object any) (any, error) {
-		transformed, err := transform(object)
+		transformed, err := i.feed.transform(object)
 		if err != nil {
 			i.feed.dropped.Store(&err)
 		}

@@ -6,7 +6,6 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/apiclient"
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
@@ -115,7 +114,7 @@ func (s *Store) synced(ctx context.Context, kind Kind) (*entry, error) {
 
 // serving returns a kind's informer once it is current enough for a read that needs n.
 func (s *Store) serving(ctx context.Context, kind Kind, n *need) (*entry, error) {
-	var limit <-chan time.Time
+	var limited context.Context
 	for {
 		e, err := s.entry(ctx, kind)
 		if err != nil {
@@ -124,8 +123,10 @@ func (s *Store) serving(ctx context.Context, kind Kind, n *need) (*entry, error)
 		if ok, err := e.readable(n); ok || err != nil {
 			return e, err
 		}
-		if limit == nil {
-			limit = time.After(cluster.Allow(ctx, s.options.APITimeout))
+		if limited == nil {
+			var cancel context.CancelFunc
+			limited, cancel = s.cluster.Clock().WithTimeout(ctx, cluster.Allow(ctx, s.options.APITimeout))
+			defer cancel()
 			defer s.cluster.Awaited()()
 		}
 		fed, stepped := e.changed.Next(), s.cluster.Snapshot().Outdated()
@@ -139,9 +140,7 @@ func (s *Store) serving(ctx context.Context, kind Kind, n *need) (*entry, error)
 			if s.ctx.Err() != nil {
 				return nil, s.api.Ended()
 			}
-		case <-ctx.Done():
-			return nil, s.notSynced(ctx, kind)
-		case <-limit:
+		case <-limited.Done():
 			return nil, s.notSynced(ctx, kind)
 		}
 	}

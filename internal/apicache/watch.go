@@ -76,8 +76,10 @@ func (c *Cache) Watch(name string, object client.Object, handler toolscache.Reso
 	return w, nil
 }
 
-// Forget drops the record of the objects that handlers were given, which c keeps for watches that follow an eviction.
+// Forget ends each [Durable] on c. It also drops the record of the objects that handlers were given, which c keeps for
+// watches that follow an eviction.
 func (c *Cache) Forget() {
+	c.end()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	clear(c.recipients)
@@ -153,7 +155,7 @@ func (w *Watch) HasSyncedChecker() toolscache.DoneChecker { return w.synced }
 func (w *Watch) WaitForSync(ctx context.Context) error {
 	s := w.store
 	ctx = s.options.Budget.Begin(ctx)
-	handling, cancel := context.WithTimeout(ctx, s.options.APITimeout)
+	handling, cancel := s.cluster.Clock().WithTimeout(ctx, s.options.APITimeout)
 	defer cancel()
 	if w.ctx.Err() == nil && !w.HasSynced() {
 		if _, err := s.synced(ctx, w.kind); err != nil {

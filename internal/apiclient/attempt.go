@@ -9,6 +9,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"sync/atomic"
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
@@ -26,13 +27,31 @@ var errReplaced = errors.New("the connection was replaced")
 type attempt struct {
 	call    *cluster.Call
 	kind    requestKind
-	timeout time.Duration
+	timeout timeLimit
+	// maxResponse limits a response that is not a stream. quota, if it is set, limits a follower's list or watches.
+	maxResponse Limit
+	quota       *quota
 	// moved, if it is set, is touched whenever some of the response has arrived.
 	moved *task.Stamp
 	// drains is set if a watch is to go on when its connection no longer serves.
 	drains bool
 	// holds is the cluster that a stream keeps from being evicted. It is nil for a follower's requests.
 	holds *cluster.Cluster
+}
+
+// timeLimit is the time for an attempt, and the name of the option that sets it.
+type timeLimit struct {
+	limit  time.Duration
+	option string
+}
+
+// passed returns the error for a request to host that has run out of time.
+func (t timeLimit) passed(host string, responseBegan bool) error {
+	what := "no answer from " + host
+	if responseBegan {
+		what = "the answer from " + host + " began, and was not complete"
+	}
+	return fmt.Errorf("%s within %v (Options.%s): %w", what, t.limit.Round(time.Millisecond), t.option, context.DeadlineExceeded)
 }
 
 // result has either a response or an error.
@@ -49,9 +68,8 @@ func (a attempt) send(req *http.Request) result {
 	caller, target := req.Context(), *req.URL
 	ctx, cancel := context.WithCancelCause(caller)
 	conn, timeout := a.call.Conn.API, a.timeout
-	timer := time.AfterFunc(timeout, func() {
-		cancel(fmt.Errorf("no answer from %s within %v: %w", conn.Host(), timeout.Round(time.Millisecond), context.DeadlineExceeded))
-	})
+	var responseBegan atomic.Bool
+	timer := a.call.Clock().AfterFunc(timeout.limit, func() { cancel(timeout.passed(conn.Host(), responseBegan.Load())) })
 	defer timer.Stop()
 	req = req.WithContext(ctx)
 	if a.kind == watchRequest {
@@ -70,6 +88,7 @@ func (a attempt) send(req *http.Request) result {
 	streams := err == nil && a.kind != plainRequest && resp.StatusCode == http.StatusOK
 	var got answer
 	if err == nil {
+		responseBegan.Store(true)
 		got, err = a.judge(ctx, req.Method, &target, resp, streams)
 	}
 	if err != nil && ctx.Err() != nil && !errors.Is(err, remoteerr.ErrConnection) {
@@ -84,12 +103,18 @@ func (a attempt) send(req *http.Request) result {
 		a.call.Send(state.CredentialsRefused{Use: a.call.Use})
 		a.call.Abandon()
 		r = result{err: a.call.Explain(caller, err, sends > 1), unauthorized: resp}
+	case remoteerr.Classify(err) == remoteerr.TooLarge: // The connection works.
+		a.call.Abandon()
+		r = result{err: a.call.Explain(caller, err, true)}
 	default:
 		r = result{err: a.call.Fail(caller, err, sends > 0)}
 	}
 	if streams && r.err == nil {
 		a.releaseWhenEnded(ctx, cancel)
-		resp.Body = &streamBody{body: resp.Body, caller: caller, call: a.call, kind: a.kind, cancel: cancel}
+		resp.Body = a.quota.on(&streamBody{body: resp.Body, caller: caller, call: a.call, kind: a.kind, cancel: cancel})
+		if events := eventsOf(resp); a.kind == watchRequest && events != nil {
+			resp.Body = events
+		}
 		return r
 	}
 	if streams {
@@ -155,18 +180,17 @@ func (a attempt) buffer(resp *http.Response) (rules.Reply, error) {
 	if a.moved != nil {
 		resp.Body = stampedBody{ReadCloser: resp.Body, moved: a.moved}
 	}
-	var body bytes.Buffer
-	body.Grow(int(min(max(resp.ContentLength, 0), 1<<20)) + bytes.MinRead)
-	_, err := body.ReadFrom(resp.Body)
+	own := quota{Limit: a.maxResponse, what: "the response"}
+	body, err := io.ReadAll(own.on(a.quota.on(resp.Body)))
 	_ = resp.Body.Close()
 	if err != nil {
 		return rules.Reply{}, fmt.Errorf("reading the response: %w", err)
 	}
 	if resp.StatusCode < http.StatusMultipleChoices {
-		resp.Body = io.NopCloser(&body)
-		return apiconn.Describe(resp, body.Bytes()), nil
+		resp.Body = io.NopCloser(bytes.NewBuffer(body))
+		return apiconn.Describe(resp, body), nil
 	}
-	refusal := kubehttp.Redact(resp.Request, body.Bytes())
+	refusal := kubehttp.Redact(resp.Request, body)
 	resp.Body = io.NopCloser(bytes.NewReader(refusal))
 	reply := apiconn.Describe(resp, refusal)
 	return reply, reply.Failure()

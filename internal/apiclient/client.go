@@ -20,10 +20,11 @@ import (
 type Options struct {
 	APITimeout, DialTimeout, ProbeInterval, ProbeTimeout, MaxStaleness time.Duration
 
-	Budget        cluster.Budget
-	Backoff       func(failures int) time.Duration
-	ReadOwnWrites bool
-	UserAgent     string
+	MaxResponse, MaxList Limit
+	Budget               cluster.Budget
+	Backoff              func(failures int) time.Duration
+	ReadOwnWrites        bool
+	UserAgent            string
 }
 
 // Client makes the API calls of one cluster.
@@ -143,7 +144,7 @@ func (c *Client) admitAndSend(req *http.Request, kind requestKind, wait rateLimi
 			return expired(req), nil
 		}
 		began := time.Now()
-		result := attempt{call: call, kind: kind, timeout: cluster.Allow(ctx, c.options.APITimeout), holds: c.cluster}.send(req)
+		result := attempt{call: call, kind: kind, timeout: c.apiTimeout(ctx), maxResponse: c.options.MaxResponse, holds: c.cluster}.send(req)
 		if kind == plainRequest {
 			call.Conn.Took(time.Since(began))
 		}
@@ -158,7 +159,7 @@ func (c *Client) admitAndSend(req *http.Request, kind requestKind, wait rateLimi
 		facts := rules.APIAttempt{Attempt: rules.Attempt{
 			Number: n, Repeatable: req.Method == http.MethodGet, MaybeSent: failure.MaybeSent,
 			TimedOut: errors.Is(failure, context.DeadlineExceeded), Superseded: call.Conn.Superseded(),
-		}}
+		}, TooLarge: failure.Reason == remoteerr.TooLarge}
 		if result.unauthorized != nil {
 			facts.After401 = call.Probe(ctx)
 		}
@@ -179,6 +180,10 @@ func (c *Client) admitAndSend(req *http.Request, kind requestKind, wait rateLimi
 			call.Trial(ctx)
 		}
 	}
+}
+
+func (c *Client) apiTimeout(ctx context.Context) timeLimit {
+	return timeLimit{cluster.Allow(ctx, c.options.APITimeout), "APITimeout"}
 }
 
 // begin waits for a connection and borrows it.
@@ -219,7 +224,8 @@ func rewound(req *http.Request) *http.Request {
 // the request's context, which is the only way to label the requests that controller-runtime builds.
 type pin struct {
 	link    *cluster.Link
-	timeout time.Duration
+	timeout timeLimit
+	quota   *quota      // may be nil
 	moved   *task.Stamp // may be nil
 	// proves is set for a watch and for the lists that get its marks. These requests still use a connection that is
 	// draining. They also skip the rate limit, since a late mark would force the follower to list everything again.
@@ -243,6 +249,6 @@ func (c *Client) sendPinned(req *http.Request, kind requestKind, p pin) (*http.R
 	if call == nil {
 		return nil, c.Scope.Wrap(errReplaced)
 	}
-	result := attempt{call: call, kind: kind, timeout: p.timeout, moved: p.moved, drains: p.proves}.send(req)
+	result := attempt{call: call, kind: kind, timeout: p.timeout, maxResponse: c.options.MaxResponse, quota: p.quota, moved: p.moved, drains: p.proves}.send(req)
 	return result.response, result.err
 }

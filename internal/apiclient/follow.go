@@ -55,6 +55,9 @@ type Follower struct {
 	BeforeList func(context.Context)
 	// ListTimeout bounds each page of a list. Default: the APITimeout.
 	ListTimeout time.Duration
+	// MaxList bounds all the pages of a list together. Default: the client's. When the watches after a list have
+	// brought as many bytes again, the follower lists afresh, so that events cannot fill the sink either.
+	MaxList Limit
 	// FirstFromMemory lets the API server answer the first list from its watch cache. Such a list works while etcd has
 	// no quorum, but may be out of date, so set this only for a sink that needs no proof.
 	FirstFromMemory bool
@@ -77,9 +80,10 @@ type following struct {
 	machine *follow.Machine
 	// link is the API server's latest link, and watchLink is the link on which the latest watch began.
 	link, watchLink *cluster.Link
-	listed          bool
-	jobs            map[follow.Job]context.CancelFunc
-	running         sync.WaitGroup
+	// watched is what the watches since the latest list have used. It is nil before the first list.
+	watched *quota
+	jobs    map[follow.Job]context.CancelFunc
+	running sync.WaitGroup
 }
 
 // jobResult is an event, and the list or the change that it stands for.
@@ -183,19 +187,20 @@ func (f *following) perform(action follow.Action, r jobResult) error {
 	l := f.link
 	switch a := action.(type) {
 	case follow.List:
-		fromMemory := f.FirstFromMemory && !f.listed
+		fromMemory := f.FirstFromMemory && f.watched == nil
 		f.start(a.Job, func(ctx context.Context) jobResult { return f.list(ctx, a.Job, fromMemory) })
 	case follow.Mark:
 		watched := f.watchLink // The mark must go to the watch's server, so that this server's watch cache advances.
 		f.start(a.Job, func(ctx context.Context) jobResult { return f.mark(ctx, a.Job, watched) })
 	case follow.Watch:
 		f.watchLink = l
-		f.start(a.Job, func(ctx context.Context) jobResult { return f.watch(ctx, a, l) })
+		watched := f.watched
+		f.start(a.Job, func(ctx context.Context) jobResult { return f.watch(ctx, a, l, watched) })
 	case follow.Cancel:
 		f.cancel(a.Job)
 	case follow.Deliver:
 		if r.list != nil {
-			f.listed = true
+			f.watched = f.newQuota("what the watches have brought since the last list")
 			return f.Sink.Replace(r.list)
 		}
 		f.Sink.Apply(r.change)

@@ -38,8 +38,15 @@ func (f *following) list(ctx context.Context, job follow.Job, fromMemory bool) j
 	if f.BeforeList != nil {
 		f.BeforeList(ctx)
 	}
-	list, _, err := pager.New(f.page).ListWithAlloc(ctx, options)
+	pages := f.newQuota("the list of " + f.Name)
+	list, _, err := pager.New(func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+		return f.page(ctx, options, pages)
+	}).ListWithAlloc(ctx, options)
 	return answerTo(job, list, err)
+}
+
+func (f *following) newQuota(what string) *quota {
+	return &quota{Limit: cmp.Or(f.MaxList, f.client.options.MaxList), what: what}
 }
 
 // answerTo turns the outcome of a list or a mark into the job's last event.
@@ -57,7 +64,10 @@ func answerTo(job follow.Job, list runtime.Object, err error) jobResult {
 // endOf turns an error into the job's last event.
 func endOf(job follow.Job, err error) jobResult {
 	expired := apierrors.IsResourceExpired(err) || apierrors.IsGone(err)
-	return jobResult{event: follow.Ended{Job: job, Err: err, Unreached: errors.Is(err, remoteerr.ErrConnection), Unresumable: expired}}
+	failure, unreached := remoteerr.Find(err)
+	return jobResult{event: follow.Ended{
+		Job: job, Err: err, Unreached: unreached, TooLarge: unreached && failure.Reason == remoteerr.TooLarge, Unresumable: expired,
+	}}
 }
 
 // probeAfter waits for a probe if err is a connection error. If the connection is at fault, the follower's machine then
@@ -70,7 +80,7 @@ func probeAfter(ctx context.Context, l *cluster.Link, err error) {
 
 // page fetches one page over the connection that serves now. If that connection is replaced, it is no longer probed, so
 // page then gives up once no bytes have arrived for a ProbeTimeout.
-func (f *following) page(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+func (f *following) page(ctx context.Context, options metav1.ListOptions, pages *quota) (runtime.Object, error) {
 	l := f.client.cluster.WaitForAPI(ctx)
 	if l == nil {
 		return nil, errReplaced
@@ -88,7 +98,11 @@ func (f *following) page(ctx context.Context, options metav1.ListOptions) (runti
 			task.Pause(arriving, time.Until(moved.Time().Add(f.client.options.ProbeTimeout)), nil)
 		}
 	})
-	page, err := f.Source.ListWithContext(pin{link: l, timeout: cmp.Or(f.ListTimeout, f.client.options.APITimeout), moved: &moved}.onto(arriving), options)
+	timeout := f.client.apiTimeout(ctx)
+	if f.ListTimeout > 0 {
+		timeout = timeLimit{f.ListTimeout, "Cache.ListTimeout"}
+	}
+	page, err := f.Source.ListWithContext(pin{link: l, timeout: timeout, quota: pages, moved: &moved}.onto(arriving), options)
 	if err != nil && arriving.Err() != nil {
 		return nil, l.Scope.Wrap(errReplaced)
 	}
@@ -114,15 +128,16 @@ func (f *following) mark(ctx context.Context, job follow.Job, l *cluster.Link) j
 	if f.SpansNamespaces {
 		one["metadata.namespace"] = markName
 	}
-	list, err := f.Source.ListWithContext(pin{link: l, timeout: f.client.options.APITimeout, proves: true}.onto(ctx), metav1.ListOptions{FieldSelector: one.String(), Limit: 1})
+	pinned := pin{link: l, timeout: f.client.apiTimeout(ctx), quota: f.newQuota("a list of one name"), proves: true}
+	list, err := f.Source.ListWithContext(pinned.onto(ctx), metav1.ListOptions{FieldSelector: one.String(), Limit: 1})
 	probeAfter(ctx, l, err)
 	return answerTo(job, list, err)
 }
 
 // watch runs one watch and sends its events to the loop. It sets no time limit: the machine cancels an overdue watch.
-func (f *following) watch(ctx context.Context, a follow.Watch, l *cluster.Link) jobResult {
+func (f *following) watch(ctx context.Context, a follow.Watch, l *cluster.Link, watched *quota) jobResult {
 	options := metav1.ListOptions{ResourceVersion: a.From, AllowWatchBookmarks: true, TimeoutSeconds: new(int64(a.Life.Seconds()))}
-	w, err := f.Source.WatchWithContext(pin{link: l, timeout: task.Never, proves: true}.onto(ctx), options)
+	w, err := f.Source.WatchWithContext(pin{link: l, timeout: timeLimit{limit: task.Never}, quota: watched, proves: true}.onto(ctx), options)
 	if err != nil {
 		probeAfter(ctx, l, err)
 		return endOf(a.Job, err)

@@ -6,7 +6,6 @@ import (
 	"io"
 	"net"
 	"os"
-	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -23,7 +22,7 @@ func (c *Client) DialPod(ctx context.Context, pod types.NamespacedName, port int
 		return nil, err
 	}
 	allowed := c.cluster.UntilWithdrawn()
-	ctx, cancel := context.WithTimeout(ctx, c.options.DialTimeout)
+	ctx, cancel := c.cluster.Clock().WithTimeout(ctx, c.options.DialTimeout)
 	defer cancel()
 	opened, err := c.cluster.Tunnel(ctx, pod, port)
 	if err != nil {
@@ -83,8 +82,9 @@ func (c *Client) Exec(ctx context.Context, command stream.Command) error {
 	}
 	defer c.cluster.Hold()()
 	allowed := c.cluster.UntilWithdrawn()
-	limits := stream.Limits{Connected: time.Now().Add(c.options.DialTimeout), Ping: c.options.ProbeInterval, Silence: 2*c.options.ProbeInterval + c.options.ProbeTimeout}
-	dialling, cancel := context.WithDeadline(ctx, limits.Connected)
+	clock := c.cluster.Clock()
+	since := clock.Start()
+	dialling, cancel := clock.WithTimeout(ctx, c.options.DialTimeout)
 	defer cancel()
 	session, err := c.cluster.PrepareExec(dialling, command)
 	if err != nil {
@@ -93,7 +93,10 @@ func (c *Client) Exec(ctx context.Context, command stream.Command) error {
 
 	running, stop := task.Until(ctx, allowed)
 	defer stop()
-	err = session.Run(running, limits)
+	err = session.Run(running, stream.Limits{
+		Clock: clock, Connect: c.options.DialTimeout - since.Elapsed(),
+		Ping: c.options.ProbeInterval, Silence: 2*c.options.ProbeInterval + c.options.ProbeTimeout,
+	})
 	if errors.Is(err, context.Canceled) && ctx.Err() == nil && allowed.Err() != nil {
 		ended := c.Scope.Wrap(cluster.Ended(allowed, c.Scope))
 		ended.MaybeSent = true

@@ -3,11 +3,9 @@ package apiclient
 import (
 	"bytes"
 	"cmp"
-	"encoding/binary"
 	"encoding/json"
 	"io"
 	"net/http"
-	"strings"
 	"sync"
 	"time"
 
@@ -143,8 +141,10 @@ func expired(req *http.Request) *http.Response {
 func (s *stops) track(req *http.Request, resp *http.Response, call *cluster.Call) {
 	from := resumesFrom(req)
 	s.forget(from)
-	contentType := resp.Header.Get("Content-Type")
-	body := &trackedWatch{ReadCloser: resp.Body, protobuf: strings.HasPrefix(contentType, runtime.ContentTypeProtobuf)}
+	body := &trackedWatch{ReadCloser: resp.Body, protobuf: isProtobuf(resp)}
+	if events, framed := resp.Body.(*eventStream); framed {
+		events.passed = body.note
+	}
 	body.ended = func() {
 		from.version = cmp.Or(body.lastVersion(), from.version)
 		s.record(from, stop{heard: call.Conn.API.LastRead(), breaks: call.Breaks}, true)
@@ -152,13 +152,9 @@ func (s *stops) track(req *http.Request, resp *http.Response, call *cluster.Call
 	resp.Body = body
 }
 
-// maxEvent is a size in bytes that no event from an API server reaches.
-const maxEvent = 16 << 20
-
 // trackedWatch is the body of a watch. It keeps the last whole event that it has passed on.
 type trackedWatch struct {
 	io.ReadCloser
-	// protobuf is set if each event begins with its length. Otherwise each is one line.
 	protobuf      bool
 	last, partial []byte
 	ended         func()
@@ -166,39 +162,23 @@ type trackedWatch struct {
 
 func (w *trackedWatch) Read(p []byte) (int, error) {
 	n, err := w.ReadCloser.Read(p)
-	w.partial = append(w.partial, p[:n]...)
-	for event, rest, whole := w.cut(); whole; event, rest, whole = w.cut() {
-		w.last, w.partial = event, rest
-	}
-	if len(w.partial) > maxEvent {
-		w.partial = nil
-	}
 	if err != nil {
 		w.ended()
 	}
 	return n, err
 }
 
-// cut splits the first event off w.partial. whole is false if that event has not fully arrived.
-func (w *trackedWatch) cut() (event, rest []byte, whole bool) {
-	if !w.protobuf {
-		return bytes.Cut(w.partial, []byte("\n"))
+func (w *trackedWatch) note(piece []byte, whole bool) {
+	if w.partial = append(w.partial, piece...); whole {
+		w.last, w.partial = w.partial, nil
 	}
-	if len(w.partial) < 4 {
-		return nil, nil, false
-	}
-	size, rest := int(binary.BigEndian.Uint32(w.partial)), w.partial[4:]
-	if size < 0 || len(rest) < size {
-		return nil, nil, false
-	}
-	return rest[:size], rest[size:], true
 }
 
 // lastVersion returns the version of the last event, or "" if there is no event or it has no version.
 func (w *trackedWatch) lastVersion() string {
 	var event metav1.WatchEvent
 	if w.protobuf {
-		_ = event.Unmarshal(w.last)
+		_ = event.Unmarshal(w.last[min(lengthPrefix, len(w.last)):])
 	} else {
 		_ = json.Unmarshal(w.last, &event)
 	}

@@ -22,6 +22,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/stream"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -49,7 +50,9 @@ type baseTransport struct{ *sockets }
 
 // New returns a connection that opens no socket before [Conn.Greet]. If plugin is not nil, it gives the credentials:
 // New waits for the plugin's answer, and changes config to use it.
-func New(ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, origin string, timings rules.Timings) (*Conn, error) {
+func New(
+	ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, origin string, timings rules.Timings, clock *task.Clock,
+) (*Conn, error) {
 	c := &Conn{secured: make(chan struct{})}
 	if plugin != nil {
 		// A new client certificate needs new sockets, so it ends c just as the loss of all sockets would.
@@ -59,7 +62,7 @@ func New(ctx context.Context, config *rest.Config, plugin *execplugin.Plugin, or
 		}
 		c.session = session
 	}
-	if err := c.configure(config, timings); err != nil {
+	if err := c.configure(config, timings, clock); err != nil {
 		c.closeSession()
 		return nil, Unusable(origin, err)
 	}
@@ -104,7 +107,7 @@ func (c *Conn) explainHangUp(err error) error {
 		"for example after etcd has lost its quorum: %w", err)
 }
 
-func (c *Conn) configure(config *rest.Config, timings rules.Timings) error {
+func (c *Conn) configure(config *rest.Config, timings rules.Timings, clock *task.Clock) error {
 	server, _, err := rest.DefaultServerUrlFor(config)
 	if err != nil {
 		return err
@@ -113,6 +116,7 @@ func (c *Conn) configure(config *rest.Config, timings rules.Timings) error {
 	if err != nil {
 		return err
 	}
+	settings.Dial = task.DialWithin(timings.DialTimeout, settings.Dial)
 	streams := stream.NewFrom(server, shareSessions(settings))
 	if c.session != nil {
 		streams.Plugin = c.session.Command()
@@ -123,15 +127,14 @@ func (c *Conn) configure(config *rest.Config, timings rules.Timings) error {
 	}
 
 	noCompression := config.DisableCompression
-	c.sockets = &sockets{wires: newWires(settings.Dial, timings.DialTimeout), server: server, dialLock: make(chan struct{}, 1)}
+	c.sockets = &sockets{wires: newWires(settings.Dial), server: server, dialLock: make(chan struct{}, 1)}
+	c.clock, c.openLimit = clock, timings.DialTimeout+timings.ProbeTimeout // A dial times out first.
 	c.newTransport = func() *http.Transport {
 		return &http.Transport{
-			Proxy:                  settings.Proxy,
-			OnProxyConnectResponse: kubehttp.ProxyRefusal,
-			TLSClientConfig:        settings.TLS.Clone(),
-			TLSHandshakeTimeout:    timings.DialTimeout + timings.ProbeTimeout, // The dial times out first.
-			DisableCompression:     noCompression,
-			ForceAttemptHTTP2:      true,
+			Proxy:              settings.Proxy,
+			TLSClientConfig:    settings.TLS.Clone(),
+			DisableCompression: noCompression,
+			ForceAttemptHTTP2:  true,
 			// Probes keep one socket busy. Pings look after any others.
 			HTTP2: &http.HTTP2Config{SendPingTimeout: 2 * timings.ProbeInterval, PingTimeout: timings.ProbeTimeout},
 		}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil/fuzz"
 )
 
@@ -33,7 +34,7 @@ func FuzzExamination(f *testing.F) {
 			_, _ = fmt.Fprintf(conn, "HTTP/1.1 %d\r\n%s\r\n\r\n%s", code, header, body)
 		})
 		config.Host += ":80"
-		conn, err := apiconn.New(t.Context(), config, nil, "a kubeconfig", rules.Timings{DialTimeout: time.Hour})
+		conn, err := apiconn.New(t.Context(), config, nil, "a kubeconfig", rules.Timings{DialTimeout: time.Hour}, new(task.Clock))
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -14,10 +14,12 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/internal/kubehttp"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
@@ -33,6 +35,9 @@ type sockets struct {
 	server *url.URL
 	// newTransport returns a Transport with which to open a single socket.
 	newTransport func() *http.Transport
+	// openLimit bounds the opening of a socket, on clock.
+	openLimit time.Duration
+	clock     *task.Clock
 	// opened is called whenever a socket is ready for requests.
 	opened func()
 	// dialLock holds a value during a dial, unless each request needs its own socket.
@@ -234,7 +239,9 @@ func (s *sockets) reserveNew(req *http.Request, own bool) (*socket, error) {
 }
 
 func (s *sockets) open(ctx context.Context) (_ *socket, trusted bool, err error) {
-	ctx, cancel := task.Until(ctx, s.usable)
+	ctx, stop := task.Until(ctx, s.usable)
+	defer stop()
+	ctx, cancel := s.clock.WithTimeout(ctx, s.openLimit)
 	defer cancel()
 	fresh, transport := &socket{}, s.newTransport()
 	transport.DialContext = func(ctx context.Context, network, address string) (_ net.Conn, err error) {
@@ -243,7 +250,7 @@ func (s *sockets) open(ctx context.Context) (_ *socket, trusted bool, err error)
 		}
 		return fresh.wire, nil
 	}
-	fresh.ClientConn, err = transport.NewClientConn(ctx, s.server.Scheme, net.JoinHostPort(s.server.Hostname(), s.server.Port()))
+	fresh.ClientConn, err = kubehttp.Connect(ctx, transport, s.server)
 	if err != nil {
 		return nil, false, err
 	}

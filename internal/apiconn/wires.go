@@ -14,14 +14,10 @@ import (
 
 var errConnectionClosed = errors.New("the connection has closed")
 
-// DialFunc opens a socket.
-type DialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
-
 // wires tracks the network connections under a Conn's sockets. Once the last wire has gone, it dials no more.
 // Reconnecting is left to the state machine, so that callers share one dial.
 type wires struct {
-	dial     DialFunc
-	timeout  time.Duration
+	dial     task.DialFunc
 	usable   context.Context
 	end      context.CancelFunc
 	lastRead task.Stamp
@@ -35,8 +31,8 @@ type wires struct {
 	serverCloses bool
 }
 
-func newWires(dial DialFunc, timeout time.Duration) *wires {
-	w := &wires{dial: dial, timeout: timeout, open: map[*wire]bool{}}
+func newWires(dial task.DialFunc) *wires {
+	w := &wires{dial: dial, open: map[*wire]bool{}}
 	w.usable, w.end = context.WithCancel(context.Background())
 	return w
 }
@@ -52,8 +48,6 @@ func (w *wires) dialWire(ctx context.Context, network, address string) (*wire, e
 	if err := w.beginDial(); err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, w.timeout)
-	defer cancel()
 	conn, err := w.dial(ctx, network, address)
 	if err != nil {
 		w.endDial(nil)

@@ -37,13 +37,9 @@ func (c *Cluster) startWhenAdmitted(id state.ID, ticket *admission.Ticket, run f
 	c.jobs[id].ticket = ticket
 }
 
-// startRead starts a read, whose DialTimeout begins when the read is admitted. c.mu must be held.
+// startRead starts a read of the profile or of Secrets. c.mu must be held.
 func (c *Cluster) startRead(id state.ID, urgent bool, read func(context.Context)) {
-	c.startWhenAdmitted(id, c.settings.Slots.Join(c.rank(urgent), rules.SlotTimeAfterAnswer), func(ctx context.Context) {
-		ctx, cancel := context.WithTimeout(ctx, c.settings.DialTimeout)
-		defer cancel()
-		read(ctx)
-	})
+	c.startWhenAdmitted(id, c.settings.Slots.Join(c.rank(urgent), rules.SlotTimeAfterAnswer), read)
 }
 
 // startDial starts a dial, whose slot is renewed whenever a server answers it.

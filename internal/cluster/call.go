@@ -7,6 +7,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -16,7 +17,7 @@ type Call struct {
 	*Link
 	began time.Time
 	count func(error) // reports to the breaker
-	slow  *time.Timer
+	slow  *task.Timer
 }
 
 // Begin borrows the link's connection for a call. It returns nil if the connection has just stopped serving or the
@@ -39,7 +40,7 @@ func (l *Link) begin(borrow func() bool) *Call {
 		count(context.Canceled)
 		return nil
 	}
-	return &Call{Link: l, began: time.Now(), count: count, slow: time.AfterFunc(l.cluster.settings.SlowCall(), l.RequestProbe)}
+	return &Call{Link: l, began: time.Now(), count: count, slow: l.Clock().AfterFunc(l.cluster.settings.SlowCall(), l.RequestProbe)}
 }
 
 // reportFailure is called after the breaker has counted a failure. If the breaker is open, it tells the machine of the
@@ -123,6 +124,9 @@ func (c *Call) Release() { c.Conn.giveBack() }
 // Send steps the link's machine with an event.
 func (l *Link) Send(event state.Event) { l.cluster.Send(event) }
 
+// Clock returns the clock of the link's cluster.
+func (l *Link) Clock() *task.Clock { return l.cluster.Clock() }
+
 // RequestProbe asks for a probe of the link's connection, and does not wait for the result.
 func (l *Link) RequestProbe() { l.Send(state.ProbeRequested{Use: l.Use}) }
 
@@ -147,7 +151,7 @@ func (c *Cluster) check(ctx context.Context, request func(state.Waiter) state.Ev
 	c.step(request(c.lastWaiter))
 	c.mu.Unlock()
 
-	ctx, cancel := context.WithTimeout(ctx, Allow(ctx, c.settings.MaxConnectWait()))
+	ctx, cancel := c.Clock().WithTimeout(ctx, Allow(ctx, c.settings.MaxConnectWait()))
 	defer cancel()
 	select {
 	case v := <-verdict:

@@ -25,7 +25,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/breaker"
 	"github.com/goetcdpool/go-etcdpool/internal/admission"
-	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
+	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/internal/events"
 	"github.com/goetcdpool/go-etcdpool/internal/execplugin"
 	"github.com/goetcdpool/go-etcdpool/internal/mapper"
@@ -94,10 +94,11 @@ func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapp
 		jobs: map[state.ID]*job{}, circuits: map[state.ID]*circuit{}, waiters: map[state.Waiter]chan<- rules.Verdict{},
 	}
 	c.tunnels, c.etcdHistory = newSpan(c.life.ctx), newSpan(c.life.ctx)
+	c.whenEnded(c.life.ctx, settings.Clock.Run())
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.machine = state.New(time.Now(), c.name, c.settings.Timings)
+	c.machine = state.New(time.Now(), c.name, settings.Timings, settings.MaxMembers)
 	c.snapshot.Store(c.takeSnapshot())
 	c.timer = time.AfterFunc(time.Until(c.machine.Deadline()), c.tick)
 	c.meter = c.settings.Metrics.Add(key, c)
@@ -107,6 +108,9 @@ func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapp
 // Context returns a context that ends with the cluster. The context's cause is a connection error that says why the
 // cluster ended.
 func (c *Cluster) Context() context.Context { return c.life.ctx }
+
+// Clock returns the clock on which the cluster's servers are given their time.
+func (c *Cluster) Clock() *task.Clock { return c.settings.Clock }
 
 // Log returns the user's logger, with the cluster's name. Call it under no lock.
 func (c *Cluster) Log() logr.Logger {
@@ -261,12 +265,15 @@ type Settings struct {
 	QueueLimit, QueueLimitWithDeadline time.Duration
 	Breaker                            breaker.Options
 
+	MaxMembers, MaxResponseBytes int
+
 	UserAgent       string
 	QPS             float32
 	Burst           int
 	WrapTransport   func(http.RoundTripper) http.RoundTripper
 	EtcdDialOptions []grpc.DialOption
 
+	Clock   *task.Clock
 	Slots   *admission.Slots
 	Rereads *admission.Rate
 	Hub     *events.Hub
@@ -275,6 +282,10 @@ type Settings struct {
 
 	// dials tracks how long successful dials take, over all clusters.
 	dials latency
+}
+
+func (s *Settings) etcd() etcdconn.Settings {
+	return etcdconn.Settings{Timings: s.Timings, Options: s.EtcdDialOptions, MaxReply: s.MaxResponseBytes}
 }
 
 // Owner does the two jobs that need the packages above this one. Each runs on a
@@ -292,5 +303,5 @@ type Profile struct {
 	Loader kubeconfig.Loader
 	// APIDial opens the sockets to the API server, and DirectDial those of a
 	// DirectRoute or a fallback. Either may be nil.
-	APIDial, DirectDial apiconn.DialFunc
+	APIDial, DirectDial task.DialFunc
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -26,10 +27,12 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 	}
 	var began time.Time
 	run := func(search searcher[opened]) (opened, error) {
-		ctx, cancel := context.WithTimeout(life, c.settings.DialTimeout)
-		defer cancel()
-		began = time.Now()
-		return search.run(ctx, job.Search)
+		return twiceIfLate(life, c.Clock(), func() (opened, error) {
+			ctx, cancel := c.Clock().WithTimeout(life, c.settings.DialTimeout)
+			defer cancel()
+			began = time.Now()
+			return search.run(ctx, job.Search)
+		})
 	}
 
 	var o opened
@@ -68,13 +71,13 @@ func (o opened) close() { o.conn.transport.Close() }
 
 func (c *Cluster) probe(ctx context.Context, job state.Probe, conn *Connection) {
 	began, result := time.Now(), state.Probed{ID: job.ID}
-	ctx, cancel := context.WithTimeout(ctx, c.settings.ProbeTimeout)
+	ctx, cancel := c.Clock().WithTimeout(ctx, c.settings.ProbeTimeout)
 	defer cancel()
 	if conn.API != nil {
 		result.Evidence = conn.API.Examine(ctx, job.First, c.settings.OverdueAfter())
 		result.Err = result.Evidence.Err
 	} else {
-		result.Member, result.Err = conn.Etcd.Probe(ctx, c.settings.OverdueAfter())
+		result.Member, result.Err = conn.Etcd.Probe(ctx)
 	}
 	result.TimedOut = result.Err != nil && expired(ctx)
 	result.Receiving = conn.transport.LastRead().After(began)
@@ -108,7 +111,7 @@ func (c *Cluster) newAPIConn(ctx context.Context, credentials state.APICredentia
 	if err != nil {
 		return nil, apiconn.Unusable(credentials.Origin(), err)
 	}
-	return apiconn.New(ctx, config, plugin, credentials.Origin(), c.settings.Timings)
+	return apiconn.New(ctx, config, plugin, credentials.Origin(), c.settings.Timings, c.Clock())
 }
 
 // RESTConfig returns a copy of the API credentials that work now.
@@ -167,20 +170,20 @@ func (d memberDial) search(api linkSource) searcher[opened] {
 		if err != nil {
 			return opened{}, etcdconn.AttributeToMember(err, credentials.Endpoint)
 		}
-		conn, status, err := etcdconn.Open(ctx, socket, credentials, c.settings.EtcdDialOptions, d.previous, d.progress)
+		conn, status, err := etcdconn.Open(ctx, socket, credentials, c.settings.etcd(), d.previous, d.progress)
 		return opened{conn: &Connection{Etcd: conn, transport: conn}, result: state.Dialled{Member: status, ByFallback: byFallback}}, err
 	}}
 }
 
 func (d memberDial) reach(ctx context.Context, to state.Endpoint, api linkSource) (net.Conn, error) {
-	switch dial := d.cluster.latestProfile().DirectDial; {
-	case to.Tunnelled():
+	if to.Tunnelled() {
 		return d.cluster.tunnel(ctx, podPort{to.Pod, to.Port}, api, d.progress)
-	case dial != nil:
-		return dial(ctx, "tcp", to.Address)
-	default:
-		return new(net.Dialer).DialContext(ctx, "tcp", to.Address)
 	}
+	dial := d.cluster.latestProfile().DirectDial
+	if dial == nil {
+		dial = etcdconn.Dialer(to).DialContext
+	}
+	return task.DialWithin(d.cluster.settings.DialTimeout, dial)(ctx, "tcp", to.Address)
 }
 
 var errAPIAway = errors.New("the API server is not connected")

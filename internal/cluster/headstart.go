@@ -36,7 +36,7 @@ func (c *Cluster) runHeadStart(life context.Context, id state.ID, conn *Connecti
 	defer conn.headStart.Store(nil)
 	ctx, stop := task.Until(life, conn.API.Usable())
 	defer stop()
-	ctx, cancel := context.WithTimeout(ctx, c.settings.MaxConnectWait())
+	ctx, cancel := c.Clock().WithTimeout(ctx, c.settings.MaxConnectWait())
 	defer cancel()
 
 	h := conn.headStart.Load()

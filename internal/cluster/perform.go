@@ -6,6 +6,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/admission"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 )
 
@@ -108,7 +109,7 @@ func (c *Cluster) renew(s *span, cause error) {
 }
 
 func (c *Cluster) readProfile(ctx context.Context, job state.ReadProfile) {
-	profile, err := c.owner.ReadProfile(ctx)
+	profile, _, err := read(ctx, c, c.owner.ReadProfile)
 	if err != nil {
 		c.finish(job.ID, state.ProfileRead{ID: job.ID, Err: err})
 		return
@@ -148,10 +149,33 @@ func (c *Cluster) loadEtcd(ctx context.Context, job state.LoadEtcd) {
 }
 
 func load[T kubeconfig.API | kubeconfig.Etcd](
-	ctx context.Context, c *Cluster, job state.Load[T], read func(kubeconfig.Loader, context.Context, *T) (*T, error),
+	ctx context.Context, c *Cluster, job state.Load[T], from func(kubeconfig.Loader, context.Context, *T) (*T, error),
 ) state.Loaded[T] {
 	loader := c.latestProfile().Loader
 	loader.Live = job.Live
-	credentials, err := read(loader, ctx, job.Previous)
-	return state.Loaded[T]{ID: job.ID, Credentials: credentials, Err: err, TimedOut: err != nil && expired(ctx)}
+	credentials, timedOut, err := read(ctx, c, func(ctx context.Context) (*T, error) { return from(loader, ctx, job.Previous) })
+	return state.Loaded[T]{ID: job.ID, Credentials: credentials, Err: err, TimedOut: timedOut}
+}
+
+// read runs the user's hooks for at most DialTimeout. That limit is in real time, since a hook may pass its deadline on.
+func read[T any](life context.Context, c *Cluster, hooks func(context.Context) (T, error)) (result T, timedOut bool, err error) {
+	result, err = twiceIfLate(life, c.Clock(), func() (T, error) {
+		ctx, cancel := context.WithTimeout(life, c.settings.DialTimeout)
+		defer cancel()
+		result, err := hooks(ctx)
+		timedOut = err != nil && expired(ctx)
+		return result, err
+	})
+	return result, timedOut, err
+}
+
+// twiceIfLate runs try, and runs it again if it has failed while this process lost time. The other side may then have
+// given up on us, so the failure says nothing about it.
+func twiceIfLate[T any](life context.Context, clock *task.Clock, try func() (T, error)) (T, error) {
+	since := clock.Start()
+	result, err := try()
+	if err != nil && life.Err() == nil && since.Lost() >= rules.ExcusingLoss {
+		return try()
+	}
+	return result, err
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -16,7 +15,7 @@ import (
 )
 
 // Tunnel opens a port-forward with the credentials that work now. ctx must have
-// a deadline. The tunnel has a socket of its own, and outlives the API connection.
+// a time limit. The tunnel has a socket of its own, and outlives the API connection.
 func (c *Cluster) Tunnel(ctx context.Context, pod types.NamespacedName, port int) (*stream.Tunnel, error) {
 	return c.tunnel(ctx, podPort{pod, port}, c.API, func() {})
 }
@@ -78,7 +77,7 @@ func open[T io.Closer](ctx context.Context, c *Cluster, what string, api linkSou
 func (dial dialer[T]) search(ctx context.Context, l *Link) (T, error) {
 	ctx, cancel := task.Until(ctx, l.Conn.Serving())
 	defer cancel()
-	slow := time.AfterFunc(l.cluster.settings.SlowTunnel(), func() { l.Send(state.TrialRequested{Use: l.Use}) })
+	slow := l.Clock().AfterFunc(l.cluster.settings.SlowTunnel(), func() { l.Send(state.TrialRequested{Use: l.Use}) })
 	defer slow.Stop()
 	return searcher[T]{
 		slots:   l.cluster.settings.Slots,

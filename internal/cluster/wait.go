@@ -7,6 +7,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -50,7 +51,7 @@ func await[T Link | Snapshot | state.LinkView](
 	limit := Allow(ctx, c.settings.MaxConnectWait())
 	if found == nil && refusal == nil {
 		defer c.Awaited()()
-		bounded, cancel := context.WithTimeout(ctx, limit)
+		bounded, cancel := c.Clock().WithTimeout(ctx, limit)
 		defer cancel()
 		c.WaitUntil(bounded, func(s *Snapshot) bool {
 			found, refusal = try(s)
@@ -198,7 +199,16 @@ func GaveUp(ctx context.Context, scope rules.Scope, awaited string) error {
 //
 // The budget travels in the call's context, because client-go and clientv3 stand between the places that use it. It is
 // not a context deadline, so it needs no timer and does not end a stream that the call has opened.
-type Budget time.Duration
+type Budget struct {
+	Limit time.Duration
+	Clock *task.Clock
+}
+
+// spending is a budget that a call has begun to use.
+type spending struct {
+	limit time.Duration
+	since task.Stopwatch
+}
 
 type budgetKey struct{}
 
@@ -207,14 +217,14 @@ func (b Budget) Begin(ctx context.Context) context.Context {
 	if _, hasDeadline := ctx.Deadline(); hasDeadline || ctx.Value(budgetKey{}) != nil {
 		return ctx
 	}
-	return context.WithValue(ctx, budgetKey{}, time.Now().Add(time.Duration(b)))
+	return context.WithValue(ctx, budgetKey{}, spending{limit: b.Limit, since: b.Clock.Start()})
 }
 
 // Allow returns how long one step of a call may take: the step's own limit, or
 // the rest of the budget if that is less.
 func Allow(ctx context.Context, limit time.Duration) time.Duration {
-	if end, ok := ctx.Value(budgetKey{}).(time.Time); ok {
-		return max(min(limit, time.Until(end)), 0)
+	if s, ok := ctx.Value(budgetKey{}).(spending); ok {
+		return max(min(limit, s.limit-s.since.Elapsed()), 0)
 	}
 	return limit
 }

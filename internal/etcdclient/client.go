@@ -110,7 +110,8 @@ type Stubs struct {
 	resolve  Resolver
 	node     string
 	grpc     *grpc.ClientConn
-	renewers renewers
+	watchers sharedStreams[sharedWatcher]
+	renewers sharedStreams[*renewer]
 
 	KV          clientv3.KV
 	Cluster     clientv3.Cluster

@@ -51,7 +51,7 @@ func (c *Client) invoke(ctx context.Context, node string, u etcdconn.Unary) erro
 
 	// A member has given a transient refusal, and the read is repeated in the hope of a better answer. If time runs out
 	// meanwhile, the connection is not at fault, so the caller gets the refusal instead of a timeout.
-	repeats, cancel := context.WithTimeout(ctx, cluster.Allow(ctx, i.left))
+	repeats, cancel := c.cluster.Clock().WithTimeout(ctx, cluster.Allow(ctx, i.left))
 	defer cancel()
 	for again {
 		again, err = i.try(repeats)
@@ -71,13 +71,13 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	began := time.Now()
+	since := call.Clock().Start()
 	i.left = cluster.Allow(ctx, i.left)
 	answer, err := i.attempt(ctx, call, i.unary, i.left)
 	if err == nil || ctx.Err() != nil {
 		return false, err
 	}
-	i.last, i.left = err, i.left-time.Since(began)
+	i.last, i.left = err, i.left-since.Elapsed()
 	// Each report costs a probe, so after the first refusal, skip a member that is already known to have no leader.
 	if i.node == state.AnyVoter && (i.transients == 0 || answer != rules.HasNoLeader || !call.Facts.Leaderless) {
 		reportRefusal(call, answer)
@@ -130,15 +130,16 @@ func (c *Client) attempt(caller context.Context, call *cluster.Call, u etcdconn.
 		call.Abandon()
 		return rules.OtherAnswer, hint.ErrUnlisted
 	}
+	setBy := "Options.EtcdTimeout"
 	if _, ok := u.Request.(*pb.DefragmentRequest); ok || hint.Lengthy.In(caller) {
 		call.Send(state.Defragmenting{Link: call.ID})
 		defer call.Send(state.Defragmenting{Link: call.ID, Ended: true})
-		limit = defragmentLimit
+		limit, setBy = defragmentLimit, "the limit for a lengthy call that has no deadline"
 		if _, hasDeadline := caller.Deadline(); hasDeadline {
 			limit = task.Never
 		}
 	}
-	ctx, cancel := context.WithTimeout(caller, limit)
+	ctx, cancel := call.Clock().WithTimeout(caller, limit)
 	defer cancel()
 
 	maybeSent, err := call.Conn.Etcd.Invoke(ctx, u)
@@ -153,7 +154,7 @@ func (c *Client) attempt(caller context.Context, call *cluster.Call, u etcdconn.
 	}
 	cause := call.Conn.Etcd.Cause(ctx, err)
 	if cause == context.DeadlineExceeded { //nolint:errorlint // Only the unwrapped error lacks an explanation.
-		cause = fmt.Errorf("no answer within %v: %w", limit.Round(time.Millisecond), cause)
+		cause = fmt.Errorf("no complete answer within %v (%s): %w", limit.Round(time.Millisecond), setBy, cause)
 	}
 	return rules.NoAnswer, call.Fail(caller, cause, maybeSent)
 }

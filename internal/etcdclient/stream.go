@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -84,7 +85,7 @@ func (s *boundedStream) SendMsg(message any) error {
 }
 
 func (s *boundedStream) RecvMsg(message any) error {
-	timer := time.AfterFunc(s.limit, s.cancel)
+	timer := s.call.Clock().AfterFunc(s.limit, s.cancel)
 	err := s.ClientStream.RecvMsg(message)
 	late := !timer.Stop()
 	if err == nil {
@@ -113,8 +114,9 @@ type resumable struct {
 	grpc.EmptyCallOption
 	client  *Client // nil if the cluster has ended for good
 	history context.Context
-	// trails is set if the stream is a watch, which resumes from a revision.
-	trails *trails
+	// brokenTrail is set if the stream is a watch, which resumes from a revision. It passes the trail of a broken stream
+	// to the stream that clientv3 opens in its place.
+	brokenTrail *atomic.Pointer[trail]
 }
 
 // resumableStream is a watch or a keep-alive. clientv3 reopens and resumes a stream that ends with Unavailable, and
@@ -123,8 +125,6 @@ type resumable struct {
 type resumableStream struct {
 	stream
 	resumable
-	// opener is the context with which clientv3 has opened the stream.
-	opener                   context.Context
 	anyVoter, waitsForLeader bool
 	trail                    *trail // nil for a keep-alive
 }
@@ -137,10 +137,10 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 		return nil, context.Cause(r.history)
 	}
 	defer c.cluster.Hold()() // The cluster must not be evicted while open waits, either.
-	s := &resumableStream{resumable: r, opener: caller, anyVoter: node == state.AnyVoter}
+	s := &resumableStream{resumable: r, anyVoter: node == state.AnyVoter}
 	s.waitsForLeader = s.anyVoter && !requiresLeader(caller)
-	if r.trails != nil {
-		s.trail = cmp.Or(r.trails.slot(caller).Swap(nil), &trail{})
+	if r.brokenTrail != nil {
+		s.trail = cmp.Or(r.brokenTrail.Swap(nil), &trail{})
 	}
 	ctx := caller
 	if s.waitsForLeader {
@@ -215,7 +215,7 @@ func (s *resumableStream) RecvMsg(message any) error {
 	err := s.receive(message)
 	mayReopen := status.Code(err) == codes.Unavailable || status.Code(err) == codes.Internal
 	if s.trail != nil && mayReopen && !errors.Is(err, rpctypes.ErrGRPCNoLeader) {
-		s.trails.slot(s.opener).Store(s.trail)
+		s.brokenTrail.Store(s.trail)
 	}
 	return err
 }

@@ -1,19 +1,15 @@
 package etcdclient
 
 import (
-	"bytes"
 	"context"
-	"sync"
+	"reflect"
 	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
-	"github.com/goetcdpool/go-etcdpool/internal/rules"
-	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
@@ -22,66 +18,110 @@ import (
 type Watcher struct {
 	Stubs *Stubs
 
-	mu      sync.Mutex
-	closed  bool
-	inner   clientv3.Watcher // nil until it is used
-	history context.Context  // the history that inner was made for
+	closer
+	running           atomic.Int32
+	requestedProgress atomic.Bool
 }
 
-// Watch implements clientv3.Watcher.
+// Watch starts a watch on the stream that all clients of the same stubs share.
 func (w *Watcher) Watch(ctx context.Context, key string, options ...clientv3.OpOption) clientv3.WatchChan {
-	return w.current().Watch(ctx, key, options...)
+	out := make(chan clientv3.WatchResponse, 1)
+	if w.open().Err() != nil {
+		close(out)
+		return out
+	}
+	shared, release := w.acquire(ctx)
+	ctx, cancel := task.Until(ctx, w.open())
+	in, periodic := shared.Watch(ctx, key, options...), asksForProgress(options)
+	w.running.Add(1)
+	go func() {
+		defer close(out)
+		defer release()
+		defer cancel()
+		defer w.running.Add(-1)
+		for response := range in {
+			if response.IsProgressNotify() && !periodic && !w.requestedProgress.Load() {
+				continue // Another client has requested it.
+			}
+			select {
+			case out <- response:
+				continue
+			case <-ctx.Done():
+			case <-shared.history.Done():
+			}
+			passOnlyError(response, in, out)
+		}
+	}()
+	return out
 }
 
-// current returns a watcher for the current history. A watcher for an earlier history needs no Close: it stops by
-// itself, after telling its watches why.
-func (w *Watcher) current() clientv3.Watcher {
-	now := w.Stubs.resumable()
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.inner == nil || w.history != now.history && !w.closed {
-		now.trails = &trails{}
-		remote := resumableWatchClient{pb.NewWatchClient(w.Stubs.grpc), now}
-		w.inner, w.history = clientv3.NewWatchFromWatchClient(remote, silent), now.history
-		if w.closed {
-			_ = w.inner.Close() // It has no watch to wait for.
-		}
+// passOnlyError drains a watch that is ending, and leaves its error in out without waiting for the reader. The error
+// takes the place of a response that is still unread.
+func passOnlyError(last clientv3.WatchResponse, in clientv3.WatchChan, out chan clientv3.WatchResponse) {
+	for response := range in {
+		last = response
 	}
-	return w.inner
+	if last.Err() == nil {
+		return
+	}
+	select {
+	case out <- last:
+	case <-out:
+		out <- last
+	}
+}
+
+// asksForProgress reports whether options include WithProgressNotify, for which an Op has no accessor.
+func asksForProgress(options []clientv3.OpOption) bool {
+	var op clientv3.Op
+	for _, apply := range options {
+		apply(&op)
+	}
+	with := op
+	clientv3.WithProgressNotify()(&with)
+	return reflect.DeepEqual(op, with)
 }
 
 // RequestProgress implements clientv3.Watcher.
 func (w *Watcher) RequestProgress(ctx context.Context) error {
-	w.mu.Lock()
-	unused := w.inner == nil
-	w.mu.Unlock()
 	c, err := w.Stubs.resolve()
-	if err != nil || unused { // clientv3 would open a stream, and keep it.
+	if err != nil || w.running.Load() == 0 {
 		return err
 	}
 	ctx = c.options.Budget.Begin(ctx)
 	if _, err := c.cluster.Member(ctx, w.Stubs.node, nil); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, cluster.Allow(ctx, c.options.EtcdTimeout))
+	ctx, cancel := c.cluster.Clock().WithTimeout(ctx, cluster.Allow(ctx, c.options.EtcdTimeout))
 	defer cancel()
-	err = w.current().RequestProgress(ctx)
+	shared, release := w.acquire(ctx)
+	defer release()
+	w.requestedProgress.Store(true)
+	err = shared.RequestProgress(ctx)
 	if err != nil && ctx.Err() != nil {
 		return cluster.GaveUp(ctx, c.Scope, "the watch stream")
 	}
 	return err
 }
 
-// Close ends the watches, and returns nil.
-func (w *Watcher) Close() error {
-	w.mu.Lock()
-	w.closed = true
-	inner := w.inner
-	w.mu.Unlock()
-	if inner != nil {
-		_ = inner.Close() // Its error only repeats the error of a watch that has ended already.
-	}
-	return nil
+// sharedWatcher is a clientv3.Watcher with one stream. It stops by itself when its history ends, after telling its
+// watches why.
+type sharedWatcher struct {
+	clientv3.Watcher
+	history context.Context
+}
+
+func (w *Watcher) acquire(ctx context.Context) (_ sharedWatcher, release func()) {
+	now := w.Stubs.resumable()
+	return w.Stubs.watchers.acquire(streamKey{now.history, requiresLeader(ctx)}, func() sharedWatcher {
+		now.brokenTrail = new(atomic.Pointer[trail])
+		remote := resumableWatchClient{pb.NewWatchClient(w.Stubs.grpc), now}
+		return sharedWatcher{clientv3.NewWatchFromWatchClient(remote, silent), now.history}
+	})
+}
+
+func (s sharedWatcher) end() {
+	_ = s.Close() // Its error only repeats the error of a watch that has ended already.
 }
 
 type resumableWatchClient struct {
@@ -91,164 +131,4 @@ type resumableWatchClient struct {
 
 func (c resumableWatchClient) Watch(ctx context.Context, options ...grpc.CallOption) (pb.Watch_WatchClient, error) {
 	return c.WatchClient.Watch(ctx, append([]grpc.CallOption{c.option}, options...)...)
-}
-
-// trail is what a watch stream has seen of etcd's history. The stream resumes only on a member that has the same
-// history, because etcd reuses revisions after a restore.
-type trail struct {
-	landmark atomic.Pointer[rules.Landmark] // nil before the stream's first message
-
-	mu sync.Mutex
-	// reached is the highest revision that any watch on the stream considers itself to have seen.
-	reached int64
-	// anchor is the newest known event on any key, and delivered is the latest event that a watch has received. Before
-	// the stream resumes on a member, check looks for both events there. Either may be nil.
-	anchor, delivered *mvccpb.Event
-	// start is the revision that the latest watch has asked to begin at, or 0 for the present.
-	start int64
-	// seeker is the call on which an anchor is being fetched, or nil.
-	seeker *cluster.Call
-}
-
-// trails passes the trail of a broken stream to the stream that clientv3 opens in its place. There are two slots,
-// because a clientv3.Watcher has one stream for the watches that require a leader, and one for the rest.
-type trails struct{ requiringLeader, other atomic.Pointer[trail] }
-
-// slot returns where the trail of a broken stream is kept. stream is the context that the stream was opened with.
-func (all *trails) slot(stream context.Context) *atomic.Pointer[trail] {
-	if requiresLeader(stream) {
-		return &all.requiringLeader
-	}
-	return &all.other
-}
-
-// sent records the start revision of a new watch. One field is enough, since clientv3 creates one watch at a time.
-func (t *trail) sent(request *pb.WatchRequest) {
-	if create := request.GetCreateRequest(); create != nil {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		t.start = create.StartRevision
-	}
-}
-
-// saw records a response on the stream, whose context is ctx. If the response has no event but moves a watch past the
-// anchor's revision, a newer anchor is fetched in the background.
-func (t *trail) saw(ctx context.Context, call *cluster.Call, response *pb.WatchResponse) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	present := response.GetHeader().GetRevision()
-	switch events := response.GetEvents(); {
-	case len(events) > 0:
-		t.delivered = copyOf(events[len(events)-1])
-		t.reached = max(t.reached, t.delivered.Kv.ModRevision)
-		t.anchorAt(t.delivered)
-	case response.GetCanceled():
-	case response.GetCreated() && t.start > 0:
-		t.reached = max(t.reached, min(t.start-1, present))
-	default:
-		t.reached = max(t.reached, present)
-	}
-	if t.anchorRevision() < t.reached && t.seeker != call {
-		t.seeker = call
-		go t.seek(ctx, call, present)
-	}
-}
-
-// seek fetches anchors until the anchor's revision is at least t.reached, or no anchor can be fetched.
-func (t *trail) seek(ctx context.Context, call *cluster.Call, revision int64) {
-	for done := false; !done; {
-		fetch, cancel := context.WithCancel(ctx)
-		event := call.Conn.Etcd.EventFrom(fetch, revision)
-		t.mu.Lock()
-		if event != nil && t.seeker == call {
-			t.anchorAt(event)
-		}
-		revision, done = t.reached, event == nil || t.seeker != call || t.anchorRevision() >= t.reached
-		if done && t.seeker == call {
-			t.seeker = nil
-		}
-		t.mu.Unlock()
-		cancel()
-	}
-}
-
-// copyOf copies an event, because the original goes on to a caller, who may change it.
-func copyOf(event *mvccpb.Event) *mvccpb.Event {
-	kv := event.Kv
-	return &mvccpb.Event{Type: event.Type, Kv: &mvccpb.KeyValue{
-		Key: bytes.Clone(kv.Key), Value: bytes.Clone(kv.Value),
-		CreateRevision: kv.CreateRevision, ModRevision: kv.ModRevision, Version: kv.Version, Lease: kv.Lease,
-	}}
-}
-
-// anchorAt makes event the anchor, if it is newer than the present anchor. t.mu must be held.
-func (t *trail) anchorAt(event *mvccpb.Event) {
-	if event.Kv.ModRevision > t.anchorRevision() {
-		t.anchor = event
-	}
-}
-
-func (t *trail) anchorRevision() int64 {
-	if t.anchor == nil {
-		return 0
-	}
-	return t.anchor.Kv.ModRevision
-}
-
-// begin records the landmark, unless the trail has one already. It is called before the stream's first message is read.
-func (t *trail) begin(ctx context.Context, c *Client, call *cluster.Call) error {
-	if t.landmark.Load() != nil {
-		return nil
-	}
-	ctx, cancel := c.limitOn(ctx, call)
-	defer cancel()
-	first, err := logPosition(ctx, call)
-	if err != nil {
-		return err
-	}
-	second, err := logPosition(ctx, call)
-	if err == nil {
-		t.landmark.Store(new(rules.LandmarkOf(first, second)))
-	}
-	return err
-}
-
-// check returns why the stream must not resume on a member, or nil. err is set if the member could not be asked.
-func (t *trail) check(ctx context.Context, c *Client, call *cluster.Call) (refusal *rules.Error, err error) {
-	t.mu.Lock()
-	anchor, delivered, r := t.anchor, t.delivered, rules.Resumption{Reached: t.reached, AnchorRevision: t.anchorRevision()}
-	t.mu.Unlock()
-	if r.Reached == 0 {
-		return nil, nil
-	}
-	ctx, cancel := c.limitOn(ctx, call)
-	defer cancel()
-	r.Landmark = *t.landmark.Load()
-	if r.Now, err = logPosition(ctx, call); err == nil && anchor != nil {
-		r.Anchor, err = call.Conn.Etcd.Match(ctx, anchor)
-	}
-	if err == nil && delivered != nil && delivered != anchor { // The anchor may match by chance, if it is a heartbeat, say.
-		r.Delivered, err = call.Conn.Etcd.Match(ctx, delivered)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return r.Refusal(c.Scope), nil
-}
-
-// limitOn returns a context for the trail's own requests. It ends after EtcdTimeout, or when call's connection stops
-// serving.
-func (c *Client) limitOn(ctx context.Context, call *cluster.Call) (context.Context, context.CancelFunc) {
-	ctx, stop := task.Until(ctx, call.Conn.Serving())
-	ctx, cancel := context.WithTimeout(ctx, c.options.EtcdTimeout)
-	return ctx, func() { cancel(); stop() }
-}
-
-// logPosition returns a member's position in its log. A member that may have been removed would panic if it were asked,
-// so the result for such a member has only the revision that its connection has seen.
-func logPosition(ctx context.Context, call *cluster.Call) (rules.LogPosition, error) {
-	if call.Facts.Listing != state.Listed {
-		return rules.LogPosition{Revision: call.Conn.Etcd.Revision()}, nil
-	}
-	return call.Conn.Etcd.LogPosition(ctx)
 }

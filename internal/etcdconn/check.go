@@ -13,12 +13,14 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
 
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
 // This file has the calls that dials and probes make, and the calls with which a watch checks its history. Dials and
@@ -27,19 +29,30 @@ import (
 // probeKey need not exist. It is the key that etcd's own health check reads.
 const probeKey = "health"
 
-// Probe makes one serializable read. That read blocks while the member defragments, so once slow has passed Probe also
+// maxOwnReply bounds a reply that no caller has asked for. It is well above the largest value that etcd stores.
+const maxOwnReply = 16 << 20
+
+// own makes a call for the pool itself.
+func own[Request, Reply any](
+	ctx context.Context, call func(context.Context, Request, ...grpc.CallOption) (Reply, error), request Request,
+) (_ Reply, err error) {
+	defer task.Recover(interceptor, &err)
+	return call(ctx, request, grpc.MaxCallRecvMsgSize(maxOwnReply))
+}
+
+// Probe makes one serializable read. That read blocks while the member defragments, so once it is overdue Probe also
 // sends a health check, whose answer shows in LastRead. The status is nil if the member refuses the probe in a way that
 // says nothing about its state.
-func (c *Conn) Probe(ctx context.Context, slow time.Duration) (*state.MemberStatus, error) {
+func (c *Conn) Probe(ctx context.Context) (*state.MemberStatus, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	checked := make(chan struct{})
-	check := time.AfterFunc(slow, func() {
+	check := time.AfterFunc(c.timings.OverdueAfter(), func() {
 		defer close(checked)
-		_, _ = healthpb.NewHealthClient(c.grpc).Check(ctx, &healthpb.HealthCheckRequest{}) // Any bytes will do.
+		_, _ = own(ctx, healthpb.NewHealthClient(c.grpc).Check, &healthpb.HealthCheckRequest{}) // Any bytes will do.
 	})
 	status, err := c.ask(ctx)
 	if status != nil {
-		c.confirm(ctx, status)
+		c.confirm(ctx, status, c.timings.ProbeTimeout/2)
 	}
 	cancel()
 	neverBegan := check.Stop()
@@ -68,7 +81,7 @@ func (c *Conn) greet(ctx context.Context, previous *Conn) (*state.MemberStatus, 
 	}
 	if status != nil {
 		describe(status, header)
-		c.confirm(ctx, status)
+		c.confirm(ctx, status, c.timings.DialTimeout/2)
 	}
 	return status, err
 }
@@ -81,7 +94,7 @@ func (c *Conn) ask(ctx context.Context) (*state.MemberStatus, error) {
 	var listErr error
 	var beside sync.WaitGroup
 	if !c.voter.Load() || c.endpoint.Lists {
-		beside.Go(func() { list, listErr = pb.NewClusterClient(c.grpc).MemberList(ctx, &pb.MemberListRequest{}) })
+		beside.Go(func() { list, listErr = own(ctx, pb.NewClusterClient(c.grpc).MemberList, &pb.MemberListRequest{}) })
 	}
 	header, readErr := c.read(clientv3.WithRequireLeader(ctx), true)
 	beside.Wait()
@@ -112,22 +125,19 @@ func (c *Conn) ask(ctx context.Context) (*state.MemberStatus, error) {
 }
 
 // confirm makes a member that was behind catch up with a quorum, and puts the resulting revision into status. That
-// revision distinguishes a lagging member from a restored cluster. confirm uses at most half of the time that ctx has
-// left. If it fails, the next probe tries again.
-func (c *Conn) confirm(ctx context.Context, status *state.MemberStatus) {
+// revision distinguishes a lagging member from a restored cluster. If confirm fails within limit,
+// the next probe tries again.
+func (c *Conn) confirm(ctx context.Context, status *state.MemberStatus, limit time.Duration) {
 	if !c.behind.Load() {
 		return
 	}
-	if deadline, ok := ctx.Deadline(); ok {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/2)
-		defer cancel()
-	}
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
 	header, err := c.read(clientv3.WithRequireLeader(ctx), false)
 	caughtUp := gotThrough(err) // etcd checks permissions after it has caught up.
 	if header == nil && (caughtUp || status.Revision == 0) {
 		// An empty transaction needs no permission, and is served from the member's own copy.
-		reply, _ := pb.NewKVClient(c.grpc).Txn(ctx, &pb.TxnRequest{})
+		reply, _ := own(ctx, pb.NewKVClient(c.grpc).Txn, &pb.TxnRequest{})
 		c.Saw(reply)
 		header = reply.GetHeader()
 	}
@@ -144,7 +154,7 @@ func (c *Conn) read(ctx context.Context, serializable bool) (*pb.ResponseHeader,
 	// A count-only read ignores the limit. The random limit makes each request differ, so that etcd's gRPC proxy does
 	// not answer from its cache.
 	limit := 1 + rand.Int64N(1<<48) //nolint:gosec // It needs no secrecy.
-	reply, err := pb.NewKVClient(c.grpc).Range(ctx, &pb.RangeRequest{Key: []byte(probeKey), Serializable: serializable, CountOnly: true, Limit: limit})
+	reply, err := own(ctx, pb.NewKVClient(c.grpc).Range, &pb.RangeRequest{Key: []byte(probeKey), Serializable: serializable, CountOnly: true, Limit: limit})
 	c.Saw(reply)
 	return reply.GetHeader(), err
 }
@@ -168,7 +178,7 @@ func describe(status *state.MemberStatus, header *pb.ResponseHeader) {
 
 // LogPosition asks for the member's status. After a refusal only the revision is known.
 func (c *Conn) LogPosition(ctx context.Context) (rules.LogPosition, error) {
-	reply, err := pb.NewMaintenanceClient(c.grpc).Status(ctx, &pb.StatusRequest{})
+	reply, err := own(ctx, pb.NewMaintenanceClient(c.grpc).Status, &pb.StatusRequest{})
 	if err != nil && AnswerOf(err) == rules.NoAnswer {
 		return rules.LogPosition{}, c.Cause(ctx, err)
 	}
@@ -180,7 +190,9 @@ func (c *Conn) LogPosition(ctx context.Context) (rules.LogPosition, error) {
 // EventFrom waits for an event on any key, at a revision or after it. Its stream lasts until ctx ends.
 // It returns nil if the member refuses that watch or the stream breaks.
 func (c *Conn) EventFrom(ctx context.Context, revision int64) *mvccpb.Event {
-	stream, err := pb.NewWatchClient(c.grpc).Watch(ctx)
+	var err error
+	defer task.Recover(interceptor, &err) // The stream then counts as broken.
+	stream, err := pb.NewWatchClient(c.grpc).Watch(ctx, grpc.MaxCallRecvMsgSize(maxOwnReply))
 	if err == nil {
 		allKeys := &pb.WatchCreateRequest{Key: []byte{0}, RangeEnd: []byte{0}, StartRevision: revision}
 		err = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: allKeys}})
@@ -225,7 +237,7 @@ func (c *Conn) Match(ctx context.Context, event *mvccpb.Event) (rules.Match, err
 // keyAt reads a key at a revision, and returns nil if the key did not exist then. If the member refuses the read, known
 // is false and there is no error.
 func (c *Conn) keyAt(ctx context.Context, key []byte, revision int64) (_ *mvccpb.KeyValue, known bool, _ error) {
-	reply, err := pb.NewKVClient(c.grpc).Range(ctx, &pb.RangeRequest{Key: key, Revision: revision, Serializable: true})
+	reply, err := own(ctx, pb.NewKVClient(c.grpc).Range, &pb.RangeRequest{Key: key, Revision: revision, Serializable: true})
 	switch {
 	case err != nil && AnswerOf(err) == rules.NoAnswer:
 		return nil, false, c.Cause(ctx, err)

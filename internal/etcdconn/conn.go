@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"net"
 	"slices"
 	"sync/atomic"
@@ -16,11 +15,22 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/status"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
 // ErrHandshake marks a failure that came after the socket or tunnel had opened.
 var ErrHandshake = errors.New("TLS handshake with etcd")
+
+// Settings are what all connections of a pool share.
+type Settings struct {
+	Timings rules.Timings
+	// Options are the user's.
+	Options []grpc.DialOption
+	// MaxReply bounds one message from the member, in bytes.
+	MaxReply int
+}
 
 // Conn is one gRPC connection on one socket. gRPC does not get to dial or to
 // shake hands: it would flatten the errors to text, and redial by itself. It is
@@ -29,6 +39,7 @@ type Conn struct {
 	*socket
 	grpc     *grpc.ClientConn
 	endpoint state.Endpoint
+	timings  rules.Timings
 	revision atomic.Int64
 	// voter is set once the member has shown that it is no learner.
 	voter  atomic.Bool
@@ -39,7 +50,7 @@ type Conn struct {
 // previous is the connection that the new connection replaces, or nil. Open calls secured after the handshake. The
 // status is nil if the member refuses the greeting in a way that says nothing about its state.
 func Open(
-	ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, options []grpc.DialOption, previous *Conn, secured func(),
+	ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, settings Settings, previous *Conn, secured func(),
 ) (*Conn, *state.MemberStatus, error) {
 	socket, err := handshake(ctx, raw, credentials)
 	if err != nil {
@@ -47,13 +58,13 @@ func Open(
 		return nil, nil, AttributeToMember(fmt.Errorf("%w: %w", ErrHandshake, err), credentials.Endpoint)
 	}
 	secured()
-	c := &Conn{socket: socket, endpoint: credentials.Endpoint}
+	c := &Conn{socket: socket, endpoint: credentials.Endpoint, timings: settings.Timings}
 	c.grpc, err = grpc.NewClient("passthrough:///etcd", slices.Concat(
 		[]grpc.DialOption{
 			grpc.WithReadBufferSize(0), // TLS already buffers reads.
-			grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
+			grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(settings.MaxReply)),
 		},
-		options,
+		settings.Options,
 		[]grpc.DialOption{grpc.WithTransportCredentials(alreadySecure{}), grpc.WithIdleTimeout(0), grpc.WithDisableRetry(), grpc.WithContextDialer(socket.handOver())},
 	)...)
 	if err != nil {
@@ -82,11 +93,19 @@ type Unary struct {
 // Invoke sends a request once, and reports whether the request may have been sent.
 func (c *Conn) Invoke(ctx context.Context, u Unary) (maybeSent bool, err error) {
 	var witness sendWitness
-	err = c.grpc.Invoke(ctx, u.Method, u.Request, u.Reply, append(slices.Clip(u.Options), grpc.PerRPCCredentials(&witness))...)
+	err = c.invoke(ctx, u, &witness)
 	if err == nil {
 		c.Saw(u.Reply)
 	}
 	return witness.asked.Load(), err
+}
+
+// interceptor names the user's code that runs within a call.
+const interceptor = "an interceptor in EtcdDialOptions"
+
+func (c *Conn) invoke(ctx context.Context, u Unary, witness *sendWitness) (err error) {
+	defer task.Recover(interceptor, &err)
+	return c.grpc.Invoke(ctx, u.Method, u.Request, u.Reply, append(slices.Clip(u.Options), grpc.PerRPCCredentials(witness))...)
 }
 
 // sendWitness is per-call credentials that add nothing. gRPC must ask for them before it
@@ -108,8 +127,23 @@ type Stream struct {
 }
 
 // NewStream opens a stream that ends with ctx.
-func (c *Conn) NewStream(ctx context.Context, s Stream) (grpc.ClientStream, error) {
-	return c.grpc.NewStream(ctx, s.Desc, s.Method, s.Options...)
+func (c *Conn) NewStream(ctx context.Context, s Stream) (_ grpc.ClientStream, err error) {
+	defer task.Recover(interceptor, &err)
+	stream, err := c.grpc.NewStream(ctx, s.Desc, s.Method, s.Options...)
+	return guardedStream{stream}, err
+}
+
+// guardedStream turns a panic in a stream that an interceptor has wrapped into an error.
+type guardedStream struct{ grpc.ClientStream }
+
+func (s guardedStream) SendMsg(message any) (err error) {
+	defer task.Recover(interceptor, &err)
+	return s.ClientStream.SendMsg(message)
+}
+
+func (s guardedStream) RecvMsg(message any) (err error) {
+	defer task.Recover(interceptor, &err)
+	return s.ClientStream.RecvMsg(message)
 }
 
 // Saw notes the revision in a reply that has come on this connection.

@@ -9,6 +9,7 @@ import (
 	"net/url"
 	"strconv"
 	"strings"
+	"syscall"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -19,6 +20,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/stream"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -28,7 +30,10 @@ import (
 // which. The code alone does not tell: etcd answers "no leader" with Unavailable.
 func AnswerOf(err error) rules.EtcdAnswer {
 	s, _ := status.FromError(err)
+	_, panicked := errors.AsType[*task.PanicError](err)
 	switch code, message := s.Code(), s.Message(); {
+	case panicked:
+		return rules.NoAnswer
 	case message == rpctypes.ErrorDesc(rpctypes.ErrGRPCNotSupportedForLearner): // Its code is Unavailable before etcd 3.6.
 		return rules.IsLearner
 	case errors.Is(err, rpctypes.ErrGRPCNoLeader):
@@ -181,9 +186,28 @@ func addressOf(text string) (_ state.Address, usable bool) {
 	}
 	usable = len(validation.IsDNS1123Subdomain(strings.ToLower(strings.TrimSuffix(host, ".")))) == 0
 	if ip, err := netip.ParseAddr(host); err == nil {
-		usable = ip.Zone() == "" && (ip.IsGlobalUnicast() || ip.IsLoopback())
+		usable = isOneMachine(ip)
 	}
 	return state.Address{HostPort: net.JoinHostPort(host, u.Port()), Host: host, Loopback: IsLoopback(host)}, usable
+}
+
+func isOneMachine(ip netip.Addr) bool {
+	return ip.Zone() == "" && (ip.IsGlobalUnicast() || ip.IsLoopback())
+}
+
+// Dialer returns the default dialer for an endpoint. If the endpoint has come from a member list, the dialer
+// checks each address that its name resolves to, just as an address in the list itself is checked.
+func Dialer(to state.Endpoint) *net.Dialer {
+	if to.MemberID == 0 {
+		return &net.Dialer{}
+	}
+	return &net.Dialer{Control: func(_, resolved string, _ syscall.RawConn) error {
+		address, err := netip.ParseAddrPort(resolved)
+		if ip := address.Addr(); err != nil || !isOneMachine(ip) || ip.IsLoopback() && !to.MayBeLoopback {
+			return fmt.Errorf("the member list names %s, which resolves to an address that no member may have", to.Address)
+		}
+		return nil
+	}}
 }
 
 // IsLoopback reports whether a host's name or address stands for this machine.

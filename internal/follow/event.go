@@ -62,8 +62,8 @@ type Ended struct {
 	Job Job
 	// Err is nil for a watch that has ended with no error.
 	Err error
-	// Unreached is set if Err is a connection error.
-	Unreached bool
+	// Unreached is set if Err is a connection error, and TooLarge if its cause is a limit on size.
+	Unreached, TooLarge bool
 	// Unresumable is set if another watch from the same version would meet the same error.
 	Unresumable bool
 }

@@ -7,6 +7,9 @@ const (
 	maxReplays = 3
 	// listsOfPolling is how many lists in a row, with no proof by a watch, count as polling.
 	listsOfPolling = 3
+	// restAfterTooLarge is the least pause after a list that was too large, as a multiple of the time that the list
+	// took. It keeps such lists from using much of the process's time.
+	restAfterTooLarge = 10
 )
 
 // Timings are what a machine is told about time.
@@ -133,6 +136,12 @@ func (r *request) is(job Job) bool { return r != nil && r.job == job }
 
 func (m *Machine) onEnded(e Ended) {
 	switch w := m.watch; {
+	case m.list.is(e.Job) && e.TooLarge:
+		took := m.now.Sub(m.list.began)
+		m.list = nil
+		m.startAfresh(e.Err)
+		m.failures++
+		m.retryAt = m.now.Add(max(m.timings.Backoff(m.failures), restAfterTooLarge*took))
 	case m.list.is(e.Job):
 		m.list = nil
 		if e.Unreached && m.failures == 0 { // The list is retried at once, so readers wait rather than fail.

@@ -66,7 +66,7 @@ func (s *story) tell(text string) {
 	case is(`the (list|mark) gives (\S+)`):
 		s.send(follow.Answered{Job: s.latest[w[1]], Version: w[2]})
 	case is(`the (list|mark|watch) fails with (\w+)`):
-		s.send(follow.Ended{Job: s.latest[w[1]], Err: errors.New(w[2]), Unreached: w[2] == "Unreachable", Unresumable: w[2] == "Gone"})
+		s.send(follow.Ended{Job: s.latest[w[1]], Err: errors.New(w[2]), Unreached: w[2] == "Unreachable", TooLarge: w[2] == "TooLarge", Unresumable: w[2] == "Gone"})
 	case is(`the watch opens`):
 		s.send(follow.Opened{Job: watch, At: s.now})
 	case is(`the watch ends`):

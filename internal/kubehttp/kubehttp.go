@@ -6,7 +6,9 @@ import (
 	"bytes"
 	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"net/url"
@@ -15,6 +17,8 @@ import (
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/transport"
+
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
 // Settings is what a transport needs to reach the server of a rest.Config.
@@ -53,8 +57,18 @@ func NewSettings(config *rest.Config, fallback *net.Dialer) (*Settings, error) {
 
 // Wrap returns a RoundTripper that applies the config's credentials, user agent,
 // impersonation and WrapTransport to a request, and then sends it through base.
-func (s *Settings) Wrap(base http.RoundTripper) (http.RoundTripper, error) {
-	return transport.HTTPWrappersForConfig(s.config, base)
+func (s *Settings) Wrap(base http.RoundTripper) (_ http.RoundTripper, err error) {
+	defer task.Recover("WrapTransport", &err)
+	wrapped, err := transport.HTTPWrappersForConfig(s.config, base)
+	return guarded{wrapped}, err
+}
+
+// guarded turns a panic in the user's wrappers into the request's error.
+type guarded struct{ wrapped http.RoundTripper }
+
+func (g guarded) RoundTrip(req *http.Request) (_ *http.Response, err error) {
+	defer task.Recover("WrapTransport", &err)
+	return g.wrapped.RoundTrip(req)
 }
 
 // Redact returns the body of the response to req with req's credential replaced
@@ -89,11 +103,30 @@ func credential(req *http.Request) []byte {
 	return []byte(secret)
 }
 
-// ProxyRefusal is an http.Transport's OnProxyConnectResponse. Its error names the proxy. The error leaves out the text
-// of the proxy's response, because nothing has verified the proxy's identity.
-func ProxyRefusal(_ context.Context, proxy *url.URL, _ *http.Request, resp *http.Response) error {
-	if resp.StatusCode == http.StatusOK {
-		return nil
+// Connect opens one socket to a server, with a transport that serves for nothing else. No error quotes what a proxy has
+// sent: nothing has verified the proxy's identity, and a kubeconfig can name any service as its proxy.
+func Connect(ctx context.Context, transport *http.Transport, server *url.URL) (*http.ClientConn, error) {
+	proxy, err := transport.Proxy(&http.Request{URL: server})
+	if err != nil {
+		return nil, err
 	}
-	return fmt.Errorf("the proxy %s answered %d %s", proxy.Host, resp.StatusCode, http.StatusText(resp.StatusCode))
+	awaitsProxy := proxy != nil && strings.HasPrefix(proxy.Scheme, "http")
+	transport.Proxy = http.ProxyURL(proxy)
+	transport.OnProxyConnectResponse = func(_ context.Context, _ *url.URL, _ *http.Request, resp *http.Response) error {
+		awaitsProxy = false
+		if resp.StatusCode == http.StatusOK {
+			return nil
+		}
+		return fmt.Errorf("the proxy %s answered %d %s", proxy.Host, resp.StatusCode, http.StatusText(resp.StatusCode))
+	}
+	conn, err := transport.NewClientConn(ctx, server.Scheme, net.JoinHostPort(server.Hostname(), server.Port()))
+	_, onTheWay := errors.AsType[net.Error](err)
+	switch {
+	case err == nil, !awaitsProxy, onTheWay, errors.Is(err, io.ErrUnexpectedEOF):
+		return conn, err
+	case ctx.Err() != nil:
+		return nil, ctx.Err()
+	default:
+		return nil, fmt.Errorf("the proxy %s does not answer in HTTP: check the proxy's address", proxy.Host)
+	}
 }

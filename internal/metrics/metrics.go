@@ -16,6 +16,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -23,9 +24,10 @@ import (
 // cluster does. A nil Collector measures nothing.
 type Collector struct {
 	state, breaker, dials, failures, refreshes, expiry *prometheus.Desc
-	queuedCalls, shed, queuedJobs                      *prometheus.Desc
+	queuedCalls, shed, queuedJobs, lost                *prometheus.Desc
 	dialDuration, callDuration                         *prometheus.HistogramVec
 	queues                                             Queues
+	clock                                              *task.Clock
 	// initial holds every counter of a cluster at 0. A cluster's map in counts has only the counters that have risen.
 	initial map[counter]float64
 
@@ -38,13 +40,13 @@ type Queues map[string]func() int
 
 // Register adds a new collector to a registry, or returns nil if the registry is nil. If pool is empty, the collector
 // takes the first free name among "default", "default-2" and so on.
-func Register(registry prometheus.Registerer, pool string, queues Queues) (*Collector, error) {
+func Register(registry prometheus.Registerer, pool string, queues Queues, clock *task.Clock) (*Collector, error) {
 	if registry == nil {
 		return nil, nil //nolint:nilnil // A nil Collector is valid.
 	}
 	name := cmp.Or(pool, "default")
 	for n := 2; ; n++ {
-		c := newCollector(name, queues)
+		c := newCollector(name, queues, clock)
 		err := registry.Register(c)
 		_, taken := errors.AsType[prometheus.AlreadyRegisteredError](err)
 		switch {
@@ -59,7 +61,7 @@ func Register(registry prometheus.Registerer, pool string, queues Queues) (*Coll
 	}
 }
 
-func newCollector(name string, queues Queues) *Collector {
+func newCollector(name string, queues Queues, clock *task.Clock) *Collector {
 	pool := prometheus.Labels{"pool": name}
 	perCluster := func(name, help string, labels ...string) *prometheus.Desc {
 		return prometheus.NewDesc("etcdpool_"+name, help, append([]string{"cluster_namespace", "cluster_name"}, labels...), pool)
@@ -76,6 +78,7 @@ func newCollector(name string, queues Queues) *Collector {
 	}
 	c := &Collector{
 		queues:       queues,
+		clock:        clock,
 		counts:       map[*Meter]map[counter]float64{},
 		state:        perCluster("connection_state", "1, for the state that a connection is in.", "target", "node", "state"),
 		breaker:      perCluster("breaker_open", "1 while a connection's breaker refuses calls, and otherwise 0.", "target", "node"),
@@ -86,6 +89,7 @@ func newCollector(name string, queues Queues) *Collector {
 		queuedCalls:  perCluster("queued_calls", "API requests that wait for the cluster's rate limit."),
 		shed:         perCluster("shed_calls_total", "API calls that were not sent, because their turn would have come too late."),
 		queuedJobs:   prometheus.NewDesc("etcdpool_queued_jobs", "Dials and reads that wait for a limit of the whole pool.", []string{"limit"}, pool),
+		lost:         prometheus.NewDesc("etcdpool_process_lost_seconds_total", "Time that this process has lost, stopped or waiting for a CPU.", nil, pool),
 		dialDuration: duration("dial_duration_seconds", "How long an attempt to make a connection took."),
 		callDuration: duration("call_duration_seconds", "How long a server took to answer a call."),
 	}
@@ -95,7 +99,7 @@ func newCollector(name string, queues Queues) *Collector {
 
 // Describe implements prometheus.Collector.
 func (c *Collector) Describe(descs chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{c.state, c.breaker, c.dials, c.failures, c.refreshes, c.expiry, c.queuedCalls, c.shed, c.queuedJobs} {
+	for _, desc := range []*prometheus.Desc{c.state, c.breaker, c.dials, c.failures, c.refreshes, c.expiry, c.queuedCalls, c.shed, c.queuedJobs, c.lost} {
 		descs <- desc
 	}
 	c.dialDuration.Describe(descs)
@@ -106,6 +110,7 @@ func (c *Collector) Describe(descs chan<- *prometheus.Desc) {
 func (c *Collector) Collect(series chan<- prometheus.Metric) {
 	c.dialDuration.Collect(series)
 	c.callDuration.Collect(series)
+	series <- prometheus.MustNewConstMetric(c.lost, prometheus.CounterValue, c.clock.Lost().Seconds())
 	for limit, length := range c.queues {
 		series <- prometheus.MustNewConstMetric(c.queuedJobs, prometheus.GaugeValue, float64(length()), limit)
 	}
@@ -198,7 +203,7 @@ func (c *Collector) zeros() map[counter]float64 {
 		for _, reason := range []remoteerr.Reason{
 			remoteerr.CredentialsMissing, remoteerr.CredentialsInvalid, remoteerr.Unauthorized, remoteerr.Untrusted,
 			remoteerr.Refused, remoteerr.Unreachable, remoteerr.Timeout, remoteerr.StorageUnavailable,
-			remoteerr.TunnelFailed, remoteerr.NotReady, remoteerr.NotManaged, remoteerr.Closed,
+			remoteerr.TunnelFailed, remoteerr.TooLarge, remoteerr.NotReady, remoteerr.NotManaged, remoteerr.Closed,
 		} {
 			zeros[counter{desc: c.failures, target: target, label: string(reason)}] = 0
 		}

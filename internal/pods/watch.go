@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -30,8 +31,11 @@ type sink struct {
 	failing bool
 }
 
+// bytesPerMember is the room in a list for each member's pod. That is about ten times the size of kubeadm's.
+const bytesPerMember = 128 << 10
+
 // Watch follows the pods that job names, and sends the cluster their endpoints, or its failures, until ctx ends.
-func Watch(ctx context.Context, c *cluster.Cluster, api *apiclient.Client, job state.WatchPods) {
+func Watch(ctx context.Context, c *cluster.Cluster, api *apiclient.Client, job state.WatchPods, maxMembers int) {
 	known := &sink{cluster: c, job: job}
 	core, err := corev1client.NewForConfigAndClient(api.Own())
 	if err != nil {
@@ -41,6 +45,7 @@ func Watch(ctx context.Context, c *cluster.Cluster, api *apiclient.Client, job s
 	client := core.Pods(job.Route.Namespace)
 	api.Follow(ctx, apiclient.Follower{
 		Name: "etcd's pods", Sink: known, FirstFromMemory: true, ListsAfterRotation: true,
+		MaxList: apiclient.Limit{Bytes: min(maxMembers, math.MaxInt/bytesPerMember) * bytesPerMember, Option: "Limits.Members"},
 		Source: &toolscache.ListWatch{
 			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 				if l := c.Snapshot().APILink(); l != nil && options.ResourceVersion == "0" {

@@ -53,6 +53,8 @@ type APIAttempt struct {
 	Attempt
 	// After401 is the verdict of the probe that follows a 401, and otherwise 0.
 	After401 Verdict
+	// TooLarge is set if the answer was over a limit, as it would be again.
+	TooLarge bool
 }
 
 // Next says what follows.
@@ -62,7 +64,7 @@ func (a APIAttempt) Next() Next {
 		// The same credentials work, so the 401 came from behind the API
 		// server: from a webhook, a kubelet or a proxied service.
 		return PassOn
-	case a.mayHaveChangedSomething(), a.TimedOut, a.Number >= maxAttempts:
+	case a.mayHaveChangedSomething(), a.TimedOut, a.TooLarge, a.Number >= maxAttempts:
 		return GiveUp
 	case a.Superseded, a.After401 == Superseded:
 		return Repeat

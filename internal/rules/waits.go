@@ -107,6 +107,10 @@ func RenewedSlotTime(dialsTake time.Duration) time.Duration {
 	return max(SlotTimeAfterAnswer, 2*dialsTake)
 }
 
+// ExcusingLoss is how much time this process must have lost during a failed dial or read for the failure to be perhaps
+// its own fault.
+const ExcusingLoss = time.Second
+
 // RereadWait bounds how long a first failure to connect waits for the Secrets to be read again.
 const RereadWait = time.Second
 

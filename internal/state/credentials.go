@@ -57,6 +57,8 @@ type Endpoint struct {
 	// from such a list, and the member must then report the same IDs.
 	Lists               bool
 	MemberID, ClusterID uint64
+	// MayBeLoopback is set if an address from such a list is allowed to lead to this machine.
+	MayBeLoopback bool
 }
 
 // Tunnelled reports whether the way to the member leads through the API server.

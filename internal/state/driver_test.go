@@ -57,9 +57,12 @@ type breaker struct {
 	retryAt time.Time
 }
 
+// maxMembers is low, so that a story can pass it.
+const maxMembers = 8
+
 func newDriver(t failer, observe func(state.Action)) *driver {
 	now := time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
-	machine := state.New(now, "default/prod", timings)
+	machine := state.New(now, "default/prod", timings, maxMembers)
 	return &driver{
 		t: t, machine: machine, now: now, view: machine.View(), observe: observe,
 		jobs: map[state.ID]state.Action{}, open: map[state.ID]*connection{},

@@ -35,8 +35,9 @@ type job struct {
 
 // Machine is the state of one cluster. It is not safe for concurrent use.
 type Machine struct {
-	timings rules.Timings
-	cluster string
+	timings    rules.Timings
+	cluster    string
+	maxMembers int
 
 	// The step under way.
 	now     time.Time
@@ -57,8 +58,8 @@ type Machine struct {
 }
 
 // New returns the machine of a cluster, which does nothing until it is [Wanted].
-func New(now time.Time, cluster string, timings rules.Timings) *Machine {
-	m := &Machine{timings: timings, cluster: cluster, now: now, jobs: map[ID]job{}}
+func New(now time.Time, cluster string, timings rules.Timings, maxMembers int) *Machine {
+	m := &Machine{timings: timings, cluster: cluster, maxMembers: maxMembers, now: now, jobs: map[ID]job{}}
 	m.refresh.periodicAt = now.Add(timings.Jitter(timings.RefreshInterval))
 	m.api.link = m.newLink(m.scope(remoteerr.APIServer), nil)
 	m.idleness = idleness{lastUse: now, checkAt: now.Add(timings.IdleTimeout / idleChecks)}

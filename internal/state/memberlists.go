@@ -15,12 +15,8 @@ import (
 // that a Service can be pointed at another cluster. The other addresses come from the remote side, so a server at such
 // an address must report the member ID and cluster ID that the list gave.
 
-// These bound the connections that a remote list can make the pool open: how many
-// members are dialled, and at how many addresses each.
-const (
-	maxAdvertised = 16
-	maxAddresses  = 8
-)
+// maxAddresses bounds how many of a listed member's addresses are dialled.
+const maxAddresses = 8
 
 // MemberListRoute leads to its seeds, and to the members that they list.
 type MemberListRoute struct {
@@ -74,6 +70,8 @@ func (a Addresses) at(i int) (address, serverName string) {
 type memberLists struct {
 	route MemberListRoute
 	found []Endpoint
+	// length is the number of members in the latest list. A list with more than maxLength names no member.
+	length, maxLength int
 	// removed is the latest member whose removal was seen. One member's copy of the
 	// list may still have it.
 	removed uint64
@@ -104,7 +102,10 @@ func (e Endpoint) Verify(said *MemberStatus) *rules.Error {
 // has. The first such address is also the endpoint's Node, because a member's name does not show which machine the
 // member is on.
 func (lists *memberLists) endpointsOf(list MembersListed) (found []Endpoint) {
-	for _, member := range list.Advertised[:min(len(list.Advertised), maxAdvertised)] {
+	if len(list.Advertised) > lists.maxLength {
+		return nil
+	}
+	for _, member := range list.Advertised {
 		addresses := lists.addressesOf(member, list.Advertised)
 		first := slices.IndexFunc(addresses, func(a Address) bool { return !lists.route.hasSeedAt(Endpoint{Address: a.HostPort}) })
 		if first < 0 || !list.Confirmed && member.ID == lists.removed {
@@ -114,7 +115,7 @@ func (lists *memberLists) endpointsOf(list MembersListed) (found []Endpoint) {
 		found = append(found, Endpoint{
 			Node: address.HostPort, Address: address.HostPort, ServerName: cmp.Or(lists.route.ServerName, address.Host),
 			Others: addressesFrom(slices.Delete(addresses, first, first+1), lists.route.ServerName),
-			Lists:  true, MemberID: member.ID, ClusterID: list.ClusterID,
+			Lists:  true, MemberID: member.ID, ClusterID: list.ClusterID, MayBeLoopback: lists.route.Loopback,
 		})
 	}
 	return found
@@ -146,13 +147,13 @@ func (m *Machine) configured() []*link {
 }
 
 // on returns the memberLists to use with route, or nil unless route is a MemberListRoute. lists may be nil.
-func (lists *memberLists) on(route Route) *memberLists {
+func (lists *memberLists) on(route Route, maxLength int) *memberLists {
 	next, followsLists := route.(MemberListRoute)
 	switch {
 	case !followsLists:
 		return nil
 	case lists == nil || !slices.ContainsFunc(next.Seeds, lists.route.hasSeedAt): // With other seeds, another cluster may be meant.
-		return &memberLists{route: next}
+		return &memberLists{route: next, maxLength: maxLength}
 	}
 	lists.route = next
 	return lists
@@ -192,13 +193,13 @@ func (m *Machine) takeLists() (changed bool) {
 	if lists == nil {
 		return false
 	}
-	before := lists.found
+	before, lengthBefore := lists.found, lists.length
 	if len(lists.found) > 0 && lists.found[0].ClusterID != m.etcd.clusterID {
 		lists.found = nil
 	}
 	for _, list := range lists.heard {
 		if list.ClusterID == m.etcd.clusterID {
-			lists.removed = cmp.Or(list.Removed, lists.removed)
+			lists.removed, lists.length = cmp.Or(list.Removed, lists.removed), len(list.Advertised)
 			lists.found = m.keepingUnconfirmed(lists.endpointsOf(list), list)
 		}
 	}
@@ -208,7 +209,7 @@ func (m *Machine) takeLists() (changed bool) {
 	lists.seedsTried = lists.seedsTried || slices.ContainsFunc(seeds, func(l *link) bool { return l.state.Up() }) ||
 		!slices.ContainsFunc(seeds, func(l *link) bool { return l.state == Connecting })
 
-	return !slices.Equal(before, lists.found)
+	return !slices.Equal(before, lists.found) || lists.length != lengthBefore
 }
 
 // keepingUnconfirmed returns found, plus the serving members that an unconfirmed list lacks. Such a list is one

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/goetcdpool/go-etcdpool/internal/state"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // listOf takes voters as "ID=host,host", with the ID in hexadecimal.
@@ -79,12 +80,26 @@ func TestWhichMembersOfAListAreDialled(t *testing.T) {
 	if want := "ha:2379 as ha, service:2379 as service, ha2:2379 as ha2, "; tried != want {
 		t.Errorf("got %q, want %q", tried, want)
 	}
+}
+
+func TestAListOfTooManyMembersIsAnErrorUntilItShrinks(t *testing.T) {
 	var many string
 	for i := range 1000 {
 		many += fmt.Sprintf(" %x=h%d", 0x100+i, i)
 	}
-	if got := len(discovering(t, many).view.Members); got != 1+16 {
-		t.Errorf("a list of 1,000 gives %d links", got)
+	s := discovering(t, "a=ha")
+	for _, step := range []struct {
+		members, want string
+		links         int
+	}{{many, "", 1}, {"a=ha b=hb", "a@ha b@hb", 3}} {
+		list := listOf(1, step.members)
+		list.Confirmed = true
+		s.send(*list)
+		known, refusal := s.view.MembersKnown(s.now)
+		tooLarge := refusal != nil && refusal.Reason == remoteerr.TooLarge
+		if s.discovered() != step.want || len(s.view.Members) != step.links || known == tooLarge || tooLarge != (step.want == "") {
+			t.Errorf("got %q on %d links, and the error %v", s.discovered(), len(s.view.Members), refusal)
+		}
 	}
 }
 

@@ -48,6 +48,8 @@ type etcdCluster struct {
 	// named is set once a route has named the members. Until then, listErr may say why none has.
 	named   bool
 	listErr *rules.Error
+	// excess is set while the route names too many members.
+	excess *rules.Error
 
 	clusterID uint64 // 0 until a member has reported one
 	// rejectedID is the former cluster ID, if the user has accepted another etcd in its place. That ID cannot win the
@@ -106,7 +108,7 @@ func membersOf(route Route, fallback DirectRoute, pods *podWatch, advertised []E
 // membersKnown reports whether callers may rely on the members. On a MemberListRoute, callers wait until the seeds have
 // had the chance to name the other members.
 func (e *etcdCluster) membersKnown() bool {
-	return e.named && (e.lists == nil || e.lists.seedsTried)
+	return e.named && e.excess == nil && (e.lists == nil || e.lists.seedsTried)
 }
 
 func (e *etcdCluster) withdrawal() *rules.Error { return cmp.Or(e.withheld, e.secret.withdrawal()) }
@@ -138,7 +140,7 @@ func (m *Machine) takeRoute(route Route, fallback DirectRoute) {
 	if e.pods != nil && e.pods.unlistable && !e.pods.listed && len(fallback) == 0 { // Only the fallback named members.
 		m.dropMembers(func(l *link) *rules.Error { return unknownNode(l.scope, false) })
 	}
-	e.route, e.fallback, e.lists = route, fallback, e.lists.on(route)
+	e.route, e.fallback, e.lists = route, fallback, e.lists.on(route, m.maxMembers)
 }
 
 func (m *Machine) watchPods(route PodRoute) {
@@ -169,7 +171,7 @@ func (m *Machine) dropMembers(cause func(*link) *rules.Error) {
 	for _, l := range m.etcd.members {
 		m.stop(l, cause(l))
 	}
-	m.etcd.members, m.etcd.named, m.etcd.listErr = nil, false, nil
+	m.etcd.members, m.etcd.named, m.etcd.listErr, m.etcd.excess = nil, false, nil, nil
 }
 
 // followRoute brings the links in line with [membersOf].
@@ -179,6 +181,9 @@ func (m *Machine) followRoute() {
 		pods.unlistable = len(e.fallback) > 0 && (m.apiFailure() != nil || !pods.listed && (pods.unlistable || e.listErr != nil))
 	}
 	endpoints, named := membersOf(e.route, e.fallback, e.pods, e.lists.advertised())
+	if named {
+		endpoints = m.withinLimit(endpoints)
+	}
 	if !named || e.named && slices.Equal(endpoints, e.endpoints) {
 		return
 	}
@@ -188,11 +193,31 @@ func (m *Machine) followRoute() {
 	}
 	for _, l := range e.members {
 		if !slices.Contains(members, l) {
-			m.stop(l, unknownNode(l.scope, l.tunnelled()))
+			m.stop(l, cmp.Or(e.excess, unknownNode(l.scope, l.tunnelled())))
 		}
 	}
 	slices.SortFunc(members, func(a, b *link) int { return cmp.Compare(a.scope.Node, b.scope.Node) })
 	e.members, e.endpoints, e.named, e.listErr = members, endpoints, true, nil
+}
+
+// withinLimit returns the endpoints to dial. If there are too many, it records the error for callers, and returns only
+// the seeds of a MemberListRoute, which alone can show that the list has shrunk. To dial just some of the members
+// would be worse: an inspection would take them for all.
+func (m *Machine) withinLimit(endpoints []Endpoint) []Endpoint {
+	e, count := &m.etcd, len(endpoints)
+	var seeds []Endpoint
+	if e.lists != nil {
+		count, seeds = max(count, e.lists.length), e.lists.route.Seeds
+	}
+	if count <= m.maxMembers {
+		e.excess = nil
+		return endpoints
+	}
+	if e.excess == nil {
+		e.excess = m.scope(remoteerr.Etcd).Errorf(remoteerr.TooLarge,
+			"the route leads to more than %d members: check its selector or its endpoints, or raise Options.Limits.Members", m.maxMembers)
+	}
+	return seeds
 }
 
 // memberAt returns the link for an endpoint. A node keeps its link when its endpoint changes, and the link then tries

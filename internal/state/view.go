@@ -104,7 +104,7 @@ func (m *Machine) View() View {
 
 		etcdScope: m.scope(remoteerr.Etcd), EtcdClusterID: m.etcd.clusterID, EtcdAccepted: m.etcd.rejectedID != 0,
 		etcdRead: m.etcd.secret.newest != nil || m.etcd.withdrawal() != nil, etcdWithdrawn: m.etcd.withdrawal(),
-		listNeedsAPI: m.etcd.pods != nil, listed: m.etcd.membersKnown(), listErr: m.etcd.listErr,
+		listNeedsAPI: m.etcd.pods != nil, listed: m.etcd.membersKnown(), listErr: cmp.Or(m.etcd.excess, m.etcd.listErr),
 	}
 	if m.etcd.lists != nil {
 		v.lists = new(*m.etcd.lists)

@@ -178,7 +178,7 @@ func (d *Dialer) connect(ctx context.Context, req *http.Request, enter func(stag
 	}
 	s, server := &Socket{server: req.URL}, req.URL.Host
 	transport := &http.Transport{
-		Proxy: http.ProxyURL(proxy), OnProxyConnectResponse: kubehttp.ProxyRefusal, TLSClientConfig: d.tls,
+		Proxy: http.ProxyURL(proxy), TLSClientConfig: d.tls,
 		DisableCompression: true, MaxResponseHeaderBytes: 256 << 10, ReadBufferSize: readBufferSize,
 		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
 			enter("connecting to " + address)
@@ -200,7 +200,7 @@ func (d *Dialer) connect(ctx context.Context, req *http.Request, enter func(stag
 		}
 		proxyHandshake = false
 	}})
-	s.http, err = transport.NewClientConn(ctx, req.URL.Scheme, net.JoinHostPort(req.URL.Hostname(), req.URL.Port()))
+	s.http, err = kubehttp.Connect(ctx, transport, req.URL)
 	if err != nil {
 		return nil, err
 	}

@@ -41,7 +41,7 @@ type commandStreams interface {
 	send(p []byte) error
 	closeInput() error
 	ping() error
-	limitSilence(time.Duration)
+	limitSilence(Limits)
 	quietFor() time.Duration
 	// awaitPongs returns when no answer to the far end's ping is being sent.
 	awaitPongs()
@@ -97,8 +97,10 @@ func (s *Session) Close() error {
 
 // Limits bound a session's waits for the far end.
 type Limits struct {
-	// Connected is the deadline for opening a WebSocket.
-	Connected time.Time
+	// Clock measures Connect and Silence.
+	Clock *task.Clock
+	// Connect is the time for opening a WebSocket.
+	Connect time.Duration
 	// Ping is the time between pings, and Silence how long nothing may arrive.
 	Ping, Silence time.Duration
 }
@@ -107,7 +109,7 @@ type Limits struct {
 // has reported success. A connection error has MaybeSent if the command may have started.
 func (s *Session) Run(ctx context.Context, limits Limits) error {
 	if s.declined != nil {
-		if err := s.dialWebSocket(ctx, limits.Connected); err != nil {
+		if err := s.dialWebSocket(ctx, limits); err != nil {
 			return err
 		}
 	}
@@ -124,7 +126,7 @@ func (s *Session) Run(ctx context.Context, limits Limits) error {
 		s.streams.awaitPongs()
 	}()
 
-	err := s.converse(limits.Silence, stop)
+	err := s.converse(limits, stop)
 	if _, broken := errors.AsType[brokenError](err); !broken {
 		return err
 	}
@@ -149,8 +151,8 @@ func (s *Session) pingWhenQuiet(ctx context.Context, interval time.Duration) {
 	}
 }
 
-func (s *Session) dialWebSocket(ctx context.Context, deadline time.Time) (err error) {
-	ctx, cancel := context.WithDeadline(ctx, deadline)
+func (s *Session) dialWebSocket(ctx context.Context, limits Limits) (err error) {
+	ctx, cancel := limits.Clock.WithTimeout(ctx, limits.Connect)
 	defer cancel()
 	to := s.command.target()
 	a := s.dialer.attempt(to, "WebSocket")
@@ -195,14 +197,14 @@ func broken(err error) error {
 }
 
 // converse starts the command, and copies its streams until its status has come.
-func (s *Session) converse(silence time.Duration, abort func(error)) error {
+func (s *Session) converse(limits Limits, abort func(error)) error {
 	if err := s.streams.start(); err != nil {
 		return broken(err)
 	}
 	if s.command.Stdin == nil {
 		// Limit silence only if there is no input. With input, pings would queue behind data that the command may be
 		// slow to read, and a healthy stream would look dead.
-		s.streams.limitSilence(silence)
+		s.streams.limitSilence(limits)
 	} else {
 		// Nothing can interrupt the caller's Read, so nobody waits for this goroutine.
 		go func() {
@@ -216,7 +218,7 @@ func (s *Session) converse(silence time.Duration, abort func(error)) error {
 		from, data, err := s.streams.receive()
 		switch {
 		case errors.Is(err, os.ErrDeadlineExceeded):
-			return broken(fmt.Errorf("pings went unanswered for %v: %w", silence, err))
+			return broken(fmt.Errorf("pings went unanswered for %v: %w", limits.Silence, err))
 		case err != nil:
 			return broken(err)
 		case len(data) == 0:

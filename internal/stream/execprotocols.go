@@ -158,13 +158,13 @@ func (w *webSocketCommand) ping() error {
 // watchedConn fails a read during which nothing at all arrives for some time.
 type watchedConn struct {
 	net.Conn
-	// silence is how long a read may wait, or 0 for no limit. Only the reading goroutine uses it.
-	silence time.Duration
+	// limits.Silence is how long a read may wait, or 0 for no limit. Only the reading goroutine uses it.
+	limits Limits
 	// reading is when the read under way began, or nil.
 	reading atomic.Pointer[time.Time]
 }
 
-func (c *watchedConn) limitSilence(limit time.Duration) { c.silence = limit }
+func (c *watchedConn) limitSilence(limits Limits) { c.limits = limits }
 
 // quietFor returns how long the read under way has been waiting, or 0.
 func (c *watchedConn) quietFor() time.Duration {
@@ -177,8 +177,9 @@ func (c *watchedConn) quietFor() time.Duration {
 func (c *watchedConn) Read(p []byte) (int, error) {
 	c.reading.Store(new(time.Now()))
 	defer c.reading.Store(nil)
-	if c.silence > 0 {
-		_ = c.SetReadDeadline(time.Now().Add(c.silence)) // Sockets from a Profile's Dial may lack deadlines.
+	if c.limits.Silence > 0 {
+		// Sockets from a Profile's Dial may lack deadlines.
+		defer c.limits.Clock.AfterFunc(c.limits.Silence, func() { _ = c.SetReadDeadline(time.Now()) }).Stop()
 	}
 	return c.Conn.Read(p)
 }

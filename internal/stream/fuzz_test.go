@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/internal/stream"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil/fuzz"
 )
 
@@ -63,7 +64,7 @@ func run(t *testing.T, useSPDY bool, wire []byte) ([]byte, error) {
 		Pod: types.NamespacedName{Namespace: "ns", Name: "pod"}, Args: []string{"ls"}, Stdout: &output, Stderr: &output,
 	})
 	if err == nil {
-		err = session.Run(t.Context(), stream.Limits{Connected: time.Now().Add(time.Hour), Ping: time.Hour, Silence: time.Hour})
+		err = session.Run(t.Context(), stream.Limits{Clock: new(task.Clock), Connect: time.Hour, Ping: time.Hour, Silence: time.Hour})
 	}
 	return output.Bytes(), err
 }

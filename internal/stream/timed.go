@@ -7,7 +7,10 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
 // chunks lends buffers for as long as bytes are in flight, so that an idle
@@ -32,6 +35,10 @@ type timed struct {
 	// sent holds the result of the last send, and is empty while a send is under way.
 	sent chan error
 
+	// pinger calls ping while the receiver is awaiting the pod's bytes.
+	pinger   *time.Timer
+	awaiting atomic.Bool
+
 	ended chan struct{} // Closed when the receiver has stopped, and tunnel.cause says why.
 
 	closeOnce sync.Once
@@ -39,18 +46,19 @@ type timed struct {
 }
 
 // Timed takes the tunnel over, and returns it as a connection that outlives its
-// deadlines, answers pings by itself and may be used by any goroutine.
+// deadlines, sends and answers pings by itself, and may be used by any goroutine.
 func (c *Tunnel) Timed() net.Conn {
 	received, receiver := net.Pipe()
 	t := &timed{tunnel: c, received: received, sent: make(chan error, 1), ended: make(chan struct{}), closed: make(chan struct{})}
 	t.sent <- nil
+	t.pinger = time.AfterFunc(task.Never, t.ping)
 	go t.receive(receiver)
 	return t
 }
 
 func (c *timed) receive(into net.Conn) {
 	defer close(c.ended)
-	for c.tunnel.await() == nil {
+	for c.awaitWithPings() == nil {
 		chunk := chunks.Get().(*[chunkSize]byte)
 		if n := c.tunnel.readPiece(chunk[:]); n > 0 {
 			if _, err := into.Write(chunk[:n]); err != nil {
@@ -60,6 +68,34 @@ func (c *timed) receive(into net.Conn) {
 		chunks.Put(chunk)
 	}
 	_ = into.Close()
+}
+
+// pingInterval is how long a tunnel is quiet before each ping. The pings keep a load balancer from closing it as idle.
+const pingInterval = 5 * time.Second
+
+// awaitWithPings waits for the pod's bytes, and pings meanwhile. There are no pings while bytes are unread: a far end
+// that has closed answers a ping with a reset, which discards the bytes that are still on their way.
+func (c *timed) awaitWithPings() error {
+	c.awaiting.Store(true)
+	defer c.awaiting.Store(false)
+	c.pinger.Reset(pingInterval)
+	defer c.pinger.Stop()
+	return c.tunnel.await()
+}
+
+func (c *timed) ping() {
+	if !c.awaiting.Load() {
+		return
+	}
+	c.pinger.Reset(pingInterval)
+	select {
+	case err := <-c.sent: // The ping counts as a send, so that Close waits for it.
+		if err == nil {
+			_ = c.tunnel.channel.ping() // A broken socket shows in the next read.
+		}
+		c.sent <- err
+	default: // A send is under way, so the tunnel is not idle.
+	}
 }
 
 func (c *timed) Read(p []byte) (int, error) {

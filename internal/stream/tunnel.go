@@ -146,6 +146,8 @@ type podChannel interface {
 	next() (io.Reader, error)
 	// send sends at most chunkSize bytes. Calls must not overlap.
 	send(p []byte) error
+	// ping sends a ping, whose answer next skips.
+	ping() error
 	// awaitPongs returns when no answer to a ping is being sent. Call it after next has failed.
 	awaitPongs()
 }

@@ -41,6 +41,10 @@ type webSocketChannel struct {
 
 func (s *webSocketChannel) send(p []byte) error { return sendOnChannel(s.ws, dataChannel, p) }
 
+func (s *webSocketChannel) ping() error {
+	return s.ws.WriteControl(websocket.PingMessage, nil, time.Time{})
+}
+
 func (s *webSocketChannel) next() (io.Reader, error) {
 	for {
 		_, message, err := s.ws.NextReader()
@@ -172,6 +176,8 @@ func (s *spdyChannel) send(p []byte) error {
 	return s.framer.Write(&spdy.DataFrame{StreamId: dataStreamID, Data: p})
 }
 
+func (s *spdyChannel) ping() error { return s.framer.Write(&spdy.PingFrame{Id: pingID}) }
+
 func (s *spdyChannel) next() (io.Reader, error) {
 	for !s.dataEnded && s.reported == nil {
 		data, err := s.readFrame()
@@ -226,7 +232,9 @@ func (s *spdyChannel) readFrame() (data []byte, _ error) {
 		s.cut = s.cut || frame.StreamId == dataStreamID && !s.dataEnded
 		s.end(frame.StreamId)
 	case *spdy.PingFrame:
-		s.answer(func() { _ = s.framer.Write(frame) }) // A broken socket shows in the next read.
+		if frame.Id != pingID {
+			s.answer(func() { _ = s.framer.Write(frame) }) // A broken socket shows in the next read.
+		}
 	case *spdy.GoAwayFrame:
 		s.cut = s.cut || !s.dataEnded
 		s.dataEnded, s.errorEnded = true, true

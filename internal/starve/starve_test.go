@@ -1,0 +1,132 @@
+//go:build unix
+
+package starve
+
+import (
+	"context"
+	"encoding/json"
+	"flag"
+	"os"
+	"os/exec"
+	"slices"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+)
+
+var span = flag.Duration("span", 30*time.Second, "how long the operator is stopped or throttled")
+
+// maxStaleness is the default of Cache.MaxStaleness.
+const maxStaleness = 25 * time.Second
+
+func TestMain(m *testing.M) {
+	if os.Getenv(siteVariable) != "" {
+		runOperator()
+		return
+	}
+	testutil.Main(m)
+}
+
+func TestALateOperatorBlamesNobody(t *testing.T) {
+	for name, hold := range map[string]func(*os.Process){
+		"stopped": func(*os.Process) { time.Sleep(*span) },
+		"held to 5% of a CPU": func(p *os.Process) {
+			for began := time.Now(); time.Since(began) < *span; {
+				time.Sleep(95 * time.Millisecond)
+				_ = p.Signal(syscall.SIGCONT)
+				time.Sleep(5 * time.Millisecond)
+				_ = p.Signal(syscall.SIGSTOP)
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := testutil.NewTestCluster(t, testutil.ClusterOptions{Etcd: testutil.EtcdOptions{Members: 3}})
+			testutil.NoError(t, c.Etcd.MoveLeader(t.Context(), c.Node(0).Member))
+			c.Relay().Delay(25 * time.Millisecond) // Calls are then under way at any moment.
+			c.Node(0).Kubelet.SetShell(func(ctx context.Context, _ testutil.Process) error { <-ctx.Done(); return nil })
+			const keys = 6
+			o := startOperator(t, site{c.Secrets(), c.Key, c.Selector(), c.Node(0).Name, c.Node(0).Pod, c.Node(2).Name, keys})
+			o.await(ready, 1)
+			o.await(unlabeled, 20*keys)
+
+			testutil.NoError(t, o.command.Process.Signal(syscall.SIGSTOP))
+			patch := []byte(`{"metadata":{"labels":{"` + label + `":"yes"}}}`)
+			testutil.Must(c.API.Client.CoreV1().Nodes().Patch(t.Context(), c.Node(0).Name, types.MergePatchType, patch, metav1.PatchOptions{}))
+			written := time.Now()
+			hold(o.command.Process)
+			if len(o.all(foundDead)) > 0 {
+				t.Error("a member was announced as down while it was healthy")
+			}
+			c.Node(2).Member.Crash()
+			testutil.NoError(t, o.command.Process.Signal(syscall.SIGCONT))
+
+			o.await(foundDead, keys)
+			o.await(labeled, len(o.all(labeled))+20*keys)
+			o.finish()
+			for _, blamed := range o.all(blame) {
+				t.Error(blamed.Text)
+			}
+			if slices.ContainsFunc(o.all(unlabeled), func(read observation) bool { return read.Began.After(written.Add(maxStaleness)) }) {
+				t.Error("a cached read was staler than the bound")
+			}
+			if metric := o.all(lost); len(metric) != 1 || metric[0].Lost < span.Seconds()/10 {
+				t.Errorf("the lost time is %+v", metric)
+			}
+		})
+	}
+}
+
+// child is the operator's process, and all that it has said.
+type child struct {
+	t       *testing.T
+	command *exec.Cmd
+	// finish lets the process end, and waits for it.
+	finish func()
+
+	mu   sync.Mutex
+	said []observation
+}
+
+func startOperator(t *testing.T, s site) *child {
+	t.Helper()
+	c := &child{t: t, command: exec.CommandContext(t.Context(), testutil.Must(os.Executable()))}
+	c.command.Env = append(os.Environ(), "GOMAXPROCS=1", siteVariable+"="+string(testutil.Must(json.Marshal(s))))
+	c.command.Stderr = t.Output()
+	input, output := testutil.Must(c.command.StdinPipe()), json.NewDecoder(testutil.Must(c.command.StdoutPipe()))
+	testutil.NoError(t, c.command.Start())
+	var reading sync.WaitGroup
+	reading.Go(func() {
+		for next := (observation{}); output.Decode(&next) == nil; next = (observation{}) {
+			c.mu.Lock()
+			c.said = append(c.said, next)
+			c.mu.Unlock()
+		}
+	})
+	c.finish = sync.OnceFunc(func() {
+		_ = input.Close()
+		reading.Wait()
+		if err := c.command.Wait(); err != nil {
+			t.Errorf("the operator: %v", err)
+		}
+	})
+	t.Cleanup(c.finish)
+	return c
+}
+
+func (c *child) all(kind string) []observation {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(c.said), func(o observation) bool { return o.Kind != kind })
+}
+
+func (c *child) await(kind string, count int) {
+	c.t.Helper()
+	testutil.EventuallyEqual(c.t, "the operator says "+kind, func() int { return min(len(c.all(kind)), count) }, count)
+}

@@ -1,0 +1,214 @@
+package task
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// beat is the time between two samples of the process's lateness.
+	beat = 50 * time.Millisecond
+	// tolerance is how late a sample may be before any time counts as lost.
+	tolerance = 50 * time.Millisecond
+	// lateFor is how long the process counts as late after it has lost time.
+	lateFor = time.Second
+	// maxExtensions is how often a timer waits again to make up for lost time. So a process that is
+	// late all the time still finds a dead server, after at most ten times the usual wait.
+	maxExtensions = 9
+)
+
+// Clock measures time without the time that this process loses, because it is stopped, throttled or has more work than
+// CPU. A server is given a limit on this clock, so that it is not blamed for an answer that we were too late to read.
+//
+// The zero Clock is ready. It sees lost time only between a call of [Clock.Run] and the matching stop.
+type Clock struct {
+	latest atomic.Pointer[sample] // nil before the first Run
+
+	mu    sync.Mutex
+	users int
+	timer *time.Timer
+}
+
+// sample is what was known at the latest beat.
+type sample struct {
+	lost time.Duration
+	// nextDue is when the next beat is due, or zero if the clock does not run.
+	nextDue   time.Time
+	lateUntil time.Time
+}
+
+// lostBy includes the time by which the next beat is overdue. After a pause all timers fire at once, and the others
+// must not depend on the beat's timer being first.
+func (s *sample) lostBy(now time.Time) time.Duration {
+	switch {
+	case s == nil:
+		return 0
+	case s.nextDue.IsZero():
+		return s.lost
+	default:
+		return s.lost + max(now.Sub(s.nextDue)-tolerance, 0)
+	}
+}
+
+// Run keeps the clock sampling until stop is called, which must happen once. Any number of users may run it at a time.
+func (c *Clock) Run() (stop func()) {
+	c.addUsers(1)
+	return func() { c.addUsers(-1) }
+}
+
+func (c *Clock) addUsers(n int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	idle := c.users == 0
+	c.users += n
+	if idle || c.users == 0 {
+		c.takeSample()
+	}
+}
+
+func (c *Clock) onBeat() {
+	runtime.Gosched() // A timer's function goes ahead of the goroutines that wait for a CPU, and so would not see their wait.
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.takeSample()
+}
+
+// takeSample also schedules the next beat, if the clock has users. c.mu must be held.
+func (c *Clock) takeSample() {
+	now, before := time.Now(), c.latest.Load()
+	next := &sample{lost: before.lostBy(now)}
+	switch {
+	case before == nil:
+	case next.lost > before.lost:
+		next.lateUntil = now.Add(lateFor)
+	default:
+		next.lateUntil = before.lateUntil
+	}
+	if c.timer != nil {
+		c.timer.Stop()
+	}
+	if c.users > 0 {
+		next.nextDue, c.timer = now.Add(beat), time.AfterFunc(beat, c.onBeat)
+	}
+	c.latest.Store(next)
+}
+
+// Lost returns all the time that the process has lost so far.
+func (c *Clock) Lost() time.Duration { return c.latest.Load().lostBy(time.Now()) }
+
+// Late reports whether the process has lost time within the last second.
+func (c *Clock) Late() bool {
+	now, s := time.Now(), c.latest.Load()
+	return s != nil && (now.Before(s.lateUntil) || s.lostBy(now) > s.lost)
+}
+
+// Stopwatch measures from a moment on.
+type Stopwatch struct {
+	clock      *Clock
+	began      time.Time
+	lostBefore time.Duration
+}
+
+// Start returns a stopwatch that measures from now on.
+func (c *Clock) Start() Stopwatch {
+	now := time.Now()
+	return Stopwatch{clock: c, began: now, lostBefore: c.latest.Load().lostBy(now)}
+}
+
+// Lost returns the time that the process has lost since the start.
+func (s Stopwatch) Lost() time.Duration { return s.clock.Lost() - s.lostBefore }
+
+// Elapsed returns the time since the start, without what the process has lost.
+func (s Stopwatch) Elapsed() time.Duration {
+	now := s.clock.Start()
+	return now.began.Sub(s.began) - (now.lostBefore - s.lostBefore)
+}
+
+// Timer is a pending call of a function.
+type Timer struct {
+	since Stopwatch
+	limit time.Duration
+
+	mu         sync.Mutex
+	timer      *time.Timer
+	extensions int
+	ended      bool
+}
+
+// AfterFunc is time.AfterFunc on this clock.
+func (c *Clock) AfterFunc(limit time.Duration, f func()) *Timer {
+	t := &Timer{since: c.Start(), limit: limit}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.timer = time.AfterFunc(limit, func() {
+		if t.expireOrExtend() {
+			f()
+		}
+	})
+	return t
+}
+
+func (t *Timer) expireOrExtend() (expired bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.ended {
+		return false
+	}
+	if left := t.limit - t.since.Elapsed(); left > 0 && t.extensions < maxExtensions {
+		t.extensions++
+		t.timer.Reset(left)
+		return false
+	}
+	t.ended = true
+	return true
+}
+
+// Stop reports whether it has prevented the call.
+func (t *Timer) Stop() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.timer.Stop()
+	pending := !t.ended
+	t.ended = true
+	return pending
+}
+
+// WithTimeout is context.WithTimeout on this clock. The limit does not show in the context's Deadline, because it may
+// move. So give such a context to none of the user's hooks.
+func (c *Clock) WithTimeout(parent context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
+	if limit <= 0 {
+		return context.WithTimeout(parent, limit)
+	}
+	inner, end := context.WithCancelCause(parent)
+	timer := c.AfterFunc(limit, func() { end(errTimedOut) })
+	return &timeout{Context: parent, inner: inner}, func() {
+		timer.Stop()
+		end(nil)
+	}
+}
+
+var errTimedOut = errors.New("timed out")
+
+// timeout has its parent's values and deadline, and ends with inner. It does not embed inner, because
+// contexts that were derived from it would then take their error from inner, and report Canceled.
+type timeout struct {
+	context.Context
+	inner context.Context
+}
+
+func (t *timeout) Done() <-chan struct{} { return t.inner.Done() }
+
+func (t *timeout) Err() error {
+	err := t.inner.Err()
+	if err != nil && errors.Is(context.Cause(t.inner), errTimedOut) {
+		return context.DeadlineExceeded
+	}
+	return err
+}
+
+// AfterFunc saves each derived context a goroutine.
+func (t *timeout) AfterFunc(f func()) (stop func() bool) { return context.AfterFunc(t.inner, f) }

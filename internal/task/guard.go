@@ -1,0 +1,44 @@
+package task
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"runtime/debug"
+	"time"
+)
+
+// This file has what stands between the pool and the user's hooks.
+
+// PanicError is a panic in one of the user's hooks.
+type PanicError struct{ message string }
+
+func (e *PanicError) Error() string { return e.message }
+
+// Recover, when it is deferred, turns a panic into an error that has the stack. A hook runs on the pool's goroutines,
+// where the user cannot recover, and its trouble with one cluster must not end the process.
+func Recover(hook string, err *error) {
+	if value := recover(); value != nil {
+		*err = &PanicError{fmt.Sprintf("%s panicked: %v\n%s", hook, value, debug.Stack())}
+	}
+}
+
+// Guard calls a hook under [Recover].
+func Guard[T any](hook string, call func() (T, error)) (_ T, err error) {
+	defer Recover(hook, &err)
+	return call()
+}
+
+// DialFunc opens a socket.
+type DialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
+
+// DialWithin returns dial under [Recover], and with a deadline in real time. A net.Dialer shares that
+// deadline out among a name's addresses, and a user's dialer may set it on a socket.
+func DialWithin(limit time.Duration, dial DialFunc) DialFunc {
+	return func(ctx context.Context, network, address string) (_ net.Conn, err error) {
+		defer Recover("Dial", &err)
+		ctx, cancel := context.WithTimeout(ctx, limit)
+		defer cancel()
+		return dial(ctx, network, address)
+	}
+}
