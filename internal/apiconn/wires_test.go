@@ -11,7 +11,7 @@ import (
 
 func TestAFailedWireEndsItsConnectionAndIsStillClosedWithIt(t *testing.T) {
 	near, far := net.Pipe()
-	w := newWires(func(context.Context, string, string) (net.Conn, error) { return near, nil }, time.Hour)
+	w := newWires(func(context.Context, string, string) (net.Conn, error) { return near, nil })
 	only, err := w.dialWire(t.Context(), "tcp", "pipe")
 	if err != nil {
 		t.Fatal(err)
