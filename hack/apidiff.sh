@@ -41,8 +41,8 @@ for module in . capi; do
 		mv "$scratch/old" "$old"
 	fi
 	changes=$(cd "$module" && "$apidiff" -m -incompatible "$old" "$path" 2>"$scratch/log") || { cat "$scratch/log" >&2; exit 2; }
-	# The examples are not API.
-	changes=$(grep -v '/examples/' <<<"$changes" || true)
+	# The examples and the benchmarks are not API.
+	changes=$(grep -Ev '/examples/|/bench[/:]' <<<"$changes" || true)
 	echo "$path: ${changes:+$'\n'}${changes:-no incompatible changes}"
 	[[ -z $changes ]] || status=1
 done
