@@ -101,5 +101,5 @@ bench-cache: ## Measure an idle informer's requests and a read after a cut, on e
 		KUBEBUILDER_ASSETS=$$(dirname "$$apiserver") go test -run '^$$' -bench . -benchtime 1x ./internal/cachebench || exit; \
 	done
 
-bench-fleet: ## Measure the pool with 350 and 3,500 distant clusters, and with 2,500 silent ones
+bench-fleet: ## Measure the pool with 1,000 and 3,500 distant clusters, and with 2,500 silent ones
 	@$(WITH_APISERVER) go -C bench run . fleet $(BENCHFLAGS)

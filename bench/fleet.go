@@ -48,7 +48,7 @@ func runSizes(ctx context.Context, options fleetOptions, sizes []int) error {
 	for _, n := range sizes {
 		f := &fleet{fleetOptions: options, name: fmt.Sprintf("fleet%d", n), figures: figures{"clusters": float64(n)}}
 		if n < slices.Max(sizes) {
-			f.rows = slices.DeleteFunc(slices.Clone(f.rows), func(row string) bool { return !slices.Contains(costRows, row) })
+			f.rows = slices.DeleteFunc(slices.Clone(f.rows), func(row string) bool { return !slices.Contains(everySizeRows, row) })
 		}
 		results = append(results, f.figures)
 		if err := f.onStandIns(ctx, n, f.measure); err != nil {
@@ -78,11 +78,6 @@ func (f *fleet) onStandIns(ctx context.Context, n int, measure func(context.Cont
 		return err
 	}
 	f.keys, f.spare = keys[:n], keys[n]
-	if f.chosen("baseline") {
-		if err := f.baseline(ctx, credentials[:n]); err != nil {
-			return fmt.Errorf("baseline: %w", err)
-		}
-	}
 	if err := servers.setRTT(fleetRTT); err != nil {
 		return err
 	}

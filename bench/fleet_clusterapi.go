@@ -53,6 +53,5 @@ func (f *fleet) connectClusterAPI(ctx context.Context, c *clusterAPI) error {
 	}
 	m.stopClock()
 	pause(ctx, settle)
-	_, err = m.record(float64(len(f.keys)))
-	return err
+	return m.record(float64(len(f.keys)))
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
@@ -9,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 const (
@@ -61,7 +63,15 @@ func (f *fleet) connectAfter(ctx context.Context, name string, event func() erro
 	if err := event(); err != nil {
 		return err
 	}
-	if f.figures[name+" failures"], err = untilAllWork(ctx, f.keys, f.use); err != nil {
+	var wrong atomic.Int64
+	f.figures[name+" failures"], err = untilAllWork(ctx, f.keys, func(ctx context.Context, key types.NamespacedName) error {
+		err := f.use(ctx, key)
+		if err != nil && !errors.Is(err, remoteerr.ErrConnection) && wrong.Add(1) == 1 {
+			progress("the first failure that is no connection error: " + err.Error())
+		}
+		return err
+	})
+	if err != nil {
 		return err
 	}
 	if err := await(ctx, "the informers' watches", func() error { return f.checkWatches(m.before) }); err != nil {
@@ -70,12 +80,11 @@ func (f *fleet) connectAfter(ctx context.Context, name string, event func() erro
 	m.stopClock()
 
 	pause(ctx, settle) // Late dials and requests count too.
-	redialled, err := m.record(float64(len(f.keys)))
-	if err != nil {
+	if err := m.record(float64(len(f.keys))); err != nil {
 		return err
 	}
 	down := stopNoting()
-	f.figures[name+" redialled"] = float64(redialled)
+	f.figures[name+" wrong"] = float64(wrong.Load())
 	f.figures[name+" down"], f.figures[name+" member down"] = float64(len(down.clusters)), float64(len(down.members))
 	return ctx.Err()
 }

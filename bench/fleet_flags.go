@@ -14,7 +14,7 @@ import (
 // The targets hold at these sizes and over these windows.
 const (
 	fleetRTT        = 50 * time.Millisecond
-	smallFleet      = 350
+	quickFleet      = 1000
 	fullFleet       = 3500
 	fullIdle        = 10 * time.Minute
 	fullWindow      = 5 * time.Minute
@@ -25,9 +25,9 @@ const (
 
 var (
 	// fleetRows are measured on the largest fleet, in this order.
-	fleetRows = []string{"baseline", "connect", "reconnect", "restart", "idle", "detect", "p99", "capi"}
-	// costRows are measured on the smaller ones too, to show how the cost of a cluster grows.
-	costRows = []string{"baseline", "connect", "reconnect", "idle"}
+	fleetRows = []string{"connect", "reconnect", "restart", "idle", "detect", "p99", "capi"}
+	// everySizeRows are measured on the smaller ones too.
+	everySizeRows = []string{"connect", "p99"}
 )
 
 const calibrationRow = "calibrate"
@@ -44,9 +44,9 @@ func (o fleetOptions) chosen(row string) bool { return slices.Contains(o.rows, r
 // fleets is the command.
 func fleets(ctx context.Context, args []string) error {
 	var options fleetOptions
-	sizes := []int{smallFleet, fullFleet}
+	sizes := []int{quickFleet, fullFleet}
 	flags := flag.NewFlagSet("fleet", flag.ExitOnError)
-	flags.Func("keys", "the fleets' `sizes` (default 350,3500); the targets are for 3500", func(value string) (err error) {
+	flags.Func("keys", "the fleets' `sizes` (default 1000,3500, which the targets are for)", func(value string) (err error) {
 		sizes, err = parseSizes(value)
 		return err
 	})

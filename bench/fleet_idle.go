@@ -20,8 +20,7 @@ func (f *fleet) rest(ctx context.Context, name string, lasts time.Duration) erro
 		return ctx.Err()
 	}
 	m.stopClock()
-	_, err = m.record(float64(len(f.keys)) * time.Since(m.began).Minutes())
-	return err
+	return m.record(float64(len(f.keys)) * time.Since(m.began).Minutes())
 }
 
 // detect silences a tenth of the clusters, and times how long the pool takes to

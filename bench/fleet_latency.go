@@ -60,8 +60,7 @@ func (f *fleet) sample(ctx context.Context, name string) error {
 	}
 	m.stopClock()
 	f.figures.noteLatency(name, times)
-	_, err = m.record(float64(len(times)))
-	return err
+	return m.record(float64(len(times)))
 }
 
 func (f figures) noteLatency(name string, times []float64) {

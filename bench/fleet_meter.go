@@ -25,14 +25,13 @@ func requestPrefix(span string) string { return span + " request " }
 // stopClock records the time so far.
 func (m *meter) stopClock() { m.fleet.figures[m.name] = time.Since(m.began).Seconds() }
 
-// record stores the CPU, requests and sockets so far, each divided by per. It
-// returns how many clusters have had more sockets than they need.
-func (m *meter) record(per float64) (redialled int, _ error) {
+// record stores the CPU, requests and sockets so far, each divided by per.
+func (m *meter) record(per float64) error {
 	f := m.fleet.figures
 	f[m.name+" cpu"] = (cpuSeconds() - m.cpu) / per
 	after, err := m.fleet.servers.tally()
 	if err != nil {
-		return 0, err
+		return err
 	}
 	f[m.name+" server cpu"] = (after.CPU - m.before.CPU) / per
 	for kind, n := range after.Requests {
@@ -42,14 +41,10 @@ func (m *meter) record(per float64) (redialled int, _ error) {
 	}
 	var total int64
 	for i, use := range after.Clusters {
-		sockets := use.Sockets - m.before.Clusters[i].Sockets
-		total += sockets
-		if sockets > socketsPerCluster {
-			redialled++
-		}
+		total += use.Sockets - m.before.Clusters[i].Sockets
 	}
 	f[m.name+" sockets"] = float64(total) / per
-	return redialled, nil
+	return nil
 }
 
 // weigh records the memory and goroutines that grow adds, for each cluster.

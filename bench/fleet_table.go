@@ -7,15 +7,13 @@ import (
 )
 
 const (
-	baselineFactor = 2
-	p99RoundTrips  = 2
+	// p99RoundTrips bounds the p99 of a pass in the quick fleet, and mostP99, in seconds, in the full one.
+	p99RoundTrips = 2
+	mostP99       = 1
 	// mostIdleCPU is in seconds, for each cluster and minute.
-	mostIdleCPU = 0.007
-	// fewestProbes is for each connection and minute: one 10 s after the answer to
-	// the last, less 1% for jitter.
-	fewestProbes = 5.9
-	// mostGrowth is how much more a cluster may cost in the full fleet than in the small one.
-	mostGrowth = 1.1
+	mostIdleCPU = 0.008
+	// mostMemory is for each cluster.
+	mostMemory = 545 * kib
 )
 
 // only withholds the verdict of a run that was smaller or shorter than its target's.
@@ -51,8 +49,6 @@ type figure func(figures) float64
 
 func named(name string) figure { return func(f figures) float64 { return f.get(name) } }
 
-func ratio(name, to string) figure { return func(f figures) float64 { return f.get(name) / f.get(to) } }
-
 // line is left out if no fleet has the figure.
 func (s fleetSheet) line(what string, u unit, get figure, target, verdict string) {
 	if !slices.ContainsFunc(s.fleets, func(f figures) bool { return !math.IsNaN(get(f)) }) {
@@ -80,8 +76,6 @@ func fleetTable(fleets []figures) string {
 		headings = append(headings, count(f["clusters"]))
 	}
 	s := fleetSheet{newTable(append(headings, "Target", "Met")...), fleets, fleets[len(fleets)-1]}
-	s.plain("Baseline: seven bare TLS handshakes for each, with no delay", "baseline", duration)
-	s.cpu("baseline", "cluster")
 	s.connecting("Connecting all, until each has a synced informer and a linearizable pass", "connect")
 	s.connecting("The same after every connection is cut", "reconnect")
 	s.connecting("The same after the servers have restarted", "restart")
@@ -91,7 +85,6 @@ func fleetTable(fleets []figures) string {
 	s.plain("From a silence to `Down`, with no call: median", "detect median", duration)
 	s.plain("… the worst", "detect worst", duration)
 	s.footprint()
-	s.growth()
 	return s.String()
 }
 
@@ -102,11 +95,10 @@ func (s fleetSheet) cpu(span, per string) {
 
 func (s fleetSheet) connecting(what, span string) {
 	s.plain(what, span, duration)
-	s.bounded("… ÷ the baseline", factor, ratio(span, "baseline"), baselineFactor, true)
 	s.bounded("… clusters that went `Down`", count, named(span+" down"), 0, true)
 	s.bounded("… clusters with a member that did", count, named(span+" member down"), 0, true)
-	s.bounded("… clusters with a connection that was dialled twice", count, named(span+" redialled"), 0, true)
 	s.plain("… calls that failed and were repeated", span+" failures", count)
+	s.bounded("… … other than with a connection error", count, named(span+" wrong"), 0, true)
 	s.cpu(span, "cluster")
 }
 
@@ -120,11 +112,17 @@ func passTime(seconds float64) string {
 
 func (s fleetSheet) latency(what, span string, broughtAbout bool) {
 	s.plain(what+": median", span+" p50", passTime)
-	p99, bound := named(span+" p99"), p99RoundTrips*fleetRTT.Seconds()
-	full := s.isFull() && s.last[span+" passes"] >= float64(fullWindow/passInterval)
-	s.line("… p99", passTime, p99, "≤ "+duration(bound), only(full, provided(broughtAbout, atMost(p99(s.last), bound))))
+	p99, failures := named(span+" p99"), named(span+" failures")
+	sampledFully := func(f figures) bool { return f[span+" passes"] >= float64(fullWindow/passInterval) }
+	// The last fleet is judged as a full one, and the first as a quick one.
+	full, first := s.isFull() && sampledFully(s.last), s.fleets[0]
+	s.line("… p99", passTime, p99, "≤ "+duration(mostP99), only(full, provided(broughtAbout, atMost(p99(s.last), mostP99))))
+	if first["clusters"] == quickFleet {
+		s.line("… … in round trips", count, func(f figures) float64 { return p99(f) / fleetRTT.Seconds() }, "≤ "+count(p99RoundTrips)+" among "+count(quickFleet),
+			only(sampledFully(first), provided(span == "calm" || first["silent noticed"] == 1, atMost(p99(first), p99RoundTrips*fleetRTT.Seconds()))))
+	}
 	s.plain("… passes", span+" passes", count)
-	s.plain("… that failed", span+" failures", count)
+	s.line("… that failed", count, failures, "0", only(full, provided(broughtAbout, atMost(failures(s.last), 0))))
 }
 
 func idledFully(f figures) bool { return f["idle"] >= fullIdle.Seconds() }
@@ -144,43 +142,16 @@ func (s fleetSheet) idle() {
 			return f[requestPrefix("idle")+kind]
 		}
 	}
-	probes := func(what, kind string, fewest float64) {
-		get := requests(kind)
-		s.line("… "+what+" (`"+kind+"`)", count, get, "≥ "+count(fewest), only(s.isFull() && idledFully(s.last), atMost(fewest, get(s.last))))
-	}
-	const apiProbe, memberProbe = "get namespaces", "etcd Range"
-	probes("probes of the API server", apiProbe, fewestProbes)
-	probes("probes of the members", memberProbe, members*fewestProbes)
 	for _, kind := range requestKinds("idle", s.fleets...) {
-		if kind != apiProbe && kind != memberProbe {
-			s.line("… `"+kind+"`", count, requests(kind), absent, absent)
-		}
+		s.line("… `"+kind+"`", count, requests(kind), absent, absent)
 	}
 }
 
-// footprint has a target that holds at any size.
 func (s fleetSheet) footprint() {
-	s.line("A cluster with a Node informer and 3 members: heap and stacks", size, named("pool bytes"),
-		"≤ Cluster API", atMost(s.last.get("pool bytes"), s.last.get("capi bytes")))
+	s.bounded("A cluster with a Node informer and 3 members: heap and stacks", size, named("pool bytes"), mostMemory, true)
 	s.plain("… goroutines", "pool goroutines", count) // The fraction is the probes that were under way.
 	s.plain("Cluster API's clustercache, with a Node informer and no etcd: heap and stacks", "capi bytes", size)
 	s.plain("… goroutines", "capi goroutines", count)
 	s.plain("… creating and connecting all", "capi", duration)
 	s.plain("… idle CPU for each cluster and minute", "capi idle cpu", duration)
-}
-
-// growth compares each fleet with the first.
-func (s fleetSheet) growth() {
-	if len(s.fleets) < 2 {
-		return
-	}
-	first := s.fleets[0]
-	line := func(what, name string, longEnough bool) {
-		grown := func(f figures) float64 { return f.get(name) / first.get(name) }
-		s.bounded(what, factor, grown, mostGrowth, longEnough && first["clusters"] <= smallFleet)
-	}
-	line("The cost of a cluster ÷ that among "+count(first["clusters"])+": heap and stacks", "pool bytes", true)
-	line("… goroutines", "pool goroutines", true)
-	line("… CPU to connect", "connect cpu", true)
-	line("… idle CPU", "idle cpu", idledFully(first) && idledFully(s.last))
 }

@@ -75,7 +75,7 @@ func startCluster(f *Fleet, number int, primes Primes) (*Cluster, error) {
 	c.tls.Store(pki.tlsConfigs())
 	c.server = &http.Server{
 		Handler: c.authenticated(c.serveAPI), ConnContext: c.withVerdict, ErrorLog: quiet,
-		Protocols: new(http.Protocols), TLSNextProto: c.bareProtocols(),
+		Protocols: new(http.Protocols),
 		// These are kube-apiserver's.
 		ReadHeaderTimeout: 32 * time.Second,
 		HTTP2:             &http.HTTP2Config{MaxConcurrentStreams: 100, MaxReadFrameSize: 256 << 10, MaxReceiveBufferPerStream: 256 << 10},

@@ -9,7 +9,6 @@ import (
 	"encoding/pem"
 	"net"
 	"net/netip"
-	"slices"
 	"time"
 
 	"k8s.io/client-go/tools/clientcmd"
@@ -115,7 +114,7 @@ type tlsConfigs struct {
 }
 
 func (p *pki) tlsConfigs() *tlsConfigs {
-	configs := &tlsConfigs{api: serverConfig(p.api, p.ca, slices.Concat([]string{"h2", "http/1.1"}, bareProtocolNames()))}
+	configs := &tlsConfigs{api: serverConfig(p.api, p.ca, []string{"h2", "http/1.1"})}
 	configs.api.ClientAuth = tls.RequestClientCert // See authenticates.
 	for m, pair := range p.members {
 		configs.members[m] = serverConfig(pair, p.etcdCA, []string{"h2"})

@@ -5,10 +5,8 @@ import (
 	"crypto/rsa"
 	"crypto/tls"
 	"errors"
-	"io"
 	"net/http"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -147,17 +145,6 @@ func TestAWrongClientCertificateIsRefused(t *testing.T) {
 	}
 }
 
-func TestBareHandshakesNeedTheClustersOwnCertificate(t *testing.T) {
-	_, cluster, other := start(t)
-	credentials := cluster.Credentials
-	credentials.Kubeconfig = withUserOf(cluster, other)
-	closeAll, err := must(standin.NewBareClient(credentials)).Connect(t.Context())
-	closeAll()
-	if !errors.Is(err, io.EOF) && !errors.Is(err, syscall.ECONNRESET) && !errors.Is(err, syscall.EPIPE) {
-		t.Errorf("got the error %v, want the server to hang up", err)
-	}
-}
-
 func TestClustersShareNoIdentityOrKey(t *testing.T) {
 	fleet, _, _ := start(t)
 	identities, keys := map[types.UID]bool{}, map[string]bool{}
@@ -248,15 +235,14 @@ func TestOnlyASilentClusterFailsItsHandshakes(t *testing.T) {
 	connect := func(c *standin.Cluster, limit time.Duration) error {
 		ctx, cancel := context.WithTimeout(t.Context(), limit)
 		defer cancel()
-		closeAll, err := must(standin.NewBareClient(c.Credentials)).Connect(ctx)
-		closeAll()
+		_, err := corev1client.NewForConfigOrDie(configOf(c)).Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
 		return err
 	}
 	cluster.Silence()
 	if err := connect(cluster, 500*time.Millisecond); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("the silent cluster gave the error %v, want a timeout", err)
 	}
-	if err := connect(other, time.Minute); err != nil || other.Use().Sockets != 1+standin.Members {
+	if err := connect(other, time.Minute); err != nil || other.Use().Sockets != 1 {
 		t.Errorf("the other cluster gave the error %v, with %d sockets", err, other.Use().Sockets)
 	}
 	cluster.Recover()

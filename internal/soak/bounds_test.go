@@ -12,6 +12,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
 // The pool's options that bound a call, and the age of a cached read.
@@ -43,9 +44,10 @@ const (
 	wakeUp = 500 * time.Millisecond
 )
 
-// stopwatch fails the test if a call outlasts its bound.
+// stopwatch fails the test if a call outlasts its bound. Like the pool, it leaves out lost time.
 type stopwatch struct {
-	t *testing.T
+	t   *testing.T
+	own task.Clock
 
 	mu      sync.Mutex
 	longest map[time.Duration]time.Duration // by bound
@@ -53,11 +55,11 @@ type stopwatch struct {
 
 // start begins to time a call. One that hangs is reported while it does.
 func (s *stopwatch) start(what string, bound time.Duration) (stop func()) {
-	began := time.Now()
-	overdue := time.AfterFunc(bound+wakeUp, func() { s.t.Errorf("%s has taken more than its bound of %v", what, bound) })
+	since := s.own.Start()
+	overdue := s.own.AfterFunc(bound+wakeUp, func() { s.t.Errorf("%s has taken more than its bound of %v", what, bound) })
 	return func() {
 		overdue.Stop()
-		took := time.Since(began)
+		took := since.Elapsed()
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.longest[bound] = max(s.longest[bound], took)

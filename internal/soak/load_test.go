@@ -49,6 +49,7 @@ type worker struct {
 
 func (w *world) startLoad(seed uint64) {
 	w.clock = &stopwatch{t: w.t, longest: map[time.Duration]time.Duration{}}
+	w.t.Cleanup(w.clock.own.Run())
 	w.getters = timedPool{w.pool, w.clock}
 	ctx, admin := context.WithoutCancel(w.t.Context()), etcdadmin.New(w.getters)
 

@@ -4,6 +4,7 @@ package soak
 
 import (
 	"errors"
+	"os/exec"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -45,6 +46,7 @@ var stackedFaults = []fault{
 		return func() { w.plane.Balancer.Force() }
 	}},
 	{replacement, allNodes, 3, replaceNode},
+	{"the process is stopped", "process", 2, stopProcess},
 	{"etcd is restored", everything, 1, func(w *world, _ step) func() {
 		restore(w, false)
 		return nil
@@ -132,4 +134,12 @@ func restore(w *world, writesPast bool) {
 	w.withWritersPaused(w.awaitWatchers)
 	w.restoring.Store(false)
 	w.restores++
+}
+
+// stopProcess stops the pool for longer than any of its timeouts. The members and the relays stop with it,
+// since they are in the same process. The API servers go on.
+func stopProcess(w *world, _ step) func() {
+	const script = `kill -STOP $PPID; sleep 5; kill -CONT $PPID`
+	testutil.NoError(w.t, exec.CommandContext(w.t.Context(), "sh", "-c", script).Run())
+	return nil
 }
