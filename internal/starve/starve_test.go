@@ -14,8 +14,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/go-logr/logr"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
+	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
@@ -26,6 +29,8 @@ var span = flag.Duration("span", 30*time.Second, "how long the operator is stopp
 const maxStaleness = 25 * time.Second
 
 func TestMain(m *testing.M) {
+	klog.SetLogger(logr.Discard())
+	log.SetLogger(logr.Discard())
 	if os.Getenv(siteVariable) != "" {
 		runOperator()
 		return
