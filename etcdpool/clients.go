@@ -160,8 +160,7 @@ func (p *Pool) AcceptEtcd(key types.NamespacedName, clusterID uint64) error {
 //
 // Watches and keep-alives wait out an outage and resume, on another voter if the client is from [Pool.Etcd]. They end
 // when the cluster is forgotten, and when its etcd turns out to have been replaced or restored; a keep-alive may
-// instead find its lease gone. All clients for one member, or for any voter, share their streams, so a watch
-// with WithProgressNotify also gets the notifications that other clients request. Watcher.Close ends only this client's watches, and Lease.Close only its keep-alives.
+// instead find its lease gone. Watcher.Close ends only this client's watches, and Lease.Close only its keep-alives.
 type EtcdClient struct {
 	clientv3.KV
 	clientv3.Watcher

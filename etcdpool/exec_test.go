@@ -11,6 +11,7 @@ import (
 	"net/http/httptest"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/iotest"
@@ -30,6 +31,14 @@ import (
 type execRig struct {
 	*fixture
 	runs atomic.Int32
+	// byLastArgument holds an *atomic.Int32 of runs for each last argument.
+	byLastArgument sync.Map
+}
+
+// runsOf tells one command's runs from another's. A command whose answer was lost may start after Exec has returned.
+func (r *execRig) runsOf(lastArgument string) *atomic.Int32 {
+	runs, _ := r.byLastArgument.LoadOrStore(lastArgument, new(atomic.Int32))
+	return runs.(*atomic.Int32)
 }
 
 func asksFor(protocol string) func(*http.Request) bool {
@@ -56,6 +65,7 @@ func newExecRig(t *testing.T, options ...option) *execRig {
 	r := &execRig{fixture: newFixture(t, behindGateway(1), options...)}
 	r.Node(0).Kubelet.SetShell(func(ctx context.Context, p testutil.Process) error {
 		r.runs.Add(1)
+		r.runsOf(p.Args[len(p.Args)-1]).Add(1)
 		switch p.Args[0] {
 		case "echo":
 			fmt.Fprintf(p.Stdout, "%s %q", p.Container, p.Args[1:])
@@ -250,7 +260,7 @@ func TestExecSaysWhetherTheCommandMayHaveStarted(t *testing.T) {
 		"the same, with no SPDY":       {spdy: refusesSPDY, webSocket: notRunning, reason: remoteerr.TunnelFailed, says: "container not found", webSockets: 1},
 		"both answers are lost":        {spdy: losesTheAnswer, webSocket: losesTheAnswer, reason: remoteerr.Unreachable, maybeSent: true, says: "502", webSockets: 1},
 	} {
-		r.runs.Store(0)
+		runs := r.runsOf(name)
 		webSockets.Store(0)
 		r.Front.Intercept(func(w http.ResponseWriter, req *http.Request, next http.Handler) {
 			var hook testutil.Hook
@@ -267,15 +277,15 @@ func TestExecSaysWhetherTheCommandMayHaveStarted(t *testing.T) {
 			}
 		})
 		pod := types.NamespacedName{Namespace: "kube-system", Name: cmp.Or(tc.pod, r.Node(0).Pod)}
-		err := r.pool.Exec(t.Context(), r.Key, pod, etcdpool.ExecOptions{Command: []string{"echo", "s3cret"}, Container: tc.container, Stdin: tc.stdin})
+		err := r.pool.Exec(t.Context(), r.Key, pod, etcdpool.ExecOptions{Command: []string{"echo", "s3cret", name}, Container: tc.container, Stdin: tc.stdin})
 		failure, _ := remoteerr.Find(err)
 		switch {
-		case webSockets.Load() != tc.webSockets, r.runs.Load() > 1:
-			t.Errorf("%s: %d WebSockets were asked for, and the command ran %d times", name, webSockets.Load(), r.runs.Load())
+		case webSockets.Load() != tc.webSockets, runs.Load() > 1:
+			t.Errorf("%s: %d WebSockets were asked for, and the command ran %d times", name, webSockets.Load(), runs.Load())
 		case tc.reason == "":
 			testutil.NoError(t, err)
-		case hasReason(err, tc.reason, tc.says) != nil, failure.MaybeSent != tc.maybeSent, strings.Contains(err.Error(), "s3cret"), !tc.maybeSent && r.runs.Load() > 0:
-			t.Errorf("%s: got %v after %d runs", name, err, r.runs.Load())
+		case hasReason(err, tc.reason, tc.says) != nil, failure.MaybeSent != tc.maybeSent, strings.Contains(err.Error(), "s3cret"), !tc.maybeSent && runs.Load() > 0:
+			t.Errorf("%s: got %v after %d runs", name, err, runs.Load())
 		}
 	}
 }

@@ -103,7 +103,7 @@ func TestEventsThatNeverEndDoNotFillAnInformer(t *testing.T) {
 	}))
 	m := f.watch()
 	testutil.Eventually(t, "the informer has listed again", func() error {
-		if held := m.count(); held > limit/padding+10 {
+		if held := len(m.snapshot()); held > limit/padding+10 {
 			t.Fatalf("the informer holds %d objects of %d bytes", held, padding)
 		}
 		if watches.Load() < 2 {
@@ -139,7 +139,7 @@ func TestTooManyPodsGiveAnErrorAndNoTunnels(t *testing.T) {
 		pod.Spec.NodeName = f.ID + name
 		testutil.Must(core.Pods("kube-system").Create(t.Context(), pod, metav1.CreateOptions{}))
 	}
-	wantReason(t, errOf(f.pool.EtcdNodes(t.Context(), f.Key)), remoteerr.TooLarge, "more than 3 members", "Limits.Members")
+	wantReason(t, errOf(f.pool.EtcdNodes(t.Context(), f.Key)), remoteerr.TooLarge, "more than 3 nodes", "Limits.Members")
 	wantReason(t, errOf(f.pool.Etcd(t.Context(), f.Key)), remoteerr.TooLarge)
 	wantEqual(t, "tunnels", f.Node(0).Member.Relay.Accepted(), 0)
 	testutil.NoError(t, readAPI(t.Context(), f.live()))

@@ -2,13 +2,16 @@ package etcdpool_test
 
 import (
 	"context"
+	"strconv"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
@@ -100,5 +103,37 @@ func TestARestoreBehindOneServiceIsToldFromALaggingMember(t *testing.T) {
 			testutil.NoError(t, response.Err())
 			wantEqual(t, "the next event", response.Events[0].Kv.ModRevision, revision)
 		})
+	}
+}
+
+// clientv3 opens a stream for each set of metadata, and each stream must be checked by what it has seen itself.
+func TestWatchesWithDifferentMetadataAllNoticeARestore(t *testing.T) {
+	t.Parallel()
+	ctx, e := t.Context(), testutil.NewTestEtcd(t, testutil.EtcdOptions{})
+	put := func(times int) {
+		for range times {
+			testutil.Must(e.Admin().Put(ctx, "key", strconv.Itoa(times)))
+		}
+	}
+	snapshot, service := testutil.Must(e.Snapshot(ctx)), testutil.NewTestRelay(t, e.Member(0).Relay.Addr())
+	h := newHostedEtcd(t, e, []string{service.Addr()})
+	etcd := h.anyVoter()
+	var watches []clientv3.WatchChan
+	for _, id := range []string{"a", "b", "c"} {
+		watches = append(watches, etcd.Watch(metadata.AppendToOutgoingContext(ctx, "request-id", id), "key"))
+	}
+	put(1)
+	for _, watch := range watches {
+		receive(t, watch)
+	}
+
+	service.Refuse()
+	service.Cut()
+	testutil.NoError(t, e.Restore(ctx, snapshot))
+	put(20)
+	service.Heal()
+	for _, watch := range watches {
+		last := receive(t, watch)
+		wantReason(t, last.Err(), remoteerr.Closed)
 	}
 }

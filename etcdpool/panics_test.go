@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc"
 	corev1 "k8s.io/api/core/v1"
@@ -107,6 +108,20 @@ func TestAPanicInASignerIsItsClustersError(t *testing.T) {
 	})
 	wantPanic(t, errOf(f.pool.Etcd(t.Context(), f.Key)))
 	testutil.NoError(t, readAPI(t.Context(), f.live()))
+}
+
+func TestAPanicInAStreamInterceptorEndsTheWatch(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, members(1), func(o *etcdpool.Options) {
+		o.EtcdDialOptions = []grpc.DialOption{grpc.WithStreamInterceptor(
+			func(context.Context, *grpc.StreamDesc, *grpc.ClientConn, string, grpc.Streamer, ...grpc.CallOption) (grpc.ClientStream, error) {
+				panic("a field is missing")
+			})}
+	})
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	last := <-f.etcd().Watch(ctx, "key")
+	wantPanic(t, last.Err())
 }
 
 func wantPanic(t *testing.T, err error) {

@@ -80,7 +80,8 @@ type following struct {
 	machine *follow.Machine
 	// link is the API server's latest link, and watchLink is the link on which the latest watch began.
 	link, watchLink *cluster.Link
-	// watched is what the watches since the latest list have used. It is nil before the first list.
+	listed          bool
+	// watched is what the watches since the latest list have used.
 	watched *quota
 	jobs    map[follow.Job]context.CancelFunc
 	running sync.WaitGroup
@@ -187,7 +188,8 @@ func (f *following) perform(action follow.Action, r jobResult) error {
 	l := f.link
 	switch a := action.(type) {
 	case follow.List:
-		fromMemory := f.FirstFromMemory && f.watched == nil
+		fromMemory := f.FirstFromMemory && !f.listed
+		f.watched = f.newQuota("what the watches have brought since the last list")
 		f.start(a.Job, func(ctx context.Context) jobResult { return f.list(ctx, a.Job, fromMemory) })
 	case follow.Mark:
 		watched := f.watchLink // The mark must go to the watch's server, so that this server's watch cache advances.
@@ -200,7 +202,7 @@ func (f *following) perform(action follow.Action, r jobResult) error {
 		f.cancel(a.Job)
 	case follow.Deliver:
 		if r.list != nil {
-			f.watched = f.newQuota("what the watches have brought since the last list")
+			f.listed = true
 			return f.Sink.Replace(r.list)
 		}
 		f.Sink.Apply(r.change)

@@ -110,8 +110,7 @@ type Stubs struct {
 	resolve  Resolver
 	node     string
 	grpc     *grpc.ClientConn
-	watchers sharedStreams[sharedWatcher]
-	renewers sharedStreams[*renewer]
+	renewers renewers
 
 	KV          clientv3.KV
 	Cluster     clientv3.Cluster

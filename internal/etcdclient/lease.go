@@ -19,11 +19,21 @@ type Lease struct {
 	clientv3.Lease
 	Stubs *Stubs
 
-	closer closer
+	once  sync.Once
+	open  context.Context // ends on Close; made on first use
+	close context.CancelFunc
+}
+
+func (l *Lease) init() {
+	l.once.Do(func() { l.open, l.close = context.WithCancel(context.Background()) })
 }
 
 // Close ends the keep-alives, and returns nil.
-func (l *Lease) Close() error { return l.closer.Close() }
+func (l *Lease) Close() error {
+	l.init()
+	l.close()
+	return nil
+}
 
 // KeepAliveOnce renews a lease within the call's budget. Without that limit, clientv3 would keep asking a member that
 // has no leader until the context ends.
@@ -36,19 +46,20 @@ func (l *Lease) KeepAliveOnce(ctx context.Context, id clientv3.LeaseID) (*client
 
 // KeepAlive renews a lease on the stream that all clients of the same stubs share.
 func (l *Lease) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *clientv3.LeaseKeepAliveResponse, error) {
+	l.init()
 	out := make(chan *clientv3.LeaseKeepAliveResponse, clientv3.LeaseResponseChSize)
 	now := l.Stubs.resumable()
-	for _, life := range []context.Context{l.closer.open(), now.history} {
+	for _, life := range []context.Context{l.open, now.history} {
 		if life.Err() != nil {
 			close(out)
 			return out, context.Cause(life)
 		}
 	}
-	shared, release := l.Stubs.renewers.acquire(streamKey{now.history, requiresLeader(ctx)}, func() *renewer { return newRenewer(l.Stubs.grpc, now) })
-	ctx, cancel := task.Until(ctx, l.closer.open())
+	shared := l.Stubs.renewers.acquire(l.Stubs.grpc, now, requiresLeader(ctx))
+	ctx, cancel := task.Until(ctx, l.open)
 	end := func() {
 		cancel()
-		release()
+		l.Stubs.renewers.release(shared)
 	}
 	in, err := shared.keepAlive(ctx, id)
 	if err != nil {
@@ -69,25 +80,64 @@ func (l *Lease) KeepAlive(ctx context.Context, id clientv3.LeaseID) (<-chan *cli
 	return out, nil
 }
 
+// renewers are shared by all the clients of one [Stubs], so that any number of keep-alives use a single stream on the
+// server. A renewer lasts from the start of its first keep-alive to the end of its last.
+type renewers struct {
+	mu     sync.Mutex
+	active map[renewerKey]*renewer
+}
+
+type renewerKey struct {
+	history context.Context
+	// requiresLeader separates the keep-alives that require a leader from the others. When clientv3 ends the first
+	// kind, it mixes up the contexts of other keep-alives for the same lease.
+	requiresLeader bool
+}
+
 // renewer is a clientv3.Lease, and the pb.LeaseClient under it.
 type renewer struct {
 	pb.LeaseClient
 	closeAtEnd func()
+	key        renewerKey
 	option     resumable
 	lessor     clientv3.Lease
-	cancel     context.CancelFunc
+	end        context.CancelFunc
 	stream     atomic.Pointer[renewalStream] // the latest, or nil
+	users      int                           // guarded by renewers.mu
 }
 
-func newRenewer(conn *grpc.ClientConn, now resumable) *renewer {
-	life, cancel := context.WithCancel(now.history)
-	r := &renewer{LeaseClient: pb.NewLeaseClient(conn), option: now, cancel: cancel}
+// acquire returns the renewer for a keep-alive. The caller must release the renewer when the keep-alive ends.
+func (r *renewers) acquire(conn *grpc.ClientConn, now resumable, requiresLeader bool) *renewer {
+	key := renewerKey{history: now.history, requiresLeader: requiresLeader}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.active == nil {
+		r.active = map[renewerKey]*renewer{}
+	}
+	if r.active[key] == nil {
+		r.active[key] = newRenewer(conn, now, key)
+	}
+	r.active[key].users++
+	return r.active[key]
+}
+
+func (r *renewers) release(used *renewer) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	used.users--
+	if used.users == 0 {
+		delete(r.active, used.key)
+		used.end()
+	}
+}
+
+func newRenewer(conn *grpc.ClientConn, now resumable, key renewerKey) *renewer {
+	life, end := context.WithCancel(now.history)
+	r := &renewer{LeaseClient: pb.NewLeaseClient(conn), key: key, option: now, end: end}
 	r.lessor = clientv3.NewLeaseFromLeaseClient(r, silent, now.client.options.EtcdTimeout)
 	r.closeAtEnd = sync.OnceFunc(func() { context.AfterFunc(life, func() { _ = r.lessor.Close() }) })
 	return r
 }
-
-func (r *renewer) end() { r.cancel() }
 
 // keepAlive starts a keep-alive, and only then allows the lessor to be closed. In clientv3 v3.6, a Close during the
 // lessor's first call of KeepAlive leaves that call's channel open for ever.

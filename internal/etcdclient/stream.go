@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -114,9 +113,8 @@ type resumable struct {
 	grpc.EmptyCallOption
 	client  *Client // nil if the cluster has ended for good
 	history context.Context
-	// brokenTrail is set if the stream is a watch, which resumes from a revision. It passes the trail of a broken stream
-	// to the stream that clientv3 opens in its place.
-	brokenTrail *atomic.Pointer[trail]
+	// trails is set if the stream is a watch, which resumes from a revision.
+	trails *trails
 }
 
 // resumableStream is a watch or a keep-alive. clientv3 reopens and resumes a stream that ends with Unavailable, and
@@ -125,6 +123,8 @@ type resumable struct {
 type resumableStream struct {
 	stream
 	resumable
+	// opener is the context with which clientv3 has opened the stream.
+	opener                   context.Context
 	anyVoter, waitsForLeader bool
 	trail                    *trail // nil for a keep-alive
 }
@@ -137,10 +137,10 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 		return nil, context.Cause(r.history)
 	}
 	defer c.cluster.Hold()() // The cluster must not be evicted while open waits, either.
-	s := &resumableStream{resumable: r, anyVoter: node == state.AnyVoter}
+	s := &resumableStream{resumable: r, opener: caller, anyVoter: node == state.AnyVoter}
 	s.waitsForLeader = s.anyVoter && !requiresLeader(caller)
-	if r.brokenTrail != nil {
-		s.trail = cmp.Or(r.brokenTrail.Swap(nil), &trail{})
+	if r.trails != nil {
+		s.trail = r.trails.take(caller)
 	}
 	ctx := caller
 	if s.waitsForLeader {
@@ -170,6 +170,8 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 			s.stream, err = c.openStream(ctx, call, request, r.history, call.Conn.Serving())
 		}
 		switch {
+		case task.Panicked(err):
+			return nil, err
 		case err != nil, r.history.Err() != nil:
 		case refusal != nil:
 			return nil, refusal
@@ -215,7 +217,7 @@ func (s *resumableStream) RecvMsg(message any) error {
 	err := s.receive(message)
 	mayReopen := status.Code(err) == codes.Unavailable || status.Code(err) == codes.Internal
 	if s.trail != nil && mayReopen && !errors.Is(err, rpctypes.ErrGRPCNoLeader) {
-		s.brokenTrail.Store(s.trail)
+		s.trails.keep(s.opener, s.trail)
 	}
 	return err
 }
@@ -236,7 +238,7 @@ func (s *resumableStream) receive(message any) error {
 	}
 	defer s.cancel()
 	switch {
-	case s.caller.Err() != nil:
+	case s.caller.Err() != nil, task.Panicked(err):
 		return err
 	case s.history.Err() != nil:
 		return cluster.Ended(s.history, s.client.Scope)

@@ -2,12 +2,15 @@ package etcdclient
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"fmt"
 	"sync"
 	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/goetcdpool/go-etcdpool/internal/cluster"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
@@ -30,6 +33,34 @@ type trail struct {
 	start int64
 	// seeker is the call on which an anchor is being fetched, or nil.
 	seeker *cluster.Call
+}
+
+// trails passes the trail of a broken stream to the stream that clientv3 opens in its place. A clientv3.Watcher may have
+// a stream for each set of metadata that its watches' contexts carry, so that is what tells streams apart.
+type trails struct {
+	mu       sync.Mutex
+	byStream map[string]*trail
+}
+
+func metadataOf(stream context.Context) string {
+	md, _ := metadata.FromOutgoingContext(stream)
+	return fmt.Sprintf("%q", map[string][]string(md))
+}
+
+// keep stores the trail of a broken stream. stream is the context that the stream was opened with.
+func (all *trails) keep(stream context.Context, t *trail) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	all.byStream[metadataOf(stream)] = t
+}
+
+// take returns the trail that was kept for a stream, or else a new one.
+func (all *trails) take(stream context.Context) *trail {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	key := metadataOf(stream)
+	defer delete(all.byStream, key)
+	return cmp.Or(all.byStream[key], &trail{})
 }
 
 // sent records the start revision of a new watch. One field is enough, since clientv3 creates one watch at a time.

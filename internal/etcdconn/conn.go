@@ -164,6 +164,9 @@ func (c *Conn) Revision() int64 { return c.revision.Load() }
 // Cause returns the underlying cause of a gRPC error that is not an answer from the member. The result holds no gRPC
 // status, because clientv3 would replace or retry such an error.
 func (c *Conn) Cause(ctx context.Context, err error) error {
+	if task.Panicked(err) {
+		return err
+	}
 	if broke := c.failure(); broke != nil {
 		return AttributeToMember(broke, c.endpoint)
 	}

@@ -30,9 +30,8 @@ import (
 // which. The code alone does not tell: etcd answers "no leader" with Unavailable.
 func AnswerOf(err error) rules.EtcdAnswer {
 	s, _ := status.FromError(err)
-	_, panicked := errors.AsType[*task.PanicError](err)
 	switch code, message := s.Code(), s.Message(); {
-	case panicked:
+	case task.Panicked(err):
 		return rules.NoAnswer
 	case message == rpctypes.ErrorDesc(rpctypes.ErrGRPCNotSupportedForLearner): // Its code is Unavailable before etcd 3.6.
 		return rules.IsLearner

@@ -70,10 +70,14 @@ const AnyVoter = ""
 // Choose returns the link for a call to a node's member or to [AnyVoter], or nil if there is no such link. For
 // AnyVoter, it skips the links in tried.
 func (v *View) Choose(node string, tried []ID) *LinkView {
-	if node == AnyVoter {
+	switch {
+	case v.tooMany:
+		return nil
+	case node == AnyVoter:
 		return v.bestVoter(tried)
+	default:
+		return v.Member(node)
 	}
-	return v.Member(node)
 }
 
 // NoMember returns why Choose finds no link that serves. It returns nil if the caller should wait, because a link may

@@ -97,7 +97,7 @@ func TestAListOfTooManyMembersIsAnErrorUntilItShrinks(t *testing.T) {
 		s.send(*list)
 		known, refusal := s.view.MembersKnown(s.now)
 		tooLarge := refusal != nil && refusal.Reason == remoteerr.TooLarge
-		if s.discovered() != step.want || len(s.view.Members) != step.links || known == tooLarge || tooLarge != (step.want == "") {
+		if usable := s.view.Choose(state.AnyVoter, nil) != nil; usable == tooLarge || s.discovered() != step.want || len(s.view.Members) != step.links || known == tooLarge || tooLarge != (step.want == "") {
 			t.Errorf("got %q on %d links, and the error %v", s.discovered(), len(s.view.Members), refusal)
 		}
 	}

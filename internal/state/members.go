@@ -215,7 +215,7 @@ func (m *Machine) withinLimit(endpoints []Endpoint) []Endpoint {
 	}
 	if e.excess == nil {
 		e.excess = m.scope(remoteerr.Etcd).Errorf(remoteerr.TooLarge,
-			"the route leads to more than %d members: check its selector or its endpoints, or raise Options.Limits.Members", m.maxMembers)
+			"the route has more than %d nodes: check its selector or its endpoints, or raise Options.Limits.Members", m.maxMembers)
 	}
 	return seeds
 }

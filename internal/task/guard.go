@@ -2,6 +2,7 @@ package task
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"runtime/debug"
@@ -10,16 +11,21 @@ import (
 
 // This file has what stands between the pool and the user's hooks.
 
-// PanicError is a panic in one of the user's hooks.
-type PanicError struct{ message string }
+type panicError string
 
-func (e *PanicError) Error() string { return e.message }
+func (e panicError) Error() string { return string(e) }
+
+// Panicked reports whether err has come from [Recover].
+func Panicked(err error) bool {
+	_, panicked := errors.AsType[panicError](err)
+	return panicked
+}
 
 // Recover, when it is deferred, turns a panic into an error that has the stack. A hook runs on the pool's goroutines,
 // where the user cannot recover, and its trouble with one cluster must not end the process.
 func Recover(hook string, err *error) {
 	if value := recover(); value != nil {
-		*err = &PanicError{fmt.Sprintf("%s panicked: %v\n%s", hook, value, debug.Stack())}
+		*err = panicError(fmt.Sprintf("%s panicked: %v\n%s", hook, value, debug.Stack()))
 	}
 }
 
