@@ -74,7 +74,9 @@ func (s *Store) entry(ctx context.Context, kind Kind) (*entry, error) {
 		return e, e.err
 	default:
 	}
-	built := task.Pause(ctx, cluster.Allow(ctx, task.Never), e.built)
+	limited, cancel := s.cluster.Clock().WithTimeout(ctx, cluster.Allow(ctx, task.Never))
+	defer cancel()
+	built := task.Pause(limited, task.Never, e.built)
 	switch {
 	case s.ctx.Err() != nil:
 		return nil, s.api.Ended()

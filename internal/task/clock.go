@@ -115,8 +115,9 @@ type Stopwatch struct {
 
 // Start returns a stopwatch that measures from now on.
 func (c *Clock) Start() Stopwatch {
+	s := c.latest.Load() // Load first. Otherwise a pause just here would count as lost before it began.
 	now := time.Now()
-	return Stopwatch{clock: c, began: now, lostBefore: c.latest.Load().lostBy(now)}
+	return Stopwatch{clock: c, began: now, lostBefore: s.lostBy(now)}
 }
 
 // Lost returns the time that the process has lost since the start.

@@ -21,7 +21,7 @@ func Panicked(err error) bool {
 	return panicked
 }
 
-// Recover, when it is deferred, turns a panic into an error that has the stack. A hook runs on the pool's goroutines,
+// Recover must be deferred. It turns a panic into an error that has the stack. A hook runs on the pool's goroutines,
 // where the user cannot recover, and its trouble with one cluster must not end the process.
 func Recover(hook string, err *error) {
 	if value := recover(); value != nil {
