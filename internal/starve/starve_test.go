@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -55,11 +56,18 @@ func TestALateOperatorBlamesNobody(t *testing.T) {
 			c := testutil.NewTestCluster(t, testutil.ClusterOptions{Etcd: testutil.EtcdOptions{Members: 3}})
 			testutil.NoError(t, c.Etcd.MoveLeader(t.Context(), c.Node(0).Member))
 			c.Relay().Delay(25 * time.Millisecond) // Calls are then under way at any moment.
-			c.Node(0).Kubelet.SetShell(func(ctx context.Context, _ testutil.Process) error { <-ctx.Done(); return nil })
+			var commands atomic.Int32
+			c.Node(0).Kubelet.SetShell(func(ctx context.Context, _ testutil.Process) error {
+				commands.Add(1)
+				<-ctx.Done()
+				return nil
+			})
 			const keys = 6
 			o := startOperator(t, site{c.Secrets(), c.Key, c.Selector(), c.Node(0).Name, c.Node(0).Pod, c.Node(2).Name, keys})
 			o.await(ready, 1)
 			o.await(unlabeled, 20*keys)
+			// A runtime waits only 30 s for a command's streams, so a pause before that would rightly cost the command.
+			testutil.EventuallyEqual(t, "commands that have started", commands.Load, keys)
 
 			testutil.NoError(t, o.command.Process.Signal(syscall.SIGSTOP))
 			patch := []byte(`{"metadata":{"labels":{"` + label + `":"yes"}}}`)
