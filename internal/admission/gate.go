@@ -66,7 +66,7 @@ type Ticket struct {
 
 // inOrder orders tickets by rank. Within a rank, routine work is served oldest first. Urgent work is served newest
 // first, so that a cluster is not stuck behind a crowd of earlier clusters, and so that a cluster that has begun to
-// connect can finish.
+// connect can finish: each step of connecting takes a new ticket.
 func inOrder(a, b *Ticket) int {
 	byArrival := cmp.Compare(a.number, b.number)
 	if a.rank.Urgent {

@@ -76,8 +76,8 @@ func (c *Cache) Watch(name string, object client.Object, handler toolscache.Reso
 	return w, nil
 }
 
-// Forget ends each [Durable] on c. It also drops the record of the objects that handlers were given, which c keeps for
-// watches that follow an eviction.
+// Forget ends each [Durable] on c. It also clears the record of which objects each handler has seen. c keeps that record
+// so that a watch that is added again after an eviction can report the objects that were deleted in between.
 func (c *Cache) Forget() {
 	c.end()
 	c.mu.Lock()

@@ -58,8 +58,9 @@ type socket struct {
 	limit int
 }
 
-// reap reports whether the socket has failed, and if so writes off its wire. net/http closes the wire only after it has
-// failed the requests. A dial in between would keep the connection alive, and so hide the loss.
+// reap reports whether the socket has failed, and if so marks its network connection as broken. That ends the Conn if
+// no other works or is being dialled. net/http fails the requests first, and closes the network connection later. Without
+// the mark, a request could dial in that gap and keep the Conn alive, and the state machine would not learn of the loss.
 func (s *socket) reap() bool {
 	failed := s.Err() != nil
 	if failed {

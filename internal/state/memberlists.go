@@ -98,9 +98,9 @@ func (e Endpoint) Verify(said *MemberStatus) *rules.Error {
 	}
 }
 
-// endpointsOf returns an endpoint for each listed member that has an address which neither another member nor a seed
-// has. The first such address is also the endpoint's Node, because a member's name does not show which machine the
-// member is on.
+// endpointsOf returns an endpoint for each listed member, at the member's first usable address that is not a seed's. It
+// skips a member with no such address, and the removed member if the list is unconfirmed. It returns nil if the list is too
+// long. An endpoint's Node is its address and not the member's name, because the name need not identify a machine.
 func (lists *memberLists) endpointsOf(list MembersListed) (found []Endpoint) {
 	if len(list.Advertised) > lists.maxLength {
 		return nil

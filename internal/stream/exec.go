@@ -101,7 +101,7 @@ type Limits struct {
 	Clock *task.Clock
 	// Connect is the time for opening a WebSocket.
 	Connect time.Duration
-	// Ping is the time between pings, and Silence how long nothing may arrive.
+	// Ping is the time between pings on a quiet stream. Silence is how long a read may wait before the session fails.
 	Ping, Silence time.Duration
 }
 
