@@ -35,17 +35,17 @@ type Admin struct {
 	named  func(member, node string) bool // nil for the default
 	grace  time.Duration
 	memory memory
-	// clock measures the time that members are given. It runs while any of them is waited for.
+	// clock measures how long members take to answer, without the time that this process loses.
+	// It runs only while some call is waiting for a member.
 	clock task.Clock
 }
 
 // Option changes a default of [New].
 type Option func(*Admin)
 
-// WithNaming replaces the rule that says whether a member's name belongs to a node. An
-// inspection uses the rule for members that have not reported their ID on any node. A
-// match then counts only if neither the member nor the node has another match.
-// [Report.MemberOn], [Report.Unaccounted] and [Admin.RemoveNode] use the rule too.
+// WithNaming replaces the rule that says whether a member's name belongs to a node. An inspection uses the rule for
+// members that have not reported their ID on any node. There a match counts only if the member matches no other node,
+// and the node no other member. [Report.MemberOn], [Report.Unaccounted] and [Admin.RemoveNode] use the rule too.
 //
 // By default the name must be the node's, in any case of letters, alone or followed
 // by "-" and eight hexadecimal digits, as in RKE2 and k3s. A nil rule keeps the default.
@@ -57,10 +57,10 @@ func WithNaming(rule func(member, node string) bool) Option {
 	}
 }
 
-// WithGrace sets how long [Admin.Inspect] waits for the other members once a majority has answered.
-// A member that answers is Unhealthy once it has made no progress for ten grace periods. Raise the
-// grace period if some members are much further away than the rest, or if an election may take
-// longer than ten of them. The default is 1 s. A value that is not positive keeps the default.
+// WithGrace sets how long [Admin.Inspect] waits for the other members once a majority has answered. A member
+// that answers, but has no leader or is behind, is Unhealthy once its log has not advanced for ten grace
+// periods. Raise the grace period if some members are much further away than the rest, or if an election may
+// take longer than ten grace periods. The default is 1 s. A value that is not positive keeps the default.
 func WithGrace(grace time.Duration) Option {
 	return func(a *Admin) {
 		if grace > 0 {
@@ -84,7 +84,8 @@ const memoryLife = 7 * 24 * time.Hour
 // recollection is what earlier calls have found amiss with one cluster. A map or a
 // slice in it is replaced and never changed, so a copy can be read with no lock.
 type recollection struct {
-	// missed has the time at which each node missed a wait for its status.
+	// missed has the nodes whose status did not come in time for the last inspection. The value
+	// is when the node first failed to answer in time.
 	missed   map[string]time.Time
 	stalls   stalls
 	suspects suspects
@@ -95,8 +96,8 @@ type recollection struct {
 	updated time.Time
 }
 
-// memory holds a recollection for each cluster that has something wrong. Updates also
-// drop the clusters that have not been inspected for memoryLife. The zero value is ready.
+// memory holds a recollection for each cluster that has something wrong. The method update also
+// drops the clusters that have not been inspected for memoryLife. The zero value is ready.
 type memory struct {
 	mu       sync.Mutex
 	clusters map[types.NamespacedName]recollection

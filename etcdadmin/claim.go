@@ -20,7 +20,7 @@ type claim int
 const (
 	// ruledOut means that the member is known to belong to another node.
 	ruledOut claim = iota
-	// possible means that nothing rules it out, or that the clues disagree.
+	// possible means that nothing shows that the member belongs to another node, or that the two clues disagree.
 	possible
 	// likely means that the route has found the member on this node, but the member's name
 	// neither confirms that nor points to another node.
@@ -51,7 +51,7 @@ func (r Report) claimOf(node string, m Member) claim {
 	}
 }
 
-// claimOfItsNode says how sure it is, given m's name, that m belongs to the node where the route found it.
+// claimOfItsNode says how sure it is that m belongs to m.Node, where the route found it. m's name decides that.
 func (r Report) claimOfItsNode(m Member) claim {
 	anyOther := func(fits func(Member) bool) bool {
 		return slices.ContainsFunc(r.Members, func(other Member) bool { return other.isPlaced() && other.Name != "" && fits(other) })
@@ -61,11 +61,11 @@ func (r Report) claimOfItsNode(m Member) claim {
 	case !m.isPlaced(), m.Name == "", r.isSurelyPlaced(m):
 		return certain
 	case !resemblesItsNode(m) && ofOneSeries(m.Name, m.Node):
-		return possible // As where cp-4 has inherited the address of cp-3.
+		return possible // For example, member cp-4 is found on node cp-3, whose address it has inherited.
 	case r.Naming != nil, anyOther(func(other Member) bool { return r.isNamedAfter(other, other.Node) }), !resemblesItsNode(m) && anyOther(resemblesItsNode):
 		return likely
 	default:
-		return certain // Its name fits as well as any member's does.
+		return certain // No other member's name fits its node better, so m's name is no reason for doubt.
 	}
 }
 
@@ -75,16 +75,17 @@ func (r Report) isSurelyPlaced(m Member) bool {
 	return m.ByTunnel || r.isNamedAfter(m, m.Node) || m.Name != "" && sameHost(m.Name, m.Node)
 }
 
-// namesAnotherNode reports whether m's name, which does not match node, shows
-// that m belongs to another node. A name that no node could have shows nothing.
-// Nor does "etcd3", where the nodes are "cp-1", "cp-2" and so on.
+// namesAnotherNode reports whether m's name, which does not match node, shows that m belongs to another node. Under
+// the default naming rule, a name shows this only if another node could have that name. So it must be a valid node
+// name and, if the nodes form a series such as "cp-1" and "cp-2", it must fit the series, which "etcd3" does not.
 func (r Report) namesAnotherNode(m Member, node string) bool {
 	inSeries := slices.ContainsFunc(r.Members, func(other Member) bool { return other.isPlaced() && ofOneSeries(other.Node, node) })
 	return m.Name != "" && r.namesTell() && (r.Naming != nil || couldNameANode(m.Name) && (!inSeries || ofOneSeries(m.Name, node)))
 }
 
-// namesTell reports whether this cluster's members are named after their nodes. That must be true of every named
-// member whose node is known. Unless the caller has given a naming rule, there must be at least one such member.
+// namesTell reports whether this cluster's members are named after their nodes. Every member
+// that has a name and a known node must be named after that node. Unless the caller has
+// given a naming rule, there must be at least one such member.
 func (r Report) namesTell() bool {
 	witnesses := r.filter(func(m Member) bool { return m.isPlaced() && m.Name != "" })
 	return (r.Naming != nil || len(witnesses) > 0) && !slices.ContainsFunc(witnesses, func(m Member) bool { return !r.isNamedAfter(m, m.Node) })

@@ -22,14 +22,15 @@ import (
 // comparison is what is known of some voters' data.
 type comparison struct {
 	positions []position
-	// revision is the latest revision that all members in step have reached: see inStep.
+	// revision is the latest revision that all the members in step have reached. inStep defines "in step".
 	revision int64
 	// digests holds the hashes by member ID, for the members that have been hashed.
 	digests map[uint64]digest
 }
 
-// position ties a member's revision to its log index. The same log gives every sound member the same
-// revision. A busy member moves on while it is asked, so position holds an upper and a lower bound.
+// position ties a member's revision to its log index. Undamaged members that have applied the same log
+// entries have the same revision. A busy member applies more entries while it is being asked, so its revision
+// and index cannot be read at one instant. position therefore holds two bounds instead of one exact pair.
 type position struct {
 	member Member
 	// The member had reached early.revision after applying at most early.index entries of the
@@ -69,7 +70,8 @@ func (c comparison) lagging() (_ Member, found bool) {
 	return Member{}, false
 }
 
-// inStep returns the positions whose revision is consistent with a majority of all the positions.
+// inStep returns the positions of the members that are "in step". A member is in step if a majority
+// of all the positions, its own included, do not differ from its position (see differsFrom).
 func (c comparison) inStep() (kept []position) {
 	for _, p := range c.positions {
 		if fitting := slices.DeleteFunc(slices.Clone(c.positions), p.differsFrom); len(fitting) > len(c.positions)/2 {
@@ -99,7 +101,7 @@ func (c comparison) agreeing() (ids []uint64) {
 	return ids
 }
 
-// isConfirmed reports whether another member has the same hash.
+// isConfirmed reports whether another member has the same hash as m.
 func (c comparison) isConfirmed(m Member) bool {
 	for id, other := range c.digests {
 		if own, hashed := c.digests[m.ID]; hashed && id != m.ID && other == own {
@@ -134,8 +136,9 @@ func (a *Admin) locate(ctx context.Context, key types.NamespacedName, r Report, 
 		}
 		calls.Wait()
 	}
-	// etcd reads the revision in a status before it reads the indexes. So the committed index is an upper bound for
-	// the index behind the same status's revision, and the applied index is a lower bound for the next status's.
+	// To answer a status request, etcd reads its revision first and its log indexes afterwards. So when it read
+	// the revision, it had applied no more than the committed index of the same status. That pair is early. It had
+	// also applied at least the applied index of any previous status, so late is made from two statuses in a row.
 	onEach(func(p *position, client *etcdpool.EtcdClient) error {
 		status, err := statusOf(ctx, client, r, p.member)
 		if err == nil {
@@ -196,9 +199,10 @@ func statusOf(ctx context.Context, client *etcdpool.EtcdClient, r Report, m Memb
 	return status, nil
 }
 
-// revisionToHash returns the revision to pass to HashKV so that members hash their data afresh. If a
-// member is asked for the revision that it has compacted up to, it returns the hash that it stored
-// at that compaction. If that is also its latest revision, asking for 0 makes it read its data.
+// revisionToHash returns the revision to pass to HashKV so that members hash their data afresh. That is
+// normally c.revision. But a member that is asked for the revision that it has compacted up to does not
+// read its data: it returns the hash that it stored at that compaction. So if the compaction has reached
+// c.revision, the result is 0, which asks for the latest revision and makes the member read its data.
 func (a *Admin) revisionToHash(ctx context.Context, key types.NamespacedName, c comparison) int64 {
 	if inStep := c.inStep(); len(inStep) > 0 && a.hasCompacted(ctx, key, inStep[0].member, c.revision-1) {
 		return 0

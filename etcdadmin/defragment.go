@@ -33,7 +33,7 @@ type defragmentRule struct {
 // megabytes of free pages, and only trying shows whether free space can be gained.
 type futileDefragmentations map[uint64]futileDefragmentation
 
-// futileDefragmentation is the file's size afterwards, and the gain that was expected.
+// futileDefragmentation has the file's size after the defragmentation, and the space that had seemed free before it.
 type futileDefragmentation struct{ size, gain int64 }
 
 // gain returns how much smaller a defragmentation should make a voter's file.
@@ -59,9 +59,10 @@ func (r Report) isFull() bool {
 func (r Report) freeSpace(m Member) int64 {
 	free := m.DBSize - m.DBSizeInUse
 	if r.isFull() {
-		// etcd counts freed pages only at a later write, and a full cluster makes no writes. The member
-		// that served the compaction has written, so its size in use is current. That size serves for the
-		// other voters too, because all hold the same data, give or take a tenth for the file's layout.
+		// m.DBSizeInUse may be too high. etcd counts the pages that a compaction has freed only at a later
+		// write, and a full cluster makes no writes. Only the member that served the compaction has
+		// written, so its size in use is current. All voters hold the same data, so estimate m's size in
+		// use from the smallest that any voter reports, plus a tenth for differences in the files' layout.
 		for _, other := range r.voters() {
 			free = max(free, m.DBSize-other.DBSizeInUse*11/10)
 		}
@@ -77,8 +78,8 @@ func WithThresholds(percent int, size int64) DefragmentOption {
 	return func(r *defragmentRule) { r.percent, r.size = percent, size }
 }
 
-// WithHandover has a leader that is due hand over first, so that writes go on while
-// it is defragmented. A sole voter is defragmented as it is.
+// WithHandover moves leadership to another voter before the leader is defragmented, so that
+// writes go on meanwhile. A sole voter is defragmented without a handover.
 func WithHandover() DefragmentOption { return func(r *defragmentRule) { r.handOver = true } }
 
 // DefragmentResult says what a call to [Admin.Defragment] did.
@@ -127,7 +128,8 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 			return nil
 		}
 		m := &due[0]
-		// The leader comes last, so no other member is due, and the successor will not have to hand back.
+		// The leader is last in due, so if m is the leader, no other member is due. The new leader
+		// will therefore not need a defragmentation, and a second handover, of its own.
 		if next, verdict := r.NextLeader(m.ID); rule.handOver && m.ID == r.Leader && verdict.Allowed {
 			if err := c.handOver(ctx, m, next); err != nil {
 				return err
@@ -151,15 +153,15 @@ func (c *operation) defragment(ctx context.Context, r Report, m *Member) (futile
 		if _, err := client.Defragment(ctx, m.Node); err != nil {
 			return err
 		}
-		if after, err := client.Status(ctx, m.Node); err == nil { // The work is done either way.
+		if after, err := client.Status(ctx, m.Node); err == nil { // The defragmentation has succeeded even if this fails.
 			size, futile = after.DbSize, m.DBSize-after.DbSize < defragmentFloor
 		}
 		return nil
 	}, func(err error) error {
 		err = fmt.Errorf("member %s: %w", m.label(), err)
 		if answer, ok := status.FromError(err); ok && answer.Code() == codes.Unknown && !errors.Is(err, remoteerr.ErrConnection) {
-			// The member's own failure, such as a full disk. An unknown outcome
-			// would invite the caller to stall it again at once.
+			// The member itself has reported a failure, such as a full disk. c.explain would make that an
+			// OutcomeUnknownError, which invites the caller to retry at once and so to stall the member again.
 			return c.failed(err)
 		}
 		return c.explain(err)

@@ -21,8 +21,9 @@ type findings struct {
 	nodes []nodeFindings // sorted
 	// anyVoterErr is why the pool has no voter to send a call to.
 	anyVoterErr error
-	// mustReadFirst is set if the pass found out too late that some member cannot serve a linearizable list
-	// (see listsLocally). The pass's lists then do not show that any member is current, so it must be repeated.
+	// mustReadFirst is set if the pass found out too late that some member cannot serve a linearizable
+	// list (see listsLocally). The pass's lists then do not show that any member is current, so
+	// Inspect must make another pass, in which a linearizable read comes before each list.
 	mustReadFirst bool
 	// expectedID is the ID of the etcd that the pool believes to be the
 	// cluster's, or 0. clusterID is the ID of the etcd that the report describes.
@@ -48,17 +49,18 @@ type nodeFindings struct {
 	byTunnel bool
 }
 
-// in reports whether the node gave its status as a member of a cluster.
+// in reports whether the node gave its status, and that status has the given cluster ID.
 func (n *nodeFindings) in(cluster uint64) bool {
 	return n.status != nil && n.status.Header.GetClusterId() == cluster
 }
 
-// lists reports whether the node gave its list as a member of a cluster.
+// lists reports whether the node gave a member list that is not empty and has the given cluster ID.
 func (n *nodeFindings) lists(cluster uint64) bool {
 	return n.list != nil && n.list.Header.GetClusterId() == cluster && len(n.list.Members) > 0
 }
 
-// leftOut reports whether the node's member was not asked, because a list lacked it.
+// leftOut reports whether the pool did not ask the node's member for its status, because the
+// member is missing from the newest member list that the pool knows (see hint.SkipUnlisted).
 func (n *nodeFindings) leftOut() bool { return errors.Is(n.statusErr, hint.ErrUnlisted) }
 
 // confirmed returns a linearizable list, the leader's if there is a choice, or nil.
@@ -145,9 +147,9 @@ func followTheSameLeader(a, b *nodeFindings) bool {
 	return a.status != nil && b.status != nil && a.status.Leader != 0 && a.status.Leader == b.status.Leader && a.status.RaftTerm == b.status.RaftTerm
 }
 
-// hasOwnQuorum reports whether a member has a quorum by its own list, or the
-// voters that answer with the same list could form one. A member that was cut
-// off and then removed also has a list that differs, but it has no quorum.
+// hasOwnQuorum reports whether n's member belongs to a group that could act as a cluster by itself. Either
+// the member has served a linearizable list, or a majority of the voters in its list have answered with that
+// same list. A member that was cut off and then removed also has a list that differs, but it has no quorum.
 func (f *findings) hasOwnQuorum(n *nodeFindings) bool {
 	voters, agreeing := 0, 0
 	for _, m := range n.list.Members {

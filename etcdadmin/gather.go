@@ -17,8 +17,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// minorityGraces is how many grace periods a pass lasts after its first answer
-// if no majority follows.
+// minorityGraces is how many grace periods a pass lasts after its first answer if only a
+// minority of the members answer.
 const minorityGraces = 3
 
 // readSlack sets when a linearizable list is overdue: after twice the latency of the member's
@@ -56,7 +56,7 @@ type finished struct {
 	node int
 }
 
-// pass is one round of calls, which all start at once.
+// pass asks every node for its status and its member list, all in parallel. An inspection makes one pass or two.
 type pass struct {
 	pool  Pool
 	key   types.NamespacedName
@@ -78,7 +78,8 @@ type pass struct {
 }
 
 type progress struct {
-	// missed is when the node missed a wait, if it has not been heard from since.
+	// missed is when the node first failed to give its status in time for an earlier pass. It is zero if the
+	// node has not failed, or has been heard from since. A node for which it is set is called "lagging".
 	missed                                  time.Time
 	statusIsEnded, listIsEnded, readIsEnded bool
 }
@@ -97,7 +98,7 @@ func (a *Admin) gather(ctx context.Context, key types.NamespacedName, nodes, lis
 
 	inner, end := context.WithCancelCause(ctx)
 	p.calls.Go(func() {
-		_, p.anyVoterErr = p.pool.Etcd(cutoff{inner}, key) // It sends nothing.
+		_, p.anyVoterErr = p.pool.Etcd(cutoff{inner}, key) // This only gets a client, and sends no request.
 		p.done <- finished{kind: anyVoterCall}
 	})
 	for i, node := range nodes {
@@ -121,8 +122,9 @@ func (a *Admin) gather(ctx context.Context, key types.NamespacedName, nodes, lis
 	return &p.findings
 }
 
-// recall marks the nodes that missed an earlier wait and have not been heard from since. A
-// node that is down needs no mark: its calls fail at once, with a better cause than a timeout.
+// recall marks as lagging the nodes that were too late for an earlier pass and have not been
+// heard from since, so that this pass need not wait for them. A node that the pool knows to be
+// down is not marked: its calls fail at once, and their error says more than a timeout would.
 func (p *pass) recall(nodes []string, missed map[string]time.Time) {
 	if len(missed) == 0 {
 		return
@@ -135,8 +137,9 @@ func (p *pass) recall(nodes []string, missed map[string]time.Time) {
 	}
 }
 
-// ask gets a node's status and its member list. A lagging node is asked for the list only after the status call
-// ends. A member that is defragmenting still serves lists, which would make the pool think that it has recovered.
+// ask gets a node's status and its member list. A lagging node is asked for the list only after the
+// status call ends. Its member may be defragmenting, and such a member gives no status but still
+// serves lists. An answer to the list would make the pool think that the member has recovered.
 func (p *pass) ask(inner context.Context, i int, lagging, listed bool) {
 	var ctx context.Context = cutoff{inner}
 	n := &p.nodes[i]
@@ -170,7 +173,8 @@ func (p *pass) ask(inner context.Context, i int, lagging, listed bool) {
 func (p *pass) list(inner context.Context, client *etcdpool.EtcdClient, i int, overdue <-chan time.Time) {
 	n, served := &p.nodes[i], make(chan bool, 1)
 	p.calls.Go(func() {
-		// These calls do not use cutoff, because a wait for a quorum is no reason to probe the connection.
+		// These calls use inner and not cutoff{inner}, so the pool does not probe the member if the
+		// pass cuts them off. They wait for a quorum, and so can be late although the connection works.
 		if p.readsFirst {
 			n.readErr = catchUp(inner, client)
 		}
@@ -213,7 +217,8 @@ func (p *pass) sortOutLists() (local bool) {
 // wait returns when nothing more is worth waiting for. It sets no deadline
 // before the first answer, and until then relies on the pool's own timeouts.
 func (p *pass) wait() {
-	// The first limit to pass ends the wait. Each of the two limits begins only once.
+	// There are two time limits, of one grace period and of minorityGraces. Each starts the first time
+	// that the loop below asks for it, and is never restarted. Whichever expires first ends the wait.
 	waiting, end := context.WithCancel(context.Background())
 	defer end()
 	limits := map[int]*task.Timer{}
@@ -292,7 +297,7 @@ func (p *pass) awaitsQuorum() bool {
 			return true
 		}
 	}
-	return !p.anyVoterIsEnded && !p.listed // anyVoterErr will say why there is no list.
+	return !p.anyVoterIsEnded && !p.listed // With no list, wait for anyVoterErr, which will say why.
 }
 
 // mayHaveQuorum reports whether a voter has a leader, and most of the voters that it lists may be running. A
@@ -307,11 +312,13 @@ func (p *pass) mayHaveQuorum(n *nodeFindings) bool {
 			voters++
 		}
 	}
-	// A route may have nodes with no member. They refuse connections too, and must not count as voters that are down.
+	// Each refusal counts as a voter that is down. But a route may have nodes with no member, which refuse
+	// connections too. So if there are more nodes than voters, subtract the refusals from the number of nodes.
 	return min(voters, max(voters, p.size())-p.refusals) > voters/2
 }
 
-// markLate sets a Timeout error on each node whose status was cut off, and returns when each of them first missed.
+// markLate sets a Timeout error on each node whose status was cut off, and returns the new
+// value of recollection.missed: for each of those nodes, the time at which it was first late.
 func (p *pass) markLate(ended time.Time) map[string]time.Time {
 	var missed map[string]time.Time
 	for i, progress := range p.progress {
@@ -333,7 +340,8 @@ func (p *pass) markLate(ended time.Time) map[string]time.Time {
 	return missed
 }
 
-// identify finds each node's member ID, and the clusters' IDs.
+// identify sets each node's member ID, the etcd cluster ID that the pool expects, and the
+// one that the report will have.
 func (p *pass) identify() {
 	status := p.pool.Status(p.key)
 	for i := range p.nodes {

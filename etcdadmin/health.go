@@ -82,15 +82,15 @@ func (j *judgement) whyNotWorking(m *Member, n *nodeFindings) error {
 	}
 }
 
-// mayBeRunning reports whether a member whose port refuses connections may be
-// running behind a firewall. There must be a quorum, and either the member
-// leads it, or it could not exist if every voter that refuses were down.
+// mayBeRunning reports whether a member whose port refuses connections may be running behind a
+// firewall. That needs a quorum to have been seen, and one of two things: the member is the leader,
+// or so many voters refuse connections that there could be no quorum if all of them were down.
 func (j *judgement) mayBeRunning(m *Member) bool {
 	return j.Quorum && !m.Learner && (m.ID == j.Leader || j.mostVotersAreDown())
 }
 
-// listMayBeOld reports whether the voters that have not answered could be a quorum
-// that has gone on without the others.
+// listMayBeOld reports whether the member list may be out of date. That is so if no quorum has confirmed the list,
+// and a majority of the voters are out of reach: those voters could have changed the list without the others.
 func (j *judgement) listMayBeOld() bool {
 	return !j.Linearizable && j.countVoters(func(n *nodeFindings) bool { return n == nil || n.status == nil && !refused(n.statusErr) }) >= j.majority()
 }
@@ -106,8 +106,8 @@ func (j *judgement) mostVotersAreDown() bool {
 // Unhealthy. By default that outlasts an election, even with the 5 s election timeout of k3s and RKE2.
 const stallGraces = 10
 
-// transferFactor multiplies that time for a member that may be receiving the whole
-// database from the leader, because the member's log stands still during the transfer too.
+// transferFactor multiplies the time that stallGraces allows, for a member that may be receiving the
+// whole database from the leader, because the member's log stands still during the transfer too.
 const transferFactor = 60
 
 // stall records where a member's log has stopped although it ought to advance, and since when.
@@ -126,9 +126,9 @@ type logState struct {
 // stalls are by member ID.
 type stalls map[uint64]stall
 
-// after returns the stalls that a new report shows. A member stands still if it has no leader
-// or lacks a committed entry, and its log has not moved since the last report. A member that is
-// being defragmented does not count: it applies nothing, but it still hears of every commit.
+// after returns the stalls that a new report shows. A member stands still if it has no leader or lacks a
+// committed entry, and its log has not moved since the last report. A member that is being defragmented does
+// not stand still in this sense: it applies nothing, but its committed index keeps up with the others'.
 func (s stalls) after(r Report, now time.Time) (next stalls) {
 	var committed uint64
 	for _, m := range r.Members {

@@ -12,18 +12,17 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Inspect asks all members for their status, and has each voter serve a linearizable
-// read of the member list. On held connections that takes one round trip, and it writes
-// nothing to etcd's log.
+// Inspect asks all members for their status, and has each voter serve a linearizable read of the member
+// list. If the connections are already open that takes one round trip, and it writes nothing to etcd's log.
 //
-// Inspect makes further calls only where the answers settle too little. If a voter is slow with
-// the linearizable list, it asks for that voter's local copy. It gives a learner that is behind
-// the grace period to catch up, waits for a new dial to a member that has refused connections, and
-// looks twice before it reports a split. On etcd 3.4 a linearizable list takes two round trips.
+// Inspect makes further calls only where the answers settle too little. If a voter is slow with the linearizable
+// list, it asks for that voter's local copy. If a learner is behind, it waits up to one grace period for the
+// learner to catch up. If a member has refused connections, it waits for a new dial to that member. Before it
+// reports a split, it asks all the members a second time. On etcd 3.4 a linearizable list takes two round trips.
 //
-// A member is not asked for its status if it is missing from the newest list that the
-// pool knows. The request would make a member panic if it has been removed and is still
-// running. If the new list has the member after all, the members are asked once more.
+// A member is not asked for its status if it is missing from the newest list that the pool
+// knows. The request would make a member panic if it has been removed and is still running. If
+// the list that this inspection reads has the member after all, the members are asked once more.
 //
 // Once a majority has answered, Inspect waits for the others for the grace
 // period (see [WithGrace]), and with only a minority for three times that. A
@@ -54,7 +53,8 @@ func (a *Admin) Inspect(ctx context.Context, key types.NamespacedName) (Report, 
 	if !hasList {
 		return report, f.whyNoList(key)
 	}
-	// If this process was held up, it may have seen a stall that much later than it began to look.
+	// A new stall is dated from the start of this inspection, plus the time that this process has lost since.
+	// Otherwise a pause of this process before it read the status would count as time in which the member stood still.
 	known := a.memory.update(key, func(m *recollection) { m.stalls = m.stalls.after(report, began.Add(since.Lost())) })
 	known.stalls.condemn(&report, began, stallGraces*a.grace)
 	return report, nil
@@ -67,17 +67,18 @@ func (a *Admin) withTimeout(ctx context.Context, limit time.Duration) (context.C
 	return ctx, func() { cancel(); stop() }
 }
 
-// patience bounds a request that a working member answers at once.
+// patience returns the time limit for a request that a working member answers at once, given the member's latency.
 func (a *Admin) patience(latency time.Duration) time.Duration {
 	return latency + minorityGraces*a.grace
 }
 
-// redial dials each member again whose refusal the pool has only repeated from
-// an earlier dial. It reports whether any of those members has started since.
+// redial has the pool dial again each member whose "connection refused" may be out of date:
+// the pool was backing off, so it returned the error of an earlier dial and tried nothing.
+// It reports whether any of those members has started since.
 //
-// It waits as long as the pool's dial takes, since a tunnel may first have to find a
-// way round an API server that has died with the member. A silent node costs that wait
-// only once, because the pool then remembers the timeout in place of the refusal.
+// redial sets no time limit of its own on the dials. An API server may have died together with the member, and a
+// tunnel then needs time to find another API server. If a node does not answer at all, only one inspection waits
+// for the whole dial: the pool's last error is then a timeout and not a refusal, so the next redial skips the node.
 func (a *Admin) redial(ctx context.Context, key types.NamespacedName, f *findings) (started bool) {
 	var dials sync.WaitGroup
 	for i := range f.nodes {

@@ -21,8 +21,8 @@ type judgement struct {
 	leadsTo map[*nodeFindings]*Member
 }
 
-// judge turns findings into a report, and says whether they had a member list.
-// named is nil for the default rule.
+// judge turns findings into a report, and says whether the findings had a member list. named
+// is the rule from WithNaming, or nil for the default.
 func judge(f *findings, named func(member, node string) bool) (Report, bool) {
 	j := judgement{findings: f, Report: Report{ClusterID: f.clusterID, Naming: named}, split: f.isSplit()}
 	list := j.chooseList()
@@ -50,8 +50,8 @@ func judge(f *findings, named func(member, node string) bool) (Report, bool) {
 	return j.Report, true
 }
 
-// chooseList returns the confirmed list, or else the copy of the member that has
-// applied the most. For a split it has the members of both sides.
+// chooseList returns the confirmed list, or else the copy of the member that has applied the
+// most. After a split it returns a list with the members of both sides.
 func (j *judgement) chooseList() *clientv3.MemberListResponse {
 	if j.split {
 		return j.allLists()
@@ -84,7 +84,7 @@ func (j *judgement) allLists() *clientv3.MemberListResponse {
 	return all
 }
 
-// describeNodes stands in for the members when nobody has listed them.
+// describeNodes fills Members with one entry for each node. It is used when no node has given a member list.
 func (j *judgement) describeNodes() {
 	for i := range j.nodes {
 		n := &j.nodes[i]
@@ -125,8 +125,9 @@ func (j *judgement) majority() int {
 	return j.countVoters(func(*nodeFindings) bool { return true })/2 + 1
 }
 
-// findLeader takes the leader of the latest term, if a quorum is proven. That most members name the
-// same leader proves nothing, because a member whose disk has stalled goes on naming its last leader.
+// findLeader sets Quorum if a voter has served a linearizable list and there is no split. Only
+// then does it set Leader, to the leader of the latest term. It is not enough that most members
+// name the same leader, because a member whose disk has stalled goes on naming its last leader.
 func (j *judgement) findLeader() {
 	j.Quorum = j.confirmed() != nil && !j.split
 	var term uint64
@@ -149,7 +150,7 @@ func (j *judgement) listAlarms() {
 	if newest == nil {
 		return
 	}
-	j.Alarms, _ = alarmsIn(newest) // A text that cannot be read keeps its member from being Healthy.
+	j.Alarms, _ = alarmsIn(newest) // whyNotWorking reports this error, so the member will not be Healthy.
 	slices.SortFunc(j.Alarms, func(a, b Alarm) int { return cmp.Or(cmp.Compare(a.MemberID, b.MemberID), cmp.Compare(a.Type, b.Type)) })
 	for _, a := range j.Alarms {
 		for i := range j.Members {
@@ -217,7 +218,7 @@ func (j *judgement) findDisagreements(list *clientv3.MemberListResponse) {
 	})
 }
 
-// sides names the nodes that have each list.
+// sides describes the sides of a split for a message. It groups the nodes' names by the member list that they gave.
 func (j *judgement) sides() string {
 	var sides []string
 	for i := range j.nodes {
@@ -237,8 +238,8 @@ func (j *judgement) sides() string {
 // The functions below find out which member each node leads to. Members are told apart by ID, because several
 // nodes may lead to the same member: for example, one found through its pod and one named by its address.
 
-// place puts members on nodes: by the ID reported now or last, then by name,
-// and then by address.
+// place decides which node each member is on, and fills j.on and j.leadsTo. It matches first by
+// the member ID that a node reports now or has last reported, then by name, and then by address.
 func (j *judgement) place() {
 	j.on, j.leadsTo = make([]*nodeFindings, len(j.Members)), map[*nodeFindings]*Member{}
 	for i := range j.Members {
@@ -315,7 +316,7 @@ func (j *judgement) put(member int, n *nodeFindings) {
 	}
 }
 
-// evidence ranks a node by how much its answer tells about its member. Higher is more.
+// evidence ranks a node by how much its answer tells about its member. A higher rank tells more.
 func (j *judgement) evidence(n *nodeFindings) int {
 	switch {
 	case n.in(j.ClusterID):

@@ -48,8 +48,8 @@ type Lock interface {
 func WithLocker(locker Locker) Option { return func(a *Admin) { a.locker = locker } }
 
 const (
-	// lockTerm is how long a lock is taken or extended for. Even if that call
-	// takes all of lockLimit, more than sendLimit is left.
+	// lockTerm is how long a lock is taken or extended for. Even if the call to take or extend the lock
+	// lasts all of lockLimit, the rest of the term is longer than sendLimit, and so covers a request.
 	lockTerm = 20 * time.Second
 	// lockLimit bounds one call to take or extend the lock.
 	lockLimit = 5 * time.Second
@@ -98,7 +98,7 @@ func (h *heldLock) timeLeft() time.Duration { return time.Until(h.until) - sendL
 // request. The returned context ends after limit, or once the lock is lost or has no time to spare.
 // The caller must call end, which returns an error if the context ended because of the lock.
 func (h *heldLock) cover(ctx context.Context, limit time.Duration) (_ context.Context, end func() error, _ error) {
-	inspectedUnder := h.until // The report that led here is good only while this term lasts.
+	inspectedUnder := h.until // If the lock's present term runs out, the latest report is too old to act on.
 	if err := h.extend(ctx, lockLimit); err != nil {
 		return nil, nil, err
 	}

@@ -109,7 +109,7 @@ func (a *Admin) MoveLeader(ctx context.Context, key types.NamespacedName, to uin
 func (a *Admin) AddLearner(ctx context.Context, key types.NamespacedName, peerURL string, options ...ChangeOption) (uint64, error) {
 	c := &operation{admin: a, key: key, what: "add an etcd learner", proof: forMembership}
 	urls, err := etcdtypes.NewURLs([]string{peerURL})
-	if err != nil || urls[0].User != nil { // err would quote a password.
+	if err != nil || urls[0].User != nil { // Do not return err, which would quote any password in the URL.
 		return 0, c.failed(errors.New("the peer URL must have the form https://host:port"))
 	}
 	peerURL = urls[0].String() // as etcd stores it
@@ -136,7 +136,8 @@ func (a *Admin) AddLearner(ctx context.Context, key types.NamespacedName, peerUR
 			id = added.Member.GetID()
 			return c.sameCluster(added.Header.GetClusterId())
 		})
-		// A learner that does not work is never promoted, so its place does not come free by itself.
+		// ErrTooManyLearners is normally a NotYetError, since a promotion will make room for another
+		// learner. But a learner that does not work is never promoted, so waiting would not help.
 		if ailing := r.filter(func(m Member) bool { return m.Learner && (m.Health == Unhealthy || !m.Answered) }); len(ailing) > 0 && errors.Is(err, rpctypes.ErrTooManyLearners) {
 			return c.unsafe(fmt.Sprintf("etcd allows no further learner, and learner %x is %v: repair or remove it first", ailing[0].ID, ailing[0].Health))
 		}
@@ -192,7 +193,7 @@ func (a *Admin) Promote(ctx context.Context, key types.NamespacedName, id uint64
 		case conflict != "":
 			return c.unsafe(conflict)
 		case !r.countsAsHealthy(m, t):
-			// etcd would promote a learner that caught up and then died.
+			// This check cannot be left to etcd, which would promote a learner that caught up and then died.
 			c.nudge(ctx)
 			return c.notYet(fmt.Errorf("the learner is %v: %w", m.Health, m.Cause))
 		}
@@ -213,8 +214,8 @@ func (a *Admin) Promote(ctx context.Context, key types.NamespacedName, id uint64
 	})
 }
 
-// agent chooses the voter that a request goes through: the leader if possible,
-// since another would only forward it.
+// agent chooses the voter that a request goes through: the leader if possible, since any
+// other voter would only forward the request to the leader.
 func (c *operation) agent(r Report, leaving uint64) (*Member, error) {
 	id, verdict := r.NextLeader(leaving)
 	if !verdict.Allowed {
@@ -230,8 +231,8 @@ func (c *operation) handOver(ctx context.Context, leader *Member, to uint64) err
 	})
 }
 
-// confirmGone reads the list after etcd has accepted a removal. It sits out the
-// election that follows if the member was the leader.
+// confirmGone checks that the member list lacks the member after etcd has accepted its removal. It retries
+// for up to sendLimit, because removing the leader causes an election, during which the list cannot be read.
 func (c *operation) confirmGone(ctx context.Context, via *Member, id uint64) error {
 	ctx, cancel := c.admin.withTimeout(ctx, sendLimit)
 	defer cancel()

@@ -36,8 +36,8 @@ func (r Report) MemberOn(node string) (Member, bool) {
 	return Member{}, false
 }
 
-// Unaccounted returns the members that none of the machines accounts for, given
-// the node of each machine. They are what deleted machines have left behind.
+// Unaccounted returns the members that none of the machines accounts for, given the node of
+// each machine. Those members are what deleted machines have left behind.
 //
 // It never returns a member that may belong to a listed machine. Pass "" for a
 // machine that has no node yet: any member may belong to that machine, so none
@@ -55,9 +55,9 @@ func (r Report) Unaccounted(nodes ...string) []Member {
 	})
 }
 
-// RemoveNode removes a node's member with [Admin.Remove], whose options and errors
-// it shares. It finds the member as [Report.MemberOn] does, so the node's pod and
-// Node may be gone. Delete the machine's last record only after it has succeeded.
+// RemoveNode removes a node's member with [Admin.Remove], whose options and errors it shares.
+// It finds the member as [Report.MemberOn] does, so the node's pod and Node may be gone. Keep
+// some record of the machine until RemoveNode has succeeded, so that the call can be repeated.
 //
 // It removes at most one member. It returns nil only once a linearizable list has no member
 // left that could be the node's, which may be so from the start. It fails with an [UnsafeError]
@@ -65,8 +65,8 @@ func (r Report) Unaccounted(nodes ...string) []Member {
 // yet, or whose name and Node disagree. If the route's nodes are addresses, it needs
 // [WithNaming]. Any error may come from the check that follows the removal: repeat the call.
 //
-// Where a new machine can take an old one's node name, a late call would remove
-// the new member. There, store the member's ID and call [Admin.Remove].
+// If a new machine can take an old machine's node name, a late call would remove the new
+// machine's member. In that case, store the member's ID and call [Admin.Remove].
 func (a *Admin) RemoveNode(ctx context.Context, key types.NamespacedName, node string, options ...ChangeOption) error {
 	c := &operation{admin: a, key: key, what: fmt.Sprintf("remove the etcd member of node %q", node)}
 	if strings.TrimSpace(node) == "" {

@@ -42,9 +42,9 @@ type operation struct {
 	// cluster is etcd's cluster ID in the first report, and latest is the latest report.
 	cluster uint64
 	latest  Report
-	// prepared is set once the call is known to have a request to send. From then on each
-	// inspection runs under the lock, if there is one, and after the writes that proof
-	// asks for. unproven says why the latest inspection lacks that proof, or is nil.
+	// prepared is set once the call is known to have a request to send. From then on each inspection runs under
+	// the lock, if there is one, and after the test writes that the field proof asks for. unproven is nil
+	// unless those writes failed or missed a Healthy member in the latest inspection, and then it says why.
 	prepared bool
 	unproven error
 	// outdated is set if another inspection may give a different result.
@@ -134,7 +134,8 @@ func (c *operation) once(ctx context.Context, turn *turn, step func(Report) erro
 		return c.again(errLeaderMoving)
 	}
 	err = step(r)
-	// News of a change takes a moment to reach every member.
+	// News of a change takes a moment to reach every member. So if the step was refused while the
+	// members disagree about the list, the leader or a promotion, another inspection may allow it.
 	if refusal := (*UnsafeError)(nil); errors.As(err, &refusal) {
 		c.outdated = r.disagrees(MemberListMismatch) || slices.ContainsFunc(r.Members, func(m Member) bool {
 			return m.Answered && m.Health != Unhealthy && (m.Leader != r.Leader || errors.Is(m.Cause, errJustPromoted))
@@ -156,7 +157,7 @@ func (c *operation) explain(err error) error {
 		if failure.MaybeSent {
 			return c.unknown(err)
 		}
-		c.outdated = true // The next reading may choose another member.
+		c.outdated = true // Nothing was sent, and the next inspection may choose another member.
 		return err
 	}
 	is := func(answers ...error) bool {
@@ -240,7 +241,7 @@ func (c *operation) sendWithin(ctx context.Context, limit time.Duration, via *Me
 		c.leftRunning = true
 	}
 	if lost := end(); lost != nil && errors.Is(err, context.Canceled) {
-		// Not %w: explain would take the lock's error for the request's.
+		// Do not wrap lost with %w: explain would mistake the lock's error for the request's error.
 		err = fmt.Errorf("gave up waiting for the answer: %s", lost.Error())
 	}
 	if err != nil {
@@ -249,8 +250,9 @@ func (c *operation) sendWithin(ctx context.Context, limit time.Duration, via *Me
 	return nil
 }
 
-// cover allows a request only if the latest report was made under the lock and with the proof, where those
-// are needed. It then acts as [heldLock.cover] does or, for an Admin with no lock, only applies the limit.
+// cover returns the context for one request. It fails unless the latest report was made under
+// the lock, if the Admin has one, and after the test writes, if c.proof asks for any. It then
+// acts as [heldLock.cover] does or, for an Admin with no lock, only applies the limit.
 func (c *operation) cover(ctx context.Context, limit time.Duration) (_ context.Context, end func() error, _ error) {
 	switch {
 	case !c.prepared && (c.admin.locker != nil || c.proof != proof{}):
@@ -282,9 +284,9 @@ func (c *operation) notLocked(ctx context.Context, err error) error {
 	}
 }
 
-// clientOf is the last step before a request. It fails if ctx has ended, as when
-// a silent member has used up the time. At this point it is certain that nothing
-// was sent, whereas a request that fails for the same reason has an unknown outcome.
+// clientOf returns m's client, just before a request is sent. It fails if ctx has ended, as when the
+// inspection has used up the time waiting for a silent member. The caller then learns that nothing was
+// sent. If the request were left to fail on the ended context, its outcome would count as unknown.
 func (c *operation) clientOf(ctx context.Context, m *Member) (*etcdpool.EtcdClient, error) {
 	client, err := c.admin.pool.EtcdMember(ctx, c.key, m.Node)
 	switch {

@@ -16,12 +16,12 @@ import (
 
 // This file has the calls by which members prove that they work.
 //
-// An idle cluster hides a dead disk and a learner's cut link. So a change first puts
-// new entries in the log, and then inspects. Only a member that has stored and applied
-// them is Healthy in that report.
+// An idle cluster writes nothing, so a member with a dead disk, or a learner that is cut off
+// from the leader, can look healthy. So a change first puts new entries in the log, and then
+// inspects. Only a member that has stored and applied them is Healthy in that report.
 
-// proof is what the members must have stored before a request is sent. The zero
-// value is for a request whose safety does not depend on any member's health.
+// proof describes the test writes that the members must have stored before a request is
+// sent. The zero value is for a request whose safety does not depend on any member's health.
 type proof struct {
 	// entries is how many new entries to add to the log.
 	entries int
@@ -37,10 +37,10 @@ var (
 	// forMembership also checks the database. A member whose database hangs goes on
 	// acknowledging entries, and stops only when it comes to a change of membership.
 	forMembership = proof{entries: 1, database: true}
-	// forPromotion makes up for the linearizable read that a learner does not serve.
-	// A learner's index advances even while its messages to the leader are lost, or
-	// while its latest write hangs. But once it has applied more entries than a
-	// leader sends unacknowledged, it must have stored and acknowledged at least one.
+	// forPromotion makes up for the linearizable read that a learner does not serve. A learner's
+	// index advances even while its messages to the leader are lost, or while its latest write hangs.
+	// But a leader sends at most maxUnacknowledged appends without hearing back. So a learner that
+	// has applied more new entries than that must have stored and acknowledged at least one of them.
 	forPromotion = proof{entries: maxUnacknowledged + 1, database: true}
 )
 
@@ -68,8 +68,8 @@ func isLearnersRefusal(err error) bool {
 	return err != nil && rpctypes.ErrorDesc(err) == rpctypes.ErrorDesc(rpctypes.ErrGRPCNotSupportedForLearner)
 }
 
-// read inspects the cluster. If the operation is prepared, read first makes the writes that its proof
-// asks for. It sets c.unproven if the report may have a Healthy member that was not made to store them.
+// read inspects the cluster. If the operation is prepared, read first makes the writes that its proof asks
+// for. It sets c.unproven if the writes failed, or if the report has a Healthy member that they did not test.
 func (c *operation) read(ctx context.Context, turn *turn) (Report, error) {
 	c.unproven = nil
 	if c.prepared && c.proof.entries > 0 {
@@ -109,7 +109,7 @@ func (c *operation) commitDatabase(ctx context.Context, m Member) error {
 	}
 	stream, err := client.SnapshotWithVersion(ctx) // It returns with the first chunk.
 	switch {
-	case isLearnersRefusal(err): // Only etcd 3.4 refuses. It changes its membership without writing the file.
+	case isLearnersRefusal(err): // Only a learner on 3.4 refuses, and 3.4 changes membership without this write.
 		return nil
 	case err != nil:
 		return err

@@ -41,7 +41,8 @@ func (h Health) String() string {
 
 // Report is one cluster's etcd at one moment.
 type Report struct {
-	// ClusterID is the ID that most members reported.
+	// ClusterID is the ID that most members reported. But if an etcd was chosen with
+	// [etcdpool.Pool.AcceptEtcd] and any of its members answers, it is that etcd's ID.
 	ClusterID uint64
 	// Leader is the ID of the quorum's leader, or 0 if none is known.
 	Leader uint64

@@ -25,11 +25,9 @@ type snapshotRequest struct {
 	from *uint64
 }
 
-// WithProgress has report called after each write, on the goroutine that called
-// [Admin.Snapshot], with the bytes written so far and the expected total. The
-// total is an estimate, from the size of the member's database a moment
-// earlier, and is never less than written. If the snapshot succeeds, the two
-// are equal in the last call.
+// WithProgress makes [Admin.Snapshot] call report after each write, on the caller's goroutine, with the bytes
+// written so far and the expected total. The total is an estimate, from the size of the member's database a
+// moment earlier, and is never less than written. If the snapshot succeeds, the two are equal in the last call.
 func WithProgress(report func(written, total int64)) SnapshotOption {
 	return func(r *snapshotRequest) {
 		if report != nil {
@@ -147,7 +145,7 @@ func (c snapshotCopier) copy(w io.Writer, stream io.Reader, expected int64) (wri
 			hash.Write(buffer[:data])
 			held = copy(buffer, buffer[data:held+n])
 		}
-		if readErr == io.EOF { // Not errors.Is: a broken connection may wrap one.
+		if readErr == io.EOF { // Not errors.Is: a broken connection's error may wrap io.EOF.
 			break
 		}
 		if readErr != nil {
@@ -174,7 +172,7 @@ const chooseAMember = "to take it all the same, choose a member (FromMember, or 
 // source is the member that a snapshot is read from.
 type source struct {
 	member Member
-	// sound is set if nothing shows that its data differs from the cluster's, and
+	// sound is set if nothing shows that the member's data differs from the cluster's, and
 	// crossChecked if another member also has the same hash.
 	sound, crossChecked bool
 }
@@ -291,8 +289,9 @@ func (a *Admin) compareLightly(ctx context.Context, key types.NamespacedName, r 
 		if err == nil {
 			compared.note(p.member, revision, reply)
 		}
-		// A member with no stored hash reads its data, and its reply's CompactRevision is then the revision asked
-		// for. Stop there: if the compaction is still running, the other members have no stored hash either.
+		// For a large database only stored hashes are wanted. A member that has no stored hash reads all its data
+		// instead, and its reply's CompactRevision is then the revision asked for. After such a reply, ask no
+		// more members: the compaction may still be running, and then they would all have to read their data too.
 		if large && (err != nil || reply.CompactRevision == revision) {
 			break
 		}
@@ -306,7 +305,7 @@ func (a *Admin) compactionRevision(ctx context.Context, key types.NamespacedName
 	ctx, cancel := a.withTimeout(ctx, a.patience(m.Latency))
 	defer cancel()
 	client, err := a.pool.EtcdMember(ctx, key, m.Node)
-	if err != nil || !a.hasCompacted(ctx, key, m, 1) { // Otherwise the watch would read the whole history.
+	if err != nil || !a.hasCompacted(ctx, key, m, 1) { // With no compaction, the watch would read the whole history.
 		return 0
 	}
 	return (<-client.Watch(ctx, healthKey, clientv3.WithRev(1))).CompactRevision

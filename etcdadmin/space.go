@@ -23,13 +23,15 @@ import (
 // disarmed. With less, the next few writes would raise it again.
 const spaceMargin = 10
 
-// recounts is how many times a compaction is repeated, to force commits, before the data is taken to
-// fill the quota. etcd counts a freed page only once its own older reads have ended, which takes up to
-// three commits. A full cluster makes no commits by itself, but every request to compact causes one.
+// recounts is how many times a compaction is repeated to make etcd update its count of free space.
+// etcd counts a freed page only once its own older reads have ended, which takes up to three commits
+// of its database. A full cluster makes no commits by itself, but every request to compact causes
+// one. Without the repeats, RecoverSpace could wrongly conclude that the data itself fills the quota.
 const recounts = 4
 
-// fewRevisions is the size of a small compaction, which counts as a step of RecoverSpace only if it frees space.
-// Otherwise the steps might never end: while leases expire, a full cluster always has a few more revisions to compact.
+// fewRevisions is the most revisions that a "small" compaction discards. A small compaction
+// counts as a step of RecoverSpace only if it frees space. Otherwise the steps might never
+// end: while leases expire, a full cluster always has a few more revisions to compact.
 const fewRevisions = 100
 
 var (
@@ -50,9 +52,8 @@ type spaceRule struct {
 // value is used for a member that does not report its own quota. No member does before etcd 3.6.
 func WithQuota(bytes int64) SpaceOption { return func(r *spaceRule) { r.quota = bytes } }
 
-// WithCompaction allows the history to be discarded, but for the latest keep
-// revisions. That cannot be undone, and makes watchers that are further behind
-// list again.
+// WithCompaction lets RecoverSpace discard etcd's old revisions. keep is how many of the latest
+// revisions stay. That cannot be undone, and makes watchers that are further behind list again.
 func WithCompaction(keep int64) SpaceOption {
 	return func(r *spaceRule) { r.compact, r.keep = true, keep }
 }
@@ -187,8 +188,8 @@ func (rule spaceRule) fits(m Member, size int64) bool {
 	return quota < 0 || size <= quota-quota/100*spaceMargin
 }
 
-// compact returns the revision that it has compacted up to, or 0 if that was done already.
-// many is set if that has discarded more than fewRevisions.
+// compact discards old revisions, and leaves as many as keep says. It returns the revision that it has compacted
+// up to, or 0 if there was nothing to discard. many is set if it has discarded more than fewRevisions.
 func (c *operation) compact(ctx context.Context, leader *Member, keep int64) (compacted int64, many bool, err error) {
 	if leader == nil {
 		return 0, false, c.again(errLeaderMoving)
@@ -250,7 +251,7 @@ func alarmsIn(status *clientv3.StatusResponse) (alarms []Alarm, unread error) {
 //
 // The errors are those of [Admin.Remove].
 func (a *Admin) Disarm(ctx context.Context, key types.NamespacedName, alarm Alarm) error {
-	// To clientv3, no type and no member mean every alarm.
+	// An unknown type would be sent as NONE. If the member ID were 0 too, clientv3 would disarm every alarm.
 	if pb.AlarmType_value[string(alarm.Type)] == int32(pb.AlarmType_NONE) {
 		return fmt.Errorf("cluster %s: cannot disarm an alarm of the unknown type %q: pass one of a report's Alarms", key, alarm.Type)
 	}
@@ -260,7 +261,7 @@ func (a *Admin) Disarm(ctx context.Context, key types.NamespacedName, alarm Alar
 
 func (c *operation) disarm(ctx context.Context, r Report, alarm Alarm) error {
 	via := slices.IndexFunc(r.Members, func(m Member) bool { return !m.Learner && (m.Health == Healthy || m.Answered && m.ID == r.Leader) })
-	if via < 0 { // A CORRUPT alarm may leave none Healthy.
+	if via < 0 { // With a CORRUPT alarm no voter may be Healthy, so take any voter that names the leader.
 		via = slices.IndexFunc(r.Members, func(m Member) bool { return !m.Learner && m.Leader == r.Leader })
 	}
 	if via < 0 {

@@ -24,9 +24,9 @@ type turnKind int
 const (
 	// changeTurn lets one change at a time act on a cluster.
 	changeTurn turnKind = iota
-	// databaseTurn keeps snapshots and defragmentations apart: a member that is
-	// asked to defragment serves nothing until its snapshot has been read. It is
-	// separate so that a slow backup does not hold up a repair.
+	// databaseTurn keeps snapshots and defragmentations apart: a member that is asked to
+	// defragment while it sends a snapshot serves nothing until the whole snapshot has been read.
+	// This turn is separate from changeTurn so that a slow backup does not hold up a repair.
 	databaseTurn
 )
 
@@ -92,7 +92,8 @@ func (t *turn) holds(keys []turnKey) bool {
 	return !slices.ContainsFunc(keys, func(key turnKey) bool { return !slices.Contains(t.held, key) })
 }
 
-// needed returns the turns of the key, and of each etcd that it is known to lead to.
+// needed returns the turns that the call must hold: those of the cluster's key, and those of
+// each etcd that the key is known to lead to.
 func (t *turn) needed() (keys []turnKey) {
 	members := t.admin.pool.Status(t.key).Members
 	for _, kind := range t.kinds {

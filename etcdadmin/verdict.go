@@ -69,7 +69,7 @@ const noQuorumSeen = "no quorum was seen: bring back a majority of the voters, o
 // One of two voters may be removed only if both are healthy, and the last voter never. For
 // a member that is not listed, the answer is yes if the report is Linearizable.
 //
-// Nobody may go while cluster IDs or member lists disagree, except that a
+// No member may be removed while cluster IDs or member lists disagree, except that a
 // member's own outdated list does not keep it from being removed.
 //
 // A caller that removes members by other means should first move leadership
@@ -129,11 +129,10 @@ func (r Report) mayGainHealthyVoter(t terms) Verdict {
 	return majorityOf(voters+1, healthy+1)
 }
 
-// NextLeader says who should lead once the member with the ID leaving has gone.
-// Pass 0 if none is leaving. Among the other Healthy voters it chooses the
-// first of [WithPreferredSuccessors], or else the present leader, or else the
-// voter with the longest log. [WithAssumedHealthy] does not make a member
-// eligible. The ID is 0 unless the verdict is Allowed.
+// NextLeader says who should lead once a member has gone. leaving is that member's ID, or 0 if no
+// member is leaving. Among the other Healthy voters it chooses the first of
+// [WithPreferredSuccessors], or else the present leader, or else the voter with the longest log.
+// [WithAssumedHealthy] does not make a member eligible. The ID is 0 unless the verdict is Allowed.
 func (r Report) NextLeader(leaving uint64, options ...ChangeOption) (uint64, Verdict) {
 	if conflict := r.conflict(leaving); conflict != "" {
 		return 0, deny("%s", conflict)

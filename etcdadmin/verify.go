@@ -80,8 +80,9 @@ type suspects struct {
 	disputed bool
 }
 
-// include reports whether a member of a later report is still suspect. If there was no majority,
-// the user settles the dispute by removing all suspects but one, which is then no longer suspect.
+// include reports whether a member of a later report is still suspect. If the verification
+// found no majority, every voter is suspect. The user then chooses the right one by removing
+// all the others, and the one that is left is no longer suspect.
 func (s suspects) include(r Report, m Member) bool {
 	left := r.filter(func(other Member) bool { return slices.Contains(s.ids, other.ID) })
 	return s.cluster == r.ClusterID && slices.Contains(s.ids, m.ID) && (!s.disputed || len(left) > 1)
@@ -107,7 +108,8 @@ func (c *operation) votersToCompare(r Report) ([]Member, error) {
 	return voters, nil
 }
 
-// compare locates every voter and hashes those in step. If any part of that fails, it returns the first failure.
+// compare reads every voter's position (see locate), and hashes the voters that are in step
+// (see inStep). If any part of that fails, it returns the first failure.
 func (c *operation) compare(ctx context.Context, r Report, voters []Member) (comparison, error) {
 	compared, err := c.admin.locate(ctx, c.key, r, voters)
 	if err != nil {
@@ -131,8 +133,8 @@ func (c *operation) compare(ctx context.Context, r Report, voters []Member) (com
 			return comparison{}, c.notYet(fmt.Errorf("members %s and %s have not compacted up to the same revision", inStep[0].member.label(), p.member.label()))
 		}
 	}
-	// If the hashes are equal but the revisions differ, writes began during the comparison,
-	// and the hashes end before the difference. The next comparison will cover it.
+	// If all the hashes are equal but the revisions differ, writes began during the comparison, and the voters
+	// differ only after the revision that was hashed. Compare again, so that the hashes include those writes.
 	if len(compared.agreeing()) == len(voters) && compared.revisionsDiffer() {
 		return comparison{}, c.again(errDataMoved)
 	}

@@ -80,7 +80,7 @@ func (e *examination) findings(ctx context.Context) []finding {
 		return found
 	}
 	if _, err := e.profile(ctx, e.key); err != nil {
-		return found // The pool would report the profile's error as a fault of the API server.
+		return found // Skip the API steps, which would blame the API server for the profile's error.
 	}
 	for _, f := range walk(ctx, slices.Concat(e.credentialSteps("API ", api), e.apiSteps())) {
 		// etcd is reached directly, so a fault of the API server makes the cluster unhealthy, not unreachable.

@@ -41,8 +41,8 @@ func (e *examination) dialMembers(ctx context.Context) {
 	wg.Wait()
 }
 
-// faults returns a finding for each node whose error satisfies belongs. These findings make the cluster unhealthy, or
-// unreachable if no member works.
+// faults returns a finding for each node whose dial failed with an error of the calling step. The function
+// belongs picks those errors. These findings make the cluster unhealthy, or unreachable if no member works.
 func (e *examination) faults(belongs func(error) bool) (found []finding) {
 	for i, err := range e.memberErr {
 		if err == nil || !belongs(err) {

@@ -18,7 +18,8 @@ import (
 // maxFile is the limit that package kubeconfig puts on a credential.
 const maxFile = 1 << 20
 
-// readFile stops reading at maxFile or at an interrupt, so the file may be a pipe or a device.
+// readFile reads a file, and fails if it is larger than maxFile or the command is
+// interrupted. So it returns even if the file is a pipe or a device that never ends.
 func readFile(ctx context.Context, path string) ([]byte, error) {
 	return untilInterrupted(ctx, func() ([]byte, error) { return readLimited(path) })
 }
@@ -43,7 +44,8 @@ func withRootHint(err error) error {
 	return err
 }
 
-// exists also returns true if permission is denied, so that the caller goes on to read the path and reports that error.
+// exists reports whether path exists. It also returns true if permission is denied, so that
+// the caller goes on to read the path and reports that error.
 func exists(path string) bool {
 	_, err := os.Stat(path)
 	return err == nil || errors.Is(err, fs.ErrPermission)

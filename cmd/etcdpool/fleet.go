@@ -140,7 +140,7 @@ func (m *management) routeTo(ctx context.Context, hosted hostedPods, serverName 
 	return route, nil
 }
 
-// podHost is the name that a member's certificate must have, by default.
+// podHost returns the pod's host name. Its member's certificate must have that name, unless a rule gives a serverName.
 func podHost(pod *corev1.Pod) string {
 	if pod.Spec.Hostname == "" || pod.Spec.Subdomain == "" {
 		return pod.Name

@@ -64,7 +64,8 @@ func main() {
 
 func run(ctx context.Context, m machine, args []string, stdout, stderr io.Writer) exitCode {
 	program, args := filepath.Base(args[0]), args[1:]
-	// kubectl asks a program of this name to complete a plugin's arguments.
+	// To complete a plugin's arguments, kubectl runs a program named kubectl_complete-<plugin>.
+	// Under that name, turn the arguments into cobra's request for completions.
 	if strings.HasPrefix(program, "kubectl_complete-") {
 		args = append([]string{cobra.ShellCompRequestCmd}, args...)
 	}

@@ -85,8 +85,8 @@ func (m *management) clusters(ctx context.Context, namespace string) ([]types.Na
 	return m.rules.clustersIn(namespace, secrets.Items), nil
 }
 
-// clustersIn returns, sorted, the clusters that have a kubeconfig among a namespace's Secrets, and the clusters that a
-// rule matches as NAMESPACE/NAME with no wildcard. The namespace "" stands for all namespaces.
+// clustersIn returns, sorted, the clusters that have a kubeconfig among a namespace's Secrets, and the clusters that
+// a rule's Match names exactly, as NAMESPACE/NAME with no wildcard. The namespace "" stands for all namespaces.
 func (rs rules) clustersIn(namespace string, secrets []metav1.PartialObjectMetadata) []types.NamespacedName {
 	kubeconfigOf := func(key types.NamespacedName) types.NamespacedName {
 		return rs.find(key).layout(key, etcdpool.Profile{}).Kubeconfig.Secret

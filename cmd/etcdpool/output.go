@@ -73,7 +73,7 @@ func size(bytes int64) string {
 	}
 }
 
-// timeLeft rounds down.
+// timeLeft describes the time until an expiry, rounded down to whole minutes, hours or days.
 func timeLeft(left time.Duration) string {
 	switch {
 	case left <= 0:

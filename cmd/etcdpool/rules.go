@@ -184,7 +184,7 @@ func (r rule) layout(key types.NamespacedName, preset etcdpool.Profile) kubeconf
 		layout.Kubeconfig = kubeconfig.Item{}
 	}
 	layout.EtcdCA = r.CA.over(usual.EtcdCA, key)
-	// A key is in its certificate's Secret unless the rule says otherwise.
+	// A private key is in the same Secret as its certificate, unless the rule says otherwise.
 	usual.EtcdCAKey.Secret = layout.EtcdCA.Secret
 	layout.EtcdCAKey = r.CAKey.over(usual.EtcdCAKey, key)
 	if r.Cert != (secretKey{}) || r.Key != (secretKey{}) {

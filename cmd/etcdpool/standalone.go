@@ -45,8 +45,8 @@ type etcdAccess struct {
 	given string
 }
 
-// resolve takes each setting from its flag, or else from --pki-dir, or else from
-// etcdctl's variable, or else from the node.
+// resolve takes each setting from its flag, or else from --pki-dir, or else from its ETCDCTL_*
+// environment variable, or else from the usual paths and address on a control-plane node.
 func (s standaloneFlags) resolve(m machine, exists func(path string) bool) (etcdAccess, error) {
 	a := etcdAccess{endpoints: []string{m.etcd}}
 	if variable := strings.TrimSpace(m.getenv("ETCDCTL_ENDPOINTS")); len(s.endpoints) > 0 {
@@ -132,7 +132,8 @@ var pkiLayouts = []struct {
 func findPKI(dir string, exists func(path string) bool) (_ pki, found bool) {
 	for _, below := range []string{"etcd", "pki/etcd", "tls/etcd", "server/tls/etcd", "."} {
 		in := func(name string) string { return filepath.Join(dir, below, name) }
-		// The folder above etcd's has Kubernetes' own CA under the same name.
+		// Skip dir itself if it holds Kubernetes' own certificates. Their CA has the same file name
+		// as etcd's CA, and would be mistaken for it.
 		if below == "." && slices.ContainsFunc([]string{in("apiserver.crt"), in("sa.pub"), in("client-ca.crt")}, exists) {
 			continue
 		}
@@ -149,7 +150,7 @@ func findPKI(dir string, exists func(path string) bool) (_ pki, found bool) {
 			if key := in(layout.ca + ".key"); exists(key) {
 				p.caKey = key
 			}
-			// RKE2 and k3s differ only in the folder's name.
+			// k3s has the same file names as RKE2, so only the folder's path tells them apart.
 			if p.distribution == "rke2" && strings.Contains(dir, "k3s") {
 				p.distribution = "k3s"
 			}
@@ -187,7 +188,7 @@ func (t *target) openStandalone(ctx context.Context, stderr io.Writer) (*fleet, 
 			return nil, fmt.Errorf("--cluster-kubeconfig: %w", err)
 		}
 		_, apiErr = kubeconfig.Loader{Layout: layout, Policy: t.policy()}.API(ctx, nil)
-		if errors.Is(apiErr, kubeconfig.ErrExpired) { // The user may be diagnosing this, and etcd needs no kubeconfig.
+		if errors.Is(apiErr, kubeconfig.ErrExpired) { // Only warn: etcd can be reached without a kubeconfig.
 			warnings = append(warnings, unusable{apiErr})
 		} else if apiErr != nil {
 			return nil, unusable{apiErr}
@@ -270,7 +271,8 @@ func (p pair) load(ctx context.Context, ca kubeconfig.Item) (layout kubeconfig.L
 	return layout, nil
 }
 
-// unusable wraps a loader's error about a file, and rewords it. It gives the same exit code as a bad Secret.
+// unusable wraps a loader's error about a file, and rewords it. The cause stays in the
+// chain, so a bad file gives the same exit code as a bad Secret.
 type unusable struct{ cause error }
 
 func (u unusable) Unwrap() error { return u.cause }

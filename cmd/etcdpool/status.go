@@ -179,8 +179,9 @@ func (s clusterSummary) withExpiry(loads ...loaded) clusterSummary {
 	return s
 }
 
-// nextExpiry returns the earliest expiry, or nil if nothing expires. It skips "etcd-client-certificate", which the
-// command may have just minted. A supplied certificate still counts, as "etcd-supplied-certificate".
+// nextExpiry returns the earliest expiry, or nil if nothing expires. It skips "etcd-client-certificate": the command
+// may have just signed that certificate for its own use, and then its expiry says nothing about the cluster. A client
+// certificate from a Secret or a file still counts, because it is listed again as "etcd-supplied-certificate".
 func nextExpiry(expiries []kubeconfig.Expiry) (first *expirySummary) {
 	for _, e := range expiries {
 		if e.Credential != "etcd-client-certificate" && (first == nil || e.NotAfter.Before(first.NotAfter)) {

@@ -160,7 +160,7 @@ func lag(m etcdadmin.Member, report etcdadmin.Report) *uint64 {
 	return new(committed - m.RaftAppliedIndex)
 }
 
-// percentOfQuota rounds down, and is -1 with no known quota.
+// percentOfQuota returns the database's size as a percentage of its quota, rounded down, or -1 with no known quota.
 func (m *memberSummary) percentOfQuota() int64 {
 	if m.DBSizeQuota <= 0 {
 		return -1

@@ -73,7 +73,8 @@ func (t *target) isStandalone() bool { return firstGiven(t.standaloneOnly) != ""
 
 func (t *target) policy() kubeconfig.Policy { return kubeconfig.Policy{AllowExec: t.allowExec} }
 
-// args checks that there is a CLUSTER, unless in standalone mode, followed by exactly others more arguments.
+// args returns the check of a command's arguments. The first must be CLUSTER, which
+// standalone mode leaves out. others is how many more arguments there must be.
 func (t *target) args(others int) cobra.PositionalArgs {
 	return func(command *cobra.Command, args []string) error {
 		switch {
@@ -195,7 +196,7 @@ func (t *target) completeCluster(then cobra.ShellCompDirective) cobra.Completion
 			return nil, cobra.ShellCompDirectiveNoFileComp
 		}
 		defer f.Close()
-		keys, _ := f.management.clusters(ctx, splitName(typed, f.management.namespace).Namespace) // A prompt has no room for an error.
+		keys, _ := f.management.clusters(ctx, splitName(typed, f.management.namespace).Namespace) // Completion cannot show an error.
 		var names []cobra.Completion
 		for _, key := range keys {
 			name := key.Name

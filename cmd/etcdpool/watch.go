@@ -112,8 +112,9 @@ func (b *addressBook) excuseFormer(key types.NamespacedName, report etcdadmin.Re
 	return report
 }
 
-// gist returns the text that --watch compares to detect a change. It omits figures that always vary on a busy cluster.
-// Of a lag it keeps only the number of digits, counted as at least two, which shows a learner catching up.
+// gist returns the text that --watch compares to detect a change. It omits figures that always vary on a
+// busy cluster. For a member's lag it keeps only the number of digits, and treats all lags under 100 alike.
+// So a learner that is catching up causes a new print at each power of ten, and small changes cause none.
 func (s fleetSummary) gist() string {
 	var b strings.Builder
 	for _, c := range s.Clusters {
