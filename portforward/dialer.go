@@ -71,14 +71,14 @@ func runsUnattended(plugin *clientcmdapi.ExecConfig) bool {
 // returned. If ctx is cancelled the error is ctx.Err(). If its deadline passes,
 // the error has the reason Timeout and names the stage that stalled.
 //
-// The connection outlives a read or write deadline that passes. When the far
-// end reports an error, Read and Write return it.
+// The connection stays usable after a read or write deadline has passed. When the far end reports an error, Read and
+// Write return it.
 func (d *Dialer) Dial(ctx context.Context, pod types.NamespacedName, port int) (net.Conn, error) {
 	streams := d.streams
 	if d.plugin != nil {
 		config := new(*d.config)
 		session, err := d.plugin.Open(ctx, config, func() {})
-		if _, failed := err.(execplugin.Error); failed { //nolint:errorlint // A wrapped one has its reason already.
+		if _, failed := err.(execplugin.Error); failed { //nolint:errorlint // A wrapped plugin error already has a Reason.
 			err = remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsInvalid, err)
 		}
 		if err != nil {

@@ -4,7 +4,7 @@
 // Each connection is one tunnel on one socket. An idle tunnel holds one
 // goroutine and almost no buffers, so a program can keep thousands of them.
 // A quiet tunnel sends a ping every 5 s, so that a load balancer keeps it open. It does not wait for the
-// answer: to find a dead peer, use the keepalive of the protocol inside.
+// answer: to find a dead peer, use the keepalive of the protocol that you run through the tunnel.
 //
 // # Protocols
 //

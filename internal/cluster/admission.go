@@ -16,8 +16,9 @@ import (
 // This file handles admission: jobs wait for the limits that all clusters share, and API requests wait for their own
 // cluster's rate limit.
 
-// rank returns the rank at a gate for one of the cluster's jobs. Only urgent jobs get the bonus for a stable history.
-// Otherwise redials to a server that has just gone silent would get it. c.mu must be held.
+// rank returns the rank at a gate for one of the cluster's jobs. Settled moves a job ahead if its cluster has been
+// stable lately. Only urgent jobs get that bonus. Otherwise routine redials to a server that has just gone silent would
+// get it. c.mu must be held.
 func (c *Cluster) rank(urgent bool) admission.Rank {
 	return admission.Rank{Urgent: urgent, Awaited: c.callers > 0, Settled: urgent && c.machine.Settled()}
 }
@@ -42,8 +43,8 @@ func (c *Cluster) startRead(id state.ID, urgent bool, read func(context.Context)
 	c.startWhenAdmitted(id, c.settings.Slots.Join(c.rank(urgent), rules.SlotTimeAfterAnswer), read)
 }
 
-// startDial starts a dial, whose slot is renewed whenever a server answers it.
-// c.mu must be held.
+// startDial starts a dial once it has one of the pool's slots, which limit concurrent dials and reads. A job may keep
+// its slot only for a limited time, and each answer from a server renews that time for the dial. c.mu must be held.
 func (c *Cluster) startDial(job state.Dial) {
 	previous := c.circuit(job.Link).latest
 	ticket := c.settings.Slots.Join(c.rank(job.Urgent), rules.SlotTimeInSilence)
@@ -52,8 +53,9 @@ func (c *Cluster) startDial(job state.Dial) {
 	})
 }
 
-// followHeadStart lets the cluster's urgent jobs skip the queue while a head start has sockets that no member has
-// taken. Otherwise the work of those sockets' handshakes could be wasted. c.mu must be held.
+// followHeadStart lets the cluster's urgent jobs skip the queue for slots while a head start has sockets that no member
+// has taken. Otherwise the head start could end and close those sockets while the members' dials were still queued, and
+// the sockets' handshakes would be wasted. c.mu must be held.
 func (c *Cluster) followHeadStart() {
 	if api := c.Snapshot().APILink(); api == nil || !api.Conn.hasSocketsAhead() {
 		return
@@ -89,8 +91,8 @@ func (c *Cluster) Awaited() (done func()) {
 
 // The code below makes API requests wait for the cluster's rate limit.
 
-// admissionSlack is how much longer than predicted a call may always wait for admission. It matters for a call whose
-// predicted wait uses up nearly all of its patience.
+// admissionSlack is how much longer than predicted a call may always wait for admission. Without it, a call whose
+// predicted wait is just within its limit ([rules.Queued.Patience]) would be refused after the slightest delay.
 const admissionSlack = 100 * time.Millisecond
 
 // Admit waits until the rate limit admits a caller's request. If admission would come too late, it returns an

@@ -24,8 +24,8 @@ type Call struct {
 // breaker is open, and the caller should then get the link again.
 func (l *Link) Begin() *Call { return l.begin(l.Conn.borrow) }
 
-// BeginEvenIfDraining is like Begin, but also accepts a draining connection. It is for a call that belongs to a stream
-// on this very connection. It returns nil if the connection has closed or the breaker is open.
+// BeginEvenIfDraining is like Begin, but also accepts a draining connection. It is for a call that must use the same
+// connection as a stream that is already open. It returns nil if the connection has closed or the breaker is open.
 func (l *Link) BeginEvenIfDraining() *Call { return l.begin(l.Conn.borrowIfOpen) }
 
 func (l *Link) begin(borrow func() bool) *Call {
@@ -71,7 +71,7 @@ func (c *Call) Abandon() {
 }
 
 // Fail reports that no answer came, and returns the error to give to the caller. ctx is the context of the caller's
-// call.
+// call, and maybeSent says whether the request may have reached the server.
 func (c *Call) Fail(ctx context.Context, cause error, maybeSent bool) error {
 	err := c.Explain(ctx, cause, maybeSent)
 	now := c.cluster.Snapshot().link(c.ID)
@@ -106,7 +106,8 @@ func (c *Call) Explain(ctx context.Context, cause error, maybeSent bool) error {
 		return ctx.Err()
 	case !c.cluster.Alive():
 		cause = Ended(c.cluster.life.ctx, c.Scope)
-	case errors.Is(cause, remoteerr.ErrConnection) && errors.Is(cause, context.DeadlineExceeded): // It says what was awaited.
+	// A timeout that is already a connection error says what was awaited. Keep it, since GaveUp would lose that.
+	case errors.Is(cause, remoteerr.ErrConnection) && errors.Is(cause, context.DeadlineExceeded):
 	case expired(ctx):
 		cause = GaveUp(ctx, c.Scope, "an answer")
 	case closedByMachine:

@@ -69,8 +69,9 @@ type Cluster struct {
 	lastWaiter state.Waiter // the last waiter number that was given out
 	callers    int          // how many callers are waiting for the cluster
 	log        events.Log
-	// These spans bound what callers hold open. tunnels ends their tunnels and commands when the kubeconfig is
-	// withdrawn. etcdHistory ends when etcd turns out to have been replaced or restored.
+	// These spans limit the life of streams that callers hold open. The span tunnels ends when the kubeconfig is
+	// withdrawn, which closes callers' tunnels and commands. The span etcdHistory ends when etcd turns out to have been
+	// replaced or restored, which ends callers' etcd watches and keep-alives.
 	tunnels, etcdHistory span
 }
 
@@ -109,7 +110,7 @@ func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapp
 // cluster ended.
 func (c *Cluster) Context() context.Context { return c.life.ctx }
 
-// Clock returns the clock on which the cluster's servers are given their time.
+// Clock returns the clock that measures the time limits for the cluster's servers. It leaves out lost time.
 func (c *Cluster) Clock() *task.Clock { return c.settings.Clock }
 
 // Log returns the user's logger, with the cluster's name. Call it under no lock.
@@ -117,7 +118,7 @@ func (c *Cluster) Log() logr.Logger {
 	return c.settings.Logger.WithValues("Cluster", klog.KRef(c.key.Namespace, c.key.Name))
 }
 
-// Scope returns the scope, which names the cluster and the target, for errors in reaching that target.
+// Scope returns a [rules.Scope], which builds connection errors that name this cluster and the target.
 func (c *Cluster) Scope(target remoteerr.Target) rules.Scope {
 	return rules.Scope{Cluster: c.name, Target: target}
 }
@@ -199,7 +200,8 @@ func (c *Cluster) stop(end state.End) {
 	if end.Kind == state.Forgotten {
 		c.settings.Hub.Withdraw(c.key, end.Cause)
 	} else {
-		c.settings.Hub.Withdraw(c.key, nil) // An event would wake a reconciler, which would reconnect.
+		// Publish no event for an eviction. The event would wake a reconciler, which would reconnect the cluster.
+		c.settings.Hub.Withdraw(c.key, nil)
 	}
 }
 
@@ -218,13 +220,14 @@ func (c *Cluster) Wait() {
 	c.running.Wait()
 }
 
-// Ended returns the error for a caller whose cluster, or history, has ended.
+// Ended returns the error for a caller whose cluster, or etcd history, has ended. ctx is the context of that cluster or
+// history, and its cause says why it ended.
 func Ended(ctx context.Context, scope rules.Scope) *rules.Error {
 	return scope.Retarget(context.Cause(ctx))
 }
 
-// The values of Cluster.usage. A caller and an eviction both change it from
-// unused, so exactly one of them wins.
+// The values of Cluster.usage. A caller swaps unused for usedLately, and an idle eviction swaps unused for ended. If
+// the two race, exactly one succeeds, so a cluster that a caller has just begun to use is not evicted as idle.
 const (
 	usedLately int32 = iota // since the last tick
 	unused
@@ -259,8 +262,8 @@ func (c *Cluster) Alive() bool { return c.life.ctx.Err() == nil }
 // those that users set.
 type Settings struct {
 	rules.Timings
-	// Budget bounds a whole call that has no deadline, and QueueLimit that call's wait
-	// for the rate limit. QueueLimitWithDeadline bounds the wait of a call that has a deadline.
+	// Budget bounds a whole call that has no deadline. QueueLimit bounds such a call's wait for the rate limit, and
+	// QueueLimitWithDeadline bounds the same wait for a call that has a deadline.
 	Budget                             Budget
 	QueueLimit, QueueLimitWithDeadline time.Duration
 	Breaker                            breaker.Options
@@ -288,8 +291,8 @@ func (s *Settings) etcd() etcdconn.Settings {
 	return etcdconn.Settings{Timings: s.Timings, Options: s.EtcdDialOptions, MaxReply: s.MaxResponseBytes}
 }
 
-// Owner does the two jobs that need the packages above this one. Each runs on a
-// goroutine of its own, under no lock, and must end when ctx does.
+// Owner does the two jobs that need code from packages which import this one. Each method runs on a goroutine of its
+// own, under no lock, and must return when ctx ends.
 type Owner interface {
 	// ReadProfile returns the cluster's profile, or a connection error.
 	ReadProfile(ctx context.Context) (*Profile, error)

@@ -49,7 +49,8 @@ func (c *Cluster) adopt(conn *Connection, result state.Dialled) bool {
 	conn.serving, conn.retire = context.WithCancel(conn.transport.Usable())
 	conn.users.Store(1)
 
-	// Lost and Drained need the mutex, so the machine gets them after the dial's result.
+	// These callbacks may fire at once. They need the mutex, which is held here, so the machine still gets the dial's
+	// result before it gets Lost or Drained.
 	c.whenEnded(conn.serving, func() { c.Send(state.Lost{ID: result.ID}) })
 	c.whenEnded(conn.life.ctx, func() {
 		conn.transport.Close()
@@ -78,11 +79,12 @@ func (conn *Connection) Serving() context.Context { return conn.serving }
 // Superseded reports whether the connection takes no more calls.
 func (conn *Connection) Superseded() bool { return conn.serving.Err() != nil }
 
-// borrow reports false if the connection takes no more calls.
+// borrow counts one more user of the connection, who must later call giveBack. It counts nothing and reports false if
+// the connection takes no more calls.
 func (conn *Connection) borrow() bool {
 	conn.users.Add(1)
-	// drain retires the connection before it drops the machine's count. So a borrower that passes this check was
-	// counted before the count could reach zero.
+	// The count is raised before this check, and drain marks the connection as superseded before it lowers the count.
+	// So if the check passes, the count cannot reach zero and close the connection under this borrower.
 	if conn.Superseded() {
 		conn.giveBack()
 		return false
@@ -90,8 +92,8 @@ func (conn *Connection) borrow() bool {
 	return true
 }
 
-// borrowIfOpen reports false if the connection has closed. If a draining connection loses its last user at this very
-// moment, it closes anyway, and the new call fails.
+// borrowIfOpen is like borrow, but reports false only if the connection has closed. If a draining connection loses its
+// last user at this very moment, the connection closes anyway, and the new call fails.
 func (conn *Connection) borrowIfOpen() bool {
 	if conn.life.ctx.Err() != nil {
 		return false

@@ -146,8 +146,9 @@ type memberDial struct {
 }
 
 // open dials the member by calling run, which gives each search its own DialTimeout. A tunnel needs the API server,
-// whose own dial may be waiting for admission. open waits for that dial between two searches, so that the wait does not
-// count against the timeout.
+// whose own dial may still be waiting for admission. So the first search fails at once if the API server is not
+// connected. open then waits for the API server's dial and starts a second search. This way the wait does not count
+// against DialTimeout.
 func (d memberDial) open(life context.Context, run func(searcher[opened]) (opened, error)) (opened, error) {
 	o, err := run(d.search(d.cluster.apiIfAtHand))
 	if !errors.Is(err, errAPIAway) {

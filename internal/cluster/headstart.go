@@ -27,9 +27,9 @@ type podPort struct {
 	port int
 }
 
-// runHeadStart starts fetching what the members wait for, while conn's greeting is still under way. Once conn serves
-// and no member is waiting any more, it closes whatever was not taken. life and id are the context and the ID of the
-// dial's job.
+// runHeadStart fetches what the members' dials will need (the list of pods, sockets and tunnels) while conn's greeting
+// is still under way. Once conn serves and no member is waiting any more, runHeadStart closes whatever was not taken.
+// life and id are the context and the ID of the dial's job.
 func (c *Cluster) runHeadStart(life context.Context, id state.ID, conn *Connection) {
 	var fetches sync.WaitGroup
 	defer fetches.Wait()
@@ -43,7 +43,7 @@ func (c *Cluster) runHeadStart(life context.Context, id state.ID, conn *Connecti
 	serves := func(s *Snapshot) bool { return s.API.Use.Connection == id }
 	c.WaitUntil(ctx, func(s *Snapshot) bool {
 		if !serves(s) {
-			h.begin(ctx, &fetches, conn.API, s.HeadStart) // More may be wanted with each snapshot.
+			h.begin(ctx, &fetches, conn.API, s.HeadStart) // A later snapshot may ask for more fetches.
 		}
 		return serves(s)
 	})
@@ -151,7 +151,7 @@ func (s *prefetch[K, T]) take(ctx context.Context, key K) (taken T, ok bool) {
 	return taken, ok
 }
 
-// hasAny reports whether something has been begun and not yet asked for.
+// hasAny reports whether any fetch has been started whose value nobody has tried to take yet.
 func (s *prefetch[K, T]) hasAny() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -122,7 +122,8 @@ func (c *Cluster) readProfile(ctx context.Context, job state.ReadProfile) {
 func (c *Cluster) setProfile(profile *Profile) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// After a change from a direct route, its members stay until the pods have been listed, so keep their dialer.
+	// When a profile changes from a direct route to a route through pods, the direct route's members stay until the
+	// pods have been listed. The new profile has no dialer for those members, so keep the old dialer.
 	if _, pods := profile.Route.(state.PodRoute); pods && len(profile.Fallback) == 0 && c.profile != nil {
 		profile.DirectDial = c.profile.DirectDial
 	}
@@ -157,7 +158,9 @@ func load[T kubeconfig.API | kubeconfig.Etcd](
 	return state.Loaded[T]{ID: job.ID, Credentials: credentials, Err: err, TimedOut: timedOut}
 }
 
-// read runs the user's hooks for at most DialTimeout. That limit is in real time, since a hook may pass its deadline on.
+// read runs the user's hooks with a limit of DialTimeout, and once more if they failed during lost time. The limit is
+// in real time and not on the cluster's clock. A hook may pass its context's deadline on, and a limit on the cluster's
+// clock sets no deadline.
 func read[T any](life context.Context, c *Cluster, hooks func(context.Context) (T, error)) (result T, timedOut bool, err error) {
 	result, err = twiceIfLate(life, c.Clock(), func() (T, error) {
 		ctx, cancel := context.WithTimeout(life, c.settings.DialTimeout)
@@ -169,8 +172,8 @@ func read[T any](life context.Context, c *Cluster, hooks func(context.Context) (
 	return result, timedOut, err
 }
 
-// twiceIfLate runs try, and runs it again if it has failed while this process lost time. The other side may then have
-// given up on us, so the failure says nothing about it.
+// twiceIfLate runs try, and runs it once more if it failed while this process lost time (was stopped, or waited for a
+// CPU). The server may have given up waiting for this process, so such a failure says nothing about the server.
 func twiceIfLate[T any](life context.Context, clock *task.Clock, try func() (T, error)) (T, error) {
 	since := clock.Start()
 	result, err := try()

@@ -11,12 +11,13 @@ import (
 // searcher makes the attempts of a [rules.Search].
 type searcher[T any] struct {
 	slots *admission.Slots
-	// try makes one attempt. Attempts are numbered from 0. What it opens must outlive ctx.
+	// try makes one attempt. Attempts are numbered from 0. The connection or stream that try returns must stay open
+	// after ctx has ended.
 	try func(ctx context.Context, attempt int) (T, error)
 	// discard closes what an attempt has opened after another had won.
 	discard func(T)
-	// answered reports whether any attempt has had an answer. It may be nil if
-	// the plan is Alive.
+	// answered reports whether any attempt has had an answer. It may be nil if the [rules.Search] has Alive set, since
+	// run does not call it then.
 	answered func() bool
 }
 
@@ -26,7 +27,8 @@ type outcome[T any] struct {
 	err     error
 }
 
-// run returns once all its attempts have ended.
+// run makes attempts as plan directs, and returns the result of the first that succeeds. It cancels the other attempts,
+// and returns only when they have all ended.
 func (s searcher[T]) run(ctx context.Context, plan rules.Search) (T, error) {
 	if plan.Attempts == 1 {
 		return s.try(ctx, 0)
@@ -59,14 +61,16 @@ func (s searcher[T]) run(ctx context.Context, plan rules.Search) (T, error) {
 		}()
 	}
 
-	// A further attempt beside a slow attempt is routine work, and needs a slot of its own. When a whole fleet is slow,
-	// unlimited attempts would slow it further.
+	// An extra attempt beside a slow one must first get a slot of its own, as routine work. Otherwise, when all
+	// clusters are slow, the extra attempts would slow them further. room is closed once that slot is granted.
 	var room <-chan struct{}
 	var none T
 	for begin(); running > 0 || more(); {
 		var ended <-chan struct{}
 		if running == 0 {
-			ended = ctx.Done() // Running attempts watch ctx themselves, and their errors say what they waited for.
+			// Watch ctx only while no attempt is running. A running attempt ends with ctx by itself, and its error says
+			// what it was waiting for.
+			ended = ctx.Done()
 		}
 		select {
 		case <-ended:

@@ -30,7 +30,8 @@ type Link struct {
 // Snapshot returns the latest snapshot.
 func (c *Cluster) Snapshot() *Snapshot { return c.snapshot.Load() }
 
-// takeSnapshot also drops the circuits of members that have left. c.mu must be held.
+// takeSnapshot builds a snapshot of the machine's present state. It also drops the circuits of members that have left.
+// c.mu must be held.
 func (c *Cluster) takeSnapshot() *Snapshot {
 	s := &Snapshot{View: c.machine.View(), outdated: make(chan struct{})}
 	s.links = append(make([]Link, 0, 1+len(s.Members)), c.link(&s.API))
@@ -110,8 +111,8 @@ func (c *Cluster) UntilWithdrawn() context.Context {
 	return c.tunnels.ctx
 }
 
-// circuit is the part of a link that reads the clock, and so cannot be in the
-// machine. It lasts as long as the link.
+// circuit holds a link's breaker, the time of its last answer and its latest connection. The breaker and the time stamp
+// read the clock, so they cannot be in the machine. A circuit lasts as long as its link.
 type circuit struct {
 	*breaker.Breaker
 	lastAnswer task.Stamp

@@ -58,7 +58,8 @@ func await[T Link | Snapshot | state.LinkView](
 			return found != nil || refusal != nil
 		})
 		if refusal != nil {
-			refusal.BreakerOpen = false // This caller waited for the attempt, so the breaker did not turn it away.
+			// BreakerOpen would say that the call was turned away at once, but this caller has waited.
+			refusal.BreakerOpen = false
 		}
 	}
 	switch {
@@ -77,7 +78,8 @@ func await[T Link | Snapshot | state.LinkView](
 
 // API returns the API server's link once it takes calls.
 func (c *Cluster) API(ctx context.Context) (*Link, error) {
-	// The two usual cases come first. A cluster that has ended has no usable link.
+	// Handle the two usual cases without await: the link is usable, or it refuses calls. The first needs no check that
+	// the cluster is alive, because a cluster that has ended has no usable link.
 	if l := c.Snapshot().APILink(); l != nil {
 		return l, nil
 	}
@@ -129,7 +131,8 @@ func (c *Cluster) Member(ctx context.Context, node string, tried []state.ID) (*L
 	}
 	for i := range s.Members {
 		if l := &s.Members[i]; node == state.AnyVoter && l.Serving() && l.Facts.Learner {
-			c.Send(state.ProbeRequested{Use: l.Use}) // The learner may have been promoted.
+			// The learner may have been promoted. If the probe shows that, the member can take this call.
+			c.Send(state.ProbeRequested{Use: l.Use})
 		}
 	}
 	return await(ctx, c, scope, awaited, func(s *Snapshot) (*Link, *rules.Error) {
@@ -197,8 +200,9 @@ func GaveUp(ctx context.Context, scope rules.Scope, awaited string) error {
 
 // A Budget is the time that a call with no deadline has for all its waits and attempts.
 //
-// The budget travels in the call's context, because client-go and clientv3 stand between the places that use it. It is
-// not a context deadline, so it needs no timer and does not end a stream that the call has opened.
+// The budget travels in the call's context, because a call passes through client-go or clientv3 between the parts of
+// the pool that use the budget. It is not a context deadline, so it needs no timer and does not end a stream that the
+// call has opened.
 type Budget struct {
 	Limit time.Duration
 	Clock *task.Clock

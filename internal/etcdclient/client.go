@@ -1,5 +1,5 @@
-// Package etcdclient is what callers do with a cluster's etcd: clientv3's interfaces on the pool's connections, with
-// calls that fail over, and watches and keep-alives that resume.
+// Package etcdclient carries callers' calls to a cluster's etcd. It implements clientv3's interfaces on the pool's
+// connections, with calls that fail over, and watches and keep-alives that resume.
 package etcdclient
 
 import (
@@ -51,7 +51,7 @@ func New(c *cluster.Cluster, options *Options) *Client {
 	return client
 }
 
-// Nodes returns the sorted nodes of the members, once the route has named them.
+// Nodes returns the sorted names of the members' nodes. It waits until the members are known.
 func (c *Client) Nodes(ctx context.Context) ([]string, error) {
 	s, err := c.cluster.Members(ctx)
 	if err != nil {
@@ -115,11 +115,11 @@ type Stubs struct {
 	KV          clientv3.KV
 	Cluster     clientv3.Cluster
 	Auth        clientv3.Auth
-	Lease       clientv3.Lease // never asked to keep alive, and never closed
+	Lease       clientv3.Lease // its KeepAlive and Close are never called: see [Lease]
 	Maintenance clientv3.Maintenance
 }
 
-// silent gives clientv3's constructors the logger that they insist on.
+// silent is a client that has no connection. clientv3's constructors need a client, from which they take a logger.
 var silent = clientv3.NewCtxClient(context.Background())
 
 func newStubs(options *Options, resolve Resolver, node string) (*Stubs, error) {

@@ -31,7 +31,7 @@ type invocation struct {
 	left   time.Duration // what remains of the EtcdTimeout
 	tried  []state.ID
 	last   error
-	// refusal is the latest transient answer, and transients counts them.
+	// refusal is the latest transient answer, such as "no leader". transients counts such answers.
 	refusal    error
 	transients int
 }
@@ -78,7 +78,8 @@ func (i *invocation) try(ctx context.Context) (again bool, err error) {
 		return false, err
 	}
 	i.last, i.left = err, i.left-since.Elapsed()
-	// Each report costs a probe, so after the first refusal, skip a member that is already known to have no leader.
+	// Each report to the machine causes a probe. So once this call has had a transient refusal, it does not report "no
+	// leader" for a member that is already known to have none.
 	if i.node == state.AnyVoter && (i.transients == 0 || answer != rules.HasNoLeader || !call.Facts.Leaderless) {
 		reportRefusal(call, answer)
 	}
@@ -165,13 +166,18 @@ func (c *Client) attempt(caller context.Context, call *cluster.Call, u etcdconn.
 func (c *Client) reportReply(call *cluster.Call, u etcdconn.Unary) {
 	facts, tells := etcdconn.FactsOf(u)
 	if _, isStatus := u.Reply.(*pb.StatusResponse); !isStatus && facts.ID != call.Facts.ID {
-		tells = false // Behind etcd's gRPC proxy, each reply may be another member's.
+		// Behind etcd's gRPC proxy, each reply may come from a different member. Ignore the facts if the reply is not
+		// from this link's member.
+		tells = false
 	}
 	if tells && (call.Facts.With(facts) != call.Facts || call.Responsiveness == state.Overdue) {
 		call.Send(state.MemberReported{ID: call.Use.Connection, Facts: facts})
 	}
 	if tells && !facts.Leaderless && !facts.Learner && call.Conn.Etcd.Behind() {
-		call.RequestProbe() // There is a quorum now, so check for a restore before new writes hide it.
+		// The member's revision was lower than on the previous connection, which may mean a restore. A probe needs a
+		// quorum to decide that, and this reply shows that there is a leader. Probe now, before new writes raise the
+		// revision and hide the restore.
+		call.RequestProbe()
 	}
 	if list, tells := etcdconn.ListOf(u, call.Endpoint.Lists); tells && c.cluster.Snapshot().IsNews(list) {
 		call.Send(list)
@@ -182,8 +188,9 @@ func (c *Client) reportReply(call *cluster.Call, u etcdconn.Unary) {
 	}
 }
 
-// reportRefusal tells the machine that a member is a learner or has no leader, so that calls for any voter avoid it. A
-// report costs a probe, so it is skipped for a caller who has named the member and will ask that member again anyway.
+// reportRefusal tells the machine that a member is a learner or has no leader, so that calls for any voter avoid that
+// member. A report causes a probe, so reportRefusal is not used for a call that names its member: such a call would go
+// to the same member anyway.
 func reportRefusal(call *cluster.Call, answer rules.EtcdAnswer) {
 	if answer == rules.IsLearner || answer == rules.HasNoLeader {
 		call.Send(state.MemberRefused{ID: call.Use.Connection, Answer: answer})

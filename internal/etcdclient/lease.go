@@ -89,12 +89,14 @@ type renewers struct {
 
 type renewerKey struct {
 	history context.Context
-	// requiresLeader separates the keep-alives that require a leader from the others. When clientv3 ends the first
-	// kind, it mixes up the contexts of other keep-alives for the same lease.
+	// requiresLeader gives the keep-alives that require a leader a different renewer from the others. When clientv3
+	// ends the keep-alives that require a leader, it mixes up the contexts of the remaining keep-alives for the same
+	// lease.
 	requiresLeader bool
 }
 
-// renewer is a clientv3.Lease, and the pb.LeaseClient under it.
+// renewer renews leases on one stream. Its lessor, a clientv3.Lease, does the renewing. The renewer is also the
+// pb.LeaseClient on which the lessor opens that stream.
 type renewer struct {
 	pb.LeaseClient
 	closeAtEnd func()
@@ -157,15 +159,17 @@ func (r *renewer) LeaseKeepAlive(ctx context.Context, options ...grpc.CallOption
 	return stream, nil
 }
 
-// renewNow sends a renewal, so that a new keep-alive gets its first response at once. The lessor would take half a
-// second, or a third of the TTL if another client is renewing the same lease.
+// renewNow sends a renewal, so that a new keep-alive gets its first response at once. Left to itself, the lessor would
+// send the renewal after up to half a second, or up to a third of the TTL if another client is already renewing the
+// same lease.
 func (r *renewer) renewNow(id clientv3.LeaseID) {
 	if stream := r.stream.Load(); stream != nil {
 		_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(id)}) // If this fails, the lessor renews later.
 	}
 }
 
-// renewalStream lets several goroutines send.
+// renewalStream is a keep-alive stream that serializes sends. Both the lessor and renewNow send on it, and gRPC does
+// not allow concurrent sends.
 type renewalStream struct {
 	pb.Lease_LeaseKeepAliveClient
 	// sending is held during a send. A blocked send returns when the stream ends, at the latest.

@@ -66,7 +66,8 @@ func (r routedMaintenance) MoveLeader(ctx context.Context, transferee uint64) (*
 	}
 }
 
-// at finds the one member that a node's name or a client URL stands for.
+// at returns the client for the member that endpoint names. endpoint is a node's name or a client URL, and must match
+// exactly one member.
 func (r routedMaintenance) at(ctx context.Context, endpoint string) (clientv3.Maintenance, error) {
 	c, err := r.voters.resolve()
 	if err != nil {

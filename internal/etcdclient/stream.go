@@ -48,7 +48,8 @@ func (c *Client) openStream(caller context.Context, call *cluster.Call, r etcdco
 		release()
 	})
 	inner, err := call.Conn.Etcd.NewStream(ctx, r)
-	call.Abandon() // Opening a stream waits for no answer.
+	// Opening a stream waits for no answer, so the outcome tells the breaker nothing about the member.
+	call.Abandon()
 	if err != nil {
 		err = call.Explain(caller, call.Conn.Etcd.Cause(ctx, err), false)
 		cancel()
@@ -56,8 +57,8 @@ func (c *Client) openStream(caller context.Context, call *cluster.Call, r etcdco
 	return stream{ClientStream: inner, caller: caller, call: call, cancel: cancel}, err
 }
 
-// boundedStream is a snapshot or a single keep-alive. It stays on its member,
-// and each message must come within the limit.
+// boundedStream is the stream of a database snapshot or of a KeepAliveOnce. It never moves to another connection, and
+// each message must arrive within limit.
 type boundedStream struct {
 	stream
 	limit time.Duration
@@ -75,7 +76,7 @@ func (c *Client) openBounded(ctx context.Context, node string, r etcdconn.Stream
 	return &boundedStream{stream: s, limit: c.options.EtcdTimeout}, nil
 }
 
-// SendMsg leaves it to RecvMsg to say why the stream is over.
+// SendMsg hides io.EOF, which only says that the stream is over. The next RecvMsg returns the reason.
 func (s *boundedStream) SendMsg(message any) error {
 	if err := s.ClientStream.SendMsg(message); !errors.Is(err, io.EOF) {
 		return err
@@ -107,8 +108,8 @@ const leaderWait = time.Second / 2
 
 var errResume = status.Error(codes.Unavailable, "resuming on another connection")
 
-// resumable is the call option for a stream that survives outages. The stream ends when the context history does, which
-// is when etcd is replaced or restored, or the cluster ends.
+// resumable is the call option for a stream that survives outages. The stream ends when the context in the field
+// history ends. That happens when etcd is replaced or restored, or when the cluster ends.
 type resumable struct {
 	grpc.EmptyCallOption
 	client  *Client // nil if the cluster has ended for good
@@ -144,7 +145,8 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 	}
 	ctx := caller
 	if s.waitsForLeader {
-		// A member that is cut off from the others would stay silent for ever.
+		// Require a leader, so that a member that is cut off from the others ends the stream, which can then move to
+		// another voter. Otherwise the stream would stay open and silent for ever.
 		ctx = clientv3.WithRequireLeader(caller)
 	}
 
@@ -179,7 +181,8 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 			return s, nil
 		}
 		call.Probe(waiting)
-		// If the connection still serves, the fault is on our side: in an interceptor, say.
+		// Back off before the next try, unless the connection stops serving. If it still serves after the probe, the
+		// fault is in this process (in an interceptor, say), and an immediate retry would spin.
 		failures++
 		task.Pause(waiting, c.options.Backoff(failures), call.Conn.Serving().Done())
 	}

@@ -19,12 +19,13 @@ import (
 )
 
 // trail is what a watch stream has seen of etcd's history. The stream resumes only on a member that has the same
-// history, because etcd reuses revisions after a restore.
+// history, because etcd reuses revisions after a restore. internal/rules/history.go explains the two checks for that:
+// the landmark, which is a position in the raft log, and the anchor, which is an event that the member must have.
 type trail struct {
 	landmark atomic.Pointer[rules.Landmark] // nil before the stream's first message
 
 	mu sync.Mutex
-	// reached is the highest revision that any watch on the stream considers itself to have seen.
+	// reached is the highest revision up to which any watch on the stream believes that it has seen all events.
 	reached int64
 	// anchor is the newest known event on any key, and delivered is the latest event that a watch has received. Before
 	// the stream resumes on a member, check looks for both events there. Either may be nil.
@@ -35,8 +36,9 @@ type trail struct {
 	seeker *cluster.Call
 }
 
-// trails passes the trail of a broken stream to the stream that clientv3 opens in its place. A clientv3.Watcher may have
-// a stream for each set of metadata that its watches' contexts carry, so that is what tells streams apart.
+// trails passes the trail of a broken stream to the stream that clientv3 opens in its place. A clientv3.Watcher may
+// have several streams, one for each set of gRPC metadata in its watches' contexts. So trails are stored by that
+// metadata.
 type trails struct {
 	mu       sync.Mutex
 	byStream map[string]*trail
@@ -168,7 +170,9 @@ func (t *trail) check(ctx context.Context, c *Client, call *cluster.Call) (refus
 	if r.Now, err = logPosition(ctx, call); err == nil && anchor != nil {
 		r.Anchor, err = call.Conn.Etcd.Match(ctx, anchor)
 	}
-	if err == nil && delivered != nil && delivered != anchor { // The anchor may match by chance, if it is a heartbeat, say.
+	if err == nil && delivered != nil && delivered != anchor {
+		// Check the delivered event too, because the anchor may match by chance. For example, a restored cluster may
+		// repeat a periodic write with the same value at the same revision.
 		r.Delivered, err = call.Conn.Etcd.Match(ctx, delivered)
 	}
 	if err != nil {

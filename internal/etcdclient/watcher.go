@@ -14,8 +14,9 @@ import (
 // Watcher is one caller's clientv3.Watcher. It costs nothing until it is used,
 // and holds nothing once its watches have ended, so closing it is optional.
 //
-// Watchers do not share a stream, because a progress request acts on all the watches of its stream. One client's
-// request could make another's watch skip events on etcd 3.4, and one client's watch can keep etcd from answering.
+// Watchers do not share a stream, because a progress request acts on all the watches of its stream. On etcd 3.4, one
+// client's progress request could make another client's watch skip events. Also, one client's watch can keep etcd from
+// answering another client's progress request.
 type Watcher struct {
 	Stubs *Stubs
 
@@ -41,7 +42,7 @@ func (w *Watcher) current() clientv3.Watcher {
 		remote := resumableWatchClient{pb.NewWatchClient(w.Stubs.grpc), now}
 		w.inner, w.history = clientv3.NewWatchFromWatchClient(remote, silent), now.history
 		if w.closed {
-			_ = w.inner.Close() // It has no watch to wait for.
+			_ = w.inner.Close() // The new watcher has no watches, so this does not block.
 		}
 	}
 	return w.inner
@@ -53,7 +54,7 @@ func (w *Watcher) RequestProgress(ctx context.Context) error {
 	unused := w.inner == nil
 	w.mu.Unlock()
 	c, err := w.Stubs.resolve()
-	if err != nil || unused { // clientv3 would open a stream, and keep it.
+	if err != nil || unused { // With no watch so far, clientv3 would open a stream just for this request, and keep it.
 		return err
 	}
 	ctx = c.options.Budget.Begin(ctx)

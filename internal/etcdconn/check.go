@@ -32,7 +32,8 @@ const probeKey = "health"
 // maxOwnReply bounds a reply that no caller has asked for. It is well above the largest value that etcd stores.
 const maxOwnReply = 16 << 20
 
-// own makes a call for the pool itself.
+// own makes a gRPC call that the pool needs for itself. It limits the reply to maxOwnReply, and turns a panic in the
+// user's interceptor into an error.
 func own[Request, Reply any](
 	ctx context.Context, call func(context.Context, Request, ...grpc.CallOption) (Reply, error), request Request,
 ) (_ Reply, err error) {
@@ -40,15 +41,15 @@ func own[Request, Reply any](
 	return call(ctx, request, grpc.MaxCallRecvMsgSize(maxOwnReply))
 }
 
-// Probe makes one serializable read. That read blocks while the member defragments, so once it is overdue Probe also
-// sends a health check, whose answer shows in LastRead. The status is nil if the member refuses the probe in a way that
-// says nothing about its state.
+// Probe makes one serializable read. That read blocks while the member defragments. So once the read is overdue, Probe
+// also sends a gRPC health check. Any answer to the check advances LastRead, which shows that the member is alive. The
+// status is nil if the member refuses the probe in a way that says nothing about its state.
 func (c *Conn) Probe(ctx context.Context) (*state.MemberStatus, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	checked := make(chan struct{})
 	check := time.AfterFunc(c.timings.OverdueAfter(), func() {
 		defer close(checked)
-		_, _ = own(ctx, healthpb.NewHealthClient(c.grpc).Check, &healthpb.HealthCheckRequest{}) // Any bytes will do.
+		_, _ = own(ctx, healthpb.NewHealthClient(c.grpc).Check, &healthpb.HealthCheckRequest{}) // Only LastRead matters.
 	})
 	status, err := c.ask(ctx)
 	if status != nil {
@@ -70,10 +71,11 @@ func (c *Conn) greet(ctx context.Context, previous *Conn) (*state.MemberStatus, 
 		before = previous.Revision()
 		c.behind.Store(previous.behind.Load())
 	}
-	// A member with no leader refuses the read in ask, but answers this read, which requires no leader.
+	// A member with no leader refuses the read in ask. This second read requires no leader, so even such a member
+	// reports its ID and revision.
 	var header *pb.ResponseHeader
 	var beside sync.WaitGroup
-	beside.Go(func() { header, _ = c.read(ctx, true) }) // ask fails too if the connection does.
+	beside.Go(func() { header, _ = c.read(ctx, true) }) // If the connection fails, ask reports the error.
 	status, err := c.ask(ctx)
 	beside.Wait()
 	if c.Revision() < before {
@@ -87,8 +89,9 @@ func (c *Conn) greet(ctx context.Context, previous *Conn) (*state.MemberStatus, 
 }
 
 // ask makes a serializable read that requires a leader. Until the member is known to vote, ask also requests the member
-// list. A learner refuses that request, and the reply identifies the member even to a user who may not read probeKey.
-// If the route finds its members in the member list, ask requests the list every time.
+// list, for two reasons. A learner refuses that request, which shows that it is a learner. And a voter's reply gives
+// its ID even to an etcd user who may not read probeKey. If the route finds its members in the member list, ask
+// requests the list every time.
 func (c *Conn) ask(ctx context.Context) (*state.MemberStatus, error) {
 	var list *pb.MemberListResponse
 	var listErr error
@@ -108,7 +111,7 @@ func (c *Conn) ask(ctx context.Context) (*state.MemberStatus, error) {
 	status.Leaderless = readErr != nil && AnswerOf(readErr) == rules.HasNoLeader
 	status.Learner = listErr != nil && AnswerOf(listErr) == rules.IsLearner
 	if !status.Leaderless && !gotThrough(readErr) || !status.Learner && !gotThrough(listErr) {
-		return nil, nil //nolint:nilnil // A refusal is an answer.
+		return nil, nil //nolint:nilnil // The member answered, but its refusal says nothing about its state.
 	}
 	c.voter.Store(!status.Learner)
 	describe(status, list.GetHeader())
@@ -124,8 +127,9 @@ func (c *Conn) ask(ctx context.Context) (*state.MemberStatus, error) {
 	return status, nil
 }
 
-// confirm makes a member that was behind catch up with a quorum, and puts the resulting revision into status. That
-// revision distinguishes a lagging member from a restored cluster. If confirm fails within limit,
+// confirm does nothing unless the connection is Behind. It then makes a linearizable read, for which the member must
+// catch up with a quorum, and puts the resulting revision into status. A member that only lagged now has the old
+// revision or a later one, so a revision that is still lower shows a restore. If confirm does not succeed within limit,
 // the next probe tries again.
 func (c *Conn) confirm(ctx context.Context, status *state.MemberStatus, limit time.Duration) {
 	if !c.behind.Load() {
@@ -134,9 +138,11 @@ func (c *Conn) confirm(ctx context.Context, status *state.MemberStatus, limit ti
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	header, err := c.read(clientv3.WithRequireLeader(ctx), false)
-	caughtUp := gotThrough(err) // etcd checks permissions after it has caught up.
+	// A refusal for lack of permission counts too, because etcd checks permissions only after it has caught up.
+	caughtUp := gotThrough(err)
 	if header == nil && (caughtUp || status.Revision == 0) {
-		// An empty transaction needs no permission, and is served from the member's own copy.
+		// The read gave no revision, so get one from an empty transaction. That needs no permission, and the member
+		// serves it from its own data.
 		reply, _ := own(ctx, pb.NewKVClient(c.grpc).Txn, &pb.TxnRequest{})
 		c.Saw(reply)
 		header = reply.GetHeader()
@@ -151,8 +157,8 @@ func (c *Conn) confirm(ctx context.Context, status *state.MemberStatus, limit ti
 func (c *Conn) Behind() bool { return c.behind.Load() }
 
 func (c *Conn) read(ctx context.Context, serializable bool) (*pb.ResponseHeader, error) {
-	// A count-only read ignores the limit. The random limit makes each request differ, so that etcd's gRPC proxy does
-	// not answer from its cache.
+	// The random limit makes each request differ, so that etcd's gRPC proxy does not answer from its cache. The limit
+	// has no other effect, because a count-only read ignores it.
 	limit := 1 + rand.Int64N(1<<48) //nolint:gosec // It needs no secrecy.
 	reply, err := own(ctx, pb.NewKVClient(c.grpc).Range, &pb.RangeRequest{Key: []byte(probeKey), Serializable: serializable, CountOnly: true, Limit: limit})
 	c.Saw(reply)
@@ -176,7 +182,8 @@ func describe(status *state.MemberStatus, header *pb.ResponseHeader) {
 
 // A watch uses the calls below to check that it resumes in the same history.
 
-// LogPosition asks for the member's status. After a refusal only the revision is known.
+// LogPosition returns the member's revision and raft log indexes, from a Status call. If the member refuses that call,
+// the result has only the highest revision that this connection has seen.
 func (c *Conn) LogPosition(ctx context.Context) (rules.LogPosition, error) {
 	reply, err := own(ctx, pb.NewMaintenanceClient(c.grpc).Status, &pb.StatusRequest{})
 	if err != nil && AnswerOf(err) == rules.NoAnswer {
@@ -187,8 +194,8 @@ func (c *Conn) LogPosition(ctx context.Context) (rules.LogPosition, error) {
 	}, nil
 }
 
-// EventFrom waits for an event on any key, at a revision or after it. Its stream lasts until ctx ends.
-// It returns nil if the member refuses that watch or the stream breaks.
+// EventFrom waits for an event on any key, at the given revision or a later one. It returns nil if the member refuses
+// the watch or the stream breaks. The watch stream stays open after the return, until ctx ends.
 func (c *Conn) EventFrom(ctx context.Context, revision int64) *mvccpb.Event {
 	var err error
 	defer task.Recover(interceptor, &err) // The stream then counts as broken.

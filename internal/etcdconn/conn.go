@@ -1,5 +1,5 @@
-// Package etcdconn is one connection to an etcd member. It shakes hands, sends
-// and reports what came back. It never retries or reconnects, and decides nothing.
+// Package etcdconn is one connection to an etcd member. It does the TLS handshake, sends requests and reports what came
+// back. It never retries or reconnects, and decides nothing.
 package etcdconn
 
 import (
@@ -26,15 +26,14 @@ var ErrHandshake = errors.New("TLS handshake with etcd")
 // Settings are what all connections of a pool share.
 type Settings struct {
 	Timings rules.Timings
-	// Options are the user's.
+	// Options are the user's EtcdDialOptions.
 	Options []grpc.DialOption
 	// MaxReply bounds one message from the member, in bytes.
 	MaxReply int
 }
 
-// Conn is one gRPC connection on one socket. gRPC does not get to dial or to
-// shake hands: it would flatten the errors to text, and redial by itself. It is
-// safe for concurrent use.
+// Conn is one gRPC connection on one socket. gRPC is given a socket whose TLS handshake is already done. If gRPC
+// dialled, it would flatten the errors to text, and redial by itself. A Conn is safe for concurrent use.
 type Conn struct {
 	*socket
 	grpc     *grpc.ClientConn
@@ -100,7 +99,7 @@ func (c *Conn) Invoke(ctx context.Context, u Unary) (maybeSent bool, err error) 
 	return witness.asked.Load(), err
 }
 
-// interceptor names the user's code that runs within a call.
+// interceptor is the name for the user's code in the error that reports a panic during a call.
 const interceptor = "an interceptor in EtcdDialOptions"
 
 func (c *Conn) invoke(ctx context.Context, u Unary, witness *sendWitness) (err error) {
@@ -108,8 +107,8 @@ func (c *Conn) invoke(ctx context.Context, u Unary, witness *sendWitness) (err e
 	return c.grpc.Invoke(ctx, u.Method, u.Request, u.Reply, append(slices.Clip(u.Options), grpc.PerRPCCredentials(witness))...)
 }
 
-// sendWitness is per-call credentials that add nothing. gRPC must ask for them before it
-// writes a call's headers, so a call for which it has not asked is unsent.
+// sendWitness detects whether a call may have been sent. It poses as per-call credentials, and adds no metadata. gRPC
+// must ask for the credentials before it writes a call's headers, so the call is unsent if gRPC has not asked.
 type sendWitness struct{ asked atomic.Bool }
 
 func (w *sendWitness) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
@@ -133,7 +132,8 @@ func (c *Conn) NewStream(ctx context.Context, s Stream) (_ grpc.ClientStream, er
 	return guardedStream{stream}, err
 }
 
-// guardedStream turns a panic in a stream that an interceptor has wrapped into an error.
+// guardedStream wraps a stream whose methods may be the code of a user's interceptor. It turns their panics into
+// errors.
 type guardedStream struct{ grpc.ClientStream }
 
 func (s guardedStream) SendMsg(message any) (err error) {

@@ -52,8 +52,8 @@ func AnswerOf(err error) rules.EtcdAnswer {
 	}
 }
 
-// WithCurrentCode returns a member's answer with the gRPC code that current etcd releases use. Before etcd 3.6 a learner
-// refuses with Unavailable, on which clientv3 would open a stream again and again.
+// WithCurrentCode returns a member's answer with the gRPC code that current etcd releases use. Before etcd 3.6 a
+// learner refuses with Unavailable. clientv3 retries on that code, so it would reopen the stream again and again.
 func WithCurrentCode(answer error) error {
 	if AnswerOf(answer) == rules.IsLearner {
 		return rpctypes.ErrGRPCNotSupportedForLearner
@@ -95,7 +95,9 @@ func ListOf(u Unary, addresses bool) (list state.MembersListed, tells bool) {
 	if !ok || len(reply.GetMembers()) == 0 {
 		return list, false
 	}
-	list.ClusterID, list.Confirmed = reply.GetHeader().GetClusterId(), true // A change's list has passed a quorum.
+	// The reply to a change of members has a confirmed list, because a quorum has agreed to the change. The reply to
+	// MemberList has one only if the request was linearizable.
+	list.ClusterID, list.Confirmed = reply.GetHeader().GetClusterId(), true
 	switch r := u.Request.(type) {
 	case *pb.MemberListRequest:
 		list.Confirmed = r.GetLinearizable()

@@ -40,8 +40,8 @@ func handshake(ctx context.Context, raw net.Conn, c state.EtcdCredentials) (*soc
 		NextProtos: []string{"h2"},
 		RootCAs:    c.TLS.RootCAs(),
 		ServerName: c.Endpoint.ServerName,
-		// Present the client certificate whichever issuers the server names, so that the server says what is wrong with
-		// the certificate.
+		// Always present the client certificate, even if the server does not list its issuer as acceptable. crypto/tls
+		// would otherwise send none, and the server could not say what is wrong with the certificate.
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
 			return c.TLS.ClientCertificate(), nil
 		},
@@ -78,8 +78,8 @@ func verifyChain(state tls.ConnectionState, roots *x509.CertPool) ([][]*x509.Cer
 	return chains, nil
 }
 
-// issuerOf returns a hash of the key that signed the member's certificate. That key is the same for all clients,
-// whichever part of the chain each client trusts.
+// issuerOf returns a hash of the key that signed the member's certificate. Unlike the root of the verified chain, that
+// key does not depend on which certificate in the chain a client trusts.
 func issuerOf(chain []*x509.Certificate) uint64 {
 	sum := sha256.Sum256(chain[min(1, len(chain)-1)].RawSubjectPublicKeyInfo)
 	return binary.BigEndian.Uint64(sum[:])
@@ -125,7 +125,7 @@ func (s *socket) failure() error {
 }
 
 // handOver returns a dialer that gives gRPC the socket, once. gRPC dials again when the member has asked for a new
-// connection. That second dial fails, and marks this connection as unusable.
+// connection with a GOAWAY. That second dial fails, and marks this connection as unusable.
 func (s *socket) handOver() func(context.Context, string) (net.Conn, error) {
 	once := make(chan net.Conn, 1)
 	once <- s

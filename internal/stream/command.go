@@ -23,11 +23,12 @@ type Command struct {
 	Args           []string
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
-	// AllowFalseSuccess lets a command with Stdin run over WebSocket.
+	// AllowFalseSuccess lets a command with Stdin run over WebSocket. There, the API server reports success if its own
+	// stream to the kubelet is cut, even though the command may have failed.
 	AllowFalseSuccess bool
 }
 
-// maxQuery is half of what an API server takes for a request's URL and headers.
+// maxQuery bounds a command's URL query. It is half of what an API server accepts for a request's URL and headers.
 const maxQuery = 512 << 10
 
 // Check returns what is wrong with a command, if anything.
@@ -45,8 +46,9 @@ func (c Command) Check() error {
 	return checkPod(c.Pod)
 }
 
-// query returns the URL query for the command. It always asks for both outputs. Over SPDY a command starts when its
-// last stream is requested, so the outputs are the streams that can be held back until the start.
+// query returns the URL query for the command. It asks for stdout and stderr even if the caller wants neither. Over
+// SPDY a command starts when its last stream is requested, so the session delays the start by requesting those two
+// streams only when it is run.
 func (c Command) query() string {
 	query := url.Values{"command": c.Args, "stdout": {"true"}, "stderr": {"true"}}
 	if c.Container != "" {
@@ -58,19 +60,22 @@ func (c Command) query() string {
 	return query.Encode()
 }
 
-// target leaves the arguments out of messages, since they may hold a secret.
+// target describes the command for requests and errors. It leaves the arguments out, since they may hold a secret.
 func (c Command) target() target {
 	return target{pod: c.Pod, subresource: "exec", what: "exec in " + c.Pod.String()}
 }
 
 const (
-	// maxStatus leaves room for a runtime that quotes the whole command.
+	// maxStatus bounds the size of a command's status. It leaves room for a container runtime that quotes the whole
+	// command.
 	maxStatus = 2 * maxQuery
-	// maxStatusParts keeps a status that trickles in from being parsed without end.
+	// maxStatusParts bounds the number of parts in a status. The whole text is parsed again after each part, so a
+	// status that came in countless tiny parts would otherwise waste CPU.
 	maxStatusParts = 256
 )
 
-// arguments matches the command's arguments in the URL that an API server quotes if it cannot reach the kubelet.
+// arguments matches the command's arguments in a URL. An API server that cannot reach the kubelet quotes that URL in
+// its status. The arguments are removed from the message, since they may hold a secret.
 var arguments = regexp.MustCompile(`\?command=[^\s"]*`)
 
 // statusReport gathers a command's status, which may come in parts.

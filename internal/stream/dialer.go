@@ -1,10 +1,10 @@
 // Package stream opens streams to pods through an API server: port-forwards, which it calls
 // tunnels, and commands.
 //
-// Each stream is one HTTP/1.1 upgrade, to WebSocket or SPDY, on a socket of its own. net/http
-// does the connecting, the proxies and the upgrade, and gorilla/websocket and spdystream do
-// the framing. Only Kubernetes' channels within those frames are written here. client-go's
-// own upgraders cannot serve, because they ignore the config's Dial and cannot be cancelled.
+// Each stream is one HTTP/1.1 upgrade, to WebSocket or SPDY, on a socket of its own. net/http does the connecting, the
+// proxies and the upgrade, and gorilla/websocket and spdystream do the framing. This package implements only
+// Kubernetes' channels within those frames. It does not use client-go's own upgraders, because they ignore the config's
+// Dial and cannot be cancelled.
 package stream
 
 import (
@@ -62,7 +62,8 @@ func New(config *rest.Config) (*Dialer, error) {
 	config.UserAgent = cmp.Or(config.UserAgent, rest.DefaultKubernetesUserAgent())
 	settings, err := kubehttp.NewSettings(config, &net.Dialer{KeepAlive: 30 * time.Second})
 	if err == nil {
-		_, err = settings.Wrap(&attempt{}) // Credentials that contradict each other show here.
+		// Wrap is called here only for its error, which reports credentials that contradict each other.
+		_, err = settings.Wrap(&attempt{})
 	}
 	if err != nil {
 		return nil, fmt.Errorf("unusable rest.Config: %w", err)
@@ -163,8 +164,8 @@ type Socket struct {
 	raw    *rawConn
 }
 
-// Connect opens a Socket before the pod is known, which saves its tunnel two round trips.
-// The caller must close it, or pass it to [Dialer.Tunnel].
+// Connect opens a Socket before the pod is known. A tunnel that later uses the socket saves the two round trips of TCP
+// and TLS. The caller must close the socket, or pass it to [Dialer.Tunnel].
 func (d *Dialer) Connect(ctx context.Context) (*Socket, error) {
 	return d.connect(ctx, &http.Request{URL: d.server}, func(string) {})
 }

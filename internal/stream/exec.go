@@ -15,8 +15,8 @@ import (
 
 // This file runs a command in a pod, at most once.
 //
-// Over SPDY a runtime starts the command only when the last of its streams has been requested, so every earlier step
-// may be repeated, even on several sockets. Over WebSocket the request itself starts the command. So
+// Over SPDY the container runtime starts the command only when the last of the command's streams has been requested, so
+// every earlier step may be repeated, even on several sockets. Over WebSocket the request itself starts the command. So
 // [Dialer.PrepareExec] asks for SPDY, and if SPDY was turned down, [Session.Run] makes a single attempt over WebSocket.
 
 // A channel is one of a command's streams, by its number in the WebSocket protocol.
@@ -35,7 +35,7 @@ type commandStreams interface {
 	io.Closer
 	// start starts the command, unless the upgrade has already started it.
 	start() error
-	// receive returns what has come next, which may be nothing.
+	// receive returns the next data and the channel that it came on. The data may be empty, as after a control frame.
 	receive() (channel, []byte, error)
 	// send sends at most [chunkSize] bytes to the command's input.
 	send(p []byte) error
@@ -141,8 +141,9 @@ func (s *Session) Run(ctx context.Context, limits Limits) error {
 	return asMaybeSent(s.command.target().failure(err))
 }
 
-// pingWhenQuiet pings only while nothing is left to read. A far end that has closed
-// answers a ping with a reset, which discards the output that is still on its way.
+// pingWhenQuiet pings at each interval, but only while a read is waiting for data, which shows that no output is
+// unread. If the far end has already closed its socket, it answers a ping with a TCP reset, and the reset discards any
+// output that has not been read yet.
 func (s *Session) pingWhenQuiet(ctx context.Context, interval time.Duration) {
 	for task.Pause(ctx, interval, nil); ctx.Err() == nil; task.Pause(ctx, interval, nil) {
 		if s.streams.quietFor() >= interval/2 {
@@ -247,7 +248,8 @@ func deliver(name string, to io.Writer, data []byte) error {
 	return nil
 }
 
-// feed returns only the reader's own errors. A broken socket shows in the next receive.
+// feed copies the caller's Stdin to the command. It returns only errors from reading Stdin. If a send fails, feed
+// returns nil, because the next receive reports the broken socket.
 func (s *Session) feed() error {
 	chunk := make([]byte, chunkSize)
 	for {

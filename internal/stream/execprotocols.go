@@ -14,7 +14,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/remotecommand"
 )
 
-// A client's streams and pings have odd IDs, and its streams' IDs must rise.
+// These are the SPDY IDs of a command's streams and pings. SPDY requires a client to use odd IDs, and to open its
+// streams in rising order of ID.
 const (
 	statusStream spdy.StreamId = 1 + 2*iota
 	stdinStream
@@ -54,8 +55,9 @@ func request(id spdy.StreamId, kind string) spdy.Frame {
 	return &spdy.SynStreamFrame{StreamId: id, Headers: http.Header{corev1.StreamType: {kind}}}
 }
 
-// open asks for all streams but the outputs, and waits until the last of them is accepted. The acceptance shows that a
-// runtime is there. Also, a runtime drops any input that arrives before it has accepted the stream.
+// open asks for all streams but the outputs, and waits until the last of them is accepted. The wait has two reasons.
+// The acceptance shows that a container runtime is at the far end. And the runtime drops any input that arrives before
+// it has accepted the input stream.
 func (w *spdyCommand) open() error {
 	requests, last := []spdy.Frame{request(statusStream, corev1.StreamTypeError)}, statusStream
 	if w.hasInput {
@@ -104,12 +106,13 @@ func (w *spdyCommand) closeInput() error {
 
 func (w *spdyCommand) ping() error { return w.framer.Write(&spdy.PingFrame{Id: pingID}) }
 
-// maxMessage is the most that a SPDY frame can hold.
+// maxMessage bounds one WebSocket message. It is the same as the most that a SPDY frame can hold.
 const maxMessage = 16 << 20
 
-// openWebSocket starts the command. It asks for version 4 of the protocol, which runs from end to end, unless the
-// command has input: only version 5 can end the input. The API server translates version 5, and reports success if its
-// own stream to the kubelet is cut.
+// openWebSocket starts the command. It prefers version 4 of the protocol, which the API server passes through to the
+// container runtime unchanged. A command with input needs version 5, because only that version can signal the end of
+// the input. The API server translates version 5 for the kubelet, and wrongly reports success if its own stream to the
+// kubelet is cut.
 func (c Command) openWebSocket(a *attempt) (_ commandStreams, err error) {
 	version := remotecommand.StreamProtocolV4Name
 	if c.Stdin != nil {
@@ -137,7 +140,7 @@ func (*webSocketCommand) start() error { return nil }
 func (w *webSocketCommand) receive() (channel, []byte, error) {
 	_, message, err := w.ws.ReadMessage()
 	if _, closed := errors.AsType[*websocket.CloseError](err); closed {
-		err = io.EOF // The far end's own text is left out.
+		err = io.EOF // This keeps the text of the far end's close frame out of the error.
 	}
 	if err != nil || len(message) == 0 {
 		return status, nil, err
@@ -178,7 +181,8 @@ func (c *watchedConn) Read(p []byte) (int, error) {
 	c.reading.Store(new(time.Now()))
 	defer c.reading.Store(nil)
 	if c.limits.Silence > 0 {
-		// Sockets from a Profile's Dial may lack deadlines.
+		// When Silence has passed, a deadline interrupts the read. The error of SetReadDeadline is ignored: a socket
+		// from a Profile's Dial may not support deadlines, and the read then has no limit.
 		defer c.limits.Clock.AfterFunc(c.limits.Silence, func() { _ = c.SetReadDeadline(time.Now()) }).Stop()
 	}
 	return c.Conn.Read(p)

@@ -17,9 +17,9 @@ const (
 	readBufferSize = 256
 )
 
-// framer reads and writes SPDY frames. It replaces spdystream's Connection, which costs a dozen goroutines. A
-// Connection can also report the end of one stream before it delivers the error, on another stream, that explains that
-// end.
+// framer reads and writes SPDY frames. It is used in place of spdystream's Connection, which costs a dozen goroutines.
+// A Connection can also deliver events out of order: it may report that the data stream has ended before it delivers
+// the message on the error stream that says why.
 type framer struct {
 	frames *spdy.Framer
 	conn   io.Writer
@@ -68,8 +68,8 @@ func (b *frameBuffer) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// pingAnswerer replies to pings on a goroutine of its own. If the receiver waited
-// for room to write, it could deadlock with a peer that is doing the same.
+// pingAnswerer replies to pings on a goroutine of its own. If the reading goroutine wrote the replies, it could block
+// on a full socket and stop reading. That would deadlock with a peer that is blocked in the same way.
 //
 // The goroutine runs only while there is a reply to send, so an idle tunnel does
 // not pay for it. Only the latest reply waits, so a flood of pings uses no memory.

@@ -102,12 +102,12 @@ func isDeclined(err error) bool {
 	case !ok, r.redirect(), r.aboutThePod(), r.code == http.StatusUnauthorized, r.code == http.StatusTooManyRequests:
 		return false
 	case !r.isStatus:
-		// Either the runtime wants the other protocol, or a gateway cannot carry this protocol. Gateways may report
-		// that with any status code.
+		// The answer is not a Status, so it is not the API server's own. Either the container runtime wants the other
+		// protocol, or a gateway cannot carry this protocol. Gateways may report that with any status code.
 		return true
 	}
 	switch r.code {
-	case http.StatusForbidden: // RBAC has a verb for each protocol.
+	case http.StatusForbidden: // Each protocol needs a different RBAC verb, so the other may be allowed.
 		return true
 	case http.StatusBadRequest:
 		// The API server says "Upgrade request required" if a gateway dropped
@@ -133,12 +133,12 @@ func bothDeclined(first, second error) error {
 	return fmt.Errorf("%w; %w", first, second)
 }
 
-// weight says how much a refusal tells beyond "not with this protocol".
+// weight ranks a refusal by how much it tells the user, beyond the fact that the protocol was turned down.
 func weight(declined error) int {
 	switch r, _ := errors.AsType[*refusal](declined); {
-	case r.code == http.StatusForbidden && r.isStatus: // RBAC
+	case r.code == http.StatusForbidden && r.isStatus: // The API server's RBAC has denied the request.
 		return 3
-	case r.code == http.StatusForbidden, r.isStatus: // The way to the API server is open.
+	case r.code == http.StatusForbidden, r.isStatus: // The fault is not an unreachable API server.
 		return 2
 	case r.noUpstream():
 		return 1
@@ -154,7 +154,7 @@ func isRejected(err error) bool {
 	return ok && (r.redirect() || r.code/100 == 4 || r.aboutThePod())
 }
 
-// isServerFailure reports whether err is a 5xx, which may be over at the next try.
+// isServerFailure reports whether err is a 5xx answer. Such a failure may be temporary.
 func isServerFailure(err error) bool {
 	r, ok := errors.AsType[*refusal](err)
 	return ok && r.code/100 == 5

@@ -19,9 +19,9 @@ var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 
 // timed is a tunnel that keeps all the promises of a net.Conn.
 //
-// A timeout in the middle of a frame would ruin the stream, so deadlines never reach the socket. Instead one goroutine
-// receives for the life of the tunnel, and each send has a goroutine of its own. A deadline only ends the caller's wait
-// for those goroutines.
+// A timeout in the middle of a frame would ruin the stream, so deadlines never reach the socket. Instead one goroutine,
+// the receiver, reads for the life of the tunnel, and each send has a goroutine of its own. A deadline only ends the
+// caller's wait for those goroutines.
 type timed struct {
 	tunnel *Tunnel
 
@@ -45,8 +45,8 @@ type timed struct {
 	closed    chan struct{}
 }
 
-// Timed takes the tunnel over, and returns it as a connection that outlives its
-// deadlines, sends and answers pings by itself, and may be used by any goroutine.
+// Timed takes the tunnel over, and returns it as a connection that stays usable after a deadline has passed. The
+// connection sends and answers pings by itself, and may be used by any goroutine.
 func (c *Tunnel) Timed() net.Conn {
 	received, receiver := net.Pipe()
 	t := &timed{tunnel: c, received: received, sent: make(chan error, 1), ended: make(chan struct{}), closed: make(chan struct{})}
@@ -73,8 +73,9 @@ func (c *timed) receive(into net.Conn) {
 // pingInterval is how long a tunnel is quiet before each ping. The pings keep a load balancer from closing it as idle.
 const pingInterval = 5 * time.Second
 
-// awaitWithPings waits for the pod's bytes, and pings meanwhile. There are no pings while bytes are unread: a far end
-// that has closed answers a ping with a reset, which discards the bytes that are still on their way.
+// awaitWithPings waits for the pod's bytes, and pings meanwhile. Pings are sent only during this wait, and never while
+// received bytes are unread. If the far end has already closed its socket, it answers a ping with a TCP reset, and the
+// reset would discard the unread bytes.
 func (c *timed) awaitWithPings() error {
 	c.awaiting.Store(true)
 	defer c.awaiting.Store(false)
@@ -144,8 +145,8 @@ func (c *timed) Write(p []byte) (int, error) {
 	}
 }
 
-// explain replaces the error of a send with the reason why the tunnel ended,
-// which may still be on its way through the receiver.
+// explain replaces the error of a failed send with the reason why the tunnel ended. The receiver may not have read that
+// reason yet, so explain waits for it for up to causeWait.
 func (c *timed) explain(sendErr error, timeout <-chan struct{}) error {
 	if sendErr == nil {
 		return nil
@@ -154,7 +155,7 @@ func (c *timed) explain(sendErr error, timeout <-chan struct{}) error {
 	case <-c.ended:
 	case <-c.closed:
 	case <-timeout:
-	case <-time.After(causeWait): // The receiver is stuck behind unread bytes.
+	case <-time.After(causeWait): // The receiver may be blocked on bytes that the caller has not read.
 	}
 	switch {
 	case isClosed(c.closed):

@@ -31,9 +31,9 @@ type Tunnel struct {
 	cause error     // why the pod's bytes have ended
 }
 
-// Tunnel opens a port-forward, which the caller must close. ctx bounds only the dial.
-// It takes over socket, which may be nil. It asks first for the protocol that worked
-// last, and for the other if that one is turned down.
+// Tunnel opens a port-forward, which the caller must close. ctx bounds only the dial. Tunnel takes over socket, which
+// comes from [Dialer.Connect] or is nil. It asks first for the protocol that worked last, and for the other protocol if
+// the first is turned down.
 func (d *Dialer) Tunnel(ctx context.Context, pod types.NamespacedName, port int, socket *Socket) (*Tunnel, error) {
 	to := podAddr{pod: pod, port: port}
 	dial := func(useSPDY bool, socket *Socket) (*Tunnel, error) {
@@ -65,7 +65,8 @@ func (d *Dialer) Tunnel(ctx context.Context, pod types.NamespacedName, port int,
 	return tunnel, nil
 }
 
-// await blocks until there is a piece to read, or returns why none will come.
+// await blocks until there is a piece to read, or returns why none will come. A piece is the pod's bytes from one
+// WebSocket message or SPDY frame.
 func (c *Tunnel) await() error {
 	if c.piece == nil && c.cause == nil {
 		piece, err := c.channel.next()
@@ -108,7 +109,8 @@ func (c *Tunnel) readPiece(p []byte) int {
 	return n
 }
 
-// Write never returns an error. Read reports the failure instead, because it may receive the far end's explanation.
+// Write never returns an error. After a failed send, Read gets causeWait to receive the far end's explanation, and then
+// reports the failure.
 func (c *Tunnel) Write(p []byte) (int, error) {
 	for chunk := range slices.Chunk(p, chunkSize) {
 		if c.channel.send(chunk) != nil {
@@ -146,7 +148,7 @@ type podChannel interface {
 	next() (io.Reader, error)
 	// send sends at most chunkSize bytes. Calls must not overlap.
 	send(p []byte) error
-	// ping sends a ping, whose answer next skips.
+	// ping sends a ping. The method next discards the far end's answer.
 	ping() error
 	// awaitPongs returns when no answer to a ping is being sent. Call it after next has failed.
 	awaitPongs()

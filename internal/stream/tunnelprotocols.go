@@ -25,7 +25,8 @@ const (
 )
 
 func (to podAddr) openWebSocket(a *attempt) (_ *Tunnel, err error) {
-	// The tunnel does not wait for the port prefixes, which confirm nothing.
+	// The tunnel does not wait for the port numbers that begin each channel. The server sends them whether or not
+	// anything listens on the port.
 	s := &webSocketChannel{}
 	s.ws, err = a.webSocket("ports="+strconv.Itoa(to.port), channelProtocol, &s.pingAnswerer, func(conn net.Conn) net.Conn { return conn })
 	return &Tunnel{Conn: a.conn, channel: s, remote: to}, err
@@ -144,8 +145,8 @@ type spdyChannel struct {
 // open asks for both streams at once, and waits until the data stream is
 // accepted: the server drops data that it gets before that.
 func (s *spdyChannel) open() error {
-	// These are the only frames with headers. A framer of their own lets the
-	// header compressor, about 1 MiB, be collected.
+	// These two frames are the only ones with headers, for which a framer allocates a compressor of about 1 MiB. A
+	// temporary framer writes them, so that the compressor can be garbage collected while the tunnel lasts.
 	opener, err := newFramer(s.conn, nil)
 	if err != nil {
 		return err
@@ -188,7 +189,8 @@ func (s *spdyChannel) next() (io.Reader, error) {
 			return bytes.NewReader(data), nil
 		}
 	}
-	// Runtimes close the data stream first, and then say why.
+	// A container runtime closes the data stream first, and only then sends the reason on the error stream. So wait
+	// briefly for that reason.
 	_ = s.conn.SetReadDeadline(time.Now().Add(causeWait))
 	for !s.errorEnded && s.reported == nil {
 		if _, err := s.readFrame(); err != nil {

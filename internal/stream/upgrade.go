@@ -44,7 +44,7 @@ func (d *Dialer) attempt(to target, protocol string) *attempt {
 	return &attempt{dialer: d, to: to, protocol: protocol}
 }
 
-// enter names what the attempt is doing, for the error if that fails.
+// enter records the stage that the attempt has reached. If the attempt fails, its error names that stage.
 func (a *attempt) enter(stage string) { a.stage.Store(&stage) }
 
 // use gives the attempt a socket, which may be nil, and closes the attempt's previous socket.
@@ -64,7 +64,8 @@ func try[S any](ctx context.Context, a *attempt, open func(*attempt) (S, error))
 	a.ctx = ctx
 	a.enter(authenticating)
 
-	// A wrapper may ignore the context, so the work needs a goroutine that can be left behind.
+	// One of the config's transport wrappers may ignore the context and block. So open runs on a goroutine that try can
+	// abandon when ctx ends.
 	var opened, none S
 	result := make(chan error, 1)
 	go func() {
@@ -165,7 +166,7 @@ func (a *attempt) socketFor(ctx context.Context, req *http.Request) (socket *Soc
 		socket, err = a.dialer.connect(ctx, req, a.enter)
 		a.use(socket)
 	}
-	if a.ctx.Err() != nil { // try may have returned already.
+	if a.ctx.Err() != nil { // try may have returned already, and then nobody else would close the socket.
 		a.use(nil)
 		return nil, a.ctx.Err()
 	}
@@ -202,8 +203,8 @@ func (a *attempt) webSocket(query, subprotocol string, pongs *pingAnswerer, wrap
 	}}
 	dialer := websocket.Dialer{
 		NetDial: func(string, string) (net.Conn, error) { return relay, nil }, Subprotocols: []string{subprotocol},
-		// A message must fit in one frame: the runtimes' WebSocket server takes
-		// each fragment for a message of its own.
+		// The write buffer holds a channel's number and a whole chunk, so that no message is split into frames. The
+		// container runtimes' WebSocket server would mistake each frame for a message of its own.
 		ReadBufferSize: readBufferSize, WriteBufferSize: 1 + chunkSize, WriteBufferPool: &frameBuffers,
 	}
 	ws, _, err := dialer.Dial("ws://relay", nil) //nolint:bodyclose // The body is in memory.
@@ -213,7 +214,8 @@ func (a *attempt) webSocket(query, subprotocol string, pongs *pingAnswerer, wrap
 	case err != nil:
 		return nil, cmp.Or(relay.err, err)
 	}
-	ws.SetCloseHandler(func(int, string) error { return nil }) // An answer could block.
+	// Do not answer a close frame, as the default handler would. That write could block the reader.
+	ws.SetCloseHandler(func(int, string) error { return nil })
 	ws.SetPingHandler(func(data string) error {
 		// Set no deadline: a timeout in the middle of a frame would ruin the stream.
 		pongs.answer(func() { _ = ws.WriteControl(websocket.PongMessage, []byte(data), time.Time{}) })
