@@ -14,10 +14,11 @@ import (
 
 // Rank orders the tickets at a gate.
 type Rank struct {
-	// Urgent work goes before all routine work.
+	// Urgent work, such as a cluster's first connection, goes before all other work, which is called routine.
 	Urgent bool
-	// Awaited is set if a caller waits for the work, and Settled if the work's cluster has a stable history. Each adds
-	// one to the priority, which never puts routine work ahead of urgent work.
+	// Awaited is set if a caller waits for the work. Settled is set if the work's cluster has been connected before,
+	// and has needed little urgent work lately. Each of the two raises the priority by one step, but even both together
+	// do not put routine work ahead of urgent work.
 	Awaited, Settled bool
 }
 
@@ -64,9 +65,9 @@ type Ticket struct {
 	left     bool
 }
 
-// inOrder orders tickets by rank. Within a rank, routine work is served oldest first. Urgent work is served newest
-// first, so that a cluster is not stuck behind a crowd of earlier clusters, and so that a cluster that has begun to
-// connect can finish: each step of connecting takes a new ticket.
+// inOrder orders tickets by rank. Within a rank, routine work is served oldest first, and urgent work newest first.
+// That keeps a cluster from being stuck behind a crowd of earlier clusters. It also lets a cluster that has begun to
+// connect finish: each step of connecting takes a new ticket, which would otherwise go to the back of the queue.
 func inOrder(a, b *Ticket) int {
 	byArrival := cmp.Compare(a.number, b.number)
 	if a.rank.Urgent {
@@ -85,7 +86,7 @@ func (g *Gate) Len() int {
 // Admitted returns a channel that is closed when the work may begin.
 func (t *Ticket) Admitted() <-chan struct{} { return t.admitted }
 
-// Await says that a caller now waits for the work.
+// Await records that a caller now waits for the work, which raises the ticket's rank if it is still in the queue.
 func (t *Ticket) Await() {
 	g := t.gate
 	g.mu.Lock()

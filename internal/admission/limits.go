@@ -33,8 +33,8 @@ func (r *Rate) Join(rank Rank) *Ticket {
 	return r.join(rank, 0)
 }
 
-// JoinWithin queues a ticket of the lowest rank, and returns it with its expected wait. If that wait is longer than
-// patience, it queues nothing and returns a nil ticket with the wait.
+// JoinWithin queues a ticket of the lowest rank, and returns the ticket and how long it is expected to wait. If that
+// wait would be longer than patience, JoinWithin queues nothing, and returns nil and the wait.
 func (r *Rate) JoinWithin(patience time.Duration) (*Ticket, time.Duration) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -63,10 +63,13 @@ func (r *Rate) take(now time.Time, _ *Ticket) time.Duration {
 
 func (*Rate) giveBack(*Ticket) {}
 
-// Slots is a gate that limits how much work is under way. A ticket occupies its slot only for its slot time, even if
-// the work goes on, because work that waits for a silent server puts no load on anything. Slots that routine work
-// occupies are not counted when urgent work asks for a slot. While the process is late, work that is
-// neither urgent nor awaited is admitted only when seven eighths of the slots are free.
+// Slots is a gate that limits how much work is under way. An admitted ticket occupies a slot until it leaves, but for
+// no longer than the slotTime given to Join, even if the work goes on. Work that takes longer is probably waiting for a
+// silent server, which puts no load on anything.
+//
+// When urgent work asks for a slot, the slots that routine work occupies count as free. While the process is late,
+// meaning that it has just been stopped or short of CPU, routine work that no caller waits for is admitted only when
+// seven eighths of the slots are free.
 type Slots struct {
 	Gate
 	size    int
@@ -74,7 +77,8 @@ type Slots struct {
 	holders map[*Ticket]time.Time // when each holder stops occupying its slot
 }
 
-// NewSlots returns a gate with size slots. late reports whether the process is late, and must not block.
+// NewSlots returns a gate with size slots. late reports whether the process has lost time recently, as
+// [task.Clock.Late] does, and must not block.
 func NewSlots(size int, late func() bool) *Slots {
 	s := &Slots{size: size, late: late, holders: map[*Ticket]time.Time{}}
 	s.limit = s

@@ -52,7 +52,8 @@ func (c *Cache) find(object runtime.Object) (*Store, Kind, error) {
 	return s, kind, err
 }
 
-// read calls the function read once the informer is current, and again if the informer's proof was withdrawn meanwhile.
+// read waits until the kind's informer is current, and then calls the given function on it. If the informer's proof is
+// withdrawn during that call, the result may be inconsistent, so read starts again.
 func (c *Cache) read(ctx context.Context, into runtime.Object, read func(client.Reader) error) error {
 	s, kind, err := c.find(into)
 	if err != nil {
@@ -157,7 +158,8 @@ func (c *Cache) addIndex(ctx context.Context, index Index) error {
 	if err != nil {
 		return err
 	}
-	// While the store's lock is held, an informer has either copied the indexes already, or will copy this index too.
+	// entry.build copies the indexes under the store's lock, and sets hasIndexes. So either it has yet to copy them and
+	// will get this index too, or hasIndexes shows that it has missed this index, which is then added below.
 	s.mu.RLock()
 	c.mu.Lock()
 	same := func(other Index) bool {

@@ -24,9 +24,9 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Durable is a [Cache] for code that sets up its informers once, and gives up if that fails. Its informers, handlers
-// and indexes last through outages and evictions. The informers that it gives out, and their handlers, end when its
-// Start returns or the cluster is forgotten.
+// Durable is a [Cache] for code, such as a controller-runtime manager, that sets up its informers once and never tries
+// again. So a Durable's informers, handlers and indexes last through outages and evictions. The informers that it gives
+// out, and their handlers, end when its Start returns or the cluster is forgotten.
 type Durable struct {
 	*Cache
 	ctx     context.Context
@@ -35,8 +35,8 @@ type Durable struct {
 
 	mu        sync.Mutex
 	informers map[Kind]*durableInformer
-	// filters has an entry for each index added through this Durable. The value is nil if the informer has that index,
-	// and otherwise the function that lists apply as a filter.
+	// filters has an entry for each index added through this Durable. The value is nil if the informer has taken the
+	// index. If the name was already in use, the value is the index's function, which listFrom applies as a filter.
 	filters map[indexName]client.IndexerFunc
 }
 
@@ -95,7 +95,7 @@ func (s *Durable) GetInformer(ctx context.Context, object client.Object, options
 		case <-i.synced.done:
 		case <-i.Done():
 		case <-ctx.Done():
-		case <-time.After(time.Second): // The cluster has gone down just now.
+		case <-time.After(time.Second): // Do not hang if the cluster has gone down since awaitList returned.
 		}
 	}
 	return i, nil
@@ -157,9 +157,9 @@ func (s *Durable) RemoveInformer(ctx context.Context, object client.Object) erro
 	return s.Cache.RemoveInformer(ctx, object)
 }
 
-// An informer cannot drop an index, so the first index of each name stays with the cluster.
-// Another Durable may use the same name, perhaps for a different function. To keep repeated
-// set-ups from piling up indexes, that Durable's lists apply its function as a filter.
+// An informer cannot drop an index, so the first index of each name stays with the cluster. A later Durable for that
+// cluster may ask for the same name, perhaps with a different function. Adding a further index each time would make
+// indexes pile up. So the later Durable adds none, and uses its function to filter the results of its lists.
 
 // indexName identifies an index by the kind and field that were passed to IndexField.
 type indexName struct {
@@ -195,7 +195,7 @@ func (s *Durable) List(ctx context.Context, list client.ObjectList, options ...c
 	return s.listFrom(ctx, s.Cache, list, options)
 }
 
-// Client returns a client on s's informers whose lists know s's indexes.
+// Client wraps the cluster's shared cached client, so that its lists can select by the indexes added through s.
 func (s *Durable) Client(shared client.Client) client.Client { return durableClient{shared, s} }
 
 type durableClient struct {
@@ -236,7 +236,7 @@ func (s *Durable) listFrom(ctx context.Context, reader client.Reader, list clien
 		return reader.List(ctx, list, options...)
 	}
 
-	// Only the objects that pass are copied.
+	// List the candidates without deep copies. keepMatches then copies only those that pass, and applies the limit.
 	candidates := *chosen
 	candidates.FieldSelector, candidates.Limit, candidates.UnsafeDisableDeepCopy = nil, 0, new(true)
 	if len(indexed) > 0 {
@@ -264,7 +264,8 @@ func keepMatches(list client.ObjectList, kind Kind, filters []func(client.Object
 	return errors.Join(err, meta.SetList(list, matches))
 }
 
-// durableInformer stands for whichever informer a kind has, now or later.
+// durableInformer is the cache.Informer that a Durable gives out. It stays valid when the kind's real informer is
+// replaced, as after an eviction, because each of its handlers is a Watch that attaches to the new informer.
 type durableInformer struct {
 	// Watch has a handler that does nothing. It keeps the informer running, and tells when the informer has synced.
 	*Watch
@@ -331,9 +332,9 @@ func (i *durableInformer) RemoveEventHandler(registration toolscache.ResourceEve
 	return nil
 }
 
-// AddIndexers ignores an index whose name is taken, so that the same set-up can run twice. Lists cannot use these
-// indexes, so it does not matter which function is kept. The exception is a name that begins with "field:", as
-// controller-runtime's field indexes do: a duplicate of such a name is an error.
+// AddIndexers ignores an index whose name is taken, so that the same set-up can run twice. Lists cannot use plain
+// client-go indexes, so it does not matter which of the two functions is kept. But lists do use an index whose name
+// begins with "field:", which is how controller-runtime names field indexes. A duplicate of such a name is an error.
 func (i *durableInformer) AddIndexers(indexers toolscache.Indexers) (err error) {
 	for name, function := range indexers {
 		failure := i.cache.addIndex(i.ctx, Index{Kind: i.kind, Field: name, Raw: function})

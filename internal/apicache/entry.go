@@ -42,7 +42,7 @@ type entry struct {
 	cache    cache.Cache
 	informer cache.Informer
 	feeds    []*feed
-	// namespaced is the kind's scope.
+	// namespaced is set unless the kind is cluster-scoped.
 	namespaced bool
 }
 
@@ -120,7 +120,8 @@ func (e *entry) newCache(mapping *meta.RESTMapping, newInformer informerMaker) (
 	if err != nil {
 		return nil, err
 	}
-	// A read makes the informer of its namespace. GetInformer would too, but it leaks: see [spanning].
+	// A Get on a cache that has not started fails, but first makes the informer of the namespace that it names.
+	// GetInformer would make the informers too, but it can leak goroutines: see [spanning].
 	namespaces := slices.Sorted(maps.Keys(options.DefaultNamespaces))
 	if len(namespaces) == 0 {
 		namespaces = []string{cache.AllNamespaces}
@@ -150,7 +151,8 @@ func (e *entry) addIndex(ctx context.Context, index Index) error {
 type need struct {
 	// The informer must have every write that was made before since.
 	since time.Time
-	// own holds the pool's own writes, for each feed. It is filled in once the informer has been built.
+	// own has, for each feed, the writes by the pool's clients that the read must see under ReadOwnWrites. readable
+	// fills it in once, after the informer has been built.
 	own []follow.Writes
 }
 

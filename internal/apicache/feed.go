@@ -25,9 +25,10 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-// feed is the sink of a follower and the source of an informer. The informer sees one list and one watch that never
-// ends, so its reflector never backs off or logs. When the follower lists again, the feed sends the informer the events
-// that turn the old contents into the new.
+// feed stands between a follower and an informer: it is the follower's [apiclient.Sink], and the informer lists and
+// watches it in place of the server. The informer sees one list and one watch that never ends, so its reflector never
+// backs off or logs. When the follower lists again, the feed sends the informer the events that turn the old contents
+// into the new.
 type feed struct {
 	entry      *entry
 	collection atomic.Pointer[collection]
@@ -39,7 +40,8 @@ type feed struct {
 	first     chan runtime.Object
 	rejected  chan error // why the informer did not take the first list
 	events    chan watch.Event
-	// dropped is the transform's error for an event. The informer drops such an event.
+	// dropped holds the transform's latest error until Flush returns it. The informer silently drops an event whose
+	// transform fails, so its store is then incomplete.
 	dropped atomic.Pointer[error]
 
 	// Only the follower's goroutine uses the remaining fields.
@@ -84,13 +86,15 @@ type fedInformer struct {
 	feed *feed
 }
 
-// RunWithContext lets Store.Wait wait for the informer to stop. A cache of several namespaces does not wait for that.
+// RunWithContext runs the informer, and then tells Store.Wait that it has stopped. It would not be enough to wait for
+// controller-runtime's cache: with several namespaces, its Start returns without waiting for its informers.
 func (i fedInformer) RunWithContext(ctx context.Context) {
 	defer i.feed.entry.store.running.Done()
 	i.SharedIndexInformer.RunWithContext(ctx)
 }
 
-// SetTransform lets the feed use the transform too, and see its errors.
+// SetTransform sets the informer's transform, and records the transform's errors in feed.dropped. It also gives the
+// feed the transform, which feed.becomes needs.
 func (i fedInformer) SetTransform(transform toolscache.TransformFunc) error {
 	if transform == nil {
 		return nil
@@ -116,7 +120,9 @@ func (informerSource) IsWatchListSemanticsUnSupported() bool { return true }
 // Publish implements [apiclient.Sink].
 func (f *feed) Publish(currency apiclient.Currency) {
 	resourceIsGone := apierrors.IsNotFound(currency.Err)
-	if resourceIsGone { // A reader would take this NotFound to mean that its object does not exist.
+	// A NotFound from a list or a watch means that the whole resource is gone. A reader would take it to mean only that
+	// one object does not exist, so report an unknown kind instead.
+	if resourceIsGone {
 		kind := f.entry.kind
 		currency.Err = &meta.NoKindMatchError{GroupKind: kind.GroupKind(), SearchedVersions: []string{kind.Version}}
 	}
@@ -172,7 +178,7 @@ func (f *feed) Replace(list runtime.Object) (err error) {
 	}
 	f.first <- list
 	select {
-	case err := <-f.rejected: // by a transform
+	case err := <-f.rejected: // The transform has failed on an object of the list.
 		f.dropped.Store(nil)
 		return err
 	case <-f.informer.HasSyncedChecker().Done():
@@ -193,7 +199,7 @@ func (f *feed) reconcile(items []runtime.Object) {
 	}
 	f.catchUp()
 	f.unflushed = true
-	f.dropped.Store(nil) // Whatever was dropped is sent again.
+	f.dropped.Store(nil) // Forget the error: an object that the informer dropped is sent again below.
 	for _, item := range f.informer.GetStore().List() {
 		held, ok := item.(client.Object)
 		if !ok {
@@ -207,8 +213,9 @@ func (f *feed) reconcile(items []runtime.Object) {
 		case f.becomes(object, held):
 			delete(fresh, key)
 		default:
-			// After a restore, the same version can have different content. An informer treats an update with an
-			// unchanged version as a resync, which most handlers do not get, so send a different version first.
+			// The version is the same but the content differs, as can happen after a restore. An informer treats an
+			// update with an unchanged version as a resync, which most handlers do not get. So first send the object
+			// with a made-up version. The loop below then sends it with the real version.
 			between, _ := object.DeepCopyObject().(client.Object)
 			between.SetResourceVersion(staleVersion)
 			f.send(watch.Event{Type: watch.Modified, Object: between})
@@ -232,7 +239,8 @@ func (f *feed) becomes(object, held client.Object) bool {
 			return false
 		}
 	}
-	// A typed object has its kind if it came in a list, and not if it came by a watch.
+	// A typed object has its apiVersion and kind set if it came in a list, but not if it came from a watch. Copy them
+	// from held, so that this difference does not count.
 	stored.GetObjectKind().SetGroupVersionKind(held.GetObjectKind().GroupVersionKind())
 	return reflect.DeepEqual(stored, held)
 }
@@ -270,8 +278,8 @@ type collection struct {
 	namespace string
 }
 
-// builtIn holds Kubernetes' own kinds, whose plural and scope never change. client-go's scheme would not do, because
-// users add their own kinds to it.
+// builtIn returns a scheme of Kubernetes' own kinds. Their plural and scope never change, so they need no rediscovery
+// before a list. client-go's global scheme would not do, because users add their own kinds to it.
 var builtIn = sync.OnceValue(func() *runtime.Scheme {
 	own := runtime.NewScheme()
 	_ = scheme.AddToScheme(own) // This cannot fail: client-go has made the same call for its own scheme.

@@ -13,7 +13,7 @@ import (
 // spanning presents the informers of several namespaces as one informer. It replaces controller-runtime's version,
 // which leaks goroutines, and the whole cache, if it is stopped before it syncs.
 type spanning struct {
-	cache.Informer // all[0]
+	cache.Informer // all[0], for the methods that spanning does not override
 	ctx            context.Context
 	all            []toolscache.SharedIndexInformer
 	synced         *allDone
@@ -80,7 +80,7 @@ func (s *spanning) AddIndexers(indexers toolscache.Indexers) (err error) {
 
 // registrations is one handler's registration with each informer of a spanning, in the order of spanning.all.
 type registrations struct {
-	toolscache.ResourceEventHandlerRegistration // all[0]
+	toolscache.ResourceEventHandlerRegistration // all[0], for the methods that are not overridden
 	all                                         []toolscache.ResourceEventHandlerRegistration
 	synced                                      *allDone
 	cancel                                      context.CancelFunc

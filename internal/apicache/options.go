@@ -40,7 +40,8 @@ type Options struct {
 	Uncached map[schema.GroupVersionKind]bool
 }
 
-// CheckIndex refuses a field index on an uncached kind, since a client's lists would go to the server and miss it.
+// CheckIndex refuses a field index on an uncached kind. A client lists such a kind from the server, so it could never
+// use the index.
 func (o *Options) CheckIndex(index Index) error {
 	if index.Raw == nil && o.Uncached[index.Kind.GroupVersionKind] {
 		return fmt.Errorf("a client reads each %s from the server, which knows no index %q: "+

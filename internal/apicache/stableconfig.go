@@ -65,14 +65,15 @@ func (t *stableTransport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if req.Header.Get("Upgrade") != "" {
 		resolve = func() (*apiclient.Client, error) { return nil, errOwnConnection }
 	}
-	// A URL that the server has given out, as for OpenAPI, has no prefix.
+	// Remove the cluster's prefix from the path, if it is there. A URL that came from the server, such as that of an
+	// OpenAPI document, has no prefix.
 	req, target := req.WithContext(req.Context()), *req.URL
 	target.Path, target.RawPath = strings.TrimPrefix(target.Path, t.prefix), strings.TrimPrefix(target.RawPath, t.prefix)
 	req.URL = &target
 
 	resp, err := resolve.RoundTrip(req)
 	if err == nil && resp.StatusCode/100 == 3 {
-		resp.Header.Del("Location") // The tool's http.Client would send a mutation again.
+		resp.Header.Del("Location") // Otherwise the tool's http.Client would follow it, and could repeat a mutation.
 	}
 	return resp, err
 }

@@ -14,7 +14,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// Store holds the informers and watches of one cluster, until the cluster ends.
+// Store holds the informers and watches of one cluster, until the cluster ends. It is not client-go's store of objects,
+// which this package calls "the informer's store".
 type Store struct {
 	ctx     context.Context
 	cluster *cluster.Cluster
@@ -39,7 +40,9 @@ func (c *Cache) NewStore(of *cluster.Cluster, api *apiclient.Client, mapper *map
 
 // Wait blocks until all informers and watches have stopped. Call it after the cluster has ended.
 func (s *Store) Wait() {
-	s.mu.Lock() // The lock's present holder may still start a goroutine. Later holders see that s.ctx has ended.
+	// Taking the lock waits for any holder that is about to add a goroutine to s.running. Later holders see that s.ctx
+	// has ended, and add none.
+	s.mu.Lock()
 	s.entries, s.watches = nil, nil
 	s.mu.Unlock()
 	s.running.Wait()
@@ -109,7 +112,7 @@ func (s *Store) remove(e *entry) {
 	e.stop()
 }
 
-// synced returns a kind's informer once it may be read.
+// synced returns a kind's informer once it is current enough for a read that begins now.
 func (s *Store) synced(ctx context.Context, kind Kind) (*entry, error) {
 	return s.serving(ctx, kind, s.needNow())
 }

@@ -25,7 +25,7 @@ type Watch struct {
 	handler   toolscache.ResourceEventHandler
 	options   toolscache.HandlerOptions
 	recipient *recipient
-	// store is nil for the watch of a [Durable], which goes from one store to the next.
+	// store is nil for the watch of a [Durable], which moves to the cluster's new Store after each eviction.
 	store *Store
 
 	ctx    context.Context
@@ -132,7 +132,8 @@ func (w *Watch) attach(ctx context.Context, s *Store) error {
 	if err != nil {
 		return err
 	}
-	defer func() { _ = e.informer.RemoveEventHandler(registration) }() // It fails only for a foreign registration.
+	// RemoveEventHandler fails only for a registration that came from another informer.
+	defer func() { _ = e.informer.RemoveEventHandler(registration) }()
 	ctx, cancel := task.Until(ctx, e.ctx)
 	defer cancel()
 	if task.Pause(ctx, task.Never, registration.HasSyncedChecker().Done()) {
@@ -151,7 +152,7 @@ func (w *Watch) HasSynced() bool { return toolscache.IsDone(w.synced) && w.ctx.E
 // HasSyncedChecker lets a Watch serve as a toolscache.ResourceEventHandlerRegistration.
 func (w *Watch) HasSyncedChecker() toolscache.DoneChecker { return w.synced }
 
-// WaitForSync waits until HasSynced. It gives up as a cached read would.
+// WaitForSync waits until HasSynced is true. It has the same time limit as a cached read, and fails in the same cases.
 func (w *Watch) WaitForSync(ctx context.Context) error {
 	s := w.store
 	ctx = s.options.Budget.Begin(ctx)
@@ -191,7 +192,9 @@ func (w *Watch) Stop() {
 	s := w.store
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.watches[w.name] == w && s.ctx.Err() == nil { // After an eviction, the next watch needs the recipient.
+	// If the Store has ended, as after an eviction, keep the recipient. The next watch with this name needs it to
+	// report the objects that were deleted in between.
+	if s.watches[w.name] == w && s.ctx.Err() == nil {
 		delete(s.watches, w.name)
 		s.cache.mu.Lock()
 		defer s.cache.mu.Unlock()
@@ -279,7 +282,8 @@ func (d *delivery) OnDelete(deleted any) {
 	})
 }
 
-// listed gives the handler a delete for each object that it holds and that the informer's first list lacked.
+// listed is called after the informer's first list. It gives the handler a delete for each object that the handler got
+// from an earlier informer, and that the list lacked.
 func (d *delivery) listed() {
 	d.pass(func(r *recipient) {
 		for key, object := range r.unlisted {

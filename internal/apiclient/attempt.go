@@ -23,7 +23,7 @@ import (
 
 var errReplaced = errors.New("the connection was replaced")
 
-// attempt sends a request once, and reports the outcome to its call.
+// attempt sends a request once, and reports the outcome to call, which is its loan of the connection.
 type attempt struct {
 	call    *cluster.Call
 	kind    requestKind
@@ -31,7 +31,7 @@ type attempt struct {
 	// maxResponse limits a response that is not a stream. quota, if it is set, limits a follower's list or watches.
 	maxResponse Limit
 	quota       *quota
-	// moved, if it is set, is touched whenever some of the response has arrived.
+	// moved, if it is set, records the time whenever some bytes of the response arrive.
 	moved *task.Stamp
 	// drains is set if a watch is to go on when its connection no longer serves.
 	drains bool
@@ -58,7 +58,8 @@ func (t timeLimit) passed(host string, responseBegan bool) error {
 type result struct {
 	response *http.Response
 	err      error
-	// unauthorized is the response of a 401, and is set along with err. A probe may show that the caller should get it.
+	// unauthorized is the response of a 401, and is set along with err. admitAndSend then probes the connection, and
+	// the probe's verdict decides whether the caller gets this response.
 	unauthorized *http.Response
 }
 
@@ -73,11 +74,12 @@ func (a attempt) send(req *http.Request) result {
 	defer timer.Stop()
 	req = req.WithContext(ctx)
 	if a.kind == watchRequest {
-		// Over HTTP/1, close the socket after the watch, so that the next watch takes a socket that probes have used.
-		// No probe checks this socket's server during the watch, so that server could lose its etcd unnoticed.
+		// Over HTTP/1 a watch has its socket to itself, so no probe checks the server behind that socket, which could
+		// lose its etcd unnoticed. Close the socket after the watch, so that the next watch does not reuse it and takes
+		// a socket that probes have used.
 		req.Close = conn.HTTP1()
-		// A gateway may hold back the headers until the first event. If probes share the watch's socket, they show
-		// whether the socket is alive, so the watch needs no timeout.
+		// A gateway may hold back the response's headers until the first event, so a healthy watch could time out. If
+		// probes share the watch's socket, they show whether the socket is alive, and the timeout is not needed.
 		if conn.OneSocket() {
 			timer.Stop()
 		}
@@ -92,18 +94,22 @@ func (a attempt) send(req *http.Request) result {
 		got, err = a.judge(ctx, req.Method, &target, resp, streams)
 	}
 	if err != nil && ctx.Err() != nil && !errors.Is(err, remoteerr.ErrConnection) {
-		err = cmp.Or(caller.Err(), context.Cause(ctx)) // The cause of the caller's own context says nothing about this server.
+		// Report why the request was cancelled. If the caller's context has ended, use its plain error: a cause that
+		// the caller has attached says nothing about this server.
+		err = cmp.Or(caller.Err(), context.Cause(ctx))
 	}
 
 	var r result
 	switch {
 	case err == nil:
 		r = a.pass(caller, resp, got)
-	case remoteerr.Classify(err) == remoteerr.Unauthorized: // A 401 or a TLS alert shows that the server did not act on the last send.
+	case remoteerr.Classify(err) == remoteerr.Unauthorized:
+		// A 401 or a TLS alert shows that the server did not act on the last send. So the request counts as maybe sent
+		// only if a transport wrapper had sent it before.
 		a.call.Send(state.CredentialsRefused{Use: a.call.Use})
 		a.call.Abandon()
 		r = result{err: a.call.Explain(caller, err, sends > 1), unauthorized: resp}
-	case remoteerr.Classify(err) == remoteerr.TooLarge: // The connection works.
+	case remoteerr.Classify(err) == remoteerr.TooLarge: // The connection works, so do not count a failure against it.
 		a.call.Abandon()
 		r = result{err: a.call.Explain(caller, err, true)}
 	default:
@@ -160,7 +166,9 @@ type answer struct {
 func (a attempt) judge(ctx context.Context, method string, target *url.URL, resp *http.Response, streams bool) (got answer, err error) {
 	if streams {
 		got.Reply = apiconn.Describe(resp, nil)
-		got.Kubernetes = got.Kubernetes || a.kind == watchRequest // Its events are decoded as they come.
+		// A watch's body cannot be checked in advance, so assume that it is Kubernetes'. The events are decoded later,
+		// as they arrive.
+		got.Kubernetes = got.Kubernetes || a.kind == watchRequest
 	} else if got.Reply, err = a.buffer(resp); err != nil {
 		return got, err
 	}
@@ -196,8 +204,9 @@ func (a attempt) buffer(resp *http.Response) (rules.Reply, error) {
 	return reply, reply.Failure()
 }
 
-// isUnserved reports whether discovery confirms a 404 that says that a path is not served. If the path is itself a
-// discovery path, there is nothing more to ask, so the 404 is believed unless it is for /api/v1.
+// isUnserved is called after a 404 that names no resource. It reports whether API discovery confirms that the server
+// does not serve the path. If the path is itself a discovery path, there is nothing more to ask. The 404 is then
+// believed, unless it is for /api/v1, which every API server serves.
 func isUnserved(ctx context.Context, conn *apiconn.Conn, path string) bool {
 	p := parsePath(path)
 	if p.resource() == "" {

@@ -225,10 +225,11 @@ func rewound(req *http.Request) *http.Request {
 type pin struct {
 	link    *cluster.Link
 	timeout timeLimit
-	quota   *quota      // may be nil
-	moved   *task.Stamp // may be nil
-	// proves is set for a watch and for the lists that get its marks. These requests still use a connection that is
-	// draining. They also skip the rate limit, since a late mark would force the follower to list everything again.
+	quota   *quota      // see attempt.quota; may be nil
+	moved   *task.Stamp // see attempt.moved; may be nil
+	// proves is set for the requests that give a follower its proof between lists: its watch, and the small lists that
+	// fetch that watch's marks. These requests may use a connection that is draining. They also skip the rate limit,
+	// since a late mark would force the follower to list everything again.
 	proves bool
 }
 

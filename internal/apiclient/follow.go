@@ -31,7 +31,7 @@ type Sink interface {
 	Publish(Currency)
 }
 
-// Currency is how current a copy is.
+// Currency says how up to date a sink's copy of a collection is.
 type Currency struct {
 	Proof follow.Proof
 	// Breaks is the API link's count of breaks. The proof holds only while that count stays the same.
@@ -40,9 +40,9 @@ type Currency struct {
 	Err error
 }
 
-// Follower keeps a sink up to date with one collection, across connections. Unlike a
-// reflector it waits out an outage in silence, resumes the moment that the cluster is
-// back, follows a restore, and knows how current the sink is.
+// Follower keeps a sink up to date with one collection, across connections. Unlike client-go's reflector, it waits out
+// an outage without logging, resumes the moment that the cluster is back, corrects the sink after a restore, and knows
+// how current the sink is.
 type Follower struct {
 	// Name names the collection in the log.
 	Name string
@@ -51,18 +51,20 @@ type Follower struct {
 	Sink   Sink
 	// SpansNamespaces is set if the kind is namespaced, and the collection covers all namespaces.
 	SpansNamespaces bool
-	// BeforeList, which may be nil, lets the source find out whether the collection has moved.
+	// BeforeList, which may be nil, is called before each list of the whole collection. It lets the source check
+	// whether the collection has moved, as when a CRD is recreated with another plural.
 	BeforeList func(context.Context)
 	// ListTimeout bounds each page of a list. Default: the APITimeout.
 	ListTimeout time.Duration
-	// MaxList bounds all the pages of a list together. Default: the client's. When the watches after a list have
-	// brought as many bytes again, the follower lists afresh, so that events cannot fill the sink either.
+	// MaxList bounds the bytes of all the pages of a list together. Default: Options.MaxList. The watches that come
+	// after a list have a second allowance of the same size. When they have used it up, the follower lists afresh, so
+	// that events cannot make the sink grow without limit.
 	MaxList Limit
 	// FirstFromMemory lets the API server answer the first list from its watch cache. Such a list works while etcd has
 	// no quorum, but may be out of date, so set this only for a sink that needs no proof.
 	FirstFromMemory bool
-	// ListsAfterRotation is set if listing again costs less than keeping the old connection open after a rotation. The follower then
-	// treats a rotation as a break.
+	// ListsAfterRotation makes the follower treat a change of connection as a break, instead of leaving its watch on
+	// the old connection. Set it if listing again costs less than keeping the old connection open.
 	ListsAfterRotation bool
 	// Awaited delivers a value when a reader waits for the writes that Writes returns. Both fields may be nil.
 	Awaited <-chan struct{}
@@ -81,13 +83,14 @@ type following struct {
 	// link is the API server's latest link, and watchLink is the link on which the latest watch began.
 	link, watchLink *cluster.Link
 	listed          bool
-	// watched is what the watches since the latest list have used.
+	// watched counts, against MaxList, the bytes that all watches have received since the latest list.
 	watched *quota
 	jobs    map[follow.Job]context.CancelFunc
 	running sync.WaitGroup
 }
 
-// jobResult is an event, and the list or the change that it stands for.
+// jobResult is an event for the machine. The machine sees no objects, so the list or the change that the event
+// describes travels beside it, to be delivered to the sink.
 type jobResult struct {
 	event  follow.Event
 	list   runtime.Object
@@ -98,7 +101,8 @@ type jobResult struct {
 
 // Follow runs a follower until ctx or the cluster has ended.
 func (c *Client) Follow(ctx context.Context, follower Follower) {
-	ctx, cancel := context.WithCancel(logr.NewContext(ctx, logr.Discard())) // Failures go to the sink.
+	// Silence client-go's logging. Failures are reported to the sink instead.
+	ctx, cancel := context.WithCancel(logr.NewContext(ctx, logr.Discard()))
 	f := &following{
 		Follower: follower, client: c, results: make(chan jobResult), ctx: ctx, jobs: map[follow.Job]context.CancelFunc{},
 		machine: follow.New(follow.Timings{Bound: c.options.MaxStaleness, Backoff: c.options.Backoff}),
@@ -116,8 +120,8 @@ func (c *Client) Follow(ctx context.Context, follower Follower) {
 	}
 }
 
-// serve steps the machine until there is a break. A result that comes with the break is
-// dropped, since the break ends every job.
+// serve steps the machine until there is a break or the follower ends. If a job's result arrives together with the
+// break, serve drops the result, since the break cancels every job anyway.
 func (f *following) serve() {
 	timer := time.NewTimer(task.Never)
 	defer timer.Stop()
@@ -134,9 +138,10 @@ func (f *following) serve() {
 	}
 }
 
-// followRotation switches to the next connection if that has taken over with no break, and reports whether it did. The
-// running watch stays on the old connection. Only a bookmark on that watch can show that it was still alive, and
-// therefore that the next watch may resume from its position.
+// followRotation is called when f.link's connection has stopped serving. If another connection has taken over with no
+// break, followRotation switches to it and reports true. The running watch stays on the old connection until it ends.
+// The next watch may resume from its position only if it was alive to the end, and only a bookmark on that same watch
+// can show this.
 func (f *following) followRotation() bool {
 	var next *cluster.Link
 	f.client.cluster.WaitUntil(f.ctx, func(s *cluster.Snapshot) bool {
@@ -177,7 +182,9 @@ func (f *following) step(r jobResult) {
 	f.cancel(r.ends)
 	for _, action := range f.machine.Step(time.Now(), r.event) {
 		if err := f.perform(action, r); err != nil {
-			f.step(jobResult{event: follow.Rejected{Err: err}}) // This takes the place of the step's Publish.
+			// The sink has failed, so skip the remaining actions: they could publish a proof for a copy that is
+			// incomplete. The machine publishes the error instead.
+			f.step(jobResult{event: follow.Rejected{Err: err}})
 			return
 		}
 	}
@@ -192,7 +199,9 @@ func (f *following) perform(action follow.Action, r jobResult) error {
 		f.watched = f.newQuota("what the watches have brought since the last list")
 		f.start(a.Job, func(ctx context.Context) jobResult { return f.list(ctx, a.Job, fromMemory) })
 	case follow.Mark:
-		watched := f.watchLink // The mark must go to the watch's server, so that this server's watch cache advances.
+		// Ask for the mark on the watch's own connection. The request makes that server's watch cache catch up with
+		// etcd, so that the watch's bookmark can reach the mark.
+		watched := f.watchLink
 		f.start(a.Job, func(ctx context.Context) jobResult { return f.mark(ctx, a.Job, watched) })
 	case follow.Watch:
 		f.watchLink = l

@@ -26,7 +26,7 @@ import (
 
 // This file makes a follower's requests.
 
-// markName is the name, and the namespace, that a mark's list asks for.
+// markName is the made-up name, and namespace, that [following.mark] selects so that its list matches nothing.
 const markName = "etcdpool-mark"
 
 // list fetches the whole collection in pages, which may come over different connections.
@@ -70,16 +70,17 @@ func endOf(job follow.Job, err error) jobResult {
 	}}
 }
 
-// probeAfter waits for a probe if err is a connection error. If the connection is at fault, the follower's machine then
-// learns of the lost connection before the job's error, and readers get the cluster's error.
+// probeAfter waits for a probe of l if err is a connection error. That holds back the job's result until the probe has
+// judged the connection. If the connection is broken, the follower's machine then learns of the break first, and
+// readers get the cluster's error instead of this one job's.
 func probeAfter(ctx context.Context, l *cluster.Link, err error) {
 	if errors.Is(err, remoteerr.ErrConnection) && ctx.Err() == nil {
 		l.Probe(ctx)
 	}
 }
 
-// page fetches one page over the connection that serves now. If that connection is replaced, it is no longer probed, so
-// page then gives up once no bytes have arrived for a ProbeTimeout.
+// page fetches one page over the connection that serves now. If that connection is replaced meanwhile, no probe would
+// notice it going silent. So from then on, page gives up once no bytes have arrived for a ProbeTimeout.
 func (f *following) page(ctx context.Context, options metav1.ListOptions, pages *quota) (runtime.Object, error) {
 	l := f.client.cluster.WaitForAPI(ctx)
 	if l == nil {
@@ -121,8 +122,9 @@ func (b stampedBody) Read(p []byte) (int, error) {
 	return b.ReadCloser.Read(p)
 }
 
-// mark gets a mark: the version of a list that selects one made-up name, so that the server looks up one key and scans
-// nothing. A source with its own field selector uses that selector instead, and the limit keeps the answer small.
+// mark fetches a mark, the version that the watch must reach to give a proof. It takes the version of a list that
+// selects one made-up name, so that the server looks up one key and scans nothing. If the Source has a field selector
+// of its own, that replaces the one given here, and the Limit of 1 keeps the answer small.
 func (f *following) mark(ctx context.Context, job follow.Job, l *cluster.Link) jobResult {
 	one := fields.Set{"metadata.name": markName}
 	if f.SpansNamespaces {
@@ -144,7 +146,9 @@ func (f *following) watch(ctx context.Context, a follow.Watch, l *cluster.Link, 
 	}
 	defer func() {
 		w.Stop()
-		for range w.ResultChan() { //nolint:revive // A filtered watch's goroutine blocks on an event that no one takes.
+		// Drain the channel. A watch that is wrapped in watch.Filter has a goroutine, which would otherwise block for
+		// ever on sending its last event.
+		for range w.ResultChan() { //nolint:revive // See above.
 		}
 	}()
 	f.send(ctx, jobResult{event: follow.Opened{Job: a.Job, At: time.Now()}})

@@ -24,7 +24,7 @@ type Limit struct {
 // quota is a limit that one or more responses use up.
 type quota struct {
 	Limit
-	what string // the subject of the error's sentence
+	what string // what is limited, for the error message: "the response", say
 	used atomic.Int64
 }
 
@@ -44,7 +44,8 @@ type limitedBody struct {
 func (b limitedBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
 	if q := b.quota; q.used.Add(int64(n)) > int64(q.Bytes) {
-		// Return no bytes: a JSON decoder drops an error that comes with a whole value.
+		// Return no bytes with the error. If the bytes completed a value, a JSON decoder would return that value and
+		// ignore the error.
 		return 0, tooLarge("%s is over the limit of %d bytes: select fewer objects, or raise Options.%s", q.what, q.Bytes, q.Option)
 	}
 	return n, err
@@ -54,20 +55,22 @@ func tooLarge(format string, args ...any) error {
 	return remoteerr.New(remoteerr.APIServer, remoteerr.TooLarge, fmt.Errorf(format, args...))
 }
 
-// maxEvent bounds one event of a watch. No option raises it, because client-go decodes no larger event. client-go
-// finds that out only after it has read the whole of a JSON event, which may never end.
+// maxEvent bounds the bytes of one event of a watch. No option raises it, because client-go decodes no larger event.
+// The pool checks the size itself because client-go checks a JSON event only after reading all of it, and a server
+// could send an event that never ends.
 const maxEvent = 16 << 20
 
 // eventStream is the body of a watch. It fails if an event is too large.
 type eventStream struct {
 	io.ReadCloser
 	framing framing
-	size    int // of the event that is arriving
+	size    int // bytes so far of the event that is arriving
 	// passed, if it is set, gets the bytes of the events, piece by piece. whole is set for an event's last piece.
 	passed func(piece []byte, whole bool)
 }
 
-// eventsOf returns nil for a response in CBOR, whose events only a full decoder could tell apart.
+// eventsOf wraps the body of a watch in an eventStream for its encoding. It returns nil for a response in CBOR, where
+// only a full decoder could find the end of an event.
 func eventsOf(resp *http.Response) *eventStream {
 	switch contentType := resp.Header.Get("Content-Type"); {
 	case strings.HasPrefix(contentType, runtime.ContentTypeCBOR):
@@ -111,7 +114,7 @@ const lengthPrefix = 4
 
 type lengthFraming struct {
 	prefix [lengthPrefix]byte
-	seen   int64 // of the prefix and the event
+	seen   int64 // bytes so far of the present event, including its prefix
 }
 
 func (f *lengthFraming) scan(p []byte) (int, bool) {
@@ -126,7 +129,8 @@ func (f *lengthFraming) scan(p []byte) (int, bool) {
 	return len(p), false
 }
 
-// jsonFraming counts brackets. Counting lines would not do, because one JSON value can have any number of them.
+// jsonFraming finds the end of a JSON event by counting brackets. Looking for a newline would not do, because one JSON
+// value can span any number of lines.
 type jsonFraming struct {
 	depth             int
 	inString, escaped bool

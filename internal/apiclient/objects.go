@@ -22,9 +22,10 @@ import (
 
 // objects is controller-runtime's client, with discovery as part of each call.
 //
-// controller-runtime's client looks up a kind with no context, and under a lock that all kinds share. So it is given a
-// mapper that never asks the server. A call for an unknown kind then fails before anything is sent, and objects.call
-// discovers the kind and repeats the call.
+// controller-runtime's client looks up a kind with no context, and under a lock that all kinds share. A slow lookup
+// would ignore the caller's deadline, and hold up calls for other kinds. So that client is given a mapper that never
+// asks the server. A call for an unknown kind then fails before anything is sent, and objects.call discovers the kind
+// and repeats the call.
 type objects struct {
 	client.Client
 	config  *rest.Config
@@ -70,8 +71,8 @@ func (o *objects) current() (client.Client, error) {
 	return inner, err
 }
 
-// lacksResource reports whether the server has no such resource, as opposed to no such
-// object. A CRD may have come back with another plural or scope.
+// lacksResource reports whether err says that the server has no such resource, as opposed to no such object. That can
+// mean that the mapping is out of date, because a CRD was recreated with another plural or scope.
 func lacksResource(err error) bool {
 	failure, isStatus := errors.AsType[*apierrors.StatusError](err)
 	if !isStatus || !apierrors.IsNotFound(err) {

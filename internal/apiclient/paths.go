@@ -36,7 +36,8 @@ func parsePath(path string) apiPath {
 		return apiPath{}
 	}
 	p := apiPath{groupVersion: "/" + strings.Join(parts[:prefix], "/"), rest: parts[prefix:]}
-	// A namespace has two subresources of its own.
+	// namespaces/NAME/status and namespaces/NAME/finalize are subresources of the Namespace object itself, and not
+	// resources inside that namespace.
 	if len(p.rest) > 2 && p.rest[0] == "namespaces" && p.rest[2] != "status" && p.rest[2] != "finalize" {
 		p.namespace, p.rest = p.rest[1], p.rest[2:]
 	}
@@ -87,8 +88,8 @@ func kindOf(req *http.Request) requestKind {
 	return plainRequest
 }
 
-// streamBody is the body of a response that has no time limit. A watch can be resumed, so it ends with io.EOF whatever
-// has happened. A log that is cut off ends with an error.
+// streamBody is the body of a watch or of a pod's log, which has no time limit. If the connection fails, a watch ends
+// with a plain io.EOF, since the caller can resume it. A log that is cut off ends with an error.
 type streamBody struct {
 	body   io.ReadCloser
 	caller context.Context

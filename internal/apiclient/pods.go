@@ -102,7 +102,9 @@ func (c *Client) Exec(ctx context.Context, command stream.Command) error {
 		ended.MaybeSent = true
 		return ended
 	}
-	if failure, own := err.(*remoteerr.RemoteClusterConnectionError); own { //nolint:errorlint // A wrapped error comes from the caller's streams.
+	// Only an unwrapped connection error is about this cluster. A wrapped one has come from the caller's own stdin,
+	// stdout or stderr, and is returned as it is.
+	if failure, own := err.(*remoteerr.RemoteClusterConnectionError); own { //nolint:errorlint // See above.
 		return c.Scope.Wrap(failure)
 	}
 	return err

@@ -25,11 +25,12 @@ import (
 // maxStops bounds how many positions are remembered, since some watches are never resumed.
 const maxStops = 1024
 
-// refusalSpan is how long watches from a position are refused. It is longer than client-go's longest backoff. It is
-// finite so that a caller who keeps getting the same version from a cache is not refused for ever.
+// refusalSpan is how long watches from a doubtful position are told that their version has expired, counted from the
+// first refusal. It is longer than client-go's longest backoff, so that a retry is refused too. It is finite so that a
+// caller who keeps getting the same version from a cache is not refused for ever.
 const refusalSpan = 2 * time.Minute
 
-// position is a version of a resource.
+// position is a point from which a watch can resume: a resource, and a resourceVersion.
 type position struct{ groupVersion, resource, version string }
 
 func positionOf(req *http.Request, version string) position {
@@ -88,7 +89,8 @@ func (s *stops) forget(p position) {
 	delete(s.at, p)
 }
 
-// inDoubt reports whether the cluster may have been restored since a watch stopped at a position.
+// inDoubt reports whether a watch from p must be refused, because the cluster may have been restored since a watch
+// stopped there. breaks is the API link's present count of breaks. The refusals end after refusalSpan.
 func (s *stops) inDoubt(p position, breaks int) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()

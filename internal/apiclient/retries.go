@@ -90,11 +90,10 @@ func stripRetryAfter(resp *http.Response, method string, seconds int) *http.Resp
 	return resp
 }
 
-// hideFromClientGoRetry keeps client-go from acting on a connection error.
-// client-go v0.36 knows a broken connection by an errno and by certain phrases
-// (IsConnectionReset and IsProbableEOF in apimachinery's util/net). It then
-// repeats a GET ten times, a second apart, and passes a failed watch off as an
-// empty one. It has no switch for either.
+// hideFromClientGoRetry disguises a connection error, so that client-go returns it to the caller at once. client-go
+// v0.36 recognises a broken connection by an errno and by certain phrases (IsConnectionReset and IsProbableEOF in
+// apimachinery's util/net). It then repeats a GET ten times, a second apart, and returns an empty watch in place of a
+// watch's error. Neither behaviour can be switched off.
 func hideFromClientGoRetry(err error) error {
 	failure, ok := err.(*remoteerr.RemoteClusterConnectionError) //nolint:errorlint // The transport returns this error unwrapped.
 	if !ok || failure.Err == nil {

@@ -19,8 +19,9 @@ import (
 // writeLog sums up the writes of a cluster's clients, for ReadOwnWrites.
 type writeLog struct {
 	mu sync.Mutex
-	// breaks is the API link's count of breaks when these writes ended. A later break empties the log: every proof from
-	// after that break covers the writes, and their versions may belong to a history that a restore has lost.
+	// breaks is the API link's count of breaks when the logged writes ended. The first write after a later break
+	// empties the log. The old entries are not needed, since any proof from after the break is newer than they are.
+	// They could also do harm: after a restore, their versions may be higher than any that the server has.
 	breaks  int
 	byScope map[writeScope]follow.Writes
 }
@@ -28,13 +29,13 @@ type writeLog struct {
 // maxWriteScopes is how many entries a writeLog has before it drops old ones.
 const maxWriteScopes = 64
 
-// writeScope is a resource in one namespace, or in all if that is empty. It leaves out the
-// group, since two groups can serve the same objects, as with events.
+// writeScope is a resource in one namespace, or in all namespaces if namespace is empty. It leaves out the API group,
+// since two groups can serve the same objects, as the core group and events.k8s.io do.
 type writeScope struct{ resource, namespace string }
 
 // Writes returns the writes to a resource, in one namespace or in all, that a cached read must see.
 func (c *Client) Writes(resource, namespace string) follow.Writes {
-	if !c.options.ReadOwnWrites { // Reads then take no lock.
+	if !c.options.ReadOwnWrites { // Nothing is logged, so spare cached reads the lock.
 		return follow.Writes{}
 	}
 	c.writes.mu.Lock()
@@ -57,7 +58,8 @@ func (c *Client) noteWrite(req *http.Request, resp *http.Response, err error) {
 	case unreached && !failure.MaybeSent:
 		return
 	case err != nil:
-	case resp.StatusCode/100 == 4 && !deletesAll: // A collection may be half deleted.
+	case resp.StatusCode/100 == 4 && !deletesAll:
+		// A 4xx means that nothing has changed, except that the delete of a collection may have failed halfway.
 		return
 	case resp.StatusCode/100 == 2 && req.Method != http.MethodDelete:
 		version = writtenVersion(resp)
@@ -70,7 +72,8 @@ func (c *Client) noteWrite(req *http.Request, resp *http.Response, err error) {
 		c.writes.breaks, c.writes.byScope = breaks, map[writeScope]follow.Writes{}
 	}
 	now := time.Now()
-	if len(c.writes.byScope) >= maxWriteScopes { // Any proof that is fresh enough for a read covers the older writes.
+	// Drop the writes that are older than MaxStaleness. Every cached read must see those anyway.
+	if len(c.writes.byScope) >= maxWriteScopes {
 		maps.DeleteFunc(c.writes.byScope, func(_ writeScope, w follow.Writes) bool { return now.Sub(w.Latest) > c.options.MaxStaleness })
 	}
 	for _, scope := range []writeScope{{path.resource(), path.namespace}, {path.resource(), ""}} {
@@ -86,7 +89,8 @@ const protobufMagic = "k8s\x00"
 // version from before the update.
 func writtenVersion(resp *http.Response) string {
 	var object metav1.PartialObjectMetadata
-	// A Scale does not show that its object is being deleted. That is safe, since it cannot remove a finalizer.
+	// The response of the scale subresource has no DeletionTimestamp, even if its object is being deleted. Its version
+	// can be used all the same, because a write to that subresource cannot remove a finalizer.
 	if !decodeMetadata(bodyOf(resp), &object) || object.Kind == "Status" || object.DeletionTimestamp != nil {
 		return ""
 	}

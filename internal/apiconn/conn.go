@@ -33,14 +33,14 @@ type Conn struct {
 	login atomic.Pointer[login]
 	// session is nil unless an exec plugin gives the credentials.
 	session *execplugin.Session
-	path    string        // for [state.Server]
+	path    string        // the server's URL and its proxy's, for [state.Server]
 	secured chan struct{} // closed when the first socket is ready for requests
 	audited atomic.Bool
 }
 
 // login is the part of a Conn that a new token replaces.
 type login struct {
-	// authenticated adds the token and the user's wrappers, and ends in base.
+	// authenticated applies the token and the user's wrappers to a request, and then sends it through base.
 	authenticated http.RoundTripper
 	base          *baseTransport
 	streams       *stream.Dialer
@@ -69,8 +69,9 @@ func New(
 	return c, nil
 }
 
-// Greet opens the first socket and examines the server on it. ctx bounds only the greeting, not the connection. Greet
-// calls answered when the socket is ready for requests, and closes c if the greeting fails.
+// Greet opens the first socket and examines the server on it. ctx bounds only the greeting, not the connection. slow is
+// as for [Conn.Examine]. Greet calls answered when the socket is ready for requests, and closes c if the greeting
+// fails.
 func (c *Conn) Greet(ctx context.Context, slow time.Duration, answered func()) (state.Server, error) {
 	secured := sync.OnceFunc(func() { close(c.secured) })
 	c.opened = sync.OnceFunc(func() {
@@ -78,7 +79,7 @@ func (c *Conn) Greet(ctx context.Context, slow time.Duration, answered func()) (
 		answered()
 	})
 	evidence := c.Examine(ctx, rules.ReadFromEtcd, slow)
-	secured() // A wrapper may have answered with no socket.
+	secured() // Unblock ListPods even if no socket was opened, as when a user's wrapper answers by itself.
 	if evidence.Err != nil {
 		evidence.Err = fmt.Errorf("%s: %w", c.server.Host, c.explainHangUp(evidence.Err))
 	}
@@ -128,14 +129,15 @@ func (c *Conn) configure(config *rest.Config, timings rules.Timings, clock *task
 
 	noCompression := config.DisableCompression
 	c.sockets = &sockets{wires: newWires(settings.Dial), server: server, dialLock: make(chan struct{}, 1)}
-	c.clock, c.openLimit = clock, timings.DialTimeout+timings.ProbeTimeout // A dial times out first.
+	// openLimit is longer than DialTimeout, so that a dial that hangs fails with its own timeout error.
+	c.clock, c.openLimit = clock, timings.DialTimeout+timings.ProbeTimeout
 	c.newTransport = func() *http.Transport {
 		return &http.Transport{
 			Proxy:              settings.Proxy,
 			TLSClientConfig:    settings.TLS.Clone(),
 			DisableCompression: noCompression,
 			ForceAttemptHTTP2:  true,
-			// Probes keep one socket busy. Pings look after any others.
+			// Probes test only the socket that carries them. HTTP/2 pings find out whether any other socket has died.
 			HTTP2: &http.HTTP2Config{SendPingTimeout: 2 * timings.ProbeInterval, PingTimeout: timings.ProbeTimeout},
 		}
 	}
@@ -158,9 +160,8 @@ func (c *Conn) closeSession() {
 	}
 }
 
-// TakeToken makes c use the token of the connection from, so that c's sockets and the watches on them can stay. from
-// must be idle, and the only thing that may be done with it afterwards is to close it. TakeToken runs no code of the
-// user's.
+// TakeToken makes c use the token of another connection, so that c's sockets and the watches on them can stay open. The
+// other connection must be idle, and afterwards may only be closed. TakeToken runs no code of the user's.
 func (c *Conn) TakeToken(from *Conn) {
 	if c.session != nil {
 		return // Both kubeconfigs name the same plugin, and neither has a token.
@@ -173,8 +174,8 @@ func (c *Conn) TakeToken(from *Conn) {
 // Host is the server's host and port, for messages.
 func (c *Conn) Host() string { return c.server.Host }
 
-// Send sends a request to the server, whichever host its URL names. sends is how many times it
-// may have reached the server. That is more than 1 only if a wrapper has repeated it.
+// Send sends a request to the server, whichever host its URL names. sends is how many times the request may have
+// reached the server. That is more than 1 only if a transport wrapper has repeated the request.
 func (c *Conn) Send(req *http.Request) (resp *http.Response, sends int, err error) {
 	record := &sending{}
 	resp, err = c.sendRecorded(req, record)
@@ -190,14 +191,15 @@ func (c *Conn) sendRecorded(req *http.Request, record *sending) (*http.Response,
 // Streams returns a dialer with the connection's credentials. Each stream has a socket of its own, and outlives c.
 func (c *Conn) Streams() *stream.Dialer { return c.login.Load().streams }
 
-// shareSessions returns the settings for a Conn's tunnels, and changes settings to store its TLS sessions for them.
-// Tunnels resume only that Conn's sessions, which saves each end a signature. The Conn's own sockets never resume a
-// session: they test the credentials, so they must present the certificate.
+// shareSessions lets a Conn's tunnels resume the TLS sessions of that Conn's own sockets, and no others. Resuming saves
+// the client and the server a signature each. shareSessions changes settings so that the Conn's sockets store their
+// sessions, and returns a copy for the tunnels. The Conn's own sockets never resume a session: they test the
+// credentials, and a resumed session would not present the client certificate.
 func shareSessions(settings *kubehttp.Settings) *kubehttp.Settings {
 	if settings.TLS == nil {
 		return settings
 	}
-	sessions := tls.NewLRUClientSessionCache(2) // The Conn's own sockets may also store a proxy's session.
+	sessions := tls.NewLRUClientSessionCache(2) // One entry is for the server, and one for an HTTPS proxy.
 	tunnels := *settings
 	tunnels.TLS = settings.TLS.Clone()
 	tunnels.TLS.ClientSessionCache, settings.TLS.ClientSessionCache = sessions, storeOnlyCache{sessions}

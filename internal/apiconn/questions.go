@@ -27,7 +27,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
 
-// This file makes the pool's own requests, and puts responses into the machine's terms.
+// This file makes the pool's own requests, such as the questions of greetings and probes, and describes responses in
+// the terms of package rules.
 
 const (
 	// maxBody bounds what is read of an answer.
@@ -54,7 +55,7 @@ func (c *Conn) ask(ctx context.Context, q rules.Question) (rules.Reply, error) {
 		return rules.Reply{}, err
 	}
 	reply := Describe(resp, body)
-	// These are the fields of a namespace, a version, a Status and a gateway's error.
+	// One struct decodes every body that may come: a Namespace, the answer of /version, a Status or a gateway's error.
 	var object struct {
 		Metadata   metav1.ObjectMeta    `json:"metadata"`
 		GitVersion string               `json:"gitVersion"`
@@ -80,8 +81,8 @@ func (c *Conn) ask(ctx context.Context, q rules.Question) (rules.Reply, error) {
 		return reply, nil
 	}
 
-	// A gateway may echo our credentials. JSON may escape them, and Redact would then miss them. So from a JSON body
-	// only the decoded message is quoted.
+	// A gateway may echo our credentials, so they are redacted from the message. JSON may escape some of their
+	// characters, and Redact would then miss them. So from a JSON body only the decoded message is quoted.
 	message := body
 	if json.Valid(body) {
 		message = []byte(cmp.Or(object.Message, object.Error))
@@ -130,7 +131,8 @@ func (c *Conn) Lacks(ctx context.Context, groupVersion, resource string) bool {
 		!slices.ContainsFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Name == resource })
 }
 
-// Audited reports whether the API server's answers on c come with their Audit-Id.
+// Audited reports whether the latest good reply to a question on c had an Audit-Id header. An API server sets that
+// header, but some gateways drop it.
 func (c *Conn) Audited() bool { return c.audited.Load() }
 
 // Describe says what a response and its body show.
@@ -176,8 +178,9 @@ func kindOf(body []byte) string {
 	return object.Kind
 }
 
-// Examine asks the questions that the evidence calls for, beginning with first, until the evidence is complete or ctx
-// ends. Once slow has passed, the reply counts as overdue, which may call for more questions.
+// Examine asks the server the question first, and then any others that [rules.Evidence.Wanted] names, until the
+// evidence is complete or ctx ends. A reply that takes longer than slow counts as overdue, which may call for more
+// questions.
 func (c *Conn) Examine(ctx context.Context, first rules.Question, slow time.Duration) *rules.Evidence {
 	type answer struct {
 		question rules.Question

@@ -40,7 +40,8 @@ type sockets struct {
 	clock     *task.Clock
 	// opened is called whenever a socket is ready for requests.
 	opened func()
-	// dialLock holds a value during a dial, unless each request needs its own socket.
+	// dialLock is a mutex whose waiters can give up. It allows one dial at a time, so that the waiting requests can
+	// share the new socket. It is not used over HTTP/1, where each request needs its own socket.
 	dialLock chan struct{}
 
 	mu    sync.Mutex
@@ -59,8 +60,9 @@ type socket struct {
 }
 
 // reap reports whether the socket has failed, and if so marks its network connection as broken. That ends the Conn if
-// no other works or is being dialled. net/http fails the requests first, and closes the network connection later. Without
-// the mark, a request could dial in that gap and keep the Conn alive, and the state machine would not learn of the loss.
+// no other network connection works or is being dialled. The mark is needed because net/http fails a socket's requests
+// first, and closes its network connection only later. Without the mark, a request could dial in that gap and keep the
+// Conn alive, and the state machine would not learn of the loss.
 func (s *socket) reap() bool {
 	failed := s.Err() != nil
 	if failed {
@@ -69,10 +71,11 @@ func (s *socket) reap() bool {
 	return failed
 }
 
-// sending is the record that a request's sender shares with the sockets. It travels in the request's context, because
-// client-go's and the user's wrappers stand between the two.
+// sending is what the Conn method that sends a request shares with sockets.RoundTrip. It travels in the request's
+// context, because client-go's and the user's transport wrappers stand between the two.
 type sending struct {
-	// own is set for a dial's or a probe's question, which may use a socket that is not trusted yet.
+	// own is set for the questions of a greeting or a probe. They may use a socket that is not yet known to lead to the
+	// right cluster.
 	own bool
 	// socket is the socket that the request was given last.
 	socket atomic.Pointer[socket]
@@ -111,7 +114,9 @@ func (s *sockets) RoundTrip(req *http.Request) (*http.Response, error) {
 	record, _ := req.Context().Value(sendingKey{}).(*sending)
 	var socket *socket
 	err := errContextReplaced
-	if record == nil && req.Method == http.MethodGet { // A read is safe to repeat, so it needs no sender's record.
+	// The record is missing if a wrapper has replaced the request's context. A GET may go ahead without it: a GET is
+	// safe to repeat, so no one needs to know whether it was sent.
+	if record == nil && req.Method == http.MethodGet {
 		record = &sending{}
 	}
 	if record != nil {
@@ -180,10 +185,11 @@ func (s *sockets) reserve(req *http.Request, own bool) (*socket, error) {
 
 var errRetired = errors.New("the server has asked for a new connection")
 
-// reserveReady returns no socket and no error if all are full.
+// reserveReady reserves room for a request on a socket that is open already. It returns no socket and no error if no
+// socket that the request may use has room.
 func (s *sockets) reserveReady(own bool) (found *socket, http1 bool, err error) {
 	var surplus []*socket
-	defer func() { // After the unlock.
+	defer func() { // This runs after the deferred Unlock, so that no I/O happens under s.mu.
 		for _, socket := range surplus {
 			_ = socket.Close()
 		}
@@ -197,8 +203,9 @@ func (s *sockets) reserveReady(own bool) (found *socket, http1 bool, err error) 
 		inFlight, available := socket.InFlight(), socket.Available()
 		switch {
 		case available == 0 && !s.known.HTTP1 && inFlight < socket.limit:
-			// The socket has received a GOAWAY. End the connection and let the state machine make the next, so that
-			// watches do not stay behind on a socket that no probe can use.
+			// The socket takes no more requests although it is below its limit, so it has received a GOAWAY. End the
+			// whole connection, and let the state machine dial the next. If only a new socket were opened, watches
+			// would stay behind on this socket, which no probe can test any more.
 			s.end()
 			return nil, false, errRetired
 		case available == 0:
@@ -282,9 +289,10 @@ func (s *sockets) sawIdentity(on *socket, identity types.UID) {
 	s.known.Identity, on.known.Identity = cmp.Or(s.known.Identity, identity), identity
 }
 
-// check reads the cluster's identity on a new socket, before req is sent there. It borrows req's credentials, because
-// the wrappers that add them are the user's and must not be entered twice. A server that refuses the read passes the
-// check, because there is no way to tell it from the right server.
+// check reads the cluster's identity on a new socket, before req is sent there. It copies req's headers to get the
+// credentials. It cannot go through the transport wrappers that add them, because req is still inside those wrappers,
+// and they are the user's code, which must not be re-entered. A server that refuses the read passes the check, because
+// there is no way to tell it from the right server.
 func (s *sockets) check(fresh *socket, req *http.Request) error {
 	path, _ := url.Parse(paths[rules.ReadFromCache]) // It is a constant.
 	read := req.Clone(req.Context())

@@ -14,8 +14,9 @@ import (
 
 var errConnectionClosed = errors.New("the connection has closed")
 
-// wires tracks the network connections under a Conn's sockets. Once the last wire has gone, it dials no more.
-// Reconnecting is left to the state machine, so that callers share one dial.
+// wires tracks the raw network connections, each called a wire, that lie under the TLS and HTTP of a Conn's sockets.
+// Once the last wire has gone, wires refuses to dial. Reconnecting is left to the state machine, so that callers share
+// one dial.
 type wires struct {
 	dial     task.DialFunc
 	usable   context.Context
@@ -37,8 +38,8 @@ func newWires(dial task.DialFunc) *wires {
 	return w
 }
 
-// Usable returns a context that ends when the last socket has closed. Calls in
-// flight then fail by themselves, each with its own cause.
+// Usable returns a context that ends when the connection can take no new requests, as when its last socket has closed.
+// That does not cancel the calls in flight: if they fail, each has its own error.
 func (w *wires) Usable() context.Context { return w.usable }
 
 // LastRead is when any socket last received a byte.

@@ -29,7 +29,7 @@ const (
 	MemberDown         Type = "MemberDown"
 )
 
-// Event is etcdpool.Event. Its Err is shared, and must not be changed.
+// Event is the internal form of etcdpool.Event. Its Err is shared, and must not be changed.
 type Event struct {
 	Cluster types.NamespacedName
 	Type    Type
@@ -76,7 +76,7 @@ func wentDown(was, is state.State) bool {
 
 var noMember state.LinkView
 
-// memberOf returns a link with no state for a node that has no member.
+// memberOf returns the view of a node's member, or an empty view if the node has no member.
 func memberOf(v *state.View, node string) *state.LinkView {
 	if l := v.Member(node); l != nil {
 		return l
@@ -103,7 +103,7 @@ type line struct {
 	message string
 	node    string
 	err     *rules.Error
-	detail  bool // for V(1)
+	detail  bool // log the line at verbosity V(1)
 }
 
 // NewLog returns the log of a cluster.
@@ -186,7 +186,8 @@ func memberLines(before, now *state.View) (lines []line) {
 		default:
 			l.message = "Cannot reach the etcd member"
 		}
-		// A change that only follows from the state of the whole cluster is logged at V(1).
+		// A change is logged only at V(1) if it is not news about this member alone: either the member had no error
+		// from etcd before or after it, or no member at all can be dialled.
 		l.detail = !isMembersFault(is.Err) && !isMembersFault(was.Err) || now.EtcdErr() != nil
 		lines = append(lines, l)
 	}

@@ -87,7 +87,7 @@ func (h *Hub) Publish(key types.NamespacedName, events []Event) {
 	for _, event := range events {
 		event.Cluster = key
 		switch {
-		case event.Type == CredentialsChanged: // It is not a state.
+		case event.Type == CredentialsChanged: // This is not a lasting state, so later subscribers are not told of it.
 		case reasonOf(event.Err) == remoteerr.Closed:
 			delete(p.latest, event.topic())
 		default:

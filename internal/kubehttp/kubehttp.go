@@ -27,7 +27,7 @@ type Settings struct {
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 	// Proxy chooses the proxy for a request. It is never nil.
 	Proxy func(*http.Request) (*url.URL, error)
-	// TLS belongs to the caller. It is nil if the config has no TLS settings.
+	// TLS is not shared, so the caller may change it. It is nil if the config has no TLS settings.
 	TLS *tls.Config
 
 	config *transport.Config
@@ -103,8 +103,9 @@ func credential(req *http.Request) []byte {
 	return []byte(secret)
 }
 
-// Connect opens one socket to a server, with a transport that serves for nothing else. No error quotes what a proxy has
-// sent: nothing has verified the proxy's identity, and a kubeconfig can name any service as its proxy.
+// Connect opens one socket to a server. It changes transport, which must not be used for anything else. Its errors
+// never quote what a proxy has sent. A kubeconfig can name any service as its proxy, and nothing has verified that
+// service's identity, so a quote could leak another service's data into logs.
 func Connect(ctx context.Context, transport *http.Transport, server *url.URL) (*http.ClientConn, error) {
 	proxy, err := transport.Proxy(&http.Request{URL: server})
 	if err != nil {

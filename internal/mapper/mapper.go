@@ -22,9 +22,9 @@ import (
 
 // Mapper is a RESTMapper that discovers on demand, and can forget what it knows.
 //
-// Clients and caches only ask for the resource of a kind in a given version.
-// That takes one small request, under no lock. Any other question takes full
-// discovery, which holds some 300 KiB for each cluster.
+// Clients and caches only ask for the resource of a kind in a given version. That takes one small request, made under
+// no lock. Any other lookup needs discovery of the whole API, whose result takes some 300 KiB of memory for each
+// cluster.
 type Mapper struct {
 	config *rest.Config
 	client *http.Client
@@ -150,9 +150,10 @@ func Only(mapping *meta.RESTMapping) meta.RESTMapper {
 	return only
 }
 
-// Discover makes a kind known. Callers for the same kind ask one at a time, so that together they make one request. If
-// ctx ends or patience runs out while a caller waits, the caller still goes on to ask, so that it gets the transport's
-// error for running out of time.
+// Discover asks the server for a kind's resource, unless that is known already. Callers for the same kind go one at a
+// time, so that the first makes the request and the others find its answer. A caller stops waiting for the others when
+// ctx ends or patience has passed. It then calls Mapping all the same, so that the error for running out of time comes
+// from the transport, as it does for any other request.
 func (m *Mapper) Discover(ctx context.Context, kind schema.GroupVersionKind, patience time.Duration) error {
 	waiting, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()

@@ -124,7 +124,8 @@ func (c *Collector) Collect(series chan<- prometheus.Metric) {
 
 func (c *Collector) collectCluster(series chan<- prometheus.Metric, m *Meter, counts map[counter]float64) {
 	emit := func(desc *prometheus.Desc, kind prometheus.ValueType, value float64, labels ...string) {
-		// A name that is not UTF-8 loses its series, and spoils no scrape.
+		// NewConstMetric fails if a label, such as the cluster's name, is not valid UTF-8. Skip that series, so that
+		// the rest of the scrape still works.
 		if metric, err := prometheus.NewConstMetric(desc, kind, value, append([]string{m.key.Namespace, m.key.Name}, labels...)...); err == nil {
 			series <- metric
 		}
@@ -189,8 +190,8 @@ func (c counter) labels() []string {
 	return slices.DeleteFunc([]string{string(c.target), c.label}, func(value string) bool { return value == "" })
 }
 
-// zeros returns the counters of a new cluster. Each exists from the start, since
-// Prometheus does not see the rise from nothing to 1.
+// zeros returns all the counters of a new cluster, at 0. They are exported from the start, because Prometheus' rate and
+// increase would miss the first count of a series that first appears with the value 1.
 func (c *Collector) zeros() map[counter]float64 {
 	zeros := map[counter]float64{{desc: c.shed}: 0}
 	for _, trigger := range []state.Trigger{state.ByFirstUse, state.BySecret, state.ByRequest, state.ByFailure, state.BySchedule} {

@@ -45,7 +45,8 @@ type podFacts struct {
 	listenURLs string // etcd's --listen-client-urls, or empty if the pod does not show them
 }
 
-// factsOf reports false for a pod that cannot lead to a member.
+// factsOf returns the facts of a pod. It reports false if the pod cannot lead to a member, because it is on no node or
+// belongs to a Job.
 func factsOf(pod *corev1.Pod) (podFacts, bool) {
 	var controller string
 	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil {
@@ -142,7 +143,7 @@ func choose(pods map[string]podFacts, route state.PodRoute) []state.Endpoint {
 // The functions below find where a pod's etcd listens. A port-forward connects to the pod's loopback address, so an
 // etcd that listens only on other addresses refuses the connection just as a dead etcd does.
 
-// listenFlag also finds the flag inside a shell's script.
+// listenFlag matches etcd's --listen-client-urls flag and captures its value, even inside a shell script.
 var listenFlag = regexp.MustCompile(`-listen-client-urls[= ]+["']?([^\s"']+)`)
 
 // listenURLsOf returns etcd's client listen URLs, or "" if the pod does not show them, as with a configuration file.
@@ -150,7 +151,7 @@ func listenURLsOf(pod *corev1.Pod) string {
 	for i := range pod.Spec.Containers {
 		c := &pod.Spec.Containers[i]
 		if flags := listenFlag.FindAllStringSubmatch(strings.Join(slices.Concat(c.Command, c.Args), " "), -1); flags != nil {
-			return strings.Clone(flags[len(flags)-1][1]) // The last one counts.
+			return strings.Clone(flags[len(flags)-1][1]) // If the flag is repeated, etcd uses the last value.
 		}
 		if v := slices.IndexFunc(c.Env, func(v corev1.EnvVar) bool { return v.Name == "ETCD_LISTEN_CLIENT_URLS" }); v >= 0 {
 			return c.Env[v].Value

@@ -22,19 +22,22 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// sink keeps what matters of each pod. Only its follower uses it.
+// sink is the [apiclient.Sink] for etcd's pods. It keeps the podFacts of each pod, and sends the cluster the endpoints
+// that result. Only its follower uses it, so it needs no lock.
 type sink struct {
 	cluster *cluster.Cluster
 	job     state.WatchPods
 	byName  map[string]podFacts
-	// failing is set from a failure that was logged until the list works again.
+	// failing is set when a failure is logged, and cleared by the next list, so that a run of failures is logged once.
 	failing bool
 }
 
-// bytesPerMember is the room in a list for each member's pod. That is about ten times the size of kubeadm's.
+// bytesPerMember, times the greatest number of members allowed, is the limit on the size of the list of pods. It is
+// about ten times the size of kubeadm's etcd pod.
 const bytesPerMember = 128 << 10
 
-// Watch follows the pods that job names, and sends the cluster their endpoints, or its failures, until ctx ends.
+// Watch follows the pods that job names until ctx ends. It sends the cluster the endpoints that the pods give, and any
+// failure to list or watch them.
 func Watch(ctx context.Context, c *cluster.Cluster, api *apiclient.Client, job state.WatchPods, maxMembers int) {
 	known := &sink{cluster: c, job: job}
 	core, err := corev1client.NewForConfigAndClient(api.Own())
