@@ -1,11 +1,10 @@
 // Package breaker is the circuit breaker that stands in front of a remote API
 // server or etcd member.
 //
-// It differs from the textbook breaker in two ways. It has no half-open state:
-// callers are refused until the breaker's owner has made a trial of its own and
-// called [Breaker.Reset], so that no caller ever waits for a dial that is
-// likely to fail. And every trip asks for fresh credentials, since stale
-// credentials look just like an outage.
+// It differs from the textbook breaker in two ways. It has no half-open state: callers are refused until the breaker's
+// owner has made a trial, which is its own attempt to connect, and has called [Breaker.Reset]. So no caller ever waits
+// for a dial that is likely to fail. And every trip asks for fresh credentials, since stale credentials look just like
+// an outage.
 package breaker
 
 import (
@@ -195,7 +194,9 @@ type trip struct {
 // newCircuit returns a closed circuit that opens on limit failures in a row.
 func newCircuit(options Options, limit int, earlier history) *circuit {
 	c := &circuit{}
-	var latest *failure // Both functions below run under gobreaker's mutex.
+	// latest passes the newest failure from IsExcluded to ReadyToTrip. It needs no lock, because both run under
+	// gobreaker's mutex.
+	var latest *failure
 	c.TwoStepCircuitBreaker = gobreaker.NewTwoStepCircuitBreaker[struct{}](gobreaker.Settings{
 		Timeout: never,
 		IsExcluded: func(outcome error) bool {
@@ -231,7 +232,9 @@ func (c *circuit) tripped() *trip {
 }
 
 func (c *circuit) history() history {
-	counts := c.Counts() // gobreaker clears the counts as it opens, so read them before the state.
+	// Read the counts before the state. gobreaker clears the counts as it opens, so in the other order a circuit that
+	// opened between the two reads would seem to have no failures.
+	counts := c.Counts()
 	if trip := c.tripped(); trip != nil {
 		return trip.history
 	}

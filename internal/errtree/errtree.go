@@ -1,5 +1,5 @@
-// Package errtree finds where a tree of errors branches. Package errors cannot
-// do that alone, because Kubernetes' Aggregate has no Unwrap method.
+// Package errtree looks inside errors that join several other errors. The standard package errors is not enough for
+// that, because Kubernetes' Aggregate has no Unwrap method.
 package errtree
 
 import "errors"

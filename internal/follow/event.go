@@ -88,7 +88,7 @@ type Action interface{ action() }
 // List asks for the whole collection.
 type List struct{ Job Job }
 
-// Mark asks for the version of a consistent list that matches nothing.
+// Mark asks for the server's current version, which a consistent list that matches no object returns.
 type Mark struct{ Job Job }
 
 // Watch asks for the changes after a version. The server is to end it after Life.
@@ -101,7 +101,8 @@ type Watch struct {
 // Cancel ends a job.
 type Cancel struct{ Job Job }
 
-// Deliver gives the copy the list or the change that this step's event stands for.
+// Deliver says to store in the copy the list or the change that this step's event has reported. The machine never sees
+// the objects, so the loop must keep them until the step returns.
 type Deliver struct{}
 
 // Publish gives readers the proof, once the copy has stored all that was delivered. If the proof is zero, Err may say

@@ -5,7 +5,8 @@ import "time"
 const (
 	// maxReplays is how many replays in a row may end with no proof before a list is made.
 	maxReplays = 3
-	// listsOfPolling is how many lists in a row, with no proof by a watch, count as polling.
+	// listsOfPolling is how many lists may be made in a row, with no proof from a watch between them, before the
+	// machine returns [ReportPolling].
 	listsOfPolling = 3
 	// restAfterTooLarge is the least pause after a list that was too large, as a multiple of the time that the list
 	// took. It keeps such lists from using much of the process's time.
@@ -174,7 +175,8 @@ func (m *Machine) onAwaited(e Awaited) {
 		m.awaitedSince = m.now
 	}
 	m.awaited = e.Writes
-	if m.isAwaited() && !m.proof.At.IsZero() { // Lists work, so a pause between them can end.
+	if m.isAwaited() && !m.proof.At.IsZero() {
+		// There is a proof, so the server does answer lists. End any backoff, so that the reader need not wait it out.
 		m.retryAt = time.Time{}
 	}
 }
@@ -213,8 +215,8 @@ func (m *Machine) startAfresh(err error) {
 	m.withdrawProof(err)
 }
 
-// backOff delays the next job, unless this is the first failure in a row. The pause is no longer than the longest
-// watch, so that lists alone can keep the proof younger than Bound.
+// backOff delays the next job, unless this is the first failure in a row. The pause is capped at the length of the
+// longest watch. So even if every watch fails, lists come often enough to keep the proof younger than Bound.
 func (m *Machine) backOff() {
 	if m.failures > 0 {
 		m.retryAt = m.now.Add(min(m.timings.Backoff(m.failures), m.longestLife()))

@@ -18,8 +18,9 @@ const (
 	margin = time.Second
 	// slack is how late a watch may open or end.
 	slack = 3 * time.Second
-	// ShortestRestore is a time that is assumed too short to stop, restore and start a cluster without a request
-	// failing. It is long enough to cover the time from a watch's mark until the next watch has opened.
+	// ShortestRestore is the machine's assumption about restores: a cluster cannot be stopped, restored and started
+	// again within this time without some request failing. It is long enough to cover the time from a watch's mark
+	// until the next watch has opened.
 	ShortestRestore = markLead + slack
 	// instant is the tolerance in judging a watch's end. A watch that lasts less than this counts as ended at once. A
 	// watch that ends no more than this before its time counts as ended on time.
@@ -81,8 +82,9 @@ func (m *Machine) beginWatch() {
 	m.startWatch(w, m.position)
 }
 
-// beginReplay starts a watch just before the last change, so that the server sends that change again. The copy has had
-// no change since, so it is still as it was at that version, and all later changes in the server's history apply.
+// beginReplay starts a watch just before the last change, so that the server sends that change again. It moves the
+// position back to that change's version, past any later bookmarks. That is safe because the copy has not changed since
+// that version, so every later change that the server sends applies to it.
 func (m *Machine) beginReplay() {
 	m.position = m.last.Version
 	m.replays++
@@ -115,8 +117,9 @@ func (m *Machine) dropWatch() {
 	m.watch = nil
 }
 
-// onOpened does not trust a watch that opens late. A gateway may only have held its
-// headers, but it may also have held the request until a restored server came up.
+// onOpened trusts a watch to follow on from the position only if the watch opened within ShortestRestore of
+// confirmedAt. If it opened later, a gateway may just have delayed the response's headers. But the gateway may also
+// have held the request until a restored server came up.
 func (w *watch) onOpened(e Opened) {
 	w.continues = e.At.Before(w.confirmedAt.Add(ShortestRestore))
 	if !w.continues && w.expected == nil {
@@ -154,7 +157,9 @@ func (m *Machine) moveOn(w *watch, version string) {
 		w.continues, w.unprovable = false, notNumbers
 	}
 	m.position, w.heardAt = version, m.now
-	if len(w.marks) > 0 && m.due(w.ends) { // On a slow link, the events up to the mark are still arriving.
+	if len(w.marks) > 0 && m.due(w.ends) {
+		// The watch should have ended, but its events are still arriving, as on a slow network. Give it more time to
+		// reach its mark.
 		w.overdue = m.now.Add(slack)
 	}
 }
@@ -234,7 +239,8 @@ func (m *Machine) hurryAt(w *watch) (time.Time, bool) {
 		return m.now, true
 	case len(w.marks) == 0:
 		return time.Time{}, false
-	case w.marks[0].began.Equal(w.began): // The watch is already a short one, so its bookmark is near.
+	case w.marks[0].began.Equal(w.began):
+		// Only a short watch takes its mark as it begins. Its bookmark is near, so replacing it would gain nothing.
 		return time.Time{}, false
 	case m.awaitedSince.After(w.marks[0].answered):
 		return m.awaitedSince.Add(patience), true
@@ -255,7 +261,8 @@ func (m *Machine) watchDeadline(w *watch) time.Time {
 }
 
 // afterSilence handles a watch that the server did not end on time. That counts as a break even if the watch has
-// reached its mark, because the position may have been at the mark without the server sending anything.
+// reached its mark. If the position was at the mark's version already, the watch reached the mark without receiving
+// anything, so the watch may have been dead all along.
 func (m *Machine) afterSilence(w *watch) {
 	m.confirmedAt, m.unproved = time.Time{}, "its watches go silent"
 	m.withdrawProof(nil)

@@ -1,7 +1,7 @@
 // Package hint lets etcdadmin and capi ask the pool to treat an etcd call specially.
 //
-// A hint travels in the call's context. etcdadmin reaches the pool through an interface that
-// users implement, and the calls are clientv3's, so neither can be given another argument.
+// A hint travels in the call's context. etcdadmin reaches the pool through an interface that users implement, and the
+// calls are clientv3's, so there is no way to pass a hint as an extra argument.
 package hint
 
 import (

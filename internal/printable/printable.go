@@ -23,7 +23,8 @@ func Compact(text string) string {
 const (
 	// maxName is the longest that a node's name can be.
 	maxName = 253
-	// maxCause leaves room for a few texts from a peer, each of which was already cut to a limit when it was read.
+	// maxCause is how many bytes of an error's message Cause keeps. An error may quote a few texts from a remote
+	// server, each already cut to a limit when it was read, and this is enough to hold them.
 	maxCause = 4 << 10
 )
 

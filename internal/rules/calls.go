@@ -53,7 +53,7 @@ type APIAttempt struct {
 	Attempt
 	// After401 is the verdict of the probe that follows a 401, and otherwise 0.
 	After401 Verdict
-	// TooLarge is set if the answer was over a limit, as it would be again.
+	// TooLarge is set if the answer was over a limit on size. A repeat would get the same answer.
 	TooLarge bool
 }
 
@@ -92,7 +92,8 @@ func (a TunnelAttempt) Next() Next {
 		return GiveUp
 	case a.Superseded:
 		return Repeat
-	case a.Reason == remoteerr.TunnelFailed: // The API server has answered.
+	case a.Reason == remoteerr.TunnelFailed:
+		// The API server itself has answered, so its address and our credentials work, and a trial would not help.
 		return GiveUp
 	default:
 		return RepeatIfTrialSupersedes
@@ -107,7 +108,8 @@ type Unanswered struct {
 	Superseded              bool
 	// OthersAnswered is set if another call has had an answer since this one began.
 	OthersAnswered bool
-	// Crowded is set if the call timed out while the connection was still receiving.
+	// Crowded is set if the call timed out while the connection was still receiving bytes, so the connection is busy
+	// and not dead.
 	Crowded bool
 	// Defragmenting is set if the call timed out during a defragmentation that we asked for.
 	Defragmenting bool
@@ -129,7 +131,9 @@ func (u Unanswered) Consequence() Consequence {
 	switch {
 	case u.Cancelled, u.Defragmenting:
 		return Nothing
-	case u.Superseded: // A broken connection fails all its calls at once. The next dial decides.
+	case u.Superseded:
+		// A broken connection fails all its calls at once, and counting each would open the breaker for a single fault.
+		// The next dial shows whether the server is down.
 		return Nothing
 	case u.PastDeadline, u.OthersAnswered, u.Crowded:
 		return ProbeOnly
@@ -144,7 +148,8 @@ type Verdict int
 const (
 	// Passed means that the same connection and the same credentials work.
 	Passed Verdict = iota + 1
-	// Slow means that there was no answer in time, and no proof of a fault.
+	// Slow means that the probe has not passed, but the connection is kept: the server is slow, throttles us or is not
+	// ready.
 	Slow
 	// Failed means that no new connection can be opened, and that the old connection still serves.
 	Failed
@@ -175,8 +180,8 @@ func (a EtcdAnswer) Transient() bool {
 	return a == HasNoLeader || a == IsStopping || a == IsUnavailable
 }
 
-// A read that gets a transient answer is sent as many times as clientv3 would send it, and with clientv3's pause for
-// each attempt.
+// These limits copy clientv3's. A read that gets transient answers is sent up to maxTransients times, and waits
+// transientPause for each attempt.
 const (
 	maxTransients  = 100
 	transientPause = 25 * time.Millisecond
@@ -206,7 +211,8 @@ func (a EtcdAttempt) Next() Next {
 	switch {
 	case a.OutOfTime:
 		return GiveUp
-	case a.Answer == IsLearner && a.AnyVoter: // A learner refuses before it acts.
+	case a.Answer == IsLearner && a.AnyVoter:
+		// A learner refuses a call before acting on it, so even a mutation may be sent to a voter.
 		return RepeatElsewhere
 	case a.Answer.Transient() && a.Repeatable:
 		return a.afterTransientAnswer()
@@ -225,7 +231,9 @@ func (a EtcdAttempt) afterTransientAnswer() Next {
 	switch {
 	case a.Transients < maxTransients && (a.LastVoter || !a.AnyVoter):
 		return Repeat
-	case a.AnyVoter: // In the end, this waits for the voters that are being dialled.
+	case a.AnyVoter:
+		// If every serving voter has been tried, the caller then waits for a voter that is being dialled, or fails if
+		// there is none.
 		return RepeatElsewhere
 	default:
 		return GiveUp

@@ -61,7 +61,8 @@ func (s Scope) StartsAfresh(why string) *Error {
 	return s.Wrap(remoteerr.New(s.Target, remoteerr.Closed, freshStart(why)))
 }
 
-// freshStart is the cause in such an error. Its StartsAfresh method tells remoteerr.IsNotOurs to report false.
+// freshStart is the cause in an error from [Scope.StartsAfresh]. Its StartsAfresh method tells remoteerr.IsNotOurs to
+// report false.
 type freshStart string
 
 func (why freshStart) Error() string { return string(why) }

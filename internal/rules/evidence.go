@@ -17,8 +17,8 @@ import (
 // Question is a small request that a dial or a probe makes of an API server.
 type Question int
 
-// ReadFromEtcd, Readiness and Version are asked in this order, each only if we are denied the question before it. A
-// working cluster is usually asked one question.
+// ReadFromEtcd, Readiness and Version are asked in this order, each only if the server denies us the question before
+// it. A working cluster is usually asked one question.
 const (
 	// ReadFromEtcd reads the namespace kube-system from etcd.
 	ReadFromEtcd Question = iota
@@ -55,7 +55,9 @@ func (e *Evidence) Decisive() Question {
 // Next returns the question that the next probe should begin with.
 func (e *Evidence) Next() Question {
 	if e.Replies[e.Decisive()].denied() {
-		return ReadFromEtcd // Every question is denied, and only this question's refusal shows who denies it.
+		// Every question was denied, so start again from the first. Only the reply to ReadFromEtcd can tell an API
+		// server that gives us few permissions from a server that turns us away altogether: see refusal.
+		return ReadFromEtcd
 	}
 	return e.Decisive()
 }
@@ -69,7 +71,8 @@ func (e *Evidence) Wanted(overdue bool) []Question {
 	if q == ReadFromEtcd && (overdue && !answered || r.Code >= statusServerError && !e.BlamesStorage()) {
 		wanted = append(wanted, ReadFromCache, Readiness)
 	} else if q == ReadFromEtcd && e.Throttled() {
-		wanted = append(wanted, Readiness) // API servers do not throttle /readyz.
+		// API servers do not throttle /readyz, so it can still show whether the server has lost its etcd.
+		wanted = append(wanted, Readiness)
 	}
 	return slices.DeleteFunc(wanted, func(q Question) bool {
 		_, answered := e.Replies[q]
@@ -109,7 +112,8 @@ func (e *Evidence) refusal(last Reply) error {
 		first = last
 	}
 	switch {
-	case first.AboutNamespace: // The API server knows us, and lets us read little.
+	case first.AboutNamespace:
+		// The refusal names the namespace, so it is from a working API server, which just gives us few permissions.
 		return nil
 	case first.Code == statusForbidden && first.Audited && !first.AboutPath:
 		return unauthorized(fmt.Sprintf("the API server at %s refuses every request with %s", first.From, first.quote()))

@@ -4,12 +4,13 @@ package rules
 // watch may resume. A watch must not resume after a restore, even if new writes have since taken the revision past its
 // old value. There are two checks for such a restore.
 //
-// The first check is on the raft log. Each revision takes an entry of the log, and some entries make no revision. So
-// the surplus, which is the log's index minus the revision, never falls. A restore keeps the revision and begins a new
-// log, which makes the surplus fall by about the revision.
+// The first check is on the raft log. Call the log's index minus the revision the surplus. Each new revision adds an
+// entry to the log, and some entries make no revision, so the surplus never falls in normal operation. A restore keeps
+// the revision and begins a new log, which makes the surplus fall by about the revision.
 //
-// A second restore need not make the surplus fall again. So the watch also remembers one
-// event, its anchor, which the member must still have unaltered.
+// If etcd had been restored before, the surplus is already low, and another restore need not lower it. So there is a
+// second check. The watch remembers one recent event, called its anchor, and the member must still have that event
+// unaltered.
 
 // LogPosition is what a member's status says of its log. It is zero if the member gave none.
 type LogPosition struct {
@@ -23,7 +24,8 @@ type Landmark struct {
 	known             bool
 }
 
-// LandmarkOf makes a Landmark from two positions of one member. second must be requested after first has arrived.
+// LandmarkOf makes a Landmark from two positions of one member. second must be requested after first has arrived. Then
+// first's index was read before second's revision, so their difference cannot overstate the surplus.
 func LandmarkOf(first, second LogPosition) Landmark {
 	return Landmark{revision: second.Revision, surplus: first.Applied - second.Revision, known: first.Applied > 0 && second.Applied > 0}
 }
@@ -62,17 +64,21 @@ func (r Resumption) Refusal(s Scope) *Error {
 		return s.EtcdRestored()
 	case r.Anchor == Matches && r.AnchorRevision >= r.Reached:
 		return nil
-	case logsCompare && l.surplus >= -1: // The log was never restored, so the check above is reliable.
+	case logsCompare && l.surplus >= -1:
+		// A surplus this high means that etcd had not been restored before the landmark. A restore since then would
+		// have lowered the surplus, which the first case checks.
 		return nil
-	case now.Revision > 0 && now.Revision <= r.Reached: // The member may only lag. Package state detects a restore.
+	case now.Revision > 0 && now.Revision <= r.Reached:
+		// The member is not past the revision that the watches have reached, so it may just be lagging. If etcd was
+		// restored, package state sees that the revision has gone backwards, and ends the stream.
 		return nil
 	default:
 		return s.StartsAfresh("etcd may have been restored from a snapshot while the watch was interrupted, and nothing shows that it was not: read afresh, and watch from there")
 	}
 }
 
-// Vote says which etcd cluster a set of members belongs to, when they report different
-// cluster IDs. How large a win must be depends on what it decides, and is left to the caller.
+// Vote says which etcd cluster a set of members belongs to, when they report different cluster IDs. The caller decides
+// how many votes the winner needs, because that depends on what the result is used for.
 type Vote struct {
 	// Winner is the cluster ID with the most votes.
 	Winner uint64

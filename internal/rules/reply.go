@@ -32,8 +32,9 @@ type Reply struct {
 	// Kubernetes is set if the response has the headers or the body that an API server would send. Audited is set if
 	// the response has an Audit-Id header, which gateways do not make up.
 	Kubernetes, Audited bool
-	// Specific is set for a Status that names a resource or is in protobuf. A Status that a gateway makes is neither.
-	// Specific is not set if Audited is.
+	// Specific is set if the body is a Kubernetes Status that names a resource or is in protobuf. Gateways make up
+	// neither kind, so such a reply is from an API server. Specific is not worked out if Audited is set, which already
+	// shows that.
 	Specific bool
 
 	// The rest is set only for the reply to a [Question].
@@ -96,7 +97,9 @@ func (r Reply) Credence(audited, object bool) Credence {
 		return Credible
 	case object && !r.Kubernetes && (r.Code < statusRedirect || serverError):
 		return Spurious
-	case object && audited && r.Code == statusNotFound: // Callers would take this 404 for a finished delete.
+	case object && audited && r.Code == statusNotFound:
+		// This API server's answers have an Audit-Id, and this 404 has none. If it were passed on, the caller would
+		// conclude that the object has been deleted.
 		return Spurious
 	case object && !r.Specific && r.Code == statusNotFound:
 		return IfNotServed

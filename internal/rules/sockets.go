@@ -39,7 +39,9 @@ func (all Sockets) Trusts(s Socket) bool {
 		return !all.Contradicts(s.Identity)
 	case all.OneShot && !s.Used:
 		return true
-	case s.Checked: // A server that refuses to show its UID cannot be told from another.
+	case s.Checked:
+		// The server was asked for the UID and did not show it, so asking again would not help. The socket is trusted,
+		// unless the connection has learned its Identity since that check.
 		return s.CheckedAgainst == all.Identity
 	default:
 		// If the connection has no Identity, there is nothing to compare with. A further HTTP/2 socket is checked all
@@ -60,9 +62,10 @@ func (all Sockets) IsOneShot(s Socket, code int, closes bool) bool {
 	return closes && (all.OneShot || !s.Used && code == statusOK)
 }
 
-// Unsent reports whether an error from a socket proves that the server has not acted on the
-// request. That is so if the server has reset the request's own stream with REFUSED_STREAM.
-// A GOAWAY with the same code promises nothing about the streams that it covers.
+// Unsent reports whether an error from a socket proves that the server has not acted on the request. That is so if the
+// server has reset the request's own stream with REFUSED_STREAM. It is also so if [TurnedAway] reports true. A GOAWAY
+// frame with the code REFUSED_STREAM is not enough, because the server may have acted on the streams that it had
+// already accepted.
 func Unsent(err error) bool {
 	var reset http2.StreamError
 	return TurnedAway(err) || errors.As(err, &reset) && reset.Code == http2.ErrCodeRefusedStream

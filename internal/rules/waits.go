@@ -12,8 +12,9 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// This file decides how long things wait: an API call for the rate limit or after a Retry-After, a caller for a
-// connection, and a dial or a read in its slot. It also decides how many sockets one dial may try.
+// This file decides how long things wait: an API call for the rate limit or after a Retry-After, and a caller for a
+// connection. It also decides how long a dial or a read counts against the pool's limit on concurrent work, and how
+// many sockets one dial may try.
 
 // Queued is a call that may have to wait for the rate limit.
 type Queued struct {
@@ -88,27 +89,28 @@ func (t Timings) OverdueAfter() time.Duration { return t.ProbeTimeout / 4 }
 // before the call times out.
 func (t Timings) SlowCall() time.Duration { return t.ProbeTimeout / 5 }
 
-// SlowTunnel is how long a tunnel may take to open before it sets off a trial. Without a trial, a silent API server and
-// a silent kubelet look alike.
+// SlowTunnel is how long a tunnel may take to open before it sets off a trial. A tunnel hangs in the same way whether
+// the API server or the kubelet is silent. The trial dials only the API server, and so shows which it is.
 func (t Timings) SlowTunnel() time.Duration { return t.DialTimeout / 4 }
 
-// Each dial and each read of Secrets holds one of the pool's slots, but only for a limited time, after which it goes on
-// without the slot. A dial holds its slot for SlotTimeInSilence at first, and for [RenewedSlotTime] after each answer
-// from its server. A read holds its slot for SlotTimeAfterAnswer, so that a slow management cluster gets no more reads
-// than it can answer.
+// The pool has a fixed number of slots, which limit how many dials and reads of Secrets run at once. Each dial or read
+// holds a slot, but only for a limited time, after which it goes on without the slot. A dial holds its slot for
+// SlotTimeInSilence at first, and for [RenewedSlotTime] after each answer from its server. A read holds its slot for
+// SlotTimeAfterAnswer, so that a slow management cluster gets no more reads than it can answer.
 const (
 	SlotTimeInSilence   = 250 * time.Millisecond
 	SlotTimeAfterAnswer = 1500 * time.Millisecond
 )
 
 // RenewedSlotTime returns how long a dial keeps its slot after an answer. It grows with dialsTake, the time of recent
-// successful dials. Slow dials that succeed are overloaded, not stalled, and admitting more would make all time out.
+// successful dials. If dials are slow but succeed, the cause is overload and not a dead server. Freeing their slots
+// early would admit more dials, until all of them timed out.
 func RenewedSlotTime(dialsTake time.Duration) time.Duration {
 	return max(SlotTimeAfterAnswer, 2*dialsTake)
 }
 
-// ExcusingLoss is how much time this process must have lost during a failed dial or read for the failure to be perhaps
-// its own fault.
+// ExcusingLoss is the lost time that excuses a failure. If this process loses at least this much during a dial or a
+// read that fails, the process may be to blame and not the server, so the driver tries once more.
 const ExcusingLoss = time.Second
 
 // RereadWait bounds how long a first failure to connect waits for the Secrets to be read again.
@@ -126,8 +128,8 @@ type Search struct {
 	Attempts int
 	// Stagger is how long an attempt may take before the next begins beside it.
 	Stagger time.Duration
-	// Alive is set if the address is known to have answered. Otherwise a silent attempt does not get a second socket
-	// beside it until some attempt has been answered.
+	// Alive is set if the address is known to have answered. If it is not set, attempts do not overlap until one of
+	// them has had an answer, so that no extra sockets are opened to a dead address.
 	Alive bool
 	// Fallback is set if the first attempt is a tunnel, and the second an address.
 	Fallback bool
@@ -148,8 +150,9 @@ const (
 	NextAfterStagger
 )
 
-// BalancerSearch returns the plan for a tunnel, or a dial to an API server. It has several attempts because a tunnel's upgrade request stalls
-// if it reaches an API server that has lost its etcd. A dial to the API server starts from the same plan.
+// BalancerSearch returns the plan for opening a tunnel or dialling an API server. It has several attempts because the
+// address may be a load balancer, and a new socket may reach a better server. For example, a tunnel's upgrade request
+// stalls on an API server that has lost its etcd.
 func (t Timings) BalancerSearch() Search {
 	return Search{Attempts: searchAttempts, Stagger: t.DialTimeout / (searchAttempts + 1), Alive: true}
 }
@@ -159,7 +162,8 @@ func (s Search) After(attempt int, err error) NextStep {
 	failure := Scope{}.Wrap(err)
 	switch reason := failure.Reason; {
 	case s.Fallback && failure.Target == remoteerr.Etcd && attempt == 0 && (reason == remoteerr.Refused || AboutCredentials(failure)):
-		return Stop // The tunnel has reached the member's port.
+		// The tunnel worked, and the failure came from the member's own port. The fallback leads to the same member.
+		return Stop
 	case s.Fallback, s.Addresses:
 		return NextAtOnce
 	case reason == remoteerr.StorageUnavailable:
@@ -169,7 +173,8 @@ func (s Search) After(attempt int, err error) NextStep {
 	case reason == remoteerr.Refused, reason == remoteerr.Unreachable, reason == remoteerr.Timeout:
 		return NextAtOnce
 	case reason == remoteerr.TunnelFailed && (apierrors.IsTimeout(err) || strings.Contains(err.Error(), "etcdserver:")):
-		return NextAtOnce // This API server could not read the pod.
+		// This API server could not read the pod from its etcd. Another server behind the same address may be able to.
+		return NextAtOnce
 	default:
 		return Stop
 	}
@@ -182,10 +187,12 @@ func (s Search) Failure(errs []error) error {
 		failure.Err = fmt.Errorf("by the fallback route: %w; by tunnel (%s): %s", failure.Err, tunnel.Reason, tunnel.Err.Error())
 		return failure
 	}
-	// A server that has named its fault says more than one that hangs up.
+	// Prefer the error that tells the user most. An API server that cannot reach its etcd explains more than a socket
+	// that was closed. telling lists the preferred reasons, best first.
 	telling := []remoteerr.Reason{remoteerr.StorageUnavailable}
 	if s.Addresses {
-		// A refusal means that the member is down, so it counts only if every address refuses.
+		// Callers take Refused to mean that the member is down, which one address's refusal does not show. So prefer
+		// these other reasons to it.
 		telling = []remoteerr.Reason{remoteerr.Unauthorized, remoteerr.Untrusted, remoteerr.Timeout, remoteerr.Unreachable}
 	}
 	for _, reason := range telling {

@@ -38,8 +38,7 @@ type LoadKubeconfig struct{ Load[kubeconfig.API] }
 // LoadEtcd has the result [EtcdLoaded].
 type LoadEtcd struct{ Load[kubeconfig.Etcd] }
 
-// WatchPods follows a route's pods until it is cancelled. Its results are
-// [PodsListed] and [PodsFailed].
+// WatchPods watches a route's pods until the job is cancelled. Its results are [PodsListed] and [PodsFailed].
 type WatchPods struct {
 	ID    ID
 	Route PodRoute
@@ -59,14 +58,15 @@ type Dial struct {
 // Probe makes one small call on a connection. Its result is [Probed].
 type Probe struct {
 	ID, Connection ID
-	// First is the question to begin with, for an API server.
+	// First is the question that a probe of an API server asks first. A probe of an etcd member ignores it.
 	First rules.Question
 }
 
 // Serve gives a link's callers a connection.
 type Serve struct{ Link, Connection ID }
 
-// SwapToken keeps Connection in service and gives it the token of the connection From, which is closed next.
+// SwapToken keeps Connection in service and gives it the token of the connection From. The machine closes From with its
+// next action.
 type SwapToken struct{ Connection, From ID }
 
 // Drain closes a connection once the calls on it have ended. Its result is [Drained].
@@ -79,7 +79,7 @@ type Cancel struct {
 	Cause *rules.Error
 }
 
-// Trip opens a link's breaker, or counts one more failure if it is open. [Tripped] must follow.
+// Trip opens a link's breaker, or counts one more failure if it is open. The driver must then send [Tripped].
 type Trip struct {
 	Link  ID
 	Cause *rules.Error

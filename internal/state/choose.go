@@ -11,7 +11,8 @@ import (
 )
 
 // This file decides which link serves a caller, including which voter serves a call that names no member. If no link
-// serves, it decides whether the caller should wait or be refused. Each error is the caller's own copy.
+// serves, it decides whether the caller should wait or be refused. Each error that it returns is a new copy, which the
+// caller may change.
 
 // Refusal returns why a caller should not wait for a link. It returns nil if the link serves, or if a dial is worth
 // waiting for.
@@ -36,9 +37,10 @@ func (v *View) Refusal(l *LinkView, now time.Time) *rules.Error {
 	return nil
 }
 
-// MembersKnown reports whether Members can be relied on. If not, an error means that waiting is no use. The members
-// count as known only after both the route and the credentials have been read, so that the error of a cluster that
-// lacks both does not depend on which was read first.
+// MembersKnown reports whether Members can be relied on. If not, the caller should wait, unless MembersKnown also
+// returns an error, which says why waiting is no use. The members count as known only after the route has named them
+// and etcd's credentials have been read. Otherwise a cluster with neither members nor credentials would give one error
+// or the other, depending on which result came first.
 func (v *View) MembersKnown(now time.Time) (bool, *rules.Error) {
 	if v.listed {
 		return v.etcdRead, nil
@@ -131,8 +133,8 @@ func (v *View) refusalAsVoter(l *LinkView, now time.Time) *rules.Error {
 	}
 }
 
-// MemberWithID returns the link whose member has reported this member ID. If there is no such link, it returns nil and
-// nil while some link may still connect, and an error after that.
+// MemberWithID returns the link whose member has reported this member ID. If there is no such link, it returns an
+// error. But while some link may still connect and report the ID, both results are nil, and the caller should wait.
 func (v *View) MemberWithID(id uint64, now time.Time) (*LinkView, *rules.Error) {
 	if l := v.linkTo(id); l != nil {
 		return l, nil
@@ -200,7 +202,8 @@ func (v *View) merit(l *LinkView, leader uint64) (merit int) {
 		l.Responsiveness != Overdue && !v.defragments(l),
 		!l.Facts.Leaderless,
 		l.Responsiveness == Responsive,
-		leader != 0 && l.Facts.ID == leader, // The leader saves a hop.
+		// A follower would have to forward writes to the leader, so a call to the leader saves a hop.
+		leader != 0 && l.Facts.ID == leader,
 	} {
 		merit *= 2
 		if has {

@@ -84,7 +84,9 @@ func (m *Machine) advanceDialling(l *link, p dialling) {
 	case outage != nil:
 		m.becomeBlocked(l, outage)
 	case l.member == nil && !p.retry && m.defragmenting() && p.failure().Reason == remoteerr.StorageUnavailable:
-		l.becomePaused(m.now.Add(m.timings.Backoff(1)), false) // Our defragmentation may be stalling the server.
+		// A caller's defragmentation may be what stalls the API server's etcd. So dial again after a pause, and do not
+		// report the API server as down.
+		l.becomePaused(m.now.Add(m.timings.Backoff(1)), false)
 	case !p.backoffEnds.IsZero() && isMembersRefusal(p.failure()):
 		m.resumeBackoff(l, p)
 	case p.retry:
@@ -120,7 +122,8 @@ func (m *Machine) onTripped(e Tripped) {
 		m.closeConnection(l, cause)
 		m.becomeDown(l, cause)
 		if l.newest != l.inUse && l.rejected == nil {
-			m.skipWait(l) // The failures say nothing of credentials that are yet to be tried.
+			// The calls failed with the credentials in use. Newer ones have yet to be tried, so dial without a backoff.
+			m.skipWait(l)
 		}
 	}
 }

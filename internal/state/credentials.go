@@ -57,7 +57,8 @@ type Endpoint struct {
 	// from such a list, and the member must then report the same IDs.
 	Lists               bool
 	MemberID, ClusterID uint64
-	// MayBeLoopback is set if an address from such a list is allowed to lead to this machine.
+	// MayBeLoopback is set if an address from a member list is allowed to resolve to loopback: see
+	// [MemberListRoute.Loopback].
 	MayBeLoopback bool
 }
 
@@ -88,7 +89,8 @@ func (m *Machine) newest(l *link) Credentials {
 	}
 }
 
-// reuse returns held if it equals c. Converting c to an interface would allocate, for each link in every step.
+// reuse returns c as a Credentials. If held equals c, it returns held, which is an interface value already. Otherwise
+// the conversion of c would allocate for each link in every step.
 func reuse[C Credentials](held Credentials, c C) Credentials {
 	if held == Credentials(c) {
 		return held
@@ -134,8 +136,9 @@ func (m *Machine) followCredentials(l *link) {
 	}
 }
 
-// closeTunnels closes the tunnels that were opened with a kubeconfig that is now withdrawn. A member that can also be
-// reached directly, at a fallback or a new address, then starts afresh.
+// closeTunnels closes the tunnels that were opened with a kubeconfig that is now withdrawn. It also withdraws each
+// member's link whose credentials in use name a tunnel. If etcd's own credentials are still usable, followCredentials
+// then starts that link again, so a member that has a fallback or a new address is dialled directly.
 func (m *Machine) closeTunnels(cause *rules.Error) {
 	m.do(CloseTunnels{Cause: cause})
 	for _, l := range m.etcd.members {
@@ -145,10 +148,12 @@ func (m *Machine) closeTunnels(cause *rules.Error) {
 	}
 }
 
-// rotations counts the times that other credentials have come into use.
+// rotations counts the times that the credentials in use, for the API server or for etcd, have been replaced by
+// different ones.
 type rotations struct {
 	count int
-	// The credentials that were last in use. They are kept after a withdrawal, but only to compare, never to dial.
+	// The credentials that were last in use. They are kept after a withdrawal, but only so that the next credentials
+	// can be compared with them. They are never dialled with.
 	api  Credentials
 	etcd *kubeconfig.Etcd
 }

@@ -11,9 +11,11 @@ import (
 // sockets that a dial tries, and which of a cluster's jobs are urgent.
 
 const (
-	// likelyMembers is how many sockets are opened before the pods are known.
+	// likelyMembers is a guess at the number of members. A head start opens this many sockets for tunnels if the pods
+	// have not been listed yet.
 	likelyMembers = 3
-	// mostAhead is the most tunnels in a head start. They need a bound because they take no dial slots of their own.
+	// mostAhead is the most tunnels in a head start. These tunnels do not count against the pool's limit on concurrent
+	// dials, so they need a bound of their own.
 	mostAhead = 5
 )
 
@@ -29,7 +31,7 @@ type HeadStart struct {
 	Tunnels []Endpoint
 }
 
-// IsEmpty reports whether no member is waiting.
+// IsEmpty reports whether the head start has no work: no pods to list, and no tunnels to open.
 func (h HeadStart) IsEmpty() bool { return h.Pods == nil && len(h.Tunnels) == 0 }
 
 // deservesHeadStart reports whether a link's next dial is to the API server, and is likely to succeed. A server that is
@@ -75,7 +77,7 @@ func (e Endpoint) ForAttempt(attempt int) Endpoint {
 }
 
 // search returns the plan for a link's next dial. A routine retry of an API server that is down tries only one socket.
-// Successive retries still reach the different servers behind a load balancer.
+// That is enough behind a load balancer too, because successive retries reach its different servers.
 func (m *Machine) search(l *link, credentials Credentials) rules.Search {
 	etcd, _ := credentials.(EtcdCredentials)
 	p, _ := l.phase.(dialling)
@@ -107,8 +109,9 @@ const (
 	urgentJobCost = 4 * time.Second
 )
 
-// urgently reports whether a job is urgent: wanted must be set, and some of the allowance must be left. A job that is
-// denied urgency is charged all the same, so a cluster regains nothing until it asks less often.
+// urgently reports whether a job is urgent: wanted must be set, and some of the allowance must be left. A job that
+// wants urgency is charged to the allowance even if it is denied. So a cluster that has used up its allowance gets no
+// more urgent jobs until it asks for them less often.
 func (m *Machine) urgently(wanted bool) bool {
 	if !wanted {
 		return false
@@ -123,16 +126,17 @@ func (m *Machine) urgently(wanted bool) bool {
 func (m *Machine) usedUpUrgentJobs() bool { return m.debtPaidAt.Sub(m.now) >= urgentJobs*urgentJobCost }
 
 // Settled reports whether the cluster has been connected, and has needed little urgent work lately. Such a cluster is
-// the likeliest to answer.
+// the likeliest to answer, so the driver ranks its urgent jobs higher at the pool's gates.
 func (m *Machine) Settled() bool {
 	hasWorked := slices.ContainsFunc(m.links(), func(l *link) bool { return !l.lastSuccess.IsZero() })
 	return hasWorked && m.debtPaidAt.Sub(m.now) <= urgentJobs/4*urgentJobCost
 }
 
-// nextTrialAt returns when a trial may begin to replace a working connection with one that has newer credentials. That
-// is at once, unless the cluster has used up its urgent jobs. Then the trial waits until an API connection has served
-// for one dial time plus 50 ms, so that a tunnel can open on it and a watch can resume. Counting the trial's own dial,
-// the connection serves for two dial times plus 50 ms.
+// nextTrialAt returns when a trial may begin to replace a working connection with one that has newer credentials.
+// Usually it may begin at once. The exception is the API server's link in a cluster that has used up its urgent jobs,
+// as happens when a Secret keeps changing. Each connection could then be replaced before a tunnel had opened on it or a
+// watch had resumed. So the trial waits until c has served for as long as its dial took, plus 50 ms. The trial's own
+// dial takes about as long again, so c serves for about two dial times plus 50 ms.
 func (m *Machine) nextTrialAt(l *link, c *connection) time.Time {
 	if l.member != nil || !m.usedUpUrgentJobs() {
 		return m.now

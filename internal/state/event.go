@@ -33,8 +33,8 @@ type Wanted struct{ Target remoteerr.Target }
 // RefreshRequested says that the profile or the Secrets may have changed.
 type RefreshRequested struct{ Trigger Trigger }
 
-// ConnectRequested says that a caller waits for a link that is paused, or asks
-// whether a member still refuses: see [LinkView.RefusedBefore].
+// ConnectRequested asks for a link to be dialled now. Either a caller waits for a link that is paused, or a caller
+// wants to know whether a member still refuses connections: see [LinkView.RefusedBefore].
 type ConnectRequested struct{ Link ID }
 
 // ProbeRequested asks whether a connection still works. The [Answer] comes from
@@ -55,7 +55,8 @@ type TrialRequested struct {
 type CredentialsRefused struct{ Use Use }
 
 // Tripped says that a link's breaker is open, whether callers' failures or the machine's own [Trip] opened it. The
-// event must never be stale, so the driver reads the breaker and steps the machine under one lock.
+// driver reads the breaker and steps the machine under one lock. Otherwise the event could arrive after the breaker was
+// reset, and take down a link that works.
 type Tripped struct {
 	Link  ID
 	Cause *rules.Error
@@ -85,7 +86,8 @@ func (e MembersListed) has(id uint64) bool {
 // RolesChanged says that a caller has promoted a learner or moved the leader.
 type RolesChanged struct{}
 
-// Defragmenting says that a caller's defragmentation has begun, or has ended.
+// Defragmenting says that a caller's defragmentation has begun, or has ended. Other calls that hold up a member for
+// long, such as a physical compaction, are reported as defragmentations too.
 type Defragmenting struct {
 	Link  ID
 	Ended bool
@@ -137,12 +139,13 @@ type Dialled struct {
 	Err error
 	// Server is what the greeting has shown, if the dial was to an API server.
 	Server Server
-	// Member is what an etcd member said in its greeting. It is nil if the member's refusals revealed nothing.
+	// Member is what an etcd member said in its greeting. It is nil if the member answered only with errors that tell
+	// nothing about it.
 	Member *MemberStatus
 	// ByFallback is set if no tunnel opened in time, so the connection goes to the member's fallback address.
 	ByFallback bool
-	// RevisionBefore is the highest etcd revision that the link's latest
-	// connection had seen when the dial began.
+	// RevisionBefore is the highest etcd revision that the link's latest connection had seen when the dial began.
+	// checkMember compares the new connection's revision with it, to detect a restore.
 	RevisionBefore int64
 }
 

@@ -9,26 +9,27 @@ import (
 // This file keeps what is known of each etcd member.
 //
 // Dials and probes never ask a member for its status, because etcd 3.5 to 3.7 panic on that request between a member's
-// removal and its exit. They show whether a member has a leader, but not which member leads. The machine learns that
-// only from a status that a caller asks for.
+// removal and its exit. The requests that they do make show whether a member has a leader, but not which member leads.
+// The machine learns who leads only when a caller asks a member for its status.
 
 // member is the part of a link that only an etcd member has.
 type member struct {
 	endpoint Endpoint
 	facts    Facts
 	// heardSince is the value that Machine.lastID had when this member first reported in the current history, or 0 if
-	// it has not reported. Only a member that has reported has a vote on etcd's cluster ID, and a revision to compare
-	// with.
+	// it has not reported. A member reports by giving its member ID in an answer. Until it has, it has no vote on
+	// etcd's cluster ID, and checkMember does not compare its revisions.
 	heardSince ID
-	// awaitedRevision is a revision that an earlier connection of this link saw, and that the member now at the end of
-	// the link has not yet been seen to reach. It is 0 if there is no such revision.
+	// awaitedRevision is a revision that an earlier connection of this link saw. The member that the link now leads to
+	// must reach it, or else etcd was restored: see checkAwaitedRevision. It is 0 if there is no such revision, or once
+	// the member has been seen to reach it.
 	awaitedRevision  int64
 	defragmentations int
 }
 
 func (m *member) heard() bool { return m.heardSince != 0 }
 
-// Facts are what is known of a member. The zero value means nothing yet.
+// Facts are what is known of a member. The zero value means that nothing is known yet.
 type Facts struct {
 	// ID, ClusterID and Term are 0 if the member has answered only with refusals.
 	ID, ClusterID, Term uint64
@@ -48,8 +49,8 @@ const (
 	Listed Listing = iota
 	// Unlisted means that the latest confirmed list lacks the member.
 	Unlisted
-	// Removed means that the member's removal was seen. A list that still has the member was already in flight at the
-	// time, and changes nothing.
+	// Removed means that a caller has removed the member. If a later list still has the member, that list was already
+	// in flight during the removal, so the member stays Removed.
 	Removed
 )
 
@@ -62,7 +63,8 @@ func (f Facts) With(said Facts) Facts {
 		return said
 	}
 	if said.Leader == 0 && !said.Leaderless && said.Term == f.Term {
-		said.Leader = f.Leader // A term has one leader.
+		// A term has only one leader, so the leader that is known for this term still holds.
+		said.Leader = f.Leader
 	}
 	said.Listing = max(said.Listing, f.Listing)
 	return said
@@ -131,7 +133,8 @@ func (m *Machine) onMemberReported(l *link, e MemberReported) {
 	}
 }
 
-// onMemberRefused records what a refusal shows, until a probe says more.
+// onMemberRefused records that a member is a learner or has no leader, if its refusal of a call shows that. It then
+// asks for a probe, to bring the member's other facts up to date.
 func (m *Machine) onMemberRefused(l *link, e MemberRefused) {
 	switch e.Answer {
 	case rules.IsLearner:

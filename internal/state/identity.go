@@ -21,7 +21,8 @@ type Server struct {
 	Path string
 	// Identity is the UID of the namespace kube-system, or empty if we may not read it.
 	Identity types.UID
-	// Question is the first question that the server lets us ask, and Unready is [rules.Evidence.Unready].
+	// Question is the question that probes begin with: the first in the order of [rules.Question] that the server does
+	// not deny us. Unready is the result of [rules.Evidence.Unready].
 	Question rules.Question
 	Unready  bool
 }
@@ -75,7 +76,8 @@ func (m *Machine) checkAPIServer(found Server) {
 	}
 }
 
-// moveTunnels has each tunnel replaced by one along the API server's new path.
+// moveTunnels schedules a trial at once for each member that is served through a tunnel. The trial replaces the tunnel
+// with one that uses the API server's new [Server.Path].
 func (m *Machine) moveTunnels() {
 	for _, l := range m.etcd.members {
 		if s, ok := l.phase.(*serving); ok && s.isTunnel() {
@@ -90,8 +92,9 @@ func (m *Machine) moveTunnels() {
 // it may still run along the former path.
 func (m *Machine) outdated(c *connection) bool { return c.isTunnel() && c.id <= m.api.movedAt }
 
-// forgetTunnelledEtcd is called when the cluster's key in the pool has come to name another cluster. On a PodRoute it
-// drops the old members, with their calls, watches and leases. Callers wait for the new pods.
+// forgetTunnelledEtcd is called when a new connection to the API server leads to a different cluster than the last one
+// did. On a PodRoute the members are pods of the old cluster, so it drops them, and ends their calls, watches and
+// keep-alives. Callers wait for the new pods.
 func (m *Machine) forgetTunnelledEtcd() {
 	route, throughPods := m.etcd.route.(PodRoute)
 	if !throughPods {
@@ -106,16 +109,20 @@ func (m *Machine) forgetTunnelledEtcd() {
 
 // The rest of this file detects that etcd was replaced or restored.
 
-// checkMember detects a restore by a revision that has gone backwards, which a single member's revision never does
-// otherwise. But one address can lead to several members, as a Service's does, and a different member may only be
-// lagging. In that case the old revision becomes awaitedRevision, for checkAwaitedRevision to settle.
+// checkMember detects a restore when a member connects. Only a restore makes one member's revision go backwards, so it
+// compares the greeting's revision with the highest that the link's previous connection saw. But one address can lead
+// to several members, as a Service's does, and a different member may only be lagging. In that case the old revision
+// becomes awaitedRevision, for checkAwaitedRevision to settle.
 func (m *Machine) checkMember(l *link, c *connection) {
 	m.etcd.proven = c.credentials.(EtcdCredentials).TLS
 	known, before, status := l.member, c.greeting.RevisionBefore, c.greeting.Member
-	known.facts.Listing = min(known.facts.Listing, Unlisted) // A restore can bring a removed member back.
+	// A restore can bring a removed member back, so turn Removed into Unlisted, which a later member list can undo.
+	known.facts.Listing = min(known.facts.Listing, Unlisted)
 
 	switch {
-	case !known.heard() || c.id <= known.heardSince: // before may predate a restore, so do not compare with it.
+	case !known.heard() || c.id <= known.heardSince:
+		// The member had not reported in the current history when this dial began. So the revision in before may be
+		// from an earlier history, and comparing with it could report the same restore twice.
 	case status != nil && status.ID == known.facts.ID && status.Revision != 0 && status.Revision < before:
 		m.onEtcdRestored(status.ClusterID)
 	case known.facts.ClusterID == m.etcd.clusterID:
@@ -147,7 +154,8 @@ func (m *Machine) checkAwaitedRevision(l *link, status MemberStatus) {
 func (m *Machine) onEtcdRestored(clusterID uint64) {
 	for _, l := range m.etcd.members {
 		l.member.heardSince = 0
-		// Terms start again, and the snapshot has its own members.
+		// A restored etcd counts its terms from the start and has a new member list, so forget the old term, leader and
+		// listing.
 		l.member.facts.Term, l.member.facts.Leader, l.member.facts.Listing = 0, 0, Listed
 	}
 	m.endEtcdHistory(clusterID)
@@ -185,9 +193,9 @@ func (m *Machine) adoptEtcd(clusterID uint64) {
 	m.endEtcdHistory(clusterID)
 }
 
-// ballots returns a cluster ID for each member that has not come from a member list, or 0 if the member has reported
-// none. Links that have reported the same member ID count as one member, and the report of a link that serves is
-// preferred.
+// ballots returns the votes on etcd's cluster ID. Each member votes for the ID that it has reported, or 0 if it has
+// reported none. Members that have come from a member list do not vote. Links that have reported the same member ID
+// count as one member, and the report of a link that serves is preferred.
 func (m *Machine) ballots() []uint64 {
 	voters := m.configured()
 	ballots := make([]uint64, 0, len(voters))

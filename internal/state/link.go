@@ -16,7 +16,7 @@ type link struct {
 
 	// inUse are the credentials that last opened a connection or, until any have, the credentials that the link began
 	// with. newest are the cluster's newest credentials, as the link last saw them. While the two differ, both are
-	// dialled, and rejected may say why newest do not work.
+	// dialled, and rejected is the error of a trial's dial with newest, if that dial has failed.
 	inUse, newest Credentials
 	rejected      *rules.Error
 
@@ -75,8 +75,9 @@ type down struct {
 	retryAt time.Time
 	// urgent is set if the backoff was cut short, because something has changed.
 	urgent bool
-	// backoffEnds is the original retryAt, if the backoff was interrupted only because a caller asked whether a member
-	// still refuses connections. If the member does, the backoff resumes and ends at this time.
+	// backoffEnds is set only if the backoff was interrupted because a caller asked whether a member still refuses
+	// connections. It holds the original retryAt. If the member still refuses, the backoff resumes and ends at this
+	// time.
 	backoffEnds time.Time
 }
 
@@ -86,7 +87,8 @@ type serving struct {
 	connection
 	probes probes
 	trials trials
-	// ailing is set while the server answers but should be left as soon as a trial finds a better server.
+	// ailing is set while the server answers but is not ready, or cannot reach its etcd during a defragmentation. The
+	// link then moves to a better server as soon as a trial finds one.
 	ailing bool
 }
 

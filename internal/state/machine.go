@@ -13,7 +13,8 @@ import (
 // things began first. A connection has the ID of the dial that opened it.
 type ID uint64
 
-// jobKind is what the machine has asked the driver to do, or to keep.
+// jobKind is what the machine has asked the driver to do. A connection counts as a job too, for as long as the driver
+// keeps it open.
 type jobKind int
 
 const (
@@ -95,7 +96,9 @@ func (m *Machine) advance() {
 	for _, l := range m.links() {
 		m.followCredentials(l)
 	}
-	m.advanceLink(m.api.link) // This may find another cluster, and drop the members.
+	// The API server's link goes first, because its new connection may lead to another cluster, which drops the
+	// members.
+	m.advanceLink(m.api.link)
 	m.advanceMembers()
 	m.countVotes()
 	if m.takeLists() {
@@ -113,8 +116,9 @@ func (m *Machine) advanceMembers() {
 	}
 }
 
-// Deadline returns when the machine next needs a [Tick]. Every step does all the work that is due and possible, so
-// Deadline ignores any time that is not after the latest step.
+// Deadline returns when the machine next needs a [Tick]. It ignores any time that is not after the latest step. That
+// step did all the work that was due and possible, so work that is still overdue waits for some other event, and a Tick
+// would not help.
 func (m *Machine) Deadline() time.Time {
 	next := m.idleness.checkAt
 	consider := func(times []time.Time) {
@@ -195,8 +199,9 @@ func (m *Machine) link(id ID) *link {
 	return nil
 }
 
-// idleChecks is the least number of times that a cluster is checked for idleness in one IdleTimeout. Callers only set a
-// flag for these checks to read, which costs them less than reading the clock would.
+// idleChecks is the least number of times that a cluster is checked for idleness in one IdleTimeout. A caller does not
+// record when it used the cluster. It only sets a flag, which is cheaper than reading the clock, and each check reads
+// that flag.
 const idleChecks = 8
 
 type idleness struct {
@@ -213,7 +218,7 @@ func (m *Machine) checkIdle(used bool) {
 	timeout := m.timings.IdleTimeout
 	m.idleness.checkAt = m.now.Add(timeout / idleChecks)
 
-	// Only the essential Secret counts: the kubeconfig if the API server is used, and otherwise etcd's.
+	// Only one Secret's absence can end the cluster: the kubeconfig's if the API server is used, and otherwise etcd's.
 	goneSince := m.etcd.secret.goneSince
 	if m.usesAPI() {
 		goneSince = m.api.secret.goneSince
@@ -227,5 +232,6 @@ func (m *Machine) checkIdle(used bool) {
 	}
 }
 
-// usesAPI reports whether the API server is wanted and has a kubeconfig, so that its state is the cluster's.
+// usesAPI reports whether the API server is wanted and has a kubeconfig, in which case the state of its link is
+// reported as the state of the whole cluster.
 func (m *Machine) usesAPI() bool { return m.api.wanted && !m.api.absent }

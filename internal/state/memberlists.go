@@ -11,9 +11,10 @@ import (
 
 // This file decides who the members are on a route that follows etcd's own list.
 //
-// The configured endpoints, called seeds, always stay members. Only the seeds vote on which etcd cluster is meant, so
-// that a Service can be pointed at another cluster. The other addresses come from the remote side, so a server at such
-// an address must report the member ID and cluster ID that the list gave.
+// The configured endpoints, called seeds, always stay members. Only the seeds vote on which etcd cluster is meant.
+// Otherwise, if a seed were a Service that is pointed at another cluster, the old cluster's listed members would
+// outvote it. The other addresses come from the remote side, so a server at such an address must report the member ID
+// and cluster ID that the list gave.
 
 // maxAddresses bounds how many of a listed member's addresses are dialled.
 const maxAddresses = 8
@@ -70,12 +71,14 @@ func (a Addresses) at(i int) (address, serverName string) {
 type memberLists struct {
 	route MemberListRoute
 	found []Endpoint
-	// length is the number of members in the latest list. A list with more than maxLength names no member.
+	// length is the number of members in the latest list. If a list has more than maxLength members, none of them is
+	// put in found.
 	length, maxLength int
-	// removed is the latest member whose removal was seen. One member's copy of the
-	// list may still have it.
+	// removed is the latest member whose removal was seen. An unconfirmed list may be out of date and still have that
+	// member, so endpointsOf leaves it out of such a list.
 	removed uint64
-	// heard are the lists that have arrived in this step. takeLists reads them after the vote on etcd's cluster ID.
+	// heard are the lists that have arrived in this step. They wait here until countVotes has settled etcd's cluster
+	// ID, because takeLists accepts only the lists of that cluster.
 	heard []MembersListed
 	// seedsTried is set once a seed has connected, or all have failed.
 	seedsTried bool
@@ -99,8 +102,9 @@ func (e Endpoint) Verify(said *MemberStatus) *rules.Error {
 }
 
 // endpointsOf returns an endpoint for each listed member, at the member's first usable address that is not a seed's. It
-// skips a member with no such address, and the removed member if the list is unconfirmed. It returns nil if the list is too
-// long. An endpoint's Node is its address and not the member's name, because the name need not identify a machine.
+// skips a member with no such address. If the list is unconfirmed, it also skips the member in lists.removed. It
+// returns nil if the list is too long. An endpoint's Node is its address and not the member's name, because the name
+// need not identify a machine.
 func (lists *memberLists) endpointsOf(list MembersListed) (found []Endpoint) {
 	if len(list.Advertised) > lists.maxLength {
 		return nil

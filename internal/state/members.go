@@ -30,7 +30,8 @@ type etcdCluster struct {
 	wanted bool
 	secret secret[kubeconfig.Etcd]
 	// withheld is why etcd's credentials must not be used even if they are valid. It is set when the kubeconfig is
-	// withdrawn, because tunnels must not outlive the kubeconfig that opened them.
+	// withdrawn and tunnels are the only way to the members, because tunnels must not outlive the kubeconfig that
+	// opened them.
 	withheld *rules.Error
 	// proven are the credentials that last opened a connection to any member. A new link starts with them, in case the
 	// newest credentials do not work.
@@ -45,7 +46,8 @@ type etcdCluster struct {
 	// members has a link for each of endpoints, and is sorted by node.
 	members   []*link
 	endpoints []Endpoint
-	// named is set once a route has named the members. Until then, listErr may say why none has.
+	// named is set once a route has named the members. Until then, listErr holds the error of the watch on pods, if
+	// that watch has failed.
 	named   bool
 	listErr *rules.Error
 	// excess is set while the route names too many members.
@@ -63,7 +65,8 @@ type podWatch struct {
 	// endpoints are the latest list, once there has been one.
 	endpoints []Endpoint
 	listed    bool
-	// unlistable is set, if there is a fallback, while the API server is down or has failed to give a first list.
+	// unlistable is set while the API server is down or has failed to give a first list of pods, so that the fallback
+	// addresses must stand in for the list. It is never set if there is no fallback.
 	unlistable bool
 }
 
@@ -79,7 +82,8 @@ func membersOf(route Route, fallback DirectRoute, pods *podWatch, advertised []E
 		return r, true
 	case MemberListRoute:
 		endpoints = slices.Clip(r.Seeds)
-		for _, e := range advertised { // The seeds may have changed since these were named.
+		for _, e := range advertised {
+			// Skip an endpoint that is also a seed. That can happen if the seeds have changed since the list arrived.
 			if !slices.ContainsFunc(r.Seeds, func(seed Endpoint) bool { return seed.Node == e.Node || seed.Address == e.Address }) {
 				endpoints = append(endpoints, e)
 			}
@@ -137,7 +141,8 @@ func (m *Machine) takeRoute(route Route, fallback DirectRoute) {
 		m.api.wanted = true
 		m.watchPods(pods)
 	}
-	if e.pods != nil && e.pods.unlistable && !e.pods.listed && len(fallback) == 0 { // Only the fallback named members.
+	if e.pods != nil && e.pods.unlistable && !e.pods.listed && len(fallback) == 0 {
+		// No pod was ever listed, so all the members came from the fallback, and the new profile has no fallback.
 		m.dropMembers(func(l *link) *rules.Error { return unknownNode(l.scope, false) })
 	}
 	e.route, e.fallback, e.lists = route, fallback, e.lists.on(route, m.maxMembers)
@@ -200,9 +205,9 @@ func (m *Machine) followRoute() {
 	e.members, e.endpoints, e.named, e.listErr = members, endpoints, true, nil
 }
 
-// withinLimit returns the endpoints to dial. If there are too many, it records the error for callers, and returns only
-// the seeds of a MemberListRoute, which alone can show that the list has shrunk. To dial just some of the members
-// would be worse: an inspection would take them for all.
+// withinLimit returns the endpoints to dial. If there are too many, it records the error for callers, and returns none.
+// It does not return just as many as the limit allows, because an inspection would take those for all the members. On a
+// MemberListRoute it still returns the seeds, because only a new list from a seed can show that the number has fallen.
 func (m *Machine) withinLimit(endpoints []Endpoint) []Endpoint {
 	e, count := &m.etcd, len(endpoints)
 	var seeds []Endpoint

@@ -21,8 +21,8 @@ type probes struct {
 	interrupted time.Time
 }
 
-// takeOver continues the probes of a connection that has taken a new token. If a probe was still unanswered, a new
-// probe is made at once, and becomes overdue when the cancelled probe would have.
+// takeOver carries the schedule of probes over from old, when a connection stays in service with a new token. If a
+// probe was still unanswered, a new probe is made at once, and becomes overdue when the cancelled probe would have.
 func (p *probes) takeOver(old *probes, now time.Time) {
 	p.dueAt = old.dueAt
 	if old.running != nil {
@@ -56,12 +56,15 @@ const (
 	// busy also keeps the connection. The server throttles us, or the probe has timed out while bytes still arrive:
 	// either the network path is saturated or the server is at work, as a member is while it defragments.
 	busy
-	// ailing keeps the connection until a trial finds a better server.
+	// ailing keeps the connection until a trial finds a better server. The API server is not ready, or it cannot reach
+	// its etcd while a caller defragments a member.
 	ailing
-	// silent closes the connection at once, which fails its calls.
+	// silent means that the probe has timed out and no bytes have arrived. It closes the connection at once, which
+	// fails its calls.
 	silent
-	// unfit drains the connection, because the server may well finish the calls that it has taken. The dial that
-	// follows finds a better server, or says what is wrong.
+	// unfit is any other failure, or an answer from another cluster. The connection is drained and not closed, because
+	// the server may well finish the calls that it has taken. The dial that follows finds a better server, or says what
+	// is wrong.
 	unfit
 )
 

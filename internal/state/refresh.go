@@ -26,7 +26,7 @@ const (
 // credentials. The next refresh may begin as soon as the kubeconfig has been read, so a slow signer of etcd
 // certificates delays only etcd.
 type refresh struct {
-	// running is the refresh that has not got past the kubeconfig, or nil.
+	// running is the refresh that is still reading the profile or the kubeconfig, or nil.
 	running *reading
 	// requested is why a refresh should begin as soon as it can, or empty.
 	requested Trigger
@@ -92,8 +92,8 @@ func (m *Machine) onRefreshRequested(e RefreshRequested) {
 	m.refresh.requested, m.refresh.live = e.Trigger, true
 }
 
-// readAfterFailure asks for a live refresh, as soon as the limits allow. A cluster's allowance is a burst of two such
-// refreshes, and after that one in each period of the shortest backoff.
+// readAfterFailure asks for a live refresh, as soon as the limits allow. Each cluster may make two such refreshes in a
+// burst. After that it may make one each time that the shortest backoff has passed.
 func (m *Machine) readAfterFailure(urgent bool) {
 	r := &m.refresh
 	r.live = true

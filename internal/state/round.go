@@ -45,8 +45,8 @@ func (failed) dial()    {}
 func (worked) dial()    {}
 func (spareLost) dial() {}
 
-// reread is a round's wait for a refresh that begins after the round's failure. Only a refresh with a higher ID than
-// after counts, and the wait ends at until in any case.
+// reread is a round's wait for a refresh that begins after the round's failure. The wait ends when a refresh whose ID
+// is higher than the field after has finished, or at the time until, whichever comes first.
 type reread struct {
 	after ID
 	until time.Time
@@ -93,8 +93,9 @@ func (m *Machine) dialNewest(l *link, r *round) {
 	}
 }
 
-// defersChanges reports whether a change of credentials must wait for the round to end. Without this limit, the round would
-// never end if the Secret kept changing.
+// defersChanges reports whether a change of credentials must wait for the round to end. It must if the round has
+// accepted maxChanges changes, or if it has accepted any and its dial with the credentials in use has timed out. Each
+// accepted change restarts a dial, so without a limit the round would never end while the Secret kept changing.
 func (r *round) defersChanges() bool {
 	timedOut := failureOf(r.inUse) != nil && failureOf(r.inUse).Reason == remoteerr.Timeout
 	return r.changes >= maxChanges || timedOut && r.changes > 0
@@ -171,7 +172,9 @@ func (m *Machine) explainDial(l *link, credentials Credentials, err error) *rule
 	failure := l.scope.Wrap(err)
 	failure.MaybeSent, failure.BreakerOpen = false, false
 	if l.needsAPI() && failure.Reason == remoteerr.Timeout && m.api.link.state == Connected {
-		failure.Target = remoteerr.Etcd // The API server takes new connections, so the kubelet is silent.
+		// A tunnel passes through the API server and then the node's kubelet. The API server takes new connections, so
+		// the timeout must have arisen beyond it, and is reported against etcd.
+		failure.Target = remoteerr.Etcd
 	}
 	switch {
 	case errors.Is(failure, context.DeadlineExceeded):
@@ -189,7 +192,9 @@ func (m *Machine) askForReread(l *link, r *round, cause *rules.Error) {
 	if r.reread != nil {
 		return
 	}
-	// Silence is seldom the credentials' fault, and often strikes many clusters at once.
+	// The read is urgent only if the link was not already known to fail, and the dial did not time out. A timeout is
+	// seldom the credentials' fault and often strikes many clusters at once, whose reads would crowd out more useful
+	// ones.
 	isNews := l.state == Connected || l.state == Connecting
 	m.readAfterFailure(isNews && cause.Reason != remoteerr.Timeout)
 	r.reread = &reread{after: m.lastID, until: m.now}

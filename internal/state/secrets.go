@@ -80,9 +80,9 @@ func (s *secret[T]) startLoad(id ID, r reading) Load[T] {
 	return Load[T]{ID: id, Previous: s.newest, Live: r.live, Urgent: r.urgent}
 }
 
-// readLive returns a live copy of the load's refresh, with which to load again, if a stale cache may have caused the
-// failure. Otherwise it returns nil. ErrNotFound needs no second read, because a source must not return it for a mere
-// cache miss.
+// readLive decides whether a failed load is repeated without caches, because a stale cache may have caused the failure.
+// If so, it returns a copy of the load's refresh with live set. Otherwise it returns nil. ErrNotFound needs no second
+// read, because a source must not return it for a mere cache miss.
 func (s *secret[T]) readLive(e Loaded[T]) *reading {
 	if e.Err == nil || s.loading.live || e.TimedOut || errors.Is(e.Err, kubeconfig.ErrNotFound) {
 		return nil
@@ -107,7 +107,8 @@ func (s *secret[T]) take(m *Machine, target remoteerr.Target, e Loaded[T]) {
 	}
 
 	problem := m.scope(target).Wrap(e.Err)
-	if problem.Reason == remoteerr.NotManaged { // The layout has no such credentials.
+	if problem.Reason == remoteerr.NotManaged {
+		// The cluster is set up to have no credentials of this kind, so no retry is scheduled.
 		problem.Err = rules.NoSuchTarget(problem.Err)
 		s.fail(problem, true)
 		s.failures = 0
@@ -170,9 +171,10 @@ func (m *Machine) onProfileFailed(err error) {
 	}
 }
 
-// checkForDeletion follows a failed read of the profile. It has the Secrets that are held read again, as the last
-// readable profile names them, because deleting a Secret must withdraw its credentials even now. Any other result of
-// those reads is ignored, since the profile may have changed.
+// checkForDeletion follows a failed read of the profile. Deleting a Secret must withdraw its credentials even while the
+// profile cannot be read. So the Secrets whose credentials the machine holds are read again, under the names that the
+// last readable profile gave. Any result of those reads other than a deletion is ignored, since the profile may by now
+// name other Secrets.
 func (m *Machine) checkForDeletion(r *reading) {
 	r.onlyChecks, r.wantEtcd = true, m.etcd.secret.newest != nil
 	m.refresh.running = r

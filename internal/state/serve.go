@@ -47,7 +47,8 @@ func (m *Machine) serving(use Use) *serving {
 }
 
 // serve gives callers a connection that a round has opened, and drains the previous connection. But if the previous
-// connection works and only the token has changed, it takes the new token and the new connection is closed.
+// connection works and only the token has changed, the previous connection stays and takes the new token, and the new
+// connection is closed.
 func (m *Machine) serve(l *link, next *connection, from *round) {
 	// If the older credentials have connected first, the dial with the newest goes on, as a trial.
 	var stillDialling dial
@@ -130,8 +131,8 @@ func (m *Machine) stopChecks(s *serving) {
 	m.answerAll(&s.trials.requests, rules.Superseded)
 }
 
-// closeConnection closes the serving connection, if there is one, and fails its
-// calls with cause. The caller sets the next phase.
+// closeConnection closes the serving connection, if there is one, and fails its calls with cause. The function that
+// calls closeConnection must set the link's next phase.
 func (m *Machine) closeConnection(l *link, cause *rules.Error) {
 	if s, ok := l.phase.(*serving); ok {
 		m.stopChecks(s)

@@ -74,7 +74,8 @@ func (m *Machine) skipWait(l *link) {
 	}
 }
 
-// interruptBackoff has a member that refused its last dial dialled at once, to see whether it still refuses.
+// interruptBackoff makes a dial due at once for a member that refused its last connection, to see whether it still
+// refuses.
 func (m *Machine) interruptBackoff(l *link, p down) {
 	l.phase = down{retryAt: m.now, urgent: true, backoffEnds: p.retryAt}
 }

@@ -7,9 +7,10 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// trials open a new connection beside the serving connection. They bring newer credentials into use, and they keep
-// success on an old socket from hiding that new sockets fail. A trial is made every RefreshInterval, when the
-// credentials change, when the server is ailing, and when a caller's own socket to the server has failed.
+// trials open a new connection beside the serving connection. They bring newer credentials into use, and they find out
+// whether new sockets fail, which calls that succeed on an old socket would hide. A trial is made every
+// RefreshInterval, when the credentials change, when the server is ailing, and when a caller's own socket to the server
+// has failed.
 type trials struct {
 	stage    stage
 	requests requests
@@ -81,7 +82,8 @@ func (m *Machine) onTrialRequested(e TrialRequested) {
 	switch s := m.serving(e.Use); {
 	case s == nil:
 		m.answerNow(e.Waiter, rules.Superseded)
-	case m.jobs[s.id].link.state == Degraded: // New connections are known to fail, so keep to the backoff.
+	case m.jobs[s.id].link.state == Degraded:
+		// New connections are known to fail. Say so at once, and leave the next trial to wait for its backoff.
 		m.answerNow(e.Waiter, rules.Failed)
 	default:
 		s.trials.requests.add(e.Waiter)
@@ -149,8 +151,8 @@ func (m *Machine) advanceTrying(l *link, s *serving, r *round) {
 
 // isBetter reports whether a spare should take the place of the serving connection. It should if the serving connection
 // is an outdated tunnel, if the spare leads to another cluster, if the serving server is ailing and the spare's is
-// ready, if the spare's server allows a better question, or if the spare is a tunnel and the serving connection uses
-// the fallback.
+// ready, if the spare's server lets probes ask a question that shows more (an earlier [rules.Question]), or if the
+// spare is a tunnel and the serving connection uses the fallback.
 func (m *Machine) isBetter(spare *connection, s *serving) bool {
 	now, next := s.greeting.Server, spare.greeting.Server
 	return m.outdated(&s.connection) || differ(now, next) ||
@@ -176,7 +178,8 @@ func (m *Machine) confirmTrial(l *link, s *serving, r *round) {
 	if cause := failureOf(r.inUse); cause != nil {
 		m.askForReread(l, r, cause)
 		if t.failures > 0 {
-			r.reread.until = m.now // Only the first failure is worth a wait.
+			// The previous trial was unsuccessful too, so report this failure without waiting for the re-read.
+			r.reread.until = m.now
 		}
 		t.reconsider(r)
 		return

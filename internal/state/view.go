@@ -19,7 +19,8 @@ type View struct {
 
 	// WantsAPI and WantsEtcd are set once the target has been [Wanted].
 	WantsAPI, WantsEtcd bool
-	// UsesAPI is set if the cluster's state is that of its API server.
+	// UsesAPI is set if the API server is wanted and has a kubeconfig. [View.Overall] then returns the API server's
+	// link.
 	UsesAPI bool
 	// EtcdClusterID is the ID of the etcd that counts as the cluster's, or 0. EtcdAccepted is set if the user has
 	// chosen that etcd.
@@ -29,7 +30,7 @@ type View struct {
 	// RefreshErr is set while older credentials stay in use because the current contents of the Secrets cannot be read
 	// or do not work. It says why.
 	RefreshErr *rules.Error
-	// Rotations counts the times that other credentials have come into use.
+	// Rotations counts the times that the credentials in use have been replaced by different ones.
 	Rotations int
 	HeadStart HeadStart
 
@@ -54,7 +55,8 @@ type LinkView struct {
 	Since time.Time
 	// Err is why the state is NotReady, Degraded or Down.
 	Err *rules.Error
-	// LastProbe is the time of the machine's latest probe, dial or read, and LastSuccess of the latest that worked.
+	// LastProbe is the time of the machine's latest probe, dial or read, and LastSuccess is the time of the latest
+	// probe or dial that worked. A [Tick] also advances LastSuccess to the latest answer that a caller has had.
 	LastProbe, LastSuccess time.Time
 	// Failures counts the consecutive reads that have left the link without credentials. When the driver builds a
 	// status, it adds the failures that the breaker has counted.
@@ -68,11 +70,11 @@ type LinkView struct {
 	// Breaks counts the API connections that did not take over from a working connection to the same address. While the
 	// count stays the same, there has been no known gap in which the cluster could have been restored.
 	Breaks int
-	// Paused is set if [ConnectRequested] would bring a dial forward.
+	// Paused is set while the link waits out a pause before its next dial. [ConnectRequested] would end the pause.
 	Paused bool
 
 	// Defragmenting is set while a caller defragments the member. On the API server's link it is set while a caller
-	// defragments any member, since the API server may use that member alone.
+	// defragments any member, since that member may be the only one that the API server uses.
 	Defragmenting bool
 
 	// These are set for an etcd member only.

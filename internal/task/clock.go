@@ -10,7 +10,8 @@ import (
 )
 
 const (
-	// beat is the time between two samples of the process's lateness.
+	// beat is the period of the clock's timer. Each time that timer fires, the clock takes a sample of how late it
+	// fired.
 	beat = 50 * time.Millisecond
 	// tolerance is how late a sample may be before any time counts as lost.
 	tolerance = 50 * time.Millisecond
@@ -22,7 +23,8 @@ const (
 )
 
 // Clock measures time without the time that this process loses, because it is stopped, throttled or has more work than
-// CPU. A server is given a limit on this clock, so that it is not blamed for an answer that we were too late to read.
+// CPU. Time limits for servers are measured on this clock, so that a server is not blamed for an answer that we were
+// too late to read.
 //
 // The zero Clock is ready. It sees lost time only between a call of [Clock.Run] and the matching stop.
 type Clock struct {
@@ -41,8 +43,9 @@ type sample struct {
 	lateUntil time.Time
 }
 
-// lostBy includes the time by which the next beat is overdue. After a pause all timers fire at once, and the others
-// must not depend on the beat's timer being first.
+// lostBy returns the time lost up to now, including the time by which the next beat is overdue. When the process
+// resumes after a pause, all its timers fire at once. A timeout that fires before the beat's timer must already see the
+// pause as lost time.
 func (s *sample) lostBy(now time.Time) time.Duration {
 	switch {
 	case s == nil:
@@ -71,7 +74,9 @@ func (c *Clock) addUsers(n int) {
 }
 
 func (c *Clock) onBeat() {
-	runtime.Gosched() // A timer's function goes ahead of the goroutines that wait for a CPU, and so would not see their wait.
+	// The scheduler runs a timer's function ahead of the goroutines that wait for a CPU. Yield first, so that this
+	// sample waits as they do, and their wait counts as lost time.
+	runtime.Gosched()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.takeSample()
@@ -115,7 +120,9 @@ type Stopwatch struct {
 
 // Start returns a stopwatch that measures from now on.
 func (c *Clock) Start() Stopwatch {
-	s := c.latest.Load() // Load first. Otherwise a pause just here would count as lost before it began.
+	// Load the sample before reading the time. In the other order, a pause between the two lines would go into
+	// lostBefore although it came after began, and Elapsed would not leave it out.
+	s := c.latest.Load()
 	now := time.Now()
 	return Stopwatch{clock: c, began: now, lostBefore: s.lostBy(now)}
 }
@@ -178,8 +185,8 @@ func (t *Timer) Stop() bool {
 	return pending
 }
 
-// WithTimeout is context.WithTimeout on this clock. The limit does not show in the context's Deadline, because it may
-// move. So give such a context to none of the user's hooks.
+// WithTimeout is context.WithTimeout on this clock. The limit does not show in the context's Deadline, because lost
+// time may extend it. So do not give such a context to a user's hook, which may rely on Deadline to limit its own work.
 func (c *Clock) WithTimeout(parent context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
 	if limit <= 0 {
 		return context.WithTimeout(parent, limit)
@@ -211,5 +218,6 @@ func (t *timeout) Err() error {
 	return err
 }
 
-// AfterFunc saves each derived context a goroutine.
+// AfterFunc is the method that package context looks for in a parent of an unknown type. Without it, each context
+// derived from t would need a goroutine to wait for t to end.
 func (t *timeout) AfterFunc(f func()) (stop func() bool) { return context.AfterFunc(t.inner, f) }

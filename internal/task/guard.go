@@ -9,7 +9,7 @@ import (
 	"time"
 )
 
-// This file has what stands between the pool and the user's hooks.
+// This file has the wrappers through which the pool calls the user's hooks, such as a custom dialer.
 
 type panicError string
 
@@ -22,7 +22,7 @@ func Panicked(err error) bool {
 }
 
 // Recover must be deferred. It turns a panic into an error that has the stack. A hook runs on the pool's goroutines,
-// where the user cannot recover, and its trouble with one cluster must not end the process.
+// where the user cannot recover, and a hook that panics for one cluster must not end the process.
 func Recover(hook string, err *error) {
 	if value := recover(); value != nil {
 		*err = panicError(fmt.Sprintf("%s panicked: %v\n%s", hook, value, debug.Stack()))
@@ -38,8 +38,9 @@ func Guard[T any](hook string, call func() (T, error)) (_ T, err error) {
 // DialFunc opens a socket.
 type DialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
 
-// DialWithin returns dial under [Recover], and with a deadline in real time. A net.Dialer shares that
-// deadline out among a name's addresses, and a user's dialer may set it on a socket.
+// DialWithin wraps dial so that it runs under [Recover], and its context has a deadline after limit. The deadline is in
+// real time, because a limit on a [Clock] does not show in ctx.Deadline and dialers need to see one: a net.Dialer
+// divides the time among a name's addresses, and a user's dialer may set the deadline on a socket.
 func DialWithin(limit time.Duration, dial DialFunc) DialFunc {
 	return func(ctx context.Context, network, address string) (_ net.Conn, err error) {
 		defer Recover("Dial", &err)
