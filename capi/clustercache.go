@@ -23,8 +23,8 @@ import (
 )
 
 const (
-	// firstDialWait is long enough for a healthy cluster's first dial, and short
-	// enough that silent clusters do not tie up a controller's workers.
+	// firstDialWait is how long GetHealthCheckingState waits for a cluster's first dial. It is long enough for a
+	// healthy cluster, and short enough that silent clusters do not tie up a controller's workers.
 	firstDialWait = time.Second
 	// defaultAttemptInterval is how often Cluster API tries to connect.
 	defaultAttemptInterval = 30 * time.Second
@@ -33,9 +33,8 @@ const (
 // ClusterCache is a [clustercache.ClusterCache] on a pool. It is safe for
 // concurrent use.
 //
-// Unlike Cluster API's, a getter waits for a cluster's first dial, and for the
-// dial that follows a broken connection. Otherwise it does no I/O, and fails at
-// once while the cluster is down.
+// Unlike in Cluster API's own cache, a getter such as GetClient waits for a cluster's first dial, and for the dial that
+// follows a broken connection. Otherwise it does no I/O, and fails at once while the cluster is down.
 type ClusterCache struct {
 	pool     *etcdpool.Pool
 	clusters cache.Cache              // the manager's
@@ -54,9 +53,9 @@ var _ clustercache.ClusterCache = (*ClusterCache)(nil)
 // Pool returns the pool, whose keys are those of the Clusters. The manager closes it.
 func (c *ClusterCache) Pool() *etcdpool.Pool { return c.pool }
 
-// GetClient returns a client that reads from a cache, as [etcdpool.Pool.Client]
-// does. It may be kept until the Cluster is deleted, replaced or filtered out.
-// Unlike Cluster API's, its reads fail while the cluster is down.
+// GetClient returns a client that reads from a cache, as [etcdpool.Pool.Client] does. It may be kept until the Cluster
+// is deleted, replaced or filtered out. Unlike the reads of Cluster API's own cached client, its reads fail while the
+// cluster is down.
 func (c *ClusterCache) GetClient(ctx context.Context, cluster client.ObjectKey) (client.Client, error) {
 	return marking(c.pool.Client(ctx, cluster))
 }
@@ -82,23 +81,24 @@ func (c *ClusterCache) GetRESTConfig(ctx context.Context, cluster client.ObjectK
 	return config, nil
 }
 
-// GetHealthCheckingState reports on the connection to a cluster's API server. If the first
-// dial has not finished, it starts that dial if need be and waits for up to a second,
-// because KubeadmControlPlane asks before it calls a getter and gives up on a zero state.
+// GetHealthCheckingState reports on the connection to a cluster's API server. If the first dial has not finished, it
+// starts that dial if need be and waits for up to a second, because KubeadmControlPlane calls this method before any
+// getter, and gives up if the state is the zero value.
 //
 // Until a cluster has answered once, ConsecutiveFailures rises by one every 30 s,
 // however often the pool dials. Cluster API's controllers use the count as a clock:
 // after a restart, they keep the existing conditions until the count reaches 5.
 func (c *ClusterCache) GetHealthCheckingState(ctx context.Context, cluster client.ObjectKey) clustercache.HealthCheckingState {
-	// Ask for the API server first, without waiting. Until then, the cluster's status may describe etcd instead.
+	// Call a getter with a cancelled context, which makes the pool connect to the API server but does not wait. Until
+	// the API server has been asked for, the cluster's status may describe an etcd member instead.
 	noWait, cancel := context.WithCancel(ctx)
 	cancel()
-	_, _ = c.pool.Cache(noWait, cluster) // The status has the outcome.
+	_, _ = c.pool.Cache(noWait, cluster) // Any failure shows in the status, which is read next.
 	status := c.pool.Status(cluster)
 	if status.State == etcdpool.StateIdle || status.State == etcdpool.StateConnecting {
 		ctx, cancel := context.WithTimeout(ctx, firstDialWait)
 		defer cancel()
-		_, _ = c.pool.Cache(ctx, cluster) // The status has the outcome.
+		_, _ = c.pool.Cache(ctx, cluster) // Any failure shows in the status, which is read next.
 		status = c.pool.Status(cluster)
 	}
 	return healthState(status.ConnectionStatus, time.Now(), cmp.Or(time.Duration(c.attemptInterval.Load()), defaultAttemptInterval))
@@ -114,8 +114,8 @@ func healthState(status etcdpool.ConnectionStatus, now time.Time, attemptInterva
 	return state
 }
 
-// Cluster API's own cache has these two methods outside its interface. Its test
-// suites, and those that providers have copied from them, assert that they exist.
+// The next two methods are not in the ClusterCache interface, but Cluster API's own cache has them. Cluster API's test
+// suites, and the suites that providers have copied from them, assert that the methods exist.
 
 // Shutdown closes the pool without waiting for the manager to stop, as
 // [etcdpool.Pool.Close] does. Watches end, and from then on the getters and the
@@ -151,10 +151,9 @@ func SetupWithManager(_ context.Context, mgr manager.Manager, options clustercac
 // New returns a ClusterCache on a new pool, which the manager runs. The manager's
 // scheme must have Cluster API's core v1beta2 types.
 //
-// It translates options for [kcpadapter.NewPool], and then lets each of adjust
-// change the result, except for its Owner. SecretClient, which is optional,
-// serves the first read of a cluster's Secrets. Later reads go to the manager's
-// API server, since a cache may still hold the credentials that have just failed.
+// It translates options for [kcpadapter.NewPool], and then lets each function in adjust change the result, except for
+// its Owner. options.SecretClient, which is optional, serves the first read of a cluster's Secrets. Later reads go to
+// the manager's API server, since a cache may still hold the credentials that have just failed.
 //
 // In a pod with POD_NAMESPACE, POD_NAME and POD_UID set, the leader looks for
 // that pod in each cluster that connects. It then uses the in-cluster address

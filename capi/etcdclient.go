@@ -22,18 +22,17 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// callTimeout is so long that the pool's own limits apply first. KubeadmControlPlane's
-// client has no value for "no timeout": with zero, each call would expire at once.
+// callTimeout is the CallTimeout of the clients that EtcdClient returns. It is so long that the pool's own limits apply
+// first. KubeadmControlPlane's client has no value for "no timeout": with zero, each call would expire at once.
 const callTimeout = time.Hour
 
 // EtcdClient returns KubeadmControlPlane's own etcd client, on the pool's
 // connection to the member on one of nodes. Its reads go to that member.
 //
-// It asks the members for their status in the order given, and takes the first
-// that answers. A learner, or a member with no leader, cannot list the members, so
-// it is taken only if no other answers. LeaderID is from that status, and is 0 if
-// there is no leader: get a new client for each pass. A member that the pool knows
-// to have been removed is not asked, because etcd 3.5 to 3.7 would panic.
+// It asks the members for their status in the order given, and takes the first that answers. A learner, or a member
+// with no leader, cannot list the members, so it is taken only if no other answers. LeaderID is from that status, and
+// is 0 if there is no leader: get a new client for each pass. A member that the pool knows to have been removed is not
+// asked, because in etcd 3.5 to 3.7 a status request makes a removed member panic.
 //
 // The pool's DialTimeout and EtcdTimeout bound each call. Lower the client's
 // CallTimeout for a shorter bound. Close is optional, and closes no connection.
@@ -72,9 +71,9 @@ func EtcdClient(ctx context.Context, pool *etcdpool.Pool, cluster client.ObjectK
 	return nil, mark(joinByNode(failures))
 }
 
-// EtcdMemberConditions inspects a cluster's etcd, and returns the EtcdMemberHealthy condition
-// of the member on each of nodes. KubeadmControlPlane itself goes by the member list and the
-// alarms, which do not show that a member has died or stalled.
+// EtcdMemberConditions inspects a cluster's etcd, and returns the EtcdMemberHealthy condition of the member on each of
+// nodes. KubeadmControlPlane's own check looks only at the member list and the alarms, which do not show that a member
+// has died or stalled.
 func EtcdMemberConditions(ctx context.Context, admin *etcdadmin.Admin, cluster client.ObjectKey, nodes []string) map[string]metav1.Condition {
 	in := kcpadapter.ConditionInput{Grace: -1}
 	for _, node := range nodes {

@@ -16,12 +16,13 @@ import (
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
 )
 
-// homeWorkers keeps a few slow clusters from delaying the search.
+// homeWorkers is how many clusters are searched for this process's pod at once. With a single worker, a few slow
+// clusters would delay the search.
 const homeWorkers = 4
 
-// home finds the cluster that this process runs in, by looking for the process's pod. The
-// finding lasts only until that cluster disconnects. Otherwise, if the kubeconfig came to
-// name another cluster, the pool would go on dialling the in-cluster address for good.
+// home finds the cluster that this process runs in, by looking for the process's pod. It forgets the result when that
+// cluster disconnects. Otherwise, if the cluster's kubeconfig were changed to lead to another cluster, the pool would
+// go on dialling the in-cluster address for good.
 type home struct {
 	pod  types.NamespacedName
 	uid  types.UID

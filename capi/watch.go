@@ -23,7 +23,8 @@ import (
 
 // watchKey names one Watcher on one cluster.
 type watchKey struct {
-	// shared is the pool's cache for the cluster, which is the same until the cluster is forgotten.
+	// shared is the pool's cache for the cluster, and identifies the cluster here. A cluster that is forgotten and used
+	// again gets a new cache, so its watchers get new keys and are started again.
 	shared cache.Cache
 	name   string
 }
@@ -69,7 +70,8 @@ func (c *ClusterCache) starter(ctx context.Context, cluster client.ObjectKey, ke
 // start gives the watcher a cache whose handlers last as long as the cluster.
 func (c *ClusterCache) start(ctx context.Context, cluster client.ObjectKey, key watchKey, watcher clustercache.Watcher) error {
 	lasting := kcpadapter.Cluster(c.pool, cluster).GetCache()
-	// If the cluster was forgotten after key was made, lasting belongs to a new cluster and does not match key.
+	// Check that the cluster has not been forgotten since key was made. If it has, lasting belongs to the cluster that
+	// the pool has started in its place, and Watch must try again with a new key.
 	switch shared, err := c.pool.Cache(ctx, cluster); {
 	case err != nil:
 		return err
@@ -81,7 +83,9 @@ func (c *ClusterCache) start(ctx context.Context, cluster client.ObjectKey, key 
 	}
 	go func() {
 		defer c.drop(key)
-		// Start returns nil after an eviction, and fails once the cluster is forgotten or the pool is closed.
+		// Wait until the cluster is forgotten or the pool is closed, and only then drop the key. Start blocks until the
+		// cluster ends, and then returns nil. A further call blocks again if the cluster was only evicted, and
+		// otherwise fails.
 		for forgotten := false; !forgotten; {
 			forgotten = key.shared.Start(context.WithoutCancel(ctx)) != nil
 		}
@@ -95,10 +99,10 @@ func (c *ClusterCache) drop(key watchKey) {
 	delete(c.watches, key)
 }
 
-// GetClusterSource returns a source that enqueues what mapFunc makes of a Cluster
-// when its connection or its credentials change, and when it has been down for
-// each [clustercache.WatchForProbeFailure]. It begins with the present state of
-// each cluster. mapFunc gets one Cluster at a time, and delays no other source.
+// GetClusterSource returns a source that enqueues mapFunc's requests for a Cluster when the cluster's connection or
+// credentials change. It also enqueues them when the cluster has been down for the duration of a
+// [clustercache.WatchForProbeFailure] option. The source begins with the present state of each cluster. mapFunc gets
+// one Cluster at a time, and delays no other source.
 //
 // A getter can connect to a cluster before the manager's cache holds its
 // Cluster object. Such a cluster is reported once the object is in the cache.
@@ -117,9 +121,10 @@ func (c *ClusterCache) GetClusterSource(controllerName string, mapFunc func(cont
 	return s
 }
 
-// clusterSource reports a cluster on the pool's events, and when its Cluster object
-// arrives in the manager's cache. onEvent looks for the object, and onArrival looks at the
-// pool's status. So whichever runs second finds both, and nothing has to be remembered.
+// clusterSource is the source that GetClusterSource returns. To report a cluster it needs both an event from the pool
+// and the Cluster object in the manager's cache, and these can arrive in either order. onEvent reports the cluster if
+// the object is already there, and onArrival reports it if the pool's status shows that an event has been sent. So
+// whichever runs second reports the cluster, and nothing has to be remembered.
 type clusterSource struct {
 	cache      *ClusterCache
 	controller string

@@ -17,8 +17,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// CacheOptions shape the informers behind [Pool.Client], in every cluster. Only
-// MaxStaleness also applies to the watch on etcd's pods.
+// CacheOptions shape the informers behind [Pool.Client], in every cluster. The pool's own watch on etcd's pods uses
+// MaxStaleness too, and none of the other options.
 type CacheOptions struct {
 	// Uncached lists the kinds that Client reads from the server. Secrets and
 	// ConfigMaps are always among them, unless ByObject names them.
@@ -41,8 +41,8 @@ type CacheOptions struct {
 	// Default: twice ProbeInterval (counted as at least 1 s) plus ProbeTimeout, which makes 25 s.
 	MaxStaleness time.Duration
 	// ReadOwnWrites makes a cached read wait until it sees every write to its kind that any client of this pool had
-	// finished before the read began. The wait is usually brief. After a delete, or a write that the kind's selector
-	// hides, it can take two seconds.
+	// finished before the read began. The wait is usually brief. After a delete, or a write to an object that the
+	// kind's selector leaves out, it can take two seconds.
 	ReadOwnWrites bool
 }
 
@@ -53,7 +53,7 @@ type Index struct {
 	Extract client.IndexerFunc
 }
 
-// caching is CacheOptions, checked and sorted by kind.
+// caching is CacheOptions, validated and indexed by kind.
 type caching struct {
 	apicache.Options
 	uncached []client.Object
@@ -88,7 +88,7 @@ func newCaching(o *Options) (*caching, error) {
 	for _, name := range []string{"Secret", "ConfigMap"} {
 		kind := schema.GroupVersionKind{Version: "v1", Kind: name}
 		if _, named := c.ByKind[kind]; !named {
-			object := &unstructured.Unstructured{} // The scheme need not know it.
+			object := &unstructured.Unstructured{} // Unstructured, so that this works even if the scheme lacks the kind.
 			object.SetGroupVersionKind(kind)
 			c.uncached, c.Uncached[kind] = append(c.uncached, object), true
 		}

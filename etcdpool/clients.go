@@ -51,14 +51,13 @@ func (p *Pool) LiveClient(ctx context.Context, key types.NamespacedName) (client
 	return h.liveClient()
 }
 
-// Clientset returns client-go's typed clients. A watch on them ends cleanly
-// when its connection is replaced; resume it as you would after a timeout. If the cluster
-// has been silent for 7 s or more in between, it may have been restored, and a watch from
-// the last event's version ends with 410 Gone: list again, as informers do.
+// Clientset returns client-go's typed clients. A watch on them ends cleanly when its connection is replaced; resume it
+// as you would after a timeout. If the cluster has been silent for 7 s or more between the two watches, it may have
+// been restored from a backup. A watch that resumes from the last event's version then ends with 410 Gone: list again,
+// as informers do.
 //
-// Their requests carry the made-up host remote-cluster.invalid, which the pool
-// replaces. So give none of their URLs to a tool that dials by itself: use
-// [Pool.Exec] or [Pool.DialPod].
+// These clients' requests carry the made-up host remote-cluster.invalid, which the pool replaces. So give none of their
+// URLs to a tool that dials by itself: use [Pool.Exec] or [Pool.DialPod].
 func (p *Pool) Clientset(ctx context.Context, key types.NamespacedName) (kubernetes.Interface, error) {
 	h, err := p.connected(ctx, key)
 	if err != nil {
@@ -94,8 +93,8 @@ func (p *Pool) DialPod(ctx context.Context, key, pod types.NamespacedName, port 
 	return a.api.DialPod(ctx, pod, port)
 }
 
-// Etcd returns a client that sends each call to a working voter. A call goes on
-// to another voter only if it changes nothing or was never sent.
+// Etcd returns a client that sends each call to a working voter. A call that fails is tried on another voter only if
+// the call is read-only or was never sent.
 func (p *Pool) Etcd(ctx context.Context, key types.NamespacedName) (*EtcdClient, error) {
 	return p.etcdClient(ctx, key, state.AnyVoter)
 }
@@ -132,8 +131,8 @@ func (p *Pool) EtcdNodes(ctx context.Context, key types.NamespacedName) ([]strin
 }
 
 // AcceptEtcd makes the pool treat the etcd with this ID as the cluster's etcd from now on. Call it after a restore, if
-// the restored members are too few to outvote the route's other members. Pass the ClusterID of an etcdadmin report that
-// has the disagreement ClusterReplaced.
+// the restored members are on too few of the route's nodes for the pool to switch to them by itself. Pass the ClusterID
+// of an etcdadmin report that has the disagreement ClusterReplaced.
 //
 // The pool sends calls to the first etcd that has answered. By itself it switches to another etcd only once most of the
 // route's nodes answer as members of that etcd, so one stray member cannot mislead it. After this call the pool does
@@ -153,10 +152,9 @@ func (p *Pool) AcceptEtcd(key types.NamespacedName, clusterID uint64) error {
 // EtcdClient is etcd's client API on the pool's connections. It is cheap to
 // get, may be kept, and is safe for concurrent use.
 //
-// From [Pool.EtcdMember], all calls go to that member and the endpoint argument
-// of Status, Defragment and HashKV is ignored. From [Pool.Etcd], that argument
-// must be a node's name or a client URL that only one member has, and
-// MoveLeader goes to the leader; none of these fails over.
+// A client from [Pool.EtcdMember] sends all calls to its member, and ignores the endpoint argument of Status,
+// Defragment and HashKV. For a client from [Pool.Etcd], that argument must be a node's name or a client URL that only
+// one member has, and MoveLeader goes to the leader. None of these four calls fails over to another member.
 //
 // Watches and keep-alives wait out an outage and resume, on another voter if the client is from [Pool.Etcd]. They end
 // when the cluster is forgotten, and when its etcd turns out to have been replaced or restored; a keep-alive may

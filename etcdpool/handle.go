@@ -141,8 +141,9 @@ func (h *handle) start(target remoteerr.Target) error {
 	return nil
 }
 
-// refresh has the Secrets read again. A handle that Connect has been called for has no active cluster if the cluster
-// was evicted because its Secrets were gone. The Secrets may be back, so refresh then connects again.
+// refresh has the Secrets read again. A cluster whose Secrets are gone is evicted even if Pool.Connect was called for
+// it, which leaves an owned handle with no active cluster. The Secrets may be back now, so refresh connects such a
+// handle again.
 func (h *handle) refresh(trigger state.Trigger) {
 	h.dropIfEnded()
 	if a := h.active.Load(); a != nil {
@@ -164,12 +165,13 @@ func (h *handle) connect() error {
 	}
 	alive := a.cluster.Use(remoteerr.APIServer)
 	if !alive {
-		return h.connect() // It was evicted just now.
+		return h.connect() // The cluster was evicted after start returned, so start another.
 	}
 	return nil
 }
 
-// dropIfEnded lets go of an active cluster that has ended by itself.
+// dropIfEnded lets go of the active cluster if the cluster's machine has ended it. If the cluster was forgotten, the
+// handle ends too. If it was only evicted, the handle can start another active cluster later.
 func (h *handle) dropIfEnded() {
 	a := h.active.Load()
 	if a == nil {
@@ -307,7 +309,8 @@ func (a *activeCluster) chooseProfile(ctx context.Context) (Profile, error) {
 		return profile, err
 	}
 	if err != nil {
-		// Not %w: a caller must not mistake a NotFound from the management cluster for one from the remote cluster.
+		// The error is not wrapped with %w: a caller must not mistake a NotFound from the management cluster for one
+		// from the remote cluster.
 		return profile, remoteerr.New(remoteerr.APIServer, remoteerr.CredentialsMissing, fmt.Errorf("ProfileFor: %s", err.Error()))
 	}
 	if err := profile.validate(); err != nil {

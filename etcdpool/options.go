@@ -29,7 +29,8 @@ import (
 // value is a production default.
 //
 // The timeouts do not count time that this process loses while it is stopped or short of CPU. A caller's deadline and
-// Cache.MaxStaleness do. A panic in a hook that can fail becomes that cluster's error, with the stack.
+// Cache.MaxStaleness do count that time. If a hook such as ProfileFor or a Dial panics, the panic and its stack become
+// the error of the cluster that the hook was called for. docs/waits.md lists the hooks that this covers.
 type Options struct {
 	// Credentials reads the Secrets, usually as a [kubeconfig.Secrets].
 	Credentials kubeconfig.Source
@@ -80,19 +81,18 @@ type Options struct {
 	// DialTimeout bounds making one connection. It also bounds ProfileFor, and
 	// each read of a cluster's kubeconfig or etcd Secrets. Default: 10 s.
 	DialTimeout time.Duration
-	// APITimeout bounds one attempt at an API call, other than a watch or a log.
-	// It also bounds how long a call with no deadline follows Retry-After. Default: 10 s.
+	// APITimeout bounds one attempt at an API call, other than a watch or a log. It also bounds how long a call with no
+	// deadline goes on retrying when the server answers with Retry-After. Default: 10 s.
 	APITimeout time.Duration
-	// EtcdTimeout bounds the time that members have to answer an etcd call, and
-	// each chunk of a snapshot. A wait for a connection comes on top. A
-	// defragmentation has until its context's deadline, or else 10 min.
-	// Default: 15 s.
+	// EtcdTimeout bounds the time that members have to answer an etcd call, and each chunk of a snapshot. Time spent
+	// waiting for a connection does not count towards it. A defragmentation has until its context's deadline, or else
+	// 10 min. Default: 15 s.
 	EtcdTimeout time.Duration
-	// ProbeInterval is how often the API connection, and a quiet connection to
-	// a member, is checked. Default: 10 s.
+	// ProbeInterval is how often the pool probes the API connection, and each connection to a member that has had no
+	// recent traffic. Default: 10 s.
 	ProbeInterval time.Duration
-	// ProbeTimeout is how long a connection may be silent before it is given
-	// up. Raise it for links that stall. Default: 5 s.
+	// ProbeTimeout is how long a connection may be silent before it is given up. Raise it for networks that stall now
+	// and then. Default: 5 s.
 	ProbeTimeout time.Duration
 	// RefreshInterval is how often the pool reads the Secrets again, and tries a new connection beside each working
 	// connection, even if nothing is wrong. Default: 5 min.
@@ -120,11 +120,11 @@ type Limits struct {
 	// ResponseBytes bounds one response of the API server, other than a watch or a log, after decompression. It also
 	// bounds one message from etcd, for which the error is gRPC's ResourceExhausted. Default: 256 MiB.
 	ResponseBytes int
-	// ListBytes bounds all the pages of an informer's list together. An informer lists again once its watches have
-	// brought that many bytes. Default: 1 GiB.
+	// ListBytes bounds all the pages of an informer's list together. An informer also lists again once the watch events
+	// since its last list add up to that many bytes. Default: 1 GiB.
 	ListBytes int
-	// Members bounds the nodes on a cluster's route to etcd. The list of etcd's pods may take 128 KiB for each.
-	// Default: 32.
+	// Members bounds the number of nodes that a cluster's [Route] may lead to. It also bounds the size of the list of
+	// etcd's pods, to Members times 128 KiB. Default: 32.
 	Members int
 }
 
@@ -166,7 +166,7 @@ func (o Options) complete() (Options, error) {
 	return o, err
 }
 
-// positive gives an unset option its default.
+// positive fails if an option is negative, and gives the option its default if it is zero.
 func positive[T int | float32 | time.Duration](name string, option *T, fallback T) error {
 	if *option < 0 {
 		return fmt.Errorf("the option %s is %v: it must be positive, or zero for the default", name, *option)

@@ -27,8 +27,8 @@ import (
 // connects to a cluster when first asked for it, and looks after the connection
 // in the background from then on. It is safe for concurrent use.
 //
-// A getter waits for the first connection. After that it costs a map lookup,
-// and fails at once while the cluster is down.
+// A getter, which is a method that returns a client such as [Pool.Client], waits for the cluster's first connection.
+// After that a getter costs a map lookup, and fails at once while the cluster is down.
 type Pool struct {
 	options       Options
 	settings      *cluster.Settings
@@ -38,7 +38,7 @@ type Pool struct {
 	backoffLimit  atomic.Int64    // see LimitBackoff
 	ctx           context.Context // ends on Close
 	cancel        context.CancelCauseFunc
-	subscriptions sync.WaitGroup // added to under mu, until ctx ends
+	subscriptions sync.WaitGroup // Subscribe's goroutines; they start only under mu, and not after ctx has ended
 	unregister    sync.Once
 
 	mu      sync.RWMutex
@@ -91,7 +91,8 @@ func (p *Pool) LimitBackoff(limit time.Duration) { p.backoffLimit.Store(int64(li
 func (p *Pool) backoff(n int) time.Duration {
 	wait := p.options.Breaker.Backoff(n)
 	if limit := time.Duration(p.backoffLimit.Load()); limit > 0 && wait > limit {
-		return breaker.Options{MinBackoff: limit, MaxBackoff: limit}.Backoff(1) // This keeps the jitter.
+		// Go through Backoff instead of returning limit, so that the capped wait still has jitter.
+		return breaker.Options{MinBackoff: limit, MaxBackoff: limit}.Backoff(1)
 	}
 	return wait
 }
@@ -103,7 +104,7 @@ func (p *Pool) lookup(key types.NamespacedName) *handle {
 	return p.handles[key]
 }
 
-// handle returns a cluster's handle, adding it if need be.
+// handle returns a cluster's handle. It adds the handle and starts the cluster if need be.
 func (p *Pool) handle(key types.NamespacedName) (*handle, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -114,7 +115,8 @@ func (p *Pool) handle(key types.NamespacedName) (*handle, error) {
 	return h, h.start(remoteerr.APIServer)
 }
 
-// reserveHandle returns a cluster's handle without starting the cluster. A handle that it adds is dormant.
+// reserveHandle returns a cluster's handle without starting the cluster. If it has to add a handle, the new handle is
+// dormant: see makeDormant.
 func (p *Pool) reserveHandle(key types.NamespacedName) *handle {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -181,7 +183,7 @@ func (p *Pool) watchSecrets(a *activeCluster, secrets []types.NamespacedName) {
 	}
 }
 
-// readers are the handles that read each Secret. Several may share one.
+// readers maps each Secret to the handles whose credentials come from it. Several clusters may share a Secret.
 type readers map[types.NamespacedName]map[*handle]struct{}
 
 func (r readers) set(h *handle, secrets []types.NamespacedName) {
@@ -258,7 +260,7 @@ func (p *Pool) end() []*activeCluster {
 }
 
 func (p *Pool) await(ctx context.Context, stopping []*activeCluster) error {
-	p.subscriptions.Wait() // They run no code of the user's.
+	p.subscriptions.Wait() // This needs no time limit, because those goroutines run no code of the user's.
 	left := awaitStop(ctx, stopping)
 	if len(left) == 0 {
 		return nil

@@ -37,9 +37,8 @@ type Profile struct {
 	Certificate kubeconfig.CertificateOptions
 	// Policy says what a kubeconfig may do beyond carrying credentials.
 	Policy kubeconfig.Policy
-	// InCluster says that this is the cluster that the operator runs in. Its
-	// API server is then reached at the in-cluster address, past any load
-	// balancer and proxy, and still with the kubeconfig's credentials and CA.
+	// InCluster says that this is the cluster that the operator runs in. Its API server is then reached at the
+	// in-cluster address, bypassing any load balancer and proxy, but still with the kubeconfig's credentials and CA.
 	InCluster bool
 	// Dial, if set, opens every socket to the API server or its proxy, including the sockets of tunnels. It must return
 	// when ctx ends, and the connection must outlive ctx. Over HTTP/1, a connection whose Close is slow delays the
@@ -107,7 +106,7 @@ func (p *Profile) route() Route {
 // Route is the way to a cluster's etcd members: a [PortForward] or a [Direct].
 type Route interface {
 	validate() error
-	// resolve puts a valid route into the driver's terms.
+	// resolve writes the route into the profile that the driver uses. The route must have passed validate.
 	resolve(into *cluster.Profile)
 }
 
@@ -178,7 +177,7 @@ type Direct struct {
 	// Discover has the pool also reach each member at its own client URL, from etcd's member list. Use it when one
 	// Service or load balancer is in front of several members. A discovered member's node is the "host:port" of its
 	// URL. The URL must be https, the member's certificate is verified like any other, and the member must answer with
-	// the IDs that the list gave. A [PortForward]'s Fallback cannot discover.
+	// the IDs that the list gave. Discover must not be set in a [PortForward]'s Fallback.
 	Discover bool
 	// ServerName is the name that each member's certificate must have.
 	// Default: the host in its address.

@@ -28,7 +28,7 @@ const (
 	StateConnecting = State(state.Connecting)
 	// StateConnected means that all is well.
 	StateConnected = State(state.Connected)
-	// StateDegraded means that the held connection works and new ones fail.
+	// StateDegraded means that the connection that is open still works, but new connections to the server fail.
 	StateDegraded = State(state.Degraded)
 	// StateDown means that calls fail at once while the pool reconnects.
 	StateDown = State(state.Down)
@@ -110,7 +110,8 @@ func (p *Pool) Status(key types.NamespacedName) Status {
 	return status
 }
 
-// held returns a cluster that the pool holds now, or nil. It does not count as use.
+// held returns the key's active cluster, or nil if there is none or it has ended. Unlike use, it neither starts the
+// cluster nor delays its eviction.
 func (p *Pool) held(key types.NamespacedName) *activeCluster {
 	if h := p.lookup(key); h != nil {
 		if a := h.active.Load(); a != nil && a.cluster.Alive() {
@@ -127,7 +128,8 @@ func connectionStatus(l state.LinkView) ConnectionStatus {
 	}
 }
 
-// asError returns a copy that the caller may change, or a true nil.
+// asError returns a copy of err that the caller may change. For a nil pointer it returns a nil error, and not an
+// interface that holds a nil pointer.
 func asError(err *rules.Error) error {
 	if err == nil {
 		return nil
@@ -153,7 +155,8 @@ const (
 	EventCredentialsChanged = EventType(events.CredentialsChanged)
 	// EventMemberUp means that the etcd member on Node has become reachable.
 	EventMemberUp = EventType(events.MemberUp)
-	// EventMemberDown means that the etcd member on Node has become unreachable, or has left the route.
+	// EventMemberDown means that the etcd member on Node has become unreachable, or is no longer among the members that
+	// the cluster's [Route] finds.
 	EventMemberDown = EventType(events.MemberDown)
 )
 
@@ -163,9 +166,9 @@ type Event struct {
 	Type    EventType
 	// Node is set for a member's events.
 	Node string
-	// Err is the connection error that lies behind a change for the worse.
+	// Err is the connection error that caused the event, if the event reports a failure.
 	Err error
-	// DownFor is the subscriber's own threshold that EventStillDown reports.
+	// DownFor is set for EventStillDown. It says which of the durations given to [Pool.Subscribe] has passed.
 	DownFor time.Duration
 }
 

@@ -46,10 +46,9 @@ type ExecOptions struct {
 	// Stdout and Stderr get the command's output. The goroutine that called Exec writes to both, so they may be the
 	// same writer. Nothing interrupts a Write. Default: the output is dropped.
 	Stdout, Stderr io.Writer
-	// AllowFalseSuccess lets a command with Stdin run where a gateway or RBAC turns SPDY
-	// down. The API server then translates a WebSocket, and reports success if its own
-	// link to the kubelet is cut, so check the command's output. Default: such a command
-	// is refused before it starts.
+	// AllowFalseSuccess lets a command with Stdin run over a WebSocket if a gateway or RBAC refuses SPDY. Over a
+	// WebSocket the API server reports success even if its own connection to the kubelet is cut during the command, so
+	// check the command's output. Default: such a command is refused before it starts.
 	AllowFalseSuccess bool
 }
 

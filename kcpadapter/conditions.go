@@ -62,10 +62,10 @@ type Conditions struct {
 	DownSince *metav1.Time
 }
 
-// ConditionInput is all that [EtcdConditions] goes by.
+// ConditionInput is the whole input of [EtcdConditions].
 type ConditionInput struct {
-	// Report and Err are both results of [etcdadmin.Admin.Inspect]. Err may
-	// also be whatever kept you from calling it.
+	// Report and Err are both results of [etcdadmin.Admin.Inspect]. Err may also be an error that kept you from calling
+	// Inspect.
 	Report etcdadmin.Report
 	Err    error
 	// Expected may be in any order.
@@ -89,10 +89,9 @@ type ConditionInput struct {
 // its input alone. The same findings give the same conditions, with no address
 // or timing in their messages, so writing them does not set off another write.
 //
-// In an outage, a condition about which nothing new is known stays as it was for
-// the grace period. graceLeft is then positive: requeue no later than that. An
-// outage is a connection error in Err, or an API server that keeps some members
-// out of reach. A member that is known to be broken is reported at once.
+// In an outage, a condition about which nothing new is known stays as it was for the grace period. graceLeft is then
+// positive: requeue no later than that. An outage is a connection error in Err, or a member that could not be inspected
+// because the API server is out of reach. A member that is known to be broken is reported at once.
 //
 // A [remoteerr.OverloadError] in Err says nothing about the cluster either, so it gets the same
 // grace period. That period starts at the first pass whose inspection failed with the error.
@@ -114,7 +113,8 @@ func EtcdConditions(in ConditionInput) (conditions Conditions, graceLeft time.Du
 			return previous
 		}
 		c := metav1.Condition{Type: kind, Status: f.status, Reason: f.reason, Message: f.message, ObservedGeneration: generation}
-		// The API server keeps whole seconds, and the result must equal its copy.
+		// Round down to whole seconds, as the API server does when it stores the time. Otherwise the result would
+		// differ from the stored condition.
 		c.LastTransitionTime = metav1.NewTime(in.Now).Rfc3339Copy()
 		if previous.Status == c.Status && !previous.LastTransitionTime.IsZero() {
 			c.LastTransitionTime = previous.LastTransitionTime
@@ -142,9 +142,9 @@ func (in *ConditionInput) inOutage() bool {
 	return false
 }
 
-// outageStart returns when the outage began, or zero if nothing shows that. It prefers the
-// stored DownSince, which is the only source that outlives the process. LastTransitionTime
-// cannot serve: on a cluster that has long been healthy it would end the grace period at once.
+// outageStart returns when the outage began, or zero if nothing shows that. It prefers the stored DownSince, which is
+// the only source that outlives the process. It does not use the conditions' LastTransitionTime: on a cluster that has
+// long been healthy that time is long past, so the grace period would end at once.
 func (in *ConditionInput) outageStart() time.Time {
 	var start time.Time
 	switch {

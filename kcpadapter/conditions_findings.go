@@ -15,8 +15,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// finding is what one inspection says of a member or the cluster. Its message
-// never quotes an error, whose text may hold ports and timings.
+// finding is what one inspection says of a member or the cluster. Its message never quotes an error, because an error's
+// text may hold ports and timings, which would change the condition on every pass.
 type finding struct {
 	status          metav1.ConditionStatus
 	reason, message string
@@ -56,7 +56,7 @@ func unanswered(what string, err error) finding {
 	}
 }
 
-// roster pairs the expected members with the reported ones, as the report says.
+// roster matches the expected members with the members in an inspection's report, by means of Report.MemberOn.
 type roster struct {
 	report   etcdadmin.Report
 	err      error
@@ -140,7 +140,8 @@ func (r *roster) fault(m etcdadmin.Member) string {
 	case m.Leader != 0 && m.Leader == r.report.Leader:
 		return "The member has stopped following the leader's log"
 	default:
-		// One text for all ways to lack a leader, which alternate in an election.
+		// All ways of lacking a leader share one message. During an election a member alternates between them, so
+		// separate messages would keep changing the condition.
 		return "The member does not follow a leader that has a quorum"
 	}
 }
@@ -188,7 +189,9 @@ func (r *roster) clusterFaults() (faults []string) {
 	}
 	unaccounted := r.report.Unaccounted(r.nodes...)
 	for _, m := range unmatched {
-		// An unmatched member that meets none of these tests may belong to a vacant node, so it is no fault.
+		// An unmatched member may belong to a vacant node, which is an expected node for which no member was found. So
+		// it is a fault only if there are too few vacant nodes for all unmatched members, if it is unhealthy, or if the
+		// report shows that it can belong to no expected node.
 		if len(unmatched) > vacant || m.Health == etcdadmin.Unhealthy || slices.ContainsFunc(unaccounted, func(u etcdadmin.Member) bool { return u.ID == m.ID }) {
 			faults = append(faults, fmt.Sprintf("Member %x (%s) matches no expected member", m.ID, cmp.Or(printable.Name(m.Name), "never started")))
 		}

@@ -6,17 +6,16 @@
 // a remote outage neither counts as a reconcile error nor builds up the
 // controller's backoff.
 //
-// With [Options.Owner], each cluster is connected and forgotten as the object
-// that stands for it comes and goes. [Events] wakes a controller when a
-// connection changes, and a [Watcher] when an object in a remote cluster does.
-// [Cluster] serves code that is written for controller-runtime's cluster.Cluster.
+// With [Options.Owner], each cluster is connected and forgotten as the object that stands for it comes and goes.
+// [Events] wakes a controller when a connection changes, and a [Watcher] wakes it when an object in a remote cluster
+// changes. [Cluster] serves code that is written for controller-runtime's cluster.Cluster.
 //
 // [EtcdConditions] turns an inspection of etcd into the conditions that a
 // KubeadmControlPlane and its Machines carry. Result also requeues the changes
 // to etcd that are unsafe, too early or of unknown outcome.
 //
-// Replicas share a fleet with [Options.Filter], and [NewLeaseLocker] keeps them from
-// changing one cluster's etcd at once.
+// Replicas divide the clusters among themselves with [Options.Filter], and [NewLeaseLocker] keeps them from changing
+// one cluster's etcd at once.
 //
 // The manager's user needs get on the clusters' Secrets. With list and watch as
 // well, a change to a Secret is noticed at once. Without them, it is noticed

@@ -37,10 +37,10 @@ type LeaseOptions struct {
 // in a Lease of the management cluster. It does no I/O, and has nothing to close.
 // The configuration's user needs create, get, update and delete on Leases.
 //
-// A Lease is deleted when it is released. A Lease that is left behind is taken over once
-// the locker has seen it unchanged for its duration, which may span several calls. So
-// keep one locker for as long as the process runs. A Lease that ran out more than 5 min
-// ago is taken over at first sight, so the processes' clocks must agree to within 5 min.
+// A Lease is deleted when it is released. A Lease that is left behind is taken over once the locker has seen it
+// unchanged for the Lease's duration. The locker remembers what it has seen from one call of Lock to the next, so keep
+// one locker for as long as the process runs. A Lease that ran out more than 5 min ago is taken over at first sight, so
+// the processes' clocks must agree to within 5 min.
 func NewLeaseLocker(management *rest.Config, options LeaseOptions) (etcdadmin.Locker, error) {
 	if management == nil {
 		return nil, errors.New("kcpadapter: NewLeaseLocker needs the management cluster's configuration, such as the manager's GetConfig")
@@ -56,7 +56,7 @@ func NewLeaseLocker(management *rest.Config, options LeaseOptions) (etcdadmin.Lo
 			return types.NamespacedName{Namespace: cluster.Namespace, Name: cluster.Name + "-etcd-lock"}
 		}
 	}
-	host, _ := os.Hostname() // It only tells people who the holder is.
+	host, _ := os.Hostname() // An error is harmless: the host name only shows people who holds a Lease.
 	return &leaseLocker{client: client, leaseFor: options.LeaseFor, host: host}, nil
 }
 
@@ -84,8 +84,8 @@ func (l *leaseLocker) Lock(ctx context.Context, cluster types.NamespacedName, d 
 	return lock, nil
 }
 
-// leaseLock is one holder. It keeps no copy of the Lease, so a write whose reply is
-// lost does it no harm. Each write is conditional on the read before it.
+// leaseLock is one holder's lock on a Lease. It reads the Lease before each write, and makes the write conditional on
+// that read. It keeps no copy of the Lease, because a copy would be out of date after a write whose reply was lost.
 type leaseLock struct {
 	leases    coordinationclient.LeaseInterface
 	name      types.NamespacedName
@@ -132,8 +132,8 @@ func (l *leaseLock) Release(ctx context.Context) {
 // whileOurs calls write with the present Lease, unless another holder has it. It tries again after
 // a conflict, because the conflicting write may be an earlier one that this holder had given up on.
 //
-// retry.RetryOnConflict cannot serve: in client-go v0.36 it returns nil for a
-// context's error, and so would report an extension that was never made.
+// It does not use retry.RetryOnConflict: in client-go v0.36 that function returns nil for a context's error, and so
+// would report an extension that was never made.
 func (l *leaseLock) whileOurs(ctx context.Context, write func(*coordinationv1.Lease) error) error {
 	for try := 1; ; try++ {
 		lease, err := l.leases.Get(ctx, l.name.Name, metav1.GetOptions{})
@@ -174,7 +174,8 @@ func (l *leaseLock) explain(ctx context.Context, err error) error {
 	case apierrors.IsConflict(err), apierrors.IsAlreadyExists(err):
 		return fmt.Errorf("the Lease %s: %w: another wrote it first", l.name, etcdadmin.ErrLocked)
 	default:
-		// Not %w: the management cluster's NotFound must not pass for the remote one's.
+		// The error is not wrapped with %w: a caller must not mistake a NotFound from the management cluster for one
+		// from the remote cluster.
 		return fmt.Errorf("the Lease %s in the management cluster: %s", l.name, err.Error())
 	}
 }
@@ -189,9 +190,9 @@ const (
 	sightingMemory = time.Hour
 )
 
-// sightings tells when Leases run out. A Lease's own times come from its holder's
-// clock, so each version is timed from when this process first saw it. The zero
-// value is ready.
+// sightings tells when Leases run out. The times in a Lease come from its holder's clock, which may differ from this
+// process's. So a Lease's duration is counted from when this process first saw the Lease's present resource version.
+// The zero value is ready.
 type sightings struct {
 	mu   sync.Mutex
 	seen map[types.NamespacedName]sighting

@@ -27,9 +27,9 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// ownerRetry is how long to wait before asking again for the owners' informer, or for a
-// connection that may have been lost to a race. It is also the delay before dropHidden
-// forgets a cluster, during which callers can still learn why the cluster is refused.
+// ownerRetry is how long to wait before asking again for the owners' informer, and before checkOwner repeats a Connect
+// that its own refusal may have undone. It is also the delay before dropHidden forgets a cluster, during which callers
+// can still learn why the cluster is refused.
 const ownerRetry = time.Second
 
 // owners ties each cluster's life in the pool to that of its owner.
@@ -80,10 +80,12 @@ func (o *owners) judge(owner client.Object) ownerState {
 	return s
 }
 
-// run follows the owners, and returns once this replica leads or ctx has ended.
-// The handler stays for as long as the manager's cache runs.
+// run adds a handler for changes to the owners, waits until this replica is the leader, and then connects the clusters
+// that are ready. It returns early if ctx ends. The handler outlives run, and stays for as long as the manager's cache
+// runs.
 func (o *owners) run(ctx context.Context, log logr.Logger) {
-	// The manager would wait for an informer that was added before its cache started.
+	// Add the owners' informer only after the manager's cache has started. The manager waits at start-up for every
+	// informer that was added earlier, so it would hang if the owners could not be listed.
 	if !o.mgr.GetCache().WaitForCacheSync(ctx) {
 		return
 	}
@@ -104,7 +106,9 @@ func (o *owners) run(ctx context.Context, log logr.Logger) {
 	o.synced.Store(true)
 	for key, s := range o.snapshot() {
 		if !s.listed {
-			o.pool.Refresh(key) // An owner that went before the first list causes no event.
+			// readLive has seen this owner, but the informer has not. If the owner was deleted before the first list,
+			// no event will say so. A refresh makes checkOwner look for the owner again.
+			o.pool.Refresh(key)
 		}
 	}
 	if task.Pause(ctx, task.Never, o.mgr.Elected()) {
@@ -173,7 +177,7 @@ func (o *owners) deleted(object any) {
 	o.pool.Forget(name.AsNamespacedName())
 }
 
-// connect holds a connection to a cluster, if it is ready and this replica leads.
+// connect has the pool keep a cluster connected, if the cluster's owner is ready and this replica is the leader.
 func (o *owners) connect(key types.NamespacedName) {
 	select {
 	case <-o.mgr.Elected():
@@ -238,8 +242,8 @@ func (o *owners) dropHidden(key types.NamespacedName) {
 	}
 }
 
-// readLive asks the server about an owner that the informer has not shown: it
-// may be gone, or the informer may lag or not have started.
+// readLive asks the server about an owner that the informer has not shown: the owner may be gone, or the informer may
+// lag or not have started.
 func (o *owners) readLive(ctx context.Context, key types.NamespacedName) (ownerState, error) {
 	var now ownerState
 	owner := o.options.Owner.DeepCopyObject().(client.Object)
@@ -252,7 +256,7 @@ func (o *owners) readLive(ctx context.Context, key types.NamespacedName) (ownerS
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	switch before, had := o.known[key]; {
-	case ctx.Err() != nil: // The cluster may have been forgotten since the answer.
+	case ctx.Err() != nil: // Record nothing: the cluster may have been forgotten since the server answered.
 		return now, ctx.Err()
 	case before.listed:
 		return before, nil
@@ -271,8 +275,8 @@ var clusterAPICluster = schema.GroupKind{Group: "cluster.x-k8s.io", Kind: "Clust
 // status.infrastructureReady as v1beta1 calls it. It is the default of
 // [Options.Ready] for that kind.
 //
-// It does not wait for the control plane to be initialized, since a control
-// plane provider learns that through the connection.
+// It does not wait for the control plane to be initialized, because a control plane provider needs a connection to the
+// cluster to find out whether it is.
 func InfrastructureProvisioned(cluster client.Object) bool {
 	fields, err := runtime.DefaultUnstructuredConverter.ToUnstructured(cluster)
 	if err != nil {

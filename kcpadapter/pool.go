@@ -38,10 +38,9 @@ type Options struct {
 	// Owner is an empty object, typed, unstructured or metadata, of the kind
 	// that stands for a cluster. A cluster's key is that of its owner.
 	//
-	// The leader connects to each ready owner's cluster unasked; other replicas
-	// connect on first use. Every replica forgets a cluster when its owner is
-	// gone or has a new UID, and calls for a cluster with no owner fail with
-	// the reason Closed. An owner that is being deleted still counts.
+	// The leader connects to each ready owner's cluster without waiting for a call; other replicas connect on first
+	// use. Every replica forgets a cluster when its owner is gone or has a new UID, and calls for a cluster with no
+	// owner fail with the reason Closed. An owner that is being deleted is not gone yet, so its cluster stays usable.
 	//
 	// Owners are watched through the manager's cache, which needs get, list and
 	// watch on them. Default: none, and you call [etcdpool.Pool.Forget].
@@ -62,9 +61,9 @@ type Options struct {
 	Filter func(owner client.Object) bool
 }
 
-// NewPool returns a pool that the manager runs, whether it leads or not. The
-// pool can be used at once. The manager closes it after its controllers have
-// stopped; close it yourself only if the manager is never started.
+// NewPool returns a pool that the manager runs, whether or not this replica is the leader. The pool can be used at
+// once. The manager closes it after its controllers have stopped; close it yourself only if the manager is never
+// started.
 //
 // Once the manager has started, the pool hears of every change to a Secret. The
 // watch needs no label, ignores the selectors of the manager's cache, and holds
@@ -122,11 +121,10 @@ func NewPool(mgr manager.Manager, options Options) (*etcdpool.Pool, error) {
 
 // runnable ties the pool's life to the manager's.
 //
-// The pool must run on every replica, and must stay open until the last reconcile
-// has returned. A manager has no option for that order. As of controller-runtime
-// v0.24, it stops the runnables that need no leadership first, then the
-// controllers, and then the caches. It takes any runnable with a GetCache method
-// for a cache, so runnable has one.
+// The pool must run on every replica, and must stay open until the last reconcile has returned. A manager has no option
+// for that order. As of controller-runtime v0.24, it stops the runnables that need no leadership first, then the
+// controllers, and then the caches. It treats any runnable that has a GetCache method as a cache. So this type has a
+// GetCache method, in order to be stopped last.
 type runnable struct {
 	pool    *etcdpool.Pool
 	watches []*secretWatch
@@ -138,7 +136,8 @@ type runnable struct {
 // GetCache has the manager start and stop the pool together with its caches.
 func (r *runnable) GetCache() cache.Cache { return r.cache }
 
-// shutdownLimit is well within the 30 s that a manager, and a pod, have to stop by default.
+// shutdownLimit bounds the wait for the pool to shut down. It is well within the 30 s that a manager, and a pod, have
+// to stop by default.
 const shutdownLimit = 10 * time.Second
 
 // Start blocks until ctx has ended and the pool is closed.
@@ -155,7 +154,8 @@ func (r *runnable) Start(ctx context.Context) error {
 	stopping, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownLimit)
 	defer cancel()
 	if err := r.pool.Shutdown(stopping); err != nil {
-		r.log.Error(err, "The pool did not stop in time") // Only logged: the manager would take an error for a crash.
+		// The error is not returned, because the manager would treat an error from Start as a crash.
+		r.log.Error(err, "The pool did not stop in time")
 	}
 	return nil
 }
@@ -179,9 +179,9 @@ func (readyCache) WaitForCacheSync(context.Context) bool { return true }
 // Indexes, informers and handlers can be added in an outage, and take effect after it.
 // A read waits for a whole list, or fails.
 //
-// An informer, a handler or the cache has synced only after a whole list. So a controller with a
-// source.Kind on this cache does not start while the cluster is down, and after its
-// CacheSyncTimeout the manager stops with an error. [NewWatcher] holds up no controller.
+// An informer, a handler or the cache reports that it has synced only after it has received a whole list. So a
+// controller with a source.Kind on this cache does not start while the cluster is down, and after its CacheSyncTimeout
+// the manager stops with an error. [NewWatcher] holds up no controller.
 func Cluster(pool *etcdpool.Pool, key types.NamespacedName) cluster.Cluster {
 	config := pool.StableConfig(key)
 	parts := apicache.PartsOf(config)

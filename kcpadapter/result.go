@@ -57,12 +57,13 @@ type noSuchTarget interface {
 }
 
 const (
-	// fallbackWait serves an error that was built without a RetryAfter. A zero
-	// RequeueAfter would drop the request.
+	// fallbackWait is the wait for an error that was built without a RetryAfter. With a zero RequeueAfter, the request
+	// would not be requeued at all.
 	fallbackWait = 5 * time.Second
 	// outcomeWait is short, since the cluster may be halfway through a change.
 	outcomeWait = time.Second
-	// notYetWait is how long etcd wants its peers connected before a change.
+	// notYetWait is how long etcd's members must have been connected to each other before etcd accepts a change of
+	// membership.
 	notYetWait = 5 * time.Second
 	// unsafeWait is long, since a member has to recover or be repaired first.
 	unsafeWait = 20 * time.Second
@@ -124,9 +125,8 @@ const reminderInterval = 5 * time.Minute
 
 // Wrap returns a reconciler that passes all that r returns through [Result].
 //
-// It logs the errors that it absorbs to the reconcile's logger: the first of a
-// run for each request, and then one every five minutes. Those in between are
-// logged at verbosity 4.
+// It logs the errors that Result turns into a requeue to the reconcile's logger. While a request keeps failing, the
+// first error is logged, and then one error every five minutes. The errors in between are logged at verbosity 4.
 func Wrap[request comparable](r reconcile.TypedReconciler[request]) reconcile.TypedReconciler[request] {
 	return &wrapper[request]{inner: r, outages: map[request]outage{}}
 }
@@ -139,7 +139,7 @@ type wrapper[request comparable] struct {
 	outages map[request]outage
 }
 
-// outage is one request's run of absorbed errors.
+// outage tracks one request's consecutive errors that Result has turned into a requeue.
 type outage struct {
 	attempts int
 	logged   time.Time
@@ -164,7 +164,7 @@ func (w *wrapper[request]) Reconcile(ctx context.Context, req request) (reconcil
 	return result, nil
 }
 
-// count records an absorbed error, and reports whether a log line is due.
+// count records an error that Result has turned into a requeue, and reports whether a log line is due.
 func (w *wrapper[request]) count(req request) (attempts int, due bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()

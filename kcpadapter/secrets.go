@@ -88,11 +88,11 @@ func (w *secretWatch) run(ctx context.Context, changed func(types.NamespacedName
 	_ = informer.SetTransform(keepIdentity)
 	_ = informer.SetWatchErrorHandlerWithContext(func(ctx context.Context, _ *toolscache.Reflector, err error) { w.failed(ctx, err) })
 	_, _ = informer.AddEventHandler(toolscache.ResourceEventHandlerFuncs{
-		// Also for the first list, which may be newer than what the pool has read.
+		// The adds of the first list are reported too, because a Secret may have changed since the pool read it.
 		AddFunc:    notify,
 		DeleteFunc: notify,
 		UpdateFunc: func(before, after any) {
-			// A fresh list repeats every Secret.
+			// When the informer lists again, it reports an update for every Secret. Skip those that have not changed.
 			b, a := before.(metav1.Object), after.(metav1.Object)
 			if b.GetResourceVersion() != a.GetResourceVersion() || b.GetUID() != a.GetUID() {
 				notify(after)
@@ -113,8 +113,8 @@ func (w *secretWatch) run(ctx context.Context, changed func(types.NamespacedName
 	}
 }
 
-// keepIdentity drops the rest of the metadata: kubectl apply, for one, copies a
-// Secret's data into an annotation.
+// keepIdentity drops all of a Secret's metadata except its namespace, name, UID and version. The rest could hold
+// credentials: kubectl apply, for example, copies a Secret's data into an annotation.
 func keepIdentity(obj any) (any, error) {
 	if secret, ok := obj.(*metav1.PartialObjectMetadata); ok {
 		secret.ObjectMeta = metav1.ObjectMeta{

@@ -92,7 +92,8 @@ func (w *Watcher[object, request]) Watch(cluster types.NamespacedName) (*etcdpoo
 	if err != nil {
 		return nil, err
 	}
-	// The pool returns a new pointer each time, but equal values for one watch.
+	// Pool.Watch returns a new pointer on each call, even for an existing watch. So compare the values, which are equal
+	// if they stand for the same watch.
 	if held := w.watches[cluster]; held != nil && *held == *watch {
 		return held, nil
 	}
@@ -143,7 +144,7 @@ func (f *feed[object, request]) OnUpdate(before, after any) {
 }
 
 func (f *feed[object, request]) OnDelete(deleted any) {
-	if o, ok := deleted.(object); ok { // The pool sends no tombstones.
+	if o, ok := deleted.(object); ok { // The pool never wraps the object in a DeletedFinalStateUnknown.
 		e := event.TypedDeleteEvent[object]{Object: o}
 		deliver(f, e, predicate.TypedPredicate[object].Delete, handler.TypedEventHandler[object, request].Delete)
 	}
@@ -193,7 +194,7 @@ type eventSource[request comparable] struct {
 
 func (*eventSource[request]) String() string { return "remote cluster events" }
 
-// Start leaves a goroutine that ends with ctx or with the pool.
+// Start does not block. It starts a goroutine that runs until ctx ends or the pool is closed.
 func (s *eventSource[request]) Start(ctx context.Context, queue workqueue.TypedRateLimitingInterface[request]) error {
 	if s.pool == nil || s.toRequests == nil {
 		return errors.New("kcpadapter: starting the source of events: it needs a pool and a toRequests function")

@@ -25,7 +25,8 @@ type API struct {
 	origin       string
 	expiries     []Expiry
 	all, noToken digest
-	// config is a closure because reflection, and so fmt, cannot look into one.
+	// config is a closure so that the credentials cannot be printed: reflection, and so fmt, cannot look into a
+	// closure.
 	config func() *rest.Config
 }
 
@@ -216,7 +217,7 @@ func (p Policy) check(cluster *clientcmdapi.Cluster, user *clientcmdapi.AuthInfo
 
 func (p Policy) checkExec(exec *clientcmdapi.ExecConfig) error {
 	if exec.Command == "" || !slices.Contains(p.AllowExec, exec.Command) {
-		// What follows a space may be arguments, and those may be secret.
+		// Quote the command only up to its first space: the rest may be arguments, and those may be secret.
 		command, _, _ := strings.Cut(exec.Command, " ")
 		return fmt.Errorf("the exec command %.128q is not allowed; use a token or a client certificate, or add it to Policy.AllowExec", command)
 	}

@@ -66,7 +66,7 @@ func clientChainFor(key crypto.Signer, certs []*x509.Certificate, hasFallback bo
 	return chain, nil
 }
 
-// maxChain bounds the signature checks that a crafted bundle can cause.
+// maxChain bounds the length of a chain, and so the number of signature checks that a crafted bundle can cause.
 const maxChain = 10
 
 // pathFrom returns leaf and the best intermediates above it in certs.
@@ -149,7 +149,8 @@ func isCurrent(cert *x509.Certificate) bool {
 }
 
 // checkExpiry fails if cert has expired. It accepts a certificate that is not valid yet, because that certificate will
-// become valid with no change to the Secret, and because validity goes by the server's clock.
+// become valid with no change to the Secret, and because the server judges validity by its own clock, which may be
+// ahead of this process's.
 func checkExpiry(cert *x509.Certificate) error {
 	if hasExpired(cert) {
 		return fmt.Errorf("the certificate %q %w at %s; renew it", cert.Subject, ErrExpired, cert.NotAfter.UTC().Format(time.RFC3339))

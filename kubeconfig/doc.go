@@ -1,19 +1,15 @@
 // Package kubeconfig turns Secrets into validated credentials for a remote
 // cluster's API server and etcd.
 //
-// A [Source] reads Secrets, a [Layout] says which key holds what, and a
-// [Loader] puts the two together. It returns an immutable [API] or [Etcd], and
-// returns the previous one when nothing that matters has changed, so comparing
-// pointers tells whether to reconnect. The package keeps no state and starts no
-// goroutine.
+// A [Source] reads Secrets, a [Layout] says which key holds what, and a [Loader] puts the two together. The Loader
+// returns an immutable [API] or [Etcd], and returns the previous value when nothing that matters has changed, so
+// comparing pointers tells whether to reconnect. The package keeps no state and starts no goroutine.
 //
 // # Secrets are data
 //
-// A kubeconfig cannot name a local file or an auth-provider. It cannot run a
-// program or turn off verification of the server unless the [Policy] allows it.
-// Only the context in use is checked, and nothing is taken from the others.
-// Values over 1 MiB are refused, and so is YAML that has too many items or
-// expands too far.
+// A kubeconfig cannot name a local file or an auth-provider. It cannot run a program or turn off verification of the
+// server unless the [Policy] allows it. Only the context in use is checked, and nothing is taken from the other
+// contexts. Values over 1 MiB are refused, and so is YAML that has too many items or expands too far.
 //
 // # Input
 //
@@ -29,10 +25,9 @@
 //
 // # Errors
 //
-// Every error of a Loader is a [*remoteerr.RemoteClusterConnectionError] that
-// names the Secret, the key, the cause and the remedy, and quotes no credential.
-// Its Reason is CredentialsMissing, CredentialsInvalid or NotManaged, unless a
-// Source or [Signer] chose another with [remoteerr.New]. It never passes for an
-// answer of the remote API server: apierrors.IsNotFound and its like are false.
-// Use errors.Is with [ErrNotFound] to learn that a needed Secret does not exist.
+// Every error of a Loader is a [*remoteerr.RemoteClusterConnectionError] that names the Secret, the key, the cause and
+// the remedy, and quotes no credential. Its Reason is CredentialsMissing, CredentialsInvalid or NotManaged, unless a
+// Source or [Signer] chose another with [remoteerr.New]. The error cannot be mistaken for an answer of the remote API
+// server: apierrors.IsNotFound and its like are false. Use errors.Is with [ErrNotFound] to learn that a needed Secret
+// does not exist.
 package kubeconfig

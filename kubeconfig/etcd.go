@@ -24,9 +24,10 @@ type Etcd struct {
 	renewAt   time.Time
 	content   digest
 	fromCAKey bool
-	// Certificates are kept encoded, which is several times smaller.
+	// roots is the trusted CAs as PEM, which takes several times less memory than parsed certificates.
 	roots string
-	// client is a closure because reflection, and so fmt, cannot look into one.
+	// client is a closure so that the private key cannot be printed: reflection, and so fmt, cannot look into a
+	// closure.
 	client func() *tls.Certificate
 }
 
@@ -48,8 +49,8 @@ func (e *Etcd) Origin() string { return e.origin }
 // certificate is listed twice: see [Expiry].
 func (e *Etcd) Expiries() []Expiry { return slices.Clone(e.expiries) }
 
-// RenewAt is the time from which [Loader.Etcd] mints a new certificate: two
-// thirds of the way from minting to expiry. It is zero for a supplied pair.
+// RenewAt is the time from which [Loader.Etcd] mints a new certificate: two thirds of the way from minting to expiry.
+// It is zero if the certificate was supplied in a Secret or inline, and not minted.
 func (e *Etcd) RenewAt() time.Time { return e.renewAt }
 
 // String names the origin.
@@ -61,14 +62,13 @@ func (e Etcd) Format(f fmt.State, verb rune) { format(f, verb, e.String()) }
 // MarshalJSON gives [Etcd.String].
 func (e Etcd) MarshalJSON() ([]byte, error) { return json.Marshal(e.String()) }
 
-// Etcd reads and validates the etcd credentials, reading each Secret at most
-// once. The client certificate comes from the Signer if one is set; else it is
-// minted if the CA's key is there; else it is the supplied pair.
+// Etcd reads and validates the etcd credentials, reading each Secret at most once. The client certificate comes from
+// the Signer if one is set. Otherwise it is minted if the CA's key is there. Failing both, it is the supplied pair: the
+// certificate and key at Layout.EtcdClientCert and EtcdClientKey.
 //
-// It returns previous, which may be nil, if the effective content is the same,
-// unless the minted certificate is due for renewal or its options have changed.
-// Functions cannot be compared, so one Signer in place of another takes effect
-// at the next renewal.
+// It returns previous, which may be nil, if the effective content is the same, unless the minted certificate is due for
+// renewal or its options have changed. Functions cannot be compared, so replacing the Signer with another takes effect
+// only at the next renewal.
 func (l Loader) Etcd(ctx context.Context, previous *Etcd) (*Etcd, error) {
 	ld := etcdLoad{load: l.start(remoteerr.Etcd), previous: previous}
 	if l.Layout.EtcdCA.zero() {
@@ -121,7 +121,8 @@ func (l *etcdLoad) withoutCAKey(ctx context.Context, keyErr error) (*Etcd, error
 	}
 	if l.previous != nil && l.previous.fromCAKey {
 		// The previous load used the CA's key, so the pair's Secret was never needed. Report that the key has gone, and
-		// not that the pair is absent: a bad update must not look like a deleted Secret.
+		// not that the pair is absent: ErrNotFound for the pair would make a bad update look like a deleted Secret, and
+		// the pool would close working connections.
 		return nil, keyErr
 	}
 	if failure, ok := remoteerr.Find(err); ok {

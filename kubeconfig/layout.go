@@ -29,8 +29,8 @@ type Item struct {
 	Origin string
 }
 
-// inline reports whether Data is the credential. Empty but non-nil Data, as read from an empty file, counts if no
-// Secret is named. Loading then fails, instead of treating the credential as not configured.
+// inline reports whether Data is the credential. That includes empty but non-nil Data, as read from an empty file, if
+// no Secret is named. Loading then fails, instead of treating the credential as not configured.
 func (i Item) inline() bool { return len(i.Data) > 0 || i.Data != nil && i.Secret.Name == "" }
 
 func (i Item) zero() bool {
@@ -140,12 +140,12 @@ type Secrets struct {
 	// Reader reads from the API server, as a manager's GetAPIReader does. Its
 	// NotFound is taken as certain, so it must not be a cache.
 	Reader client.Reader
-	// Cached, if set, serves the reads that are not Live. Reader is asked when
-	// it fails, is slow, or has no data for the Secret.
+	// Cached, if set, serves the reads that are not Live. Reader is asked when Cached fails, is slow, or has no data
+	// for the Secret.
 	Cached client.Reader
 }
 
-// cacheWait keeps a cache that has not synced from using up the whole deadline.
+// cacheWait bounds a read from Secrets.Cached, so that a cache that has not synced cannot use up the whole deadline.
 const cacheWait = time.Second
 
 // Read implements [Source].
@@ -166,7 +166,8 @@ func (s Secrets) Read(ctx context.Context, req Request) (map[string][]byte, erro
 	case err == nil:
 		return secret.Data, nil
 	case apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err):
-		// A bare 404, as from a gateway with no backend, proves nothing.
+		// Only the API server's own NotFound shows that the Secret is absent. A 404 with no Status in its body, as from
+		// a gateway with no backend, is an unexpected server error and goes to the default case.
 		return nil, ErrNotFound
 	default:
 		return nil, err

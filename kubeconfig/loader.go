@@ -118,8 +118,8 @@ func (l *load) invalid(item Item, cause error) error {
 	return l.fail(remoteerr.CredentialsInvalid, fmt.Errorf("%s: %w", item, cause))
 }
 
-// hookFailed reports the failure of a Source or a Signer, which may have chosen
-// its own Reason and RetryAfter.
+// hookFailed reports the failure of a Source or a Signer, which may have chosen its own Reason and RetryAfter. absent
+// says whether the error is to match ErrNotFound.
 func (l *load) hookFailed(cause error, absent bool) error {
 	hidden := &hookError{text: cause.Error(), cause: cause, absent: absent}
 	err, _ := remoteerr.Find(l.fail(remoteerr.CredentialsMissing, hidden))

@@ -22,8 +22,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// CertificateOptions shape the minted etcd client certificate, which is good
-// for client authentication only. They do not affect a supplied pair.
+// CertificateOptions shape the minted etcd client certificate, which is good for client authentication only. They do
+// not affect a certificate and key that the [Layout] supplies.
 type CertificateOptions struct {
 	// Subject defaults to the common name "etcdpool". With etcd's own
 	// authentication on, the common name is the etcd user.
@@ -110,7 +110,8 @@ func (o CertificateOptions) template(now time.Time, key crypto.Signer) *x509.Cer
 	}
 }
 
-// authority is the CA that matches the key, and the intermediates above it.
+// authority is a CA that can sign: its private key, and a chain of the key's certificate and the intermediates above
+// it.
 type authority struct {
 	key   crypto.Signer
 	chain []*x509.Certificate
@@ -157,7 +158,7 @@ func (l *etcdLoad) minted(ctx context.Context, ca *authority) (*Etcd, error) {
 		issuer, l.caExpiry = encodeCertificates(ca.chain), chainExpiry(ca.chain)
 	}
 	content := l.digest(issuer, o.Subject.ToRDNSequence().String(), string(o.KeyType), o.Lifetime.String(), o.Backdate.String())
-	now := time.Now().Round(0) // Certificates go by the wall clock.
+	now := time.Now().Round(0) // Drop the monotonic reading: certificates expire by the wall clock.
 	if l.previous != nil && l.previous.content == content && now.Before(l.previous.renewAt) {
 		return l.previous, nil
 	}

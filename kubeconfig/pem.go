@@ -25,7 +25,8 @@ const (
 func pemBlocks(text string) ([]*pem.Block, error) {
 	var trimmed []byte
 	var begins, ends int
-	// Files that lack a final newline run together when they are joined.
+	// If a file with no final newline was joined to another, an END marker and the next BEGIN marker share a line.
+	// Split such lines first.
 	for line := range strings.Lines(strings.ReplaceAll(text, "-----"+pemBegin, "-----\n"+pemBegin)) {
 		line = strings.TrimSpace(line)
 		switch {
@@ -84,7 +85,8 @@ func certificatesIn(blocks []*pem.Block) ([]*x509.Certificate, error) {
 	return certs, nil
 }
 
-// isWholeCertificate reports whether der has the outline of RFC 5280, section 4.1.
+// isWholeCertificate reports whether der has the ASN.1 structure of a certificate (RFC 5280, section 4.1), whether or
+// not crypto/x509 supports its contents.
 func isWholeCertificate(der []byte) bool {
 	var outline struct {
 		Signed struct {

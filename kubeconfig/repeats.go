@@ -12,8 +12,8 @@ import (
 // That is safe unless the key decides the server, the user or the CA, and an earlier value is different. Such a
 // repeat is called a conflict.
 
-// fields names the keys of a mapping that are checked for conflicts, each with the keys to check in its value. A nil
-// fields means that every key is checked.
+// fields is a tree of the keys that are checked for conflicts. It maps each key of a YAML mapping to the keys to check
+// inside that key's value. A nil fields means that every key is checked.
 type fields map[string]fields
 
 // part names one of a kubeconfig's lists, and the fields to check in each of the list's entries.
@@ -34,7 +34,8 @@ var (
 		"as": nil, "as-uid": nil, "as-groups": nil, "as-user-extra": nil,
 		"exec": {"command": nil, "args": nil, "env": nil, "apiVersion": nil, "provideClusterInfo": nil},
 	}}}
-	// An exec plugin is given an extension of the cluster as input, and may use it to choose the user.
+	// An exec plugin is given an extension of the cluster as input, and may use it to choose the user. So a conflict
+	// among the cluster's extensions matters too, but only if the user has a plugin.
 	pluginInputPart = part{"clusters", fields{"cluster": {"extensions": nil}}}
 
 	parts = []*part{&contextPart, &clusterPart, &userPart, &pluginInputPart}

@@ -17,9 +17,9 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 )
 
-// settings is all that a kubeconfig says about the context in use, in canonical
-// form. Fields are exported so that the JSON, which is hashed, covers them all.
-// Building it field by field keeps out what later kubeconfig versions add.
+// settings is all that a kubeconfig says about the context in use, in canonical form. Fields are exported so that the
+// JSON, which is hashed, covers them all. It is filled in field by field, so that a field that a later kubeconfig
+// version adds cannot take effect unchecked.
 type settings struct {
 	Server, ServerName, Proxy    string
 	CA, Cert, Key                string
@@ -66,7 +66,8 @@ func parseSettings(text string, policy Policy) (*settings, error) {
 	if err := s.setUser(cluster, user); err != nil {
 		return nil, err
 	}
-	// Without this check a file that was cut short would load, and an anonymous probe might pass too.
+	// Without this check, a file that was cut short before the user's credentials would load. The pool might not notice
+	// either, because the server may answer an anonymous probe.
 	if s.Cert == "" && s.Token == "" && s.Username == "" && s.Exec == nil && !policy.AllowInsecure {
 		return nil, errors.New("the context's user has no credentials; give a token or a client certificate, or set Policy.AllowInsecure")
 	}
@@ -109,7 +110,8 @@ func parseURL(raw string, schemes ...string) *url.URL {
 	if strings.Contains(u.Hostname(), ":") && !strings.HasPrefix(u.Host, "[") {
 		return nil
 	}
-	// With an unescaped /, ? or # in a password, the text before that character is parsed as the host.
+	// An @ that was not parsed as the end of a user name may mean that a password has an unescaped /, ? or #. url.Parse
+	// then takes the text before that character for the host, so refuse the URL.
 	if u.User == nil && strings.Contains(raw, "@") {
 		return nil
 	}
@@ -143,8 +145,9 @@ func (s *settings) setTrust(cluster *clientcmdapi.Cluster) error {
 
 func (s *settings) setCertificate(user *clientcmdapi.AuthInfo) error {
 	hasCert, hasKey := len(user.ClientCertificateData) > 0, len(user.ClientKeyData) > 0
-	// A server that rejects the certificate goes on to check the Authorization header. An exec plugin does not count as
-	// a source of that header, because client-go does not run the plugin if there is a certificate.
+	// A server that rejects the certificate goes on to check the Authorization header, so an expired certificate is no
+	// error if the user also has a token or a user name. An exec plugin does not count as a source of that header,
+	// because client-go does not run the plugin if there is a certificate.
 	hasHeader := strings.TrimSpace(user.Token) != "" || user.Username != ""
 	switch {
 	case !hasCert && (!hasKey || hasHeader || user.Exec != nil):
@@ -179,7 +182,8 @@ func (s *settings) setCertificate(user *clientcmdapi.AuthInfo) error {
 var errRedacted = errors.New("it is the placeholder that `kubectl config view` prints; run that with --raw")
 
 func fieldError(field string, data []byte, err error) error {
-	// Both placeholders happen to be valid base64.
+	// The two placeholders that kubectl prints happen to be valid base64, so they have been decoded like real data.
+	// Encode the data again to recognise them.
 	if written := base64.StdEncoding.EncodeToString(data); written == "DATA+OMITTED" || written == "REDACTED" {
 		err = errRedacted
 	}

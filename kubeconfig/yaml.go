@@ -105,7 +105,7 @@ func decodeText(data []byte) string {
 	case strings.ContainsAny(text[len(trimmed):], "\t\x00\x1a"):
 		return trimmed + "\n"
 	default:
-		// Final spaces and line ends may belong to a YAML block scalar.
+		// Leave final spaces and line ends in place, because they may belong to a YAML block scalar.
 		return text
 	}
 }

@@ -51,14 +51,15 @@ func estimateNodes(text string) int {
 func estimateLine(line string) int {
 	const pair = 2 // a key and its value
 	nodes := 0
-	paid := 0 // nodes of the next colon's pair that were already counted at a { or a comma
+	paid := 0 // how many nodes of the next key-value pair were already counted, at the { or comma before it
 	for i := range len(line) {
 		before, after := byteAt(line, i-1), byteAt(line, i+1)
 		switch line[i] {
 		case '{':
 			nodes, paid = nodes+pair, pair
 		case ',':
-			// In a list, "a: b" is a pair and a mapping around it.
+			// In a list, an item "a: b" makes three nodes: a key, a value and a mapping around them. So count two nodes
+			// here, and leave one for the colon.
 			nodes, paid = nodes+pair, 1
 		case '[':
 			nodes, paid = nodes+1, 0
@@ -70,7 +71,8 @@ func estimateLine(line string) int {
 				nodes, paid = nodes+pair-paid, 0
 			}
 		case '&', '*':
-			// Any colon ends an anchor's or alias's name, even within a word, so count that colon's pair here.
+			// The parser ends an anchor's or alias's name at any colon, even a colon within a word, which the case
+			// above skips. So count a key and a value here, in case such a colon follows.
 			if inWord(after) {
 				nodes += pair
 			}

@@ -10,7 +10,8 @@
 // A switch is a method that breaks, mends or changes something, such as [Cluster.Cut]. If it breaks something, it
 // returns when the fault is in place. Otherwise it returns when the pool works again, so tests need no sleeps. The
 // effects of switches add up, and no switch waits for something that another switch has broken. A switch that fails
-// ends the test, so call switches from the test's own goroutine.
+// ends the test, so call switches from the test's own goroutine. In this package, a link is the network path from the
+// pool to a server. Each link passes through a relay, which is a TCP proxy that a switch can cut or freeze.
 //
 // The methods that take a context stand in for an infrastructure provider. They
 // return errors, and the reconciler under test may call them from any goroutine.

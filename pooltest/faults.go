@@ -214,7 +214,8 @@ func (m *machine) link() *testutil.Relay {
 	return m.member.Relay
 }
 
-// noteRemovals records which members were removed from etcd. Only running members know, so call it before any stop.
+// noteRemovals records which members were removed from etcd. Only a running member can tell that, so call noteRemovals
+// before stopping any member.
 func (c *Cluster) noteRemovals() {
 	for _, m := range c.machines {
 		if m.member.Removed() {

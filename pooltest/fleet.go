@@ -106,7 +106,8 @@ func (c *Cluster) dial(ctx context.Context, network, address string) (net.Conn, 
 	return nil, &net.OpError{Op: "dial", Net: network, Err: syscall.EHOSTUNREACH}
 }
 
-// resolve returns the relay's address for a made-up address, or "" if that is out of date, cut off or a dead machine's.
+// resolve returns the address of the relay that a made-up address stands for. It returns "" if MoveEndpoint has
+// replaced the made-up address, or if the machine is cut off or dead.
 func (c *Cluster) resolve(address string) string {
 	c.mu.Lock()
 	defer c.mu.Unlock()

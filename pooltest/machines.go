@@ -19,9 +19,9 @@ type Machine struct {
 	Node string
 	// PeerURL is the URL by which to add its member.
 	PeerURL string
-	// Started is set once it has been told to run etcd, and stays set.
+	// Started is set once the machine has been told to run etcd, and stays set.
 	Started bool
-	// Dead is set once it is switched off for good, as by [Cluster.Crash].
+	// Dead is set once the machine is switched off for good, as by [Cluster.Crash].
 	Dead bool
 }
 
@@ -59,8 +59,7 @@ func (c *Cluster) CreateMachine(ctx context.Context, node string) error {
 // and creates its etcd pod. It fails if etcd refuses that value. It does nothing if the machine has started already,
 // and it does not wait for anything to catch up.
 //
-// In a stacked cluster the machine's API server follows, some seconds after its
-// member has been promoted.
+// In a stacked cluster the machine's API server starts too, some seconds after the machine's member has been promoted.
 func (c *Cluster) StartMachine(ctx context.Context, node, initialCluster string) error {
 	return c.provide(ctx, "start", node, func(ctx context.Context) error {
 		m := c.find(node)
@@ -84,9 +83,9 @@ func (c *Cluster) StartMachine(ctx context.Context, node, initialCluster string)
 	})
 }
 
-// DeleteMachine switches a machine off with no handover, and deletes it with its pod and its Node. It does nothing if
-// there is no machine of that name. Like a cloud provider, it leaves etcd's member list alone. After an error the
-// machine is Dead, and can be deleted again.
+// DeleteMachine switches a machine off without letting its member hand over etcd's leadership, and deletes the machine
+// with its pod and its Node. It does nothing if there is no machine of that name. Like a cloud provider, it leaves
+// etcd's member list alone. After an error the machine is Dead, and can be deleted again.
 func (c *Cluster) DeleteMachine(ctx context.Context, node string) error {
 	return c.provide(ctx, "delete", node, func(ctx context.Context) error {
 		m := c.find(node)
@@ -135,9 +134,9 @@ func (c *Cluster) AddNode(node string) {
 	c.awaitPool()
 }
 
-// Crash switches a machine off for good, with no handover: its etcd, its kubelet
-// and, in a stacked cluster, its API server. Its pod and its Node stay. If the
-// other members have a quorum it waits until they have a leader.
+// Crash switches a machine off for good: its etcd, its kubelet and, in a stacked cluster, its API server. If its member
+// is the leader, the member does not hand over the leadership first. The machine's pod and its Node stay. If the other
+// members have a quorum it waits until they have a leader.
 func (c *Cluster) Crash(node string) {
 	c.t.Helper()
 	defer c.beginSwitch()()
@@ -164,8 +163,9 @@ func (c *Cluster) provide(ctx context.Context, verb, node string, do func(contex
 	return nil
 }
 
-// checkStorage fails if stacked API servers have lost their quorum. A call that waited for them would hold c.busy, and
-// so block the switch that could mend them. If no machine is left alive it passes, as there are no objects to write.
+// checkStorage fails if the cluster is stacked and its etcd has no quorum, so that the API servers cannot write Nodes
+// or pods. A call that waited for the API servers would hold c.busy, and so block the switch that could restore the
+// quorum. The check passes if no machine is left alive, as there are then no objects to write.
 func (c *Cluster) checkStorage() error {
 	if c.plane != nil && !c.etcd.Quorate() && slices.ContainsFunc(c.machines, func(m *machine) bool { return m.started && !m.dead }) {
 		return errors.New("the API servers' etcd has no quorum")
@@ -202,8 +202,8 @@ func (c *Cluster) create(ctx context.Context, node string) (m *machine, err erro
 	return m, client.IgnoreAlreadyExists(m.node.Register(ctx))
 }
 
-// expose lets pools find a member that has been launched. It completes what an
-// earlier call left half done.
+// expose lets pools find a member that has been launched: it marks the machine as started and, if there is an API
+// server, creates the machine's Node and etcd pod. It can be called again after it has failed halfway.
 func (c *Cluster) expose(ctx context.Context, m *machine) error {
 	if n := m.node; n != nil {
 		if err := client.IgnoreAlreadyExists(n.Register(ctx)); err != nil {

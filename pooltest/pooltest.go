@@ -65,9 +65,10 @@ type Cluster struct {
 	mu       sync.Mutex
 	machines []*machine // oldest first
 	secrets  map[string]*corev1.Secret
-	// Without an API server, the pool's dials consult these.
+	// moves counts the calls of MoveEndpoint on a cluster with no API server, and is part of the members' made-up
+	// addresses. moved is set once the pool has dialled an address that the latest of those calls gave out.
 	moves int
-	moved bool // a dial has used an address of the latest move
+	moved bool
 }
 
 // New starts a cluster, and a pool that has not connected yet.
@@ -110,7 +111,7 @@ func start(t testing.TB, f *fleet, options Options) *Cluster {
 	}
 	c.store(testutil.TLSSecret(c.Key, "etcd", c.etcd.CA().CertPEM, c.etcd.CA().KeyPEM))
 	f.add(c)
-	// The pool lets go of a cluster before its servers stop.
+	// Cleanups run in reverse order, so the pool forgets the cluster before the cluster's servers stop.
 	t.Cleanup(func() { c.Pool.Forget(c.Key) })
 	return c
 }
@@ -123,7 +124,8 @@ func (c *Cluster) startServers(options Options) {
 		c.plane = testutil.NewTestControlPlane(c.t, members)
 		c.kube = testutil.NewTestCluster(c.t, testutil.ClusterOptions{Plane: c.plane, Key: c.Key})
 		c.etcd = c.kube.Etcd
-		// Cleanups run in reverse order. Stop the API servers first, so that no Node is deleted without a quorum.
+		// Cleanups run in reverse order. Stop the API servers first, so that a later cleanup does not try to delete
+		// Nodes through them while etcd has no quorum.
 		c.t.Cleanup(c.plane.Close)
 	case options.APIServer:
 		server := testutil.NewTestAPIServer(c.t, testutil.APIServerOptions{})

@@ -49,8 +49,8 @@ func timedOut(err error) bool {
 	return ok && netErr.Timeout() || errors.Is(err, context.DeadlineExceeded)
 }
 
-// certificateRejected recognises the TLS alerts with which a server turns down
-// a client certificate. crypto/tls does not export the type of a received alert.
+// certificateRejected recognises the TLS alerts with which a server turns down a client certificate. It matches the
+// alert's text, because crypto/tls does not export the type of a received alert.
 func certificateRejected(err error) bool {
 	op, ok := errors.AsType[*net.OpError](err)
 	switch {

@@ -43,8 +43,8 @@ const (
 	Unauthorized Reason = "Unauthorized"
 	// Untrusted means that the server's certificate did not verify.
 	Untrusted Reason = "Untrusted"
-	// Refused means that the host was reached and nothing listens. For etcd
-	// it also covers a tunnel whose far end says so.
+	// Refused means that the host was reached and nothing listens. For etcd it also covers a tunnel whose far end
+	// reports that nothing listens on the pod's port.
 	Refused Reason = "Refused"
 	// Unreachable covers DNS failures, no route, a reset, a balancer with no
 	// ready server, a gateway that has lost the cluster, an answer that is not
@@ -52,11 +52,10 @@ const (
 	Unreachable Reason = "Unreachable"
 	// Timeout means that no answer came in time.
 	Timeout Reason = "Timeout"
-	// StorageUnavailable means that the API server answers and cannot reach
-	// its etcd, and that no other server behind its address did better.
+	// StorageUnavailable means that the API server answers but cannot reach its etcd, and that the pool has found no
+	// working API server behind the same address.
 	StorageUnavailable Reason = "StorageUnavailable"
-	// CacheNotSynced means that the cluster answers and an informer's list or
-	// watch has not caught up.
+	// CacheNotSynced means that the cluster answers, but an informer's list or watch has not caught up.
 	CacheNotSynced Reason = "CacheNotSynced"
 	// TunnelFailed means that the API server answered, but the pod, the
 	// kubelet or RBAC stopped the port-forward.
@@ -95,11 +94,11 @@ type RemoteClusterConnectionError struct {
 	// BreakerOpen reports that nothing was attempted. Reason and Err are then
 	// those of the last attempt.
 	BreakerOpen bool
-	// RetryAfter is when another try is worth making. It is always positive.
+	// RetryAfter is how long to wait before another try. It is always positive.
 	RetryAfter time.Duration
 }
 
-// defaultRetryAfter is the RetryAfter of a failure for which no breaker has scheduled a retry.
+// defaultRetryAfter is the RetryAfter of a failure for which the pool has scheduled no retry.
 const defaultRetryAfter = 5 * time.Second
 
 // New returns a connection error for a target, with a default RetryAfter and no
@@ -163,7 +162,7 @@ func Find(err error) (*RemoteClusterConnectionError, bool) {
 //
 // If err joins several errors, all of them must say so.
 func IsNotOurs(err error) bool {
-	if failure, ok := err.(*RemoteClusterConnectionError); ok { //nolint:errorlint // This is the walk over the tree.
+	if failure, ok := err.(*RemoteClusterConnectionError); ok { //nolint:errorlint // IsNotOurs unwraps err itself, below.
 		_, stillOurs := errors.AsType[freshStart](failure.Err)
 		return failure.Reason == NotManaged || failure.Reason == Closed && !stillOurs
 	}
@@ -201,7 +200,7 @@ type OverloadError struct {
 	Name string
 	// Err says how long the queue was. Unwrap returns it.
 	Err error
-	// RetryAfter is when another try is worth making. It is always positive.
+	// RetryAfter is how long to wait before another try. It is always positive.
 	RetryAfter time.Duration
 }
 

@@ -33,7 +33,7 @@ const (
 	maxStdout = 1 << 20
 	maxStderr = 4 << 10
 	// outputWait is how long a plugin's children may hold its output open after the plugin has exited. It is shorter
-	// than the time for which Pool.Forget waits.
+	// than the time for which Pool.Forget waits, so that such children are gone before Forget gives up.
 	outputWait = time.Second
 )
 
@@ -116,7 +116,8 @@ func (c command) run(ctx context.Context, stderr io.Writer) (*answer, error) {
 	return a, nil
 }
 
-// parse drops the parsers' own errors, which quote their input.
+// parse reads the plugin's answer from its output. It drops the parsers' own errors, because they quote their input,
+// which may hold credentials.
 func (c command) parse(stdout []byte) (*answer, error) {
 	var credential clientauthentication.ExecCredential
 	_, kind, err := codecs().UniversalDecoder(c.version).Decode(stdout, nil, &credential)
@@ -142,7 +143,8 @@ func (c command) parse(stdout []byte) (*answer, error) {
 	return a, nil
 }
 
-// relay writes what the plugin has said to w, as text that cannot drive a terminal.
+// relay copies said, which is the plugin's standard error, to w. It replaces control characters, so that the plugin
+// cannot send escape sequences to a terminal.
 func (c command) relay(w io.Writer, said string) {
 	for line := range strings.Lines(said) {
 		_, _ = fmt.Fprintf(w, "%s: %s\n", c, strings.TrimSpace(printable.Line(line)))

@@ -1,10 +1,10 @@
-// Package execplugin runs a kubeconfig's exec plugin in place of client-go,
-// which can neither stop one nor stop waiting for it.
+// Package execplugin runs a kubeconfig's exec plugin in place of client-go, which can neither stop a running plugin nor
+// stop waiting for it.
 //
 // A [Cache] has a [Plugin] for each of a cluster's kubeconfigs. Each dial opens a [Session] on a Plugin, and the
-// session lasts as long as the dial's connection. A plugin's sessions share its answer, and the plugin has at most one
-// run at a time. A run is stopped when it runs out of time or the last session closes, and never because a caller has
-// stopped waiting.
+// session lasts as long as the dial's connection. A plugin's sessions share its answer, which is the token or
+// certificate that the plugin has printed. The plugin has at most one run at a time. A run is stopped when it runs out
+// of time or the last session closes, and never because a caller has stopped waiting.
 package execplugin
 
 import (
@@ -23,8 +23,9 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// remembered is how many plugins a Cache keeps, beside those in use. In an outage the pool alternates between two
-// kubeconfigs, and the newer kubeconfig may be replaced by a third.
+// remembered is how many of the most recently used plugins a Cache keeps. It keeps an older plugin only if that plugin
+// has an open session. The number is three because in an outage the pool dials with two kubeconfigs, the one in use and
+// the newest, and the newest may be replaced by a third.
 const remembered = 3
 
 // Error is the failure of a plugin, and not of the server that it was run for.
@@ -49,7 +50,8 @@ type entry[K comparable] struct {
 // credentials, which take precedence.
 //
 // timeout bounds each run. running counts each run until its process is gone. Whoever has a session open must be
-// counted in running too.
+// counted in running too, because a session can start a run at any time, and that must not happen once a Wait on
+// running has returned.
 func (c *Cache[K]) Take(key K, config *rest.Config, timeout time.Duration, running *sync.WaitGroup) (*Plugin, error) {
 	if config.ExecProvider == nil {
 		return nil, nil
@@ -92,10 +94,10 @@ type Plugin struct {
 // run is one run of a plugin. A run can be over before its process has gone, so that waiters are not held up by a
 // process that is slow to die.
 type run struct {
-	// over ends with the run. Its cause says why there is no answer.
+	// over is cancelled when the run is over. If the run gave no answer, the context's cause says why.
 	over context.Context
 	end  context.CancelCauseFunc
-	// answer is under Plugin.mu.
+	// answer is guarded by Plugin.mu.
 	answer *answer
 }
 
@@ -224,9 +226,9 @@ type Session struct {
 	end      context.CancelFunc
 }
 
-// Open waits for the plugin's answer, and sets config up to authenticate with
-// the session, which the caller must close. Once the plugin has changed the
-// certificate, requests call outdated and fail unsent.
+// Open waits for the plugin's answer, and sets config up to authenticate with the session, which the caller must close.
+// If the plugin later answers with a different client certificate, each request of the session calls the function
+// outdated, and fails without being sent.
 func (p *Plugin) Open(ctx context.Context, config *rest.Config, outdated func()) (*Session, error) {
 	s := &Session{plugin: p, outdated: outdated}
 	s.life, s.end = context.WithCancel(context.Background())
@@ -252,8 +254,9 @@ func (s *Session) Close() {
 // Command names the plugin.
 func (s *Session) Command() string { return s.plugin.command.path }
 
-// Greeted makes requests use the plugin's current answer from now on. Until then they use the answer that Open got,
-// even if that answer has expired, so that one dial runs the plugin at most once.
+// Greeted tells the session that its dial's greeting has passed. From now on, requests use the plugin's current answer.
+// Before this call they use the answer that Open got, even if that answer has expired, so that one dial runs the plugin
+// at most once.
 func (s *Session) Greeted() { s.greeted.Store(true) }
 
 func (s *Session) answer(ctx context.Context) (*answer, error) {

@@ -4,5 +4,6 @@ package execplugin
 
 import "os/exec"
 
-// runWithChildren has no process groups here: cancelling kills the process alone.
+// runWithChildren runs process. This platform has no Unix process groups, so cancelling kills only the process, and not
+// its children.
 func runWithChildren(process *exec.Cmd) error { return process.Run() }

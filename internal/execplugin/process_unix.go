@@ -10,7 +10,7 @@ import (
 // runWithChildren runs process in a group of its own. It kills the group if the
 // process is cancelled, fails, or leaves a child that holds its output open.
 func runWithChildren(process *exec.Cmd) error {
-	killGroup := func() { _ = syscall.Kill(-process.Process.Pid, syscall.SIGKILL) } // The group may be empty.
+	killGroup := func() { _ = syscall.Kill(-process.Process.Pid, syscall.SIGKILL) } // It fails if the group is empty.
 	process.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	process.Cancel = func() error {
 		killGroup()
