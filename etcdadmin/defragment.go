@@ -118,11 +118,11 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 	}
 
 	var result DefragmentResult
-	c := &operation{admin: a, key: key, what: change, onDatabase: true, proof: ofVoters}
-	err := c.run(ctx, func(r Report) error {
+	op := &operation{admin: a, key: key, what: change, onDatabase: true, writes: ofVoters}
+	err := op.run(ctx, func(r Report) error {
 		due, unsafe := rule.plan(r, a.memory.of(key).futile)
 		if unsafe != "" {
-			return c.unsafe(unsafe)
+			return op.unsafe(unsafe)
 		}
 		if len(due) == 0 {
 			return nil
@@ -131,12 +131,12 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 		// The leader is last in due, so if m is the leader, no other member is due. The new leader
 		// will therefore not need a defragmentation, and a second handover, of its own.
 		if next, verdict := r.NextLeader(m.ID); rule.handOver && m.ID == r.Leader && verdict.Allowed {
-			if err := c.handOver(ctx, m, next); err != nil {
+			if err := op.handOver(ctx, m, next); err != nil {
 				return err
 			}
-			return c.again(errLeaderMoving)
+			return op.again(errLeaderMoving)
 		}
-		if _, err := c.defragment(ctx, r, m); err != nil {
+		if _, err := op.defragment(ctx, r, m); err != nil {
 			return err
 		}
 		result = DefragmentResult{Member: m, Remaining: len(due) - 1}
@@ -147,9 +147,9 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 
 // defragment defragments m. It reports whether that freed less than defragmentFloor, and records this in the
 // Admin's memory.
-func (c *operation) defragment(ctx context.Context, r Report, m *Member) (futile bool, err error) {
+func (op *operation) defragment(ctx context.Context, r Report, m *Member) (futile bool, err error) {
 	var size int64
-	err = c.sendWithin(ctx, noLimit, m, func(ctx context.Context, client *etcdpool.EtcdClient) error {
+	err = op.sendWithin(ctx, noLimit, m, func(ctx context.Context, client *etcdpool.EtcdClient) error {
 		if _, err := client.Defragment(ctx, m.Node); err != nil {
 			return err
 		}
@@ -160,16 +160,16 @@ func (c *operation) defragment(ctx context.Context, r Report, m *Member) (futile
 	}, func(err error) error {
 		err = fmt.Errorf("member %s: %w", m.label(), err)
 		if answer, ok := status.FromError(err); ok && answer.Code() == codes.Unknown && !errors.Is(err, remoteerr.ErrConnection) {
-			// The member itself has reported a failure, such as a full disk. c.explain would make that an
+			// The member itself has reported a failure, such as a full disk. op.explain would make that an
 			// OutcomeUnknownError, which invites the caller to retry at once and so to stall the member again.
-			return c.failed(err)
+			return op.failed(err)
 		}
-		return c.explain(err)
+		return op.explain(err)
 	})
 	if err != nil {
 		return false, err
 	}
-	c.admin.memory.update(c.key, func(known *recollection) {
+	op.admin.memory.update(op.key, func(known *recollection) {
 		all := futileDefragmentations{}
 		maps.Copy(all, known.futile)
 		maps.DeleteFunc(all, func(id uint64, _ futileDefragmentation) bool { return id == m.ID || r.memberWithID(id) == nil })

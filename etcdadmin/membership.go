@@ -32,42 +32,42 @@ var (
 // and returns an [UnsafeError], a [NotYetError], an [OutcomeUnknownError] or a
 // connection error where a later try may succeed.
 func (a *Admin) Remove(ctx context.Context, key types.NamespacedName, id uint64, options ...ChangeOption) error {
-	c := &operation{admin: a, key: key, what: fmt.Sprintf("remove etcd member %x", id), proof: forMembership}
+	op := &operation{admin: a, key: key, what: fmt.Sprintf("remove etcd member %x", id), writes: forMembership}
 	if id == 0 { // No list has the ID 0, so the call would succeed as if the member had been removed.
-		return c.failed(errZeroID)
+		return op.failed(errZeroID)
 	}
-	return c.run(ctx, func(r Report) error {
+	return op.run(ctx, func(r Report) error {
 		m := r.memberWithID(id)
 		if m == nil {
 			return nil
 		}
 		if verdict := r.MayRemove(id, options...); !verdict.Allowed {
-			return c.unsafe(verdict.Reason)
+			return op.unsafe(verdict.Reason)
 		}
 		if id == r.Leader && (m.Answered || !termsOf(options).withoutHandover) {
 			next, verdict := r.NextLeader(id, options...)
 			if !verdict.Allowed {
-				return c.unsafe(verdict.Reason)
+				return op.unsafe(verdict.Reason)
 			}
 			if !m.Answered {
-				return c.unsafe("it leads, and does not answer to hand over: repair it or the path to it, or pass WithOptionalHandover")
+				return op.unsafe("it leads, and does not answer to hand over: repair it or the path to it, or pass WithOptionalHandover")
 			}
-			if err := c.handOver(ctx, m, next); err != nil {
+			if err := op.handOver(ctx, m, next); err != nil {
 				return err
 			}
-			return c.again(errLeaderMoving)
+			return op.again(errLeaderMoving)
 		}
-		via, err := c.agent(r, id)
+		via, err := op.agent(r, id)
 		if err != nil {
 			return err
 		}
-		if err := c.send(ctx, via, func(ctx context.Context, client *etcdpool.EtcdClient) error {
+		if err := op.send(ctx, via, func(ctx context.Context, client *etcdpool.EtcdClient) error {
 			_, err := client.MemberRemove(ctx, id)
 			return err
 		}); err != nil {
 			return err
 		}
-		return c.confirmGone(ctx, via, id)
+		return op.confirmGone(ctx, via, id)
 	})
 }
 
@@ -75,26 +75,26 @@ func (a *Admin) Remove(ctx context.Context, key types.NamespacedName, id uint64,
 // Healthy voter, and the present leader must be within reach. To choose the
 // member, use [Report.NextLeader]. The errors are those of [Admin.Remove].
 func (a *Admin) MoveLeader(ctx context.Context, key types.NamespacedName, to uint64) error {
-	c := &operation{admin: a, key: key, what: fmt.Sprintf("move leadership to etcd member %x", to), proof: ofVoters}
-	return c.run(ctx, func(r Report) error {
+	op := &operation{admin: a, key: key, what: fmt.Sprintf("move leadership to etcd member %x", to), writes: ofVoters}
+	return op.run(ctx, func(r Report) error {
 		m, leader := r.memberWithID(to), r.memberWithID(r.Leader)
 		switch conflict := r.conflict(0); {
 		case m == nil:
-			return c.failed(errNotListed)
+			return op.failed(errNotListed)
 		case to == r.Leader:
 			return nil
 		case conflict != "":
-			return c.unsafe(conflict)
+			return op.unsafe(conflict)
 		case m.Learner:
-			return c.unsafe("it is a learner: promote it first")
+			return op.unsafe("it is a learner: promote it first")
 		case m.Health != Healthy:
-			return c.unsafe(fmt.Sprintf("it is %v: choose a healthy voter", m.Health))
+			return op.unsafe(fmt.Sprintf("it is %v: choose a healthy voter", m.Health))
 		case leader == nil:
-			return c.again(errLeaderMoving)
+			return op.again(errLeaderMoving)
 		case !leader.Answered:
-			return c.notYet(fmt.Errorf("only the leader, %x, can hand over, and it cannot be reached: %w", leader.ID, leader.Cause))
+			return op.notYet(fmt.Errorf("only the leader, %x, can hand over, and it cannot be reached: %w", leader.ID, leader.Cause))
 		}
-		return c.handOver(ctx, leader, to)
+		return op.handOver(ctx, leader, to)
 	})
 }
 
@@ -107,39 +107,39 @@ func (a *Admin) MoveLeader(ctx context.Context, key types.NamespacedName, to uin
 // Start the member and then call [Admin.Promote]. The errors are those of
 // [Admin.Remove].
 func (a *Admin) AddLearner(ctx context.Context, key types.NamespacedName, peerURL string, options ...ChangeOption) (uint64, error) {
-	c := &operation{admin: a, key: key, what: "add an etcd learner", proof: forMembership}
+	op := &operation{admin: a, key: key, what: "add an etcd learner", writes: forMembership}
 	urls, err := etcdtypes.NewURLs([]string{peerURL})
 	if err != nil || urls[0].User != nil { // Do not return err, which would quote any password in the URL.
-		return 0, c.failed(errors.New("the peer URL must have the form https://host:port"))
+		return 0, op.failed(errors.New("the peer URL must have the form https://host:port"))
 	}
 	peerURL = urls[0].String() // as etcd stores it
-	c.what += " at " + peerURL
+	op.what += " at " + peerURL
 
 	var id uint64
-	err = c.run(ctx, func(r Report) error {
+	err = op.run(ctx, func(r Report) error {
 		if i := slices.IndexFunc(r.Members, func(m Member) bool { return m.hasPeerAt(urls[0].Host) }); i >= 0 {
 			id = r.Members[i].ID
-			return c.isAdded(r, &r.Members[i], peerURL, termsOf(options))
+			return op.isAdded(r, &r.Members[i], peerURL, termsOf(options))
 		}
 		if verdict := r.MayAdd(options...); !verdict.Allowed {
-			return c.unsafe(verdict.Reason)
+			return op.unsafe(verdict.Reason)
 		}
-		via, err := c.agent(r, 0)
+		via, err := op.agent(r, 0)
 		if err != nil {
 			return err
 		}
-		err = c.send(ctx, via, func(ctx context.Context, client *etcdpool.EtcdClient) error {
+		err = op.send(ctx, via, func(ctx context.Context, client *etcdpool.EtcdClient) error {
 			added, err := client.MemberAddAsLearner(ctx, []string{peerURL})
 			if err != nil {
 				return err
 			}
 			id = added.Member.GetID()
-			return c.sameCluster(added.Header.GetClusterId())
+			return op.sameCluster(added.Header.GetClusterId())
 		})
 		// ErrTooManyLearners is normally a NotYetError, since a promotion will make room for another
 		// learner. But a learner that does not work is never promoted, so waiting would not help.
 		if ailing := r.filter(func(m Member) bool { return m.Learner && (m.Health == Unhealthy || !m.Answered) }); len(ailing) > 0 && errors.Is(err, rpctypes.ErrTooManyLearners) {
-			return c.unsafe(fmt.Sprintf("etcd allows no further learner, and learner %x is %v: repair or remove it first", ailing[0].ID, ailing[0].Health))
+			return op.unsafe(fmt.Sprintf("etcd allows no further learner, and learner %x is %v: repair or remove it first", ailing[0].ID, ailing[0].Health))
 		}
 		return err
 	})
@@ -152,16 +152,16 @@ func (a *Admin) AddLearner(ctx context.Context, key types.NamespacedName, peerUR
 // isAdded returns nil if m, which has the new learner's address, may be that learner as added by an
 // earlier call. A member that has started and does not work may be left over from a former machine.
 // It is not accepted, because etcd lets no machine start afresh as a member that has started before.
-func (c *operation) isAdded(r Report, m *Member, peerURL string, t terms) error {
+func (op *operation) isAdded(r Report, m *Member, peerURL string, t terms) error {
 	switch {
 	case !slices.Contains(m.PeerURLs, peerURL):
-		return c.unsafe(fmt.Sprintf("member %x has another peer URL with the same host and port: remove it first, or give its URL", m.ID))
+		return op.unsafe(fmt.Sprintf("member %x has another peer URL with the same host and port: remove it first, or give its URL", m.ID))
 	case m.Name == "", r.countsAsHealthy(m, t):
 		return nil
 	case m.Learner && m.Health == Unknown:
-		return c.notYet(fmt.Errorf("learner %s (%x) has that peer URL and has started; if its machine is gone, remove it first: %w", m.label(), m.ID, m.Cause))
+		return op.notYet(fmt.Errorf("learner %s (%x) has that peer URL and has started; if its machine is gone, remove it first: %w", m.label(), m.ID, m.Cause))
 	default:
-		return c.unsafe(fmt.Sprintf("member %s (%x) has that peer URL and is %v, so it may be a former machine's: remove it first", m.label(), m.ID, m.Health))
+		return op.unsafe(fmt.Sprintf("member %s (%x) has that peer URL and is %v, so it may be a former machine's: remove it first", m.label(), m.ID, m.Health))
 	}
 }
 
@@ -179,53 +179,53 @@ func (m *Member) hasPeerAt(address string) bool {
 // the learner must apply them. The healthy voters, the learner included, must be a
 // majority of the new size. The other errors are those of [Admin.Remove].
 func (a *Admin) Promote(ctx context.Context, key types.NamespacedName, id uint64, options ...ChangeOption) error {
-	c := &operation{admin: a, key: key, what: fmt.Sprintf("promote etcd member %x", id), proof: forPromotion}
+	op := &operation{admin: a, key: key, what: fmt.Sprintf("promote etcd member %x", id), writes: forPromotion}
 	t := termsOf(options)
-	return c.run(ctx, func(r Report) error {
+	return op.run(ctx, func(r Report) error {
 		m := r.memberWithID(id)
 		switch conflict := r.conflict(0); {
 		case m == nil:
-			return c.failed(errNotListed)
+			return op.failed(errNotListed)
 		case !m.Learner && m.Name == "":
-			return c.notYet(errNeverStarted)
+			return op.notYet(errNeverStarted)
 		case !m.Learner:
 			return nil
 		case conflict != "":
-			return c.unsafe(conflict)
+			return op.unsafe(conflict)
 		case !r.countsAsHealthy(m, t):
 			// This check cannot be left to etcd, which would promote a learner that caught up and then died.
-			c.nudge(ctx)
-			return c.notYet(fmt.Errorf("the learner is %v: %w", m.Health, m.Cause))
+			op.nudge(ctx)
+			return op.notYet(fmt.Errorf("the learner is %v: %w", m.Health, m.Cause))
 		}
 		if verdict := r.mayGainHealthyVoter(t); !verdict.Allowed {
-			return c.unsafe(verdict.Reason)
+			return op.unsafe(verdict.Reason)
 		}
-		via, err := c.agent(r, 0)
+		via, err := op.agent(r, 0)
 		if err != nil {
 			return err
 		}
-		return c.send(ctx, via, func(ctx context.Context, client *etcdpool.EtcdClient) error {
+		return op.send(ctx, via, func(ctx context.Context, client *etcdpool.EtcdClient) error {
 			promoted, err := client.MemberPromote(ctx, id)
 			if err != nil {
 				return err
 			}
-			return c.sameCluster(promoted.Header.GetClusterId())
+			return op.sameCluster(promoted.Header.GetClusterId())
 		})
 	})
 }
 
 // agent chooses the voter that a request goes through: the leader if possible, since any
 // other voter would only forward the request to the leader.
-func (c *operation) agent(r Report, leaving uint64) (*Member, error) {
+func (op *operation) agent(r Report, leaving uint64) (*Member, error) {
 	id, verdict := r.NextLeader(leaving)
 	if !verdict.Allowed {
-		return nil, c.unsafe(verdict.Reason)
+		return nil, op.unsafe(verdict.Reason)
 	}
 	return r.memberWithID(id), nil
 }
 
-func (c *operation) handOver(ctx context.Context, leader *Member, to uint64) error {
-	return c.send(ctx, leader, func(ctx context.Context, client *etcdpool.EtcdClient) error {
+func (op *operation) handOver(ctx context.Context, leader *Member, to uint64) error {
+	return op.send(ctx, leader, func(ctx context.Context, client *etcdpool.EtcdClient) error {
 		_, err := client.MoveLeader(ctx, to)
 		return err
 	})
@@ -233,18 +233,18 @@ func (c *operation) handOver(ctx context.Context, leader *Member, to uint64) err
 
 // confirmGone checks that the member list lacks the member after etcd has accepted its removal. It retries
 // for up to sendLimit, because removing the leader causes an election, during which the list cannot be read.
-func (c *operation) confirmGone(ctx context.Context, via *Member, id uint64) error {
-	ctx, cancel := c.admin.withTimeout(ctx, sendLimit)
+func (op *operation) confirmGone(ctx context.Context, via *Member, id uint64) error {
+	ctx, cancel := op.admin.withTimeout(ctx, sendLimit)
 	defer cancel()
-	client, err := c.admin.pool.EtcdMember(ctx, c.key, via.Node)
+	client, err := op.admin.pool.EtcdMember(ctx, op.key, via.Node)
 	if err != nil {
-		return c.unknown(err)
+		return op.unknown(err)
 	}
 	for pause := firstPause; ; pause *= 2 {
 		list, err := client.MemberList(ctx)
 		if err == nil {
-			if err := c.sameCluster(list.Header.GetClusterId()); err != nil {
-				return c.unknown(err)
+			if err := op.sameCluster(list.Header.GetClusterId()); err != nil {
+				return op.unknown(err)
 			}
 			if !hasMember(list, id) {
 				return nil
@@ -252,7 +252,7 @@ func (c *operation) confirmGone(ctx context.Context, via *Member, id uint64) err
 			err = errStillListed
 		}
 		if !pauseFor(ctx, pause) {
-			return c.unknown(fmt.Errorf("etcd accepted the removal, which could not be confirmed: %w", err))
+			return op.unknown(fmt.Errorf("etcd accepted the removal, which could not be confirmed: %w", err))
 		}
 	}
 }

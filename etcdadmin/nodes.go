@@ -68,31 +68,31 @@ func (r Report) Unaccounted(nodes ...string) []Member {
 // If a new machine can take an old machine's node name, a late call would remove the new
 // machine's member. In that case, store the member's ID and call [Admin.Remove].
 func (a *Admin) RemoveNode(ctx context.Context, key types.NamespacedName, node string, options ...ChangeOption) error {
-	c := &operation{admin: a, key: key, what: fmt.Sprintf("remove the etcd member of node %q", node)}
+	op := &operation{admin: a, key: key, what: fmt.Sprintf("remove the etcd member of node %q", node)}
 	if strings.TrimSpace(node) == "" {
-		return c.failed(errors.New("the node has no name: remove the member by its ID"))
+		return op.failed(errors.New("the node has no name: remove the member by its ID"))
 	}
-	id, err := c.find(ctx, node)
+	id, err := op.find(ctx, node)
 	if err != nil || id == 0 {
 		return err
 	}
 	if err := a.Remove(ctx, key, id, options...); err != nil {
 		return err
 	}
-	another, err := c.find(ctx, node)
+	another, err := op.find(ctx, node)
 	if err == nil && another != 0 {
-		return c.unsafe(fmt.Sprintf("member %x was removed, and member %x has come to the node meanwhile: check that it should go too", id, another))
+		return op.unsafe(fmt.Sprintf("member %x was removed, and member %x has come to the node meanwhile: check that it should go too", id, another))
 	}
 	return err
 }
 
 // find returns the ID of a node's member in a linearizable list, or 0 if it has none.
-func (c *operation) find(ctx context.Context, node string) (id uint64, err error) {
-	err = c.run(ctx, func(r Report) error {
+func (op *operation) find(ctx context.Context, node string) (id uint64, err error) {
+	err = op.run(ctx, func(r Report) error {
 		var doubt string
 		id, doubt = r.onlyMemberOn(node)
 		if doubt != "" {
-			return c.unsafe(doubt)
+			return op.unsafe(doubt)
 		}
 		return nil
 	})

@@ -38,12 +38,12 @@ type operation struct {
 	what  string
 	// onDatabase is set if the operation needs the databaseTurn as well as the changeTurn.
 	onDatabase bool
-	proof      proof
+	writes     testWrites
 	// cluster is etcd's cluster ID in the first report, and latest is the latest report.
 	cluster uint64
 	latest  Report
 	// prepared is set once the call is known to have a request to send. From then on each inspection runs under
-	// the lock, if there is one, and after the test writes that the field proof asks for. unproven is nil
+	// the lock, if there is one, and after the test writes that the field writes asks for. unproven is nil
 	// unless those writes failed or missed a Healthy member in the latest inspection, and then it says why.
 	prepared bool
 	unproven error
@@ -58,40 +58,40 @@ type operation struct {
 // run takes the cluster's turn and calls step with fresh, linearizable reports until step succeeds,
 // or fails in a way that another inspection will not cure. step sends at most one request that
 // changes anything, except in RecoverSpace, which may repeat a compaction or disarm several alarms.
-func (c *operation) run(ctx context.Context, step func(Report) error) error {
+func (op *operation) run(ctx context.Context, step func(Report) error) error {
 	kinds := []turnKind{changeTurn}
-	if c.onDatabase {
+	if op.onDatabase {
 		kinds = []turnKind{databaseTurn, changeTurn}
 	}
-	turn := c.admin.newTurn(c.key, c.what, kinds...)
+	turn := op.admin.newTurn(op.key, op.what, kinds...)
 	defer turn.end()
-	err := c.repeat(ctx, turn, step)
+	err := op.repeat(ctx, turn, step)
 	if !errors.Is(err, errUnprepared) {
 		return err
 	}
-	c.prepared = true
-	if c.admin.locker != nil {
-		return c.repeatLocked(ctx, turn, step)
+	op.prepared = true
+	if op.admin.locker != nil {
+		return op.repeatLocked(ctx, turn, step)
 	}
-	return c.repeat(ctx, turn, step)
+	return op.repeat(ctx, turn, step)
 }
 
 // repeatLocked runs repeat under the Admin's lock. It leaves the lock to run out, instead of
 // releasing it, if a request may still take effect or hold up a member, and after a panic.
-func (c *operation) repeatLocked(ctx context.Context, turn *turn, step func(Report) error) (err error) {
-	c.lock, err = takeLock(ctx, c.admin.locker, c.key)
+func (op *operation) repeatLocked(ctx context.Context, turn *turn, step func(Report) error) (err error) {
+	op.lock, err = takeLock(ctx, op.admin.locker, op.key)
 	if err != nil {
-		return c.notLocked(ctx, err)
+		return op.notLocked(ctx, err)
 	}
-	err = c.repeat(ctx, turn, step)
-	if _, unknown := errors.AsType[*OutcomeUnknownError](err); !unknown && !c.leftRunning {
-		c.lock.release(ctx)
+	err = op.repeat(ctx, turn, step)
+	if _, unknown := errors.AsType[*OutcomeUnknownError](err); !unknown && !op.leftRunning {
+		op.lock.release(ctx)
 	}
-	c.lock = nil
+	op.lock = nil
 	return err
 }
 
-func (c *operation) repeat(ctx context.Context, turn *turn, step func(Report) error) (err error) {
+func (op *operation) repeat(ctx context.Context, turn *turn, step func(Report) error) (err error) {
 	for reading := range maxReadings {
 		if reading > 0 && !pauseFor(ctx, firstPause<<(reading-1)) {
 			if errors.Is(ctx.Err(), context.Canceled) {
@@ -99,65 +99,65 @@ func (c *operation) repeat(ctx context.Context, turn *turn, step func(Report) er
 			}
 			break
 		}
-		c.outdated = false
-		err = c.once(ctx, turn, step)
+		op.outdated = false
+		err = op.once(ctx, turn, step)
 		if _, refused := errors.AsType[*UnsafeError](err); refused && ctx.Err() != nil {
-			return c.notYet(fmt.Errorf("the time ran out before the members had answered: %w", ctx.Err()))
+			return op.notYet(fmt.Errorf("the time ran out before the members had answered: %w", ctx.Err()))
 		}
-		if err == nil || !c.outdated {
+		if err == nil || !op.outdated {
 			break
 		}
 	}
 	return err
 }
 
-func (c *operation) once(ctx context.Context, turn *turn, step func(Report) error) error {
-	r, err := c.read(ctx, turn)
+func (op *operation) once(ctx context.Context, turn *turn, step func(Report) error) error {
+	r, err := op.read(ctx, turn)
 	if err != nil {
 		return err
 	}
-	c.latest = r
-	if c.cluster == 0 {
-		c.cluster = r.ClusterID
+	op.latest = r
+	if op.cluster == 0 {
+		op.cluster = r.ClusterID
 	}
-	if err := c.sameCluster(r.ClusterID); err != nil {
-		return c.unsafe(err.Error())
+	if err := op.sameCluster(r.ClusterID); err != nil {
+		return op.unsafe(err.Error())
 	}
 	switch doubt := r.identityInDoubt(); {
 	case doubt != "":
-		return c.unsafe(doubt)
+		return op.unsafe(doubt)
 	case !r.Quorum:
-		return c.unsafe(noQuorumSeen)
+		return op.unsafe(noQuorumSeen)
 	case !r.Linearizable:
-		return c.again(errListUnconfirmed)
+		return op.again(errListUnconfirmed)
 	case r.Leader == 0:
-		return c.again(errLeaderMoving)
+		return op.again(errLeaderMoving)
 	}
 	err = step(r)
 	// News of a change takes a moment to reach every member. So if the step was refused while the
 	// members disagree about the list, the leader or a promotion, another inspection may allow it.
 	if refusal := (*UnsafeError)(nil); errors.As(err, &refusal) {
-		c.outdated = r.disagrees(MemberListMismatch) || slices.ContainsFunc(r.Members, func(m Member) bool {
+		op.outdated = r.disagrees(MemberListMismatch) || slices.ContainsFunc(r.Members, func(m Member) bool {
 			return m.Answered && m.Health != Unhealthy && (m.Leader != r.Leader || errors.Is(m.Cause, errJustPromoted))
 		})
 	}
 	return err
 }
 
-func (c *operation) sameCluster(id uint64) error {
-	if id != c.cluster {
-		return fmt.Errorf("the etcd cluster's ID went from %x to %x meanwhile: check that the change is still wanted", c.cluster, id)
+func (op *operation) sameCluster(id uint64) error {
+	if id != op.cluster {
+		return fmt.Errorf("the etcd cluster's ID went from %x to %x meanwhile: check that the change is still wanted", op.cluster, id)
 	}
 	return nil
 }
 
 // explain turns a request's error into the caller's. The outcome is unknown unless err proves that nothing changed.
-func (c *operation) explain(err error) error {
+func (op *operation) explain(err error) error {
 	if failure, ok := remoteerr.Find(err); ok {
 		if failure.MaybeSent {
-			return c.unknown(err)
+			return op.unknown(err)
 		}
-		c.outdated = true // Nothing was sent, and the next inspection may choose another member.
+		op.outdated = true // Nothing was sent, and the next inspection may choose another member.
 		return err
 	}
 	is := func(answers ...error) bool {
@@ -167,37 +167,37 @@ func (c *operation) explain(err error) error {
 	switch {
 	case is(rpctypes.ErrNotLeader, rpctypes.ErrNoLeader, rpctypes.ErrLeaderChanged, rpctypes.ErrBadLeaderTransferee,
 		rpctypes.ErrMemberNotFound, rpctypes.ErrMemberExist, rpctypes.ErrPeerURLExist, rpctypes.ErrMemberNotLearner):
-		return c.again(err)
+		return op.again(err)
 	case is(rpctypes.ErrMemberLearnerNotReady, rpctypes.ErrUnhealthy, rpctypes.ErrMemberNotEnoughStarted,
 		rpctypes.ErrTooManyLearners, rpctypes.ErrTooManyRequests):
-		return c.notYet(err)
+		return op.notYet(err)
 	case errors.As(err, &answer) &&
 		slices.Contains([]codes.Code{codes.InvalidArgument, codes.PermissionDenied, codes.Unauthenticated, codes.FailedPrecondition}, answer.Code()):
-		return c.failed(err)
+		return op.failed(err)
 	}
-	return c.unknown(err)
+	return op.unknown(err)
 }
 
 // again asks run to inspect again and repeat the step. After maxReadings, the caller gets the error returned here.
-func (c *operation) again(cause error) error {
-	c.outdated = true
-	return c.notYet(cause)
+func (op *operation) again(cause error) error {
+	op.outdated = true
+	return op.notYet(cause)
 }
 
-func (c *operation) notYet(cause error) error {
-	return &NotYetError{Name: c.key.String(), Change: c.what, Err: cause}
+func (op *operation) notYet(cause error) error {
+	return &NotYetError{Name: op.key.String(), Change: op.what, Err: cause}
 }
 
-func (c *operation) unsafe(reason string) error {
-	return &UnsafeError{Name: c.key.String(), Change: c.what, Reason: reason}
+func (op *operation) unsafe(reason string) error {
+	return &UnsafeError{Name: op.key.String(), Change: op.what, Reason: reason}
 }
 
-func (c *operation) unknown(cause error) error {
-	return &OutcomeUnknownError{Name: c.key.String(), Change: c.what, Err: cause}
+func (op *operation) unknown(cause error) error {
+	return &OutcomeUnknownError{Name: op.key.String(), Change: op.what, Err: cause}
 }
 
-func (c *operation) failed(cause error) error {
-	return fmt.Errorf("cluster %s: cannot %s: %w", c.key, c.what, cause)
+func (op *operation) failed(cause error) error {
+	return fmt.Errorf("cluster %s: cannot %s: %w", op.key, op.what, cause)
 }
 
 // pauseFor reports whether d passed before ctx ended.
@@ -220,25 +220,25 @@ var errUnprepared = errors.New("the change has not been prepared")
 type request func(context.Context, *etcdpool.EtcdClient) error
 
 // send makes a short request of one member, and says what its failure means.
-func (c *operation) send(ctx context.Context, via *Member, do request) error {
-	return c.sendWithin(clientv3.WithRequireLeader(ctx), sendLimit, via, do, c.explain)
+func (op *operation) send(ctx context.Context, via *Member, do request) error {
+	return op.sendWithin(clientv3.WithRequireLeader(ctx), sendLimit, via, do, op.explain)
 }
 
 // sendWithin makes one request of one member, under the lock if there is one. If
 // the request itself fails, explain says what that means.
-func (c *operation) sendWithin(ctx context.Context, limit time.Duration, via *Member, do request, explain func(error) error) error {
-	client, err := c.clientOf(ctx, via)
+func (op *operation) sendWithin(ctx context.Context, limit time.Duration, via *Member, do request, explain func(error) error) error {
+	client, err := op.clientOf(ctx, via)
 	if err != nil {
 		return err
 	}
-	covered, end, err := c.cover(ctx, limit)
+	covered, end, err := op.cover(ctx, limit)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = end() }() // In case of a panic.
 	err = do(covered, client)
 	if limit == noLimit && err != nil && (covered.Err() != nil || errors.Is(err, remoteerr.ErrConnection)) {
-		c.leftRunning = true
+		op.leftRunning = true
 	}
 	if lost := end(); lost != nil && errors.Is(err, context.Canceled) {
 		// Do not wrap lost with %w: explain would mistake the lock's error for the request's error.
@@ -251,51 +251,51 @@ func (c *operation) sendWithin(ctx context.Context, limit time.Duration, via *Me
 }
 
 // cover returns the context for one request. It fails unless the latest report was made under
-// the lock, if the Admin has one, and after the test writes, if c.proof asks for any. It then
+// the lock, if the Admin has one, and after the test writes, if op.writes asks for any. It then
 // acts as [heldLock.cover] does or, for an Admin with no lock, only applies the limit.
-func (c *operation) cover(ctx context.Context, limit time.Duration) (_ context.Context, end func() error, _ error) {
+func (op *operation) cover(ctx context.Context, limit time.Duration) (_ context.Context, end func() error, _ error) {
 	switch {
-	case !c.prepared && (c.admin.locker != nil || c.proof != proof{}):
+	case !op.prepared && (op.admin.locker != nil || op.writes != testWrites{}):
 		return nil, nil, errUnprepared
-	case isForbidden(c.unproven):
-		return nil, nil, c.failed(c.unproven)
-	case c.unproven != nil:
-		return nil, nil, c.again(c.unproven)
-	case c.admin.locker == nil:
+	case isForbidden(op.unproven):
+		return nil, nil, op.failed(op.unproven)
+	case op.unproven != nil:
+		return nil, nil, op.again(op.unproven)
+	case op.admin.locker == nil:
 		ctx, cancel := withLimit(ctx, limit)
 		return ctx, func() error { cancel(); return nil }, nil
 	}
-	covered, end, err := c.lock.cover(ctx, limit)
+	covered, end, err := op.lock.cover(ctx, limit)
 	if err != nil {
-		return nil, nil, c.notLocked(ctx, err)
+		return nil, nil, op.notLocked(ctx, err)
 	}
 	return covered, end, nil
 }
 
 // notLocked says what a failure of the lock means. Nothing was sent.
-func (c *operation) notLocked(ctx context.Context, err error) error {
+func (op *operation) notLocked(ctx context.Context, err error) error {
 	switch {
 	case errors.Is(err, errLockRanOut): // We still hold the lock, but the report is too old to act on.
-		return c.again(err)
+		return op.again(err)
 	case errors.Is(err, ErrLocked), errors.Is(ctx.Err(), context.DeadlineExceeded):
-		return c.notYet(err)
+		return op.notYet(err)
 	default:
-		return c.failed(err)
+		return op.failed(err)
 	}
 }
 
 // clientOf returns m's client, just before a request is sent. It fails if ctx has ended, as when the
 // inspection has used up the time waiting for a silent member. The caller then learns that nothing was
 // sent. If the request were left to fail on the ended context, its outcome would count as unknown.
-func (c *operation) clientOf(ctx context.Context, m *Member) (*etcdpool.EtcdClient, error) {
-	client, err := c.admin.pool.EtcdMember(ctx, c.key, m.Node)
+func (op *operation) clientOf(ctx context.Context, m *Member) (*etcdpool.EtcdClient, error) {
+	client, err := op.admin.pool.EtcdMember(ctx, op.key, m.Node)
 	switch {
 	case err != nil:
 		return nil, err
 	case errors.Is(ctx.Err(), context.DeadlineExceeded):
-		return nil, c.notYet(fmt.Errorf("reading the state left no time for the request: %w", ctx.Err()))
+		return nil, op.notYet(fmt.Errorf("reading the state left no time for the request: %w", ctx.Err()))
 	case ctx.Err() != nil:
-		return nil, c.failed(ctx.Err())
+		return nil, op.failed(ctx.Err())
 	}
 	return client, nil
 }

@@ -22,7 +22,7 @@ import (
 
 // proof describes the test writes that the members must have stored before a request is
 // sent. The zero value is for a request whose safety does not depend on any member's health.
-type proof struct {
+type testWrites struct {
 	// entries is how many new entries to add to the log.
 	entries int
 	// database is set if the members must also write to their database, which
@@ -33,15 +33,15 @@ type proof struct {
 var (
 	// ofVoters needs only one entry. A voter's linearizable read then shows that
 	// the voter has stored the entry, and that the leader hears from the voter.
-	ofVoters = proof{entries: 1}
+	ofVoters = testWrites{entries: 1}
 	// forMembership also checks the database. A member whose database hangs goes on
 	// acknowledging entries, and stops only when it comes to a change of membership.
-	forMembership = proof{entries: 1, database: true}
+	forMembership = testWrites{entries: 1, database: true}
 	// forPromotion makes up for the linearizable read that a learner does not serve. A learner's
 	// index advances even while its messages to the leader are lost, or while its latest write hangs.
 	// But a leader sends at most maxUnacknowledged appends without hearing back. So a learner that
 	// has applied more new entries than that must have stored and acknowledged at least one of them.
-	forPromotion = proof{entries: maxUnacknowledged + 1, database: true}
+	forPromotion = testWrites{entries: maxUnacknowledged + 1, database: true}
 )
 
 // entriesAtOnce is enough to add many entries in a few round trips, and is below any usual limit on streams.
@@ -69,29 +69,29 @@ func isLearnersRefusal(err error) bool {
 }
 
 // read inspects the cluster. If the operation is prepared, read first makes the writes that its proof asks
-// for. It sets c.unproven if the writes failed, or if the report has a Healthy member that they did not test.
-func (c *operation) read(ctx context.Context, turn *turn) (Report, error) {
-	c.unproven = nil
-	if c.prepared && c.proof.entries > 0 {
-		c.unproven = c.appendEntries(ctx, c.proof.entries)
+// for. It sets op.unproven if the writes failed, or if the report has a Healthy member that they did not test.
+func (op *operation) read(ctx context.Context, turn *turn) (Report, error) {
+	op.unproven = nil
+	if op.prepared && op.writes.entries > 0 {
+		op.unproven = op.appendEntries(ctx, op.writes.entries)
 	}
-	if !c.prepared || !c.proof.database || c.unproven != nil {
+	if !op.prepared || !op.writes.database || op.unproven != nil {
 		return turn.inspect(ctx)
 	}
-	asked := c.latest.filter(func(m Member) bool { return m.Health == Healthy })
+	asked := op.latest.filter(func(m Member) bool { return m.Health == Healthy })
 	failures := make([]error, len(asked))
 	var calls sync.WaitGroup
 	for i, m := range asked {
-		calls.Go(func() { failures[i] = c.commitDatabase(ctx, m) })
+		calls.Go(func() { failures[i] = op.commitDatabase(ctx, m) })
 	}
 	calls.Wait()
 
 	r, err := turn.inspect(ctx)
 	for _, m := range r.filter(func(m Member) bool { return m.Health == Healthy }) {
 		if i := slices.IndexFunc(asked, func(before Member) bool { return before.ID == m.ID }); i < 0 {
-			c.unproven = fmt.Errorf("member %s has only just become healthy", m.label())
+			op.unproven = fmt.Errorf("member %s has only just become healthy", m.label())
 		} else if failures[i] != nil {
-			c.unproven = fmt.Errorf("member %s could not be made to write its database: %w", m.label(), failures[i])
+			op.unproven = fmt.Errorf("member %s could not be made to write its database: %w", m.label(), failures[i])
 		}
 	}
 	return r, err
@@ -100,10 +100,10 @@ func (c *operation) read(ctx context.Context, turn *turn) (Report, error) {
 // commitDatabase makes a member write its database file. If that write hangs, the member serves no
 // more reads, which the next inspection sees. A member writes the file before it sends a snapshot,
 // even when an alarm makes it refuse other writes. So commitDatabase begins a snapshot, and drops it.
-func (c *operation) commitDatabase(ctx context.Context, m Member) error {
-	ctx, cancel := c.admin.withTimeout(ctx, c.admin.patience(m.Latency))
+func (op *operation) commitDatabase(ctx context.Context, m Member) error {
+	ctx, cancel := op.admin.withTimeout(ctx, op.admin.patience(m.Latency))
 	defer cancel()
-	client, err := c.admin.pool.EtcdMember(ctx, c.key, m.Node)
+	client, err := op.admin.pool.EtcdMember(ctx, op.key, m.Node)
 	if err != nil {
 		return err
 	}
@@ -119,30 +119,30 @@ func (c *operation) commitDatabase(ctx context.Context, m Member) error {
 
 // nudge appends an entry to the log if some member's applied index is behind. A member that has caught up from a
 // snapshot reports its old applied index until it applies another entry, so one entry may be all that it needs.
-func (c *operation) nudge(ctx context.Context) {
-	if slices.ContainsFunc(c.latest.Members, func(m Member) bool { return m.RaftAppliedIndex < m.RaftIndex }) {
-		_ = c.appendEntries(ctx, 1) // The next call finds out whether it has helped.
+func (op *operation) nudge(ctx context.Context) {
+	if slices.ContainsFunc(op.latest.Members, func(m Member) bool { return m.RaftAppliedIndex < m.RaftIndex }) {
+		_ = op.appendEntries(ctx, 1) // The next call finds out whether it has helped.
 	}
 }
 
 // appendEntries puts count entries in the log, through a voter that was Healthy in the
 // latest report. Each request to list the alarms adds one entry, and changes nothing.
-func (c *operation) appendEntries(ctx context.Context, count int) error {
-	voters := c.latest.filter(Member.isHealthyVoter)
+func (op *operation) appendEntries(ctx context.Context, count int) error {
+	voters := op.latest.filter(Member.isHealthyVoter)
 	if len(voters) == 0 {
 		return errors.New("no voter was healthy a moment ago")
 	}
 	via := &voters[0]
-	if leader := c.latest.memberWithID(c.latest.Leader); leader != nil && leader.Health == Healthy {
+	if leader := op.latest.memberWithID(op.latest.Leader); leader != nil && leader.Health == Healthy {
 		via = leader // A follower's disk may have stalled while the quorum is intact.
 	}
-	client, err := c.admin.pool.EtcdMember(ctx, c.key, via.Node)
+	client, err := op.admin.pool.EtcdMember(ctx, op.key, via.Node)
 	if err == nil {
 		calls, ctx := errgroup.WithContext(clientv3.WithRequireLeader(ctx))
 		calls.SetLimit(entriesAtOnce)
 		for range count {
 			calls.Go(func() error {
-				ctx, cancel := c.admin.withTimeout(ctx, c.admin.patience(via.Latency))
+				ctx, cancel := op.admin.withTimeout(ctx, op.admin.patience(via.Latency))
 				defer cancel()
 				_, err := client.AlarmList(ctx)
 				return err

@@ -77,18 +77,18 @@ type SnapshotResult struct {
 // another snapshot or a defragmentation of the cluster lasts, the error is a
 // [NotYetError]. Other changes go on meanwhile.
 func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Writer, options ...SnapshotOption) (SnapshotResult, error) {
-	c := &operation{admin: a, key: key, what: "take a snapshot of etcd"}
+	op := &operation{admin: a, key: key, what: "take a snapshot of etcd"}
 	request := snapshotRequest{snapshotCopier: snapshotCopier{progress: func(int64, int64) {}}}
 	for _, option := range options {
 		option(&request)
 	}
-	turn := a.newTurn(key, c.what, databaseTurn)
+	turn := a.newTurn(key, op.what, databaseTurn)
 	defer turn.end()
 	report, err := turn.inspect(ctx)
 	if err != nil {
 		return SnapshotResult{}, err
 	}
-	source, err := c.snapshotSource(ctx, report, request.from)
+	source, err := op.snapshotSource(ctx, report, request.from)
 	if err != nil {
 		return SnapshotResult{}, err
 	}
@@ -99,7 +99,7 @@ func (a *Admin) Snapshot(ctx context.Context, key types.NamespacedName, w io.Wri
 	}
 	status, err := statusOf(ctx, client, report, m)
 	if err != nil {
-		return SnapshotResult{}, c.failed(err)
+		return SnapshotResult{}, op.failed(err)
 	}
 	// A Healthy voter has caught up with a quorum since the call began.
 	result := SnapshotResult{
@@ -178,22 +178,22 @@ type source struct {
 }
 
 // snapshotSource returns the member to read from. If chosen is not nil, that is the member with this ID.
-func (c *operation) snapshotSource(ctx context.Context, r Report, chosen *uint64) (source, error) {
+func (op *operation) snapshotSource(ctx context.Context, r Report, chosen *uint64) (source, error) {
 	answering := r.answering()
 	if chosen != nil {
 		switch m := r.memberWithID(*chosen); {
 		case m == nil:
-			return source{}, c.failed(fmt.Errorf("member %x: %w", *chosen, errNotListed))
+			return source{}, op.failed(fmt.Errorf("member %x: %w", *chosen, errNotListed))
 		case !m.Answered || r.isForeign(*m):
-			return source{}, c.failed(fmt.Errorf("member %s: %w", m.label(), m.Cause))
+			return source{}, op.failed(fmt.Errorf("member %s: %w", m.label(), m.Cause))
 		}
 	} else if doubt := r.snapshotInDoubt(); doubt != "" {
-		return source{}, c.unsafe(doubt + "; " + chooseAMember)
+		return source{}, op.unsafe(doubt + "; " + chooseAMember)
 	}
 
-	suspects := c.admin.memory.of(c.key).suspects
+	suspects := op.admin.memory.of(op.key).suspects
 	candidates := slices.DeleteFunc(slices.Clone(answering), func(m Member) bool { return slices.Contains(m.Alarms, AlarmCorrupt) || suspects.include(r, m) })
-	compared := c.admin.compareLightly(ctx, c.key, r, candidates)
+	compared := op.admin.compareLightly(ctx, op.key, r, candidates)
 	// If some members are damaged, a member that was not compared is not a safe source either. That includes
 	// every learner: learners are never compared, and may have got their data from a damaged member.
 	if agreeing := compared.agreeing(); len(agreeing) < len(compared.positions) {
@@ -208,7 +208,7 @@ func (c *operation) snapshotSource(ctx context.Context, r Report, chosen *uint64
 	case errors.Is(ctx.Err(), context.Canceled):
 		return source{}, ctx.Err()
 	case ctx.Err() != nil:
-		return source{}, c.notYet(fmt.Errorf("choosing a member left no time for it: %w", ctx.Err()))
+		return source{}, op.notYet(fmt.Errorf("choosing a member left no time for it: %w", ctx.Err()))
 	case chosen != nil:
 		m, sound := *r.memberWithID(*chosen), slices.ContainsFunc(candidates, func(m Member) bool { return m.ID == *chosen })
 		return source{member: m, sound: sound, crossChecked: sound && compared.isConfirmed(m)}, nil
@@ -216,9 +216,9 @@ func (c *operation) snapshotSource(ctx context.Context, r Report, chosen *uint64
 		m := r.bestSource(candidates, compared)
 		return source{member: m, sound: true, crossChecked: compared.isConfirmed(m)}, nil
 	case len(answering) > 0:
-		return source{}, c.unsafe("every member that answers is corrupt, or has data that no majority shares; if that has been repaired, verify the data again; " + chooseAMember)
+		return source{}, op.unsafe("every member that answers is corrupt, or has data that no majority shares; if that has been repaired, verify the data again; " + chooseAMember)
 	default:
-		return source{}, c.unsafe("every member is silent or of another cluster; bring a sound one back first")
+		return source{}, op.unsafe("every member is silent or of another cluster; bring a sound one back first")
 	}
 }
 

@@ -77,18 +77,18 @@ type SpaceResult struct {
 // the error is an [UnsafeError] that says what to do. The other conditions, time
 // limits and errors are those of [Admin.Defragment].
 func (a *Admin) RecoverSpace(ctx context.Context, key types.NamespacedName, options ...SpaceOption) (SpaceResult, error) {
-	c := &operation{admin: a, key: key, what: "recover etcd from NOSPACE", onDatabase: true, proof: ofVoters}
+	op := &operation{admin: a, key: key, what: "recover etcd from NOSPACE", onDatabase: true, writes: ofVoters}
 	var rule spaceRule
 	for _, option := range options {
 		option(&rule)
 	}
 	if rule.quota < 0 || rule.keep < 0 {
-		return SpaceResult{}, c.failed(errors.New("neither the quota nor the revisions to keep can be negative"))
+		return SpaceResult{}, op.failed(errors.New("neither the quota nor the revisions to keep can be negative"))
 	}
 
 	var result SpaceResult
-	err := c.run(ctx, func(r Report) (err error) {
-		result, err = c.takeStep(ctx, r, rule)
+	err := op.run(ctx, func(r Report) (err error) {
+		result, err = op.takeStep(ctx, r, rule)
 		return err
 	})
 	if err != nil {
@@ -97,39 +97,39 @@ func (a *Admin) RecoverSpace(ctx context.Context, key types.NamespacedName, opti
 	return result, nil
 }
 
-func (c *operation) takeStep(ctx context.Context, r Report, rule spaceRule) (SpaceResult, error) {
-	futile := c.admin.memory.of(c.key).futile
+func (op *operation) takeStep(ctx context.Context, r Report, rule spaceRule) (SpaceResult, error) {
+	futile := op.admin.memory.of(op.key).futile
 	plan := rule.plan(r, futile)
 	if plan.compact {
-		revision, many, err := c.compact(ctx, r.memberWithID(r.Leader), rule.keep)
+		revision, many, err := op.compact(ctx, r.memberWithID(r.Leader), rule.keep)
 		compacted := SpaceResult{Step: fmt.Sprintf("compacted up to revision %d", revision)}
 		if many || err != nil {
 			return compacted, err
 		}
-		later, err := c.admin.Inspect(ctx, c.key)
+		later, err := op.admin.Inspect(ctx, op.key)
 		switch helped := !rule.plan(later, futile).compact; {
 		case err != nil:
 			return SpaceResult{}, err
 		case helped && revision != 0:
 			return compacted, nil
 		case helped:
-			return SpaceResult{}, c.again(errSpaceRecounted)
+			return SpaceResult{}, op.again(errSpaceRecounted)
 		}
 	}
 	switch {
 	case plan.defragment != nil:
-		inVain, err := c.defragment(ctx, r, plan.defragment)
+		inVain, err := op.defragment(ctx, r, plan.defragment)
 		if inVain {
-			err = c.again(errNothingGained)
+			err = op.again(errNothingGained)
 		}
 		return SpaceResult{Step: "defragmented member " + plan.defragment.label()}, err
 	case plan.stuck != "":
-		return SpaceResult{}, c.unsafe(plan.stuck)
+		return SpaceResult{}, op.unsafe(plan.stuck)
 	case len(plan.disarm) == 0:
 		return SpaceResult{Done: true}, nil
 	}
 	for _, alarm := range plan.disarm {
-		if err := c.disarm(ctx, r, alarm); err != nil {
+		if err := op.disarm(ctx, r, alarm); err != nil {
 			return SpaceResult{}, err
 		}
 	}
@@ -190,25 +190,25 @@ func (rule spaceRule) fits(m Member, size int64) bool {
 
 // compact discards old revisions, and leaves as many as keep says. It returns the revision that it has compacted
 // up to, or 0 if there was nothing to discard. many is set if it has discarded more than fewRevisions.
-func (c *operation) compact(ctx context.Context, leader *Member, keep int64) (compacted int64, many bool, err error) {
+func (op *operation) compact(ctx context.Context, leader *Member, keep int64) (compacted int64, many bool, err error) {
 	if leader == nil {
-		return 0, false, c.again(errLeaderMoving)
+		return 0, false, op.again(errLeaderMoving)
 	}
-	client, err := c.clientOf(ctx, leader)
+	client, err := op.clientOf(ctx, leader)
 	if err != nil {
 		return 0, false, err
 	}
 	status, err := client.Status(ctx, leader.Node)
 	if err != nil {
-		return 0, false, c.failed(err)
+		return 0, false, op.failed(err)
 	}
 	revision := status.Header.GetRevision() - keep
 	if revision <= 1 {
 		return 0, false, nil
 	}
-	few := c.admin.hasCompacted(ctx, c.key, *leader, max(1, revision-fewRevisions))
+	few := op.admin.hasCompacted(ctx, op.key, *leader, max(1, revision-fewRevisions))
 	for i := 0; i <= recounts && !many && err == nil; i++ {
-		err = c.sendWithin(ctx, noLimit, leader, func(ctx context.Context, client *etcdpool.EtcdClient) error {
+		err = op.sendWithin(ctx, noLimit, leader, func(ctx context.Context, client *etcdpool.EtcdClient) error {
 			// A physical compaction returns when the pages are free.
 			_, err := client.Compact(hint.Lengthy.On(clientv3.WithRequireLeader(ctx)), revision, clientv3.WithCompactPhysical())
 			if err == nil {
@@ -217,7 +217,7 @@ func (c *operation) compact(ctx context.Context, leader *Member, keep int64) (co
 				return nil
 			}
 			return err
-		}, c.explain)
+		}, op.explain)
 	}
 	return compacted, many, err
 }
@@ -255,20 +255,20 @@ func (a *Admin) Disarm(ctx context.Context, key types.NamespacedName, alarm Alar
 	if pb.AlarmType_value[string(alarm.Type)] == int32(pb.AlarmType_NONE) {
 		return fmt.Errorf("cluster %s: cannot disarm an alarm of the unknown type %q: pass one of a report's Alarms", key, alarm.Type)
 	}
-	c := &operation{admin: a, key: key, what: fmt.Sprintf("disarm the %s alarm of etcd member %x", alarm.Type, alarm.MemberID)}
-	return c.run(ctx, func(r Report) error { return c.disarm(ctx, r, alarm) })
+	op := &operation{admin: a, key: key, what: fmt.Sprintf("disarm the %s alarm of etcd member %x", alarm.Type, alarm.MemberID)}
+	return op.run(ctx, func(r Report) error { return op.disarm(ctx, r, alarm) })
 }
 
-func (c *operation) disarm(ctx context.Context, r Report, alarm Alarm) error {
+func (op *operation) disarm(ctx context.Context, r Report, alarm Alarm) error {
 	via := slices.IndexFunc(r.Members, func(m Member) bool { return !m.Learner && (m.Health == Healthy || m.Answered && m.ID == r.Leader) })
 	if via < 0 { // With a CORRUPT alarm no voter may be Healthy, so take any voter that names the leader.
 		via = slices.IndexFunc(r.Members, func(m Member) bool { return !m.Learner && m.Leader == r.Leader })
 	}
 	if via < 0 {
-		return c.again(errLeaderMoving)
+		return op.again(errLeaderMoving)
 	}
 	// Sent even if the report lacks the alarm, which may have been raised since.
-	return c.send(ctx, &r.Members[via], func(ctx context.Context, client *etcdpool.EtcdClient) error {
+	return op.send(ctx, &r.Members[via], func(ctx context.Context, client *etcdpool.EtcdClient) error {
 		_, err := client.AlarmDisarm(ctx, &clientv3.AlarmMember{MemberID: alarm.MemberID, Alarm: pb.AlarmType(pb.AlarmType_value[string(alarm.Type)])})
 		return err
 	})

@@ -41,13 +41,13 @@ type Verification struct {
 func (a *Admin) Verify(ctx context.Context, key types.NamespacedName) (Verification, error) {
 	var result Verification
 	var found suspects
-	c := &operation{admin: a, key: key, what: "verify etcd's data", onDatabase: true}
-	err := c.run(ctx, func(r Report) error {
-		voters, err := c.votersToCompare(r)
+	op := &operation{admin: a, key: key, what: "verify etcd's data", onDatabase: true}
+	err := op.run(ctx, func(r Report) error {
+		voters, err := op.votersToCompare(r)
 		if err != nil {
 			return err
 		}
-		compared, err := c.compare(ctx, r, voters)
+		compared, err := op.compare(ctx, r, voters)
 		if err != nil {
 			return err
 		}
@@ -90,18 +90,18 @@ func (s suspects) include(r Report, m Member) bool {
 
 // votersToCompare returns the voters, with the leader last. It fails unless each
 // voter is Healthy, or has answered and is Unhealthy because of a CORRUPT alarm.
-func (c *operation) votersToCompare(r Report) ([]Member, error) {
+func (op *operation) votersToCompare(r Report) ([]Member, error) {
 	if conflict := r.conflict(0); conflict != "" {
-		return nil, c.unsafe(conflict)
+		return nil, op.unsafe(conflict)
 	}
 	voters := r.voters()
 	for _, m := range voters {
 		switch {
 		case m.Health == Healthy, m.Answered && errors.Is(m.Cause, errCorrupt):
 		case m.Answered && m.Health == Unknown:
-			return nil, c.notYet(fmt.Errorf("member %s: %w", m.label(), m.Cause))
+			return nil, op.notYet(fmt.Errorf("member %s: %w", m.label(), m.Cause))
 		default:
-			return nil, c.unsafe(notAllHealthy(m))
+			return nil, op.unsafe(notAllHealthy(m))
 		}
 	}
 	slices.SortStableFunc(voters, r.leaderLast)
@@ -110,49 +110,49 @@ func (c *operation) votersToCompare(r Report) ([]Member, error) {
 
 // compare reads every voter's position (see locate), and hashes the voters that are in step
 // (see inStep). If any part of that fails, it returns the first failure.
-func (c *operation) compare(ctx context.Context, r Report, voters []Member) (comparison, error) {
-	compared, err := c.admin.locate(ctx, c.key, r, voters)
+func (op *operation) compare(ctx context.Context, r Report, voters []Member) (comparison, error) {
+	compared, err := op.admin.locate(ctx, op.key, r, voters)
 	if err != nil {
-		return comparison{}, c.failed(err)
+		return comparison{}, op.failed(err)
 	}
 	if m, lags := compared.lagging(); lags {
-		c.nudge(ctx)
-		return comparison{}, c.notYet(fmt.Errorf("member %s lags behind the others", m.label()))
+		op.nudge(ctx)
+		return comparison{}, op.notYet(fmt.Errorf("member %s lags behind the others", m.label()))
 	}
-	inStep, revision := compared.inStep(), c.admin.revisionToHash(ctx, c.key, compared)
+	inStep, revision := compared.inStep(), op.admin.revisionToHash(ctx, op.key, compared)
 	for _, p := range inStep {
-		reply, err := c.hashOf(ctx, &p.member, revision)
+		reply, err := op.hashOf(ctx, &p.member, revision)
 		if err != nil {
 			return comparison{}, err
 		}
 		compared.note(p.member, revision, reply)
 		switch first, latest := compared.digests[inStep[0].member.ID], compared.digests[p.member.ID]; {
 		case latest.revision != compared.revision:
-			return comparison{}, c.again(errDataMoved)
+			return comparison{}, op.again(errDataMoved)
 		case latest.compacted != first.compacted:
-			return comparison{}, c.notYet(fmt.Errorf("members %s and %s have not compacted up to the same revision", inStep[0].member.label(), p.member.label()))
+			return comparison{}, op.notYet(fmt.Errorf("members %s and %s have not compacted up to the same revision", inStep[0].member.label(), p.member.label()))
 		}
 	}
 	// If all the hashes are equal but the revisions differ, writes began during the comparison, and the voters
 	// differ only after the revision that was hashed. Compare again, so that the hashes include those writes.
 	if len(compared.agreeing()) == len(voters) && compared.revisionsDiffer() {
-		return comparison{}, c.again(errDataMoved)
+		return comparison{}, op.again(errDataMoved)
 	}
 	return compared, nil
 }
 
-func (c *operation) hashOf(ctx context.Context, m *Member, revision int64) (reply *clientv3.HashKVResponse, err error) {
-	err = c.sendWithin(ctx, noLimit, m, func(ctx context.Context, client *etcdpool.EtcdClient) (err error) {
+func (op *operation) hashOf(ctx context.Context, m *Member, revision int64) (reply *clientv3.HashKVResponse, err error) {
+	err = op.sendWithin(ctx, noLimit, m, func(ctx context.Context, client *etcdpool.EtcdClient) (err error) {
 		reply, err = client.HashKV(hint.Lengthy.On(ctx), m.Node, revision)
 		return err
 	}, func(err error) error {
 		switch {
 		case errors.Is(err, rpctypes.ErrFutureRev):
-			return c.notYet(fmt.Errorf("member %s has gone back behind the revision meanwhile: %w", m.label(), err))
+			return op.notYet(fmt.Errorf("member %s has gone back behind the revision meanwhile: %w", m.label(), err))
 		case errors.Is(err, rpctypes.ErrCompacted):
-			return c.notYet(fmt.Errorf("member %s has compacted the revision meanwhile: %w", m.label(), err))
+			return op.notYet(fmt.Errorf("member %s has compacted the revision meanwhile: %w", m.label(), err))
 		default:
-			return c.failed(fmt.Errorf("member %s: %w", m.label(), err))
+			return op.failed(fmt.Errorf("member %s: %w", m.label(), err))
 		}
 	})
 	return reply, err

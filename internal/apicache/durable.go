@@ -42,25 +42,25 @@ type Durable struct {
 
 // NewDurable returns a Durable on c's informers.
 func NewDurable(c *Cache) *Durable {
-	s := &Durable{Cache: c, informers: map[Kind]*durableInformer{}, filters: map[indexName]client.IndexerFunc{}}
-	s.ctx, s.stop = context.WithCancel(context.Background())
-	return s
+	d := &Durable{Cache: c, informers: map[Kind]*durableInformer{}, filters: map[indexName]client.IndexerFunc{}}
+	d.ctx, d.stop = context.WithCancel(context.Background())
+	return d
 }
 
 // Start blocks until ctx ends or the cluster is forgotten, and then removes the handlers.
-func (s *Durable) Start(ctx context.Context) error {
-	s.started.Store(true)
-	task.Pause(ctx, task.Never, s.life.Done())
-	s.stop()
+func (d *Durable) Start(ctx context.Context) error {
+	d.started.Store(true)
+	task.Pause(ctx, task.Never, d.life.Done())
+	d.stop()
 	return nil
 }
 
-// WaitForCacheSync waits, through outages too, until each informer that s has given out has had a whole list. A manager
-// calls it before starting its controllers, when s has usually given out no informer yet.
-func (s *Durable) WaitForCacheSync(ctx context.Context) bool {
-	s.mu.Lock()
-	informers := slices.Collect(maps.Values(s.informers))
-	s.mu.Unlock()
+// WaitForCacheSync waits, through outages too, until each informer that d has given out has had a whole list. A manager
+// calls it before starting its controllers, when d has usually given out no informer yet.
+func (d *Durable) WaitForCacheSync(ctx context.Context) bool {
+	d.mu.Lock()
+	informers := slices.Collect(maps.Values(d.informers))
+	d.mu.Unlock()
 	for _, i := range informers {
 		select {
 		case <-i.synced.done:
@@ -74,19 +74,19 @@ func (s *Durable) WaitForCacheSync(ctx context.Context) bool {
 	return ctx.Err() == nil
 }
 
-// GetInformer implements cache.Informers. Once s has started, it waits for the first list, unless the cluster is down.
-func (s *Durable) GetInformer(ctx context.Context, object client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {
-	kind, err := s.options.KindOf(object)
+// GetInformer implements cache.Informers. Once d has started, it waits for the first list, unless the cluster is down.
+func (d *Durable) GetInformer(ctx context.Context, object client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {
+	kind, err := d.options.KindOf(object)
 	if err != nil {
 		return nil, err
 	}
 	listed := false
-	if s.started.Load() && blocks(options) {
-		if listed, err = s.awaitList(ctx, kind); err != nil {
+	if d.started.Load() && blocks(options) {
+		if listed, err = d.awaitList(ctx, kind); err != nil {
 			return nil, err
 		}
 	}
-	i, err := s.informerOf(kind)
+	i, err := d.informerOf(kind)
 	if err != nil {
 		return nil, err
 	}
@@ -102,9 +102,9 @@ func (s *Durable) GetInformer(ctx context.Context, object client.Object, options
 }
 
 // awaitList waits for a kind's first list. It returns false, and no error, if the cluster is down or forgotten.
-func (s *Durable) awaitList(ctx context.Context, kind Kind) (listed bool, _ error) {
+func (d *Durable) awaitList(ctx context.Context, kind Kind) (listed bool, _ error) {
 	for {
-		store, err := s.resolve()
+		store, err := d.resolve()
 		if err == nil {
 			_, err = store.synced(ctx, kind)
 		}
@@ -118,43 +118,43 @@ func (s *Durable) awaitList(ctx context.Context, kind Kind) (listed bool, _ erro
 	}
 }
 
-func (s *Durable) informerOf(kind Kind) (*durableInformer, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if i := s.informers[kind]; i != nil {
+func (d *Durable) informerOf(kind Kind) (*durableInformer, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if i := d.informers[kind]; i != nil {
 		return i, nil
 	}
-	i, err := newDurableInformer(s.ctx, s.Cache, kind)
+	i, err := newDurableInformer(d.ctx, d.Cache, kind)
 	if err != nil {
 		return nil, err
 	}
-	s.informers[kind] = i
+	d.informers[kind] = i
 	return i, nil
 }
 
 // GetInformerForKind implements cache.Informers.
-func (s *Durable) GetInformerForKind(ctx context.Context, gvk schema.GroupVersionKind, options ...cache.InformerGetOption) (cache.Informer, error) {
-	object, err := s.options.empty(Kind{GroupVersionKind: gvk})
+func (d *Durable) GetInformerForKind(ctx context.Context, gvk schema.GroupVersionKind, options ...cache.InformerGetOption) (cache.Informer, error) {
+	object, err := d.options.empty(Kind{GroupVersionKind: gvk})
 	if err != nil {
 		return nil, err
 	}
-	return s.GetInformer(ctx, object, options...)
+	return d.GetInformer(ctx, object, options...)
 }
 
-// RemoveInformer implements cache.Informers. The handlers that were added through s end.
-func (s *Durable) RemoveInformer(ctx context.Context, object client.Object) error {
-	kind, err := s.options.KindOf(object)
+// RemoveInformer implements cache.Informers. The handlers that were added through d end.
+func (d *Durable) RemoveInformer(ctx context.Context, object client.Object) error {
+	kind, err := d.options.KindOf(object)
 	if err != nil {
 		return err
 	}
-	s.mu.Lock()
-	i := s.informers[kind]
-	delete(s.informers, kind)
-	s.mu.Unlock()
+	d.mu.Lock()
+	i := d.informers[kind]
+	delete(d.informers, kind)
+	d.mu.Unlock()
 	if i != nil {
 		i.stop() // This ends its handlers too.
 	}
-	return s.Cache.RemoveInformer(ctx, object)
+	return d.Cache.RemoveInformer(ctx, object)
 }
 
 // An informer cannot drop an index, so the first index of each name stays with the cluster. A later Durable for that
@@ -168,35 +168,35 @@ type indexName struct {
 }
 
 // IndexField implements client.FieldIndexer.
-func (s *Durable) IndexField(ctx context.Context, object client.Object, field string, extract client.IndexerFunc) error {
-	kind, err := s.options.KindOf(object)
+func (d *Durable) IndexField(ctx context.Context, object client.Object, field string, extract client.IndexerFunc) error {
+	kind, err := d.options.KindOf(object)
 	if err != nil {
 		return err
 	}
 	index, name := Index{Kind: kind, Field: field, Extract: extract}, indexName{kind, field}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if _, own := s.filters[name]; own {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if _, own := d.filters[name]; own {
 		return indexTakenError{index}
 	}
-	err = s.addIndex(ctx, index)
+	err = d.addIndex(ctx, index)
 	if _, taken := errors.AsType[indexTakenError](err); taken {
-		s.filters[name] = extract
+		d.filters[name] = extract
 		return nil
 	}
 	if err == nil {
-		s.filters[name] = nil
+		d.filters[name] = nil
 	}
 	return err
 }
 
 // List implements client.Reader.
-func (s *Durable) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
-	return s.listFrom(ctx, s.Cache, list, options)
+func (d *Durable) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
+	return d.listFrom(ctx, d.Cache, list, options)
 }
 
-// Client wraps the cluster's shared cached client, so that its lists can select by the indexes added through s.
-func (s *Durable) Client(shared client.Client) client.Client { return durableClient{shared, s} }
+// Client wraps the cluster's shared cached client, so that its lists can select by the indexes added through d.
+func (d *Durable) Client(shared client.Client) client.Client { return durableClient{shared, d} }
 
 type durableClient struct {
 	client.Client
@@ -207,22 +207,22 @@ func (c durableClient) List(ctx context.Context, list client.ObjectList, options
 	return c.durable.listFrom(ctx, c.Client, list, options)
 }
 
-// listFrom lists from reader. If the field selector names an index that s applies as a filter, listFrom lists without
+// listFrom lists from reader. If the field selector names an index that d applies as a filter, listFrom lists without
 // that term, and then filters the result.
-func (s *Durable) listFrom(ctx context.Context, reader client.Reader, list client.ObjectList, options []client.ListOption) error {
+func (d *Durable) listFrom(ctx context.Context, reader client.Reader, list client.ObjectList, options []client.ListOption) error {
 	chosen := new(client.ListOptions).ApplyOptions(options)
 	if chosen.FieldSelector == nil {
 		return reader.List(ctx, list, options...)
 	}
-	kind, err := s.options.KindOf(list)
+	kind, err := d.options.KindOf(list)
 	if err != nil {
 		return err
 	}
 	var filters []func(client.Object) bool
 	var indexed []fields.Selector
-	s.mu.Lock()
+	d.mu.Lock()
 	for _, r := range chosen.FieldSelector.Requirements() {
-		switch extract := s.filters[indexName{kind, r.Field}]; {
+		switch extract := d.filters[indexName{kind, r.Field}]; {
 		case r.Operator == selection.NotEquals: // Pass it on, so that the reader reports the unsupported operator.
 			indexed = append(indexed, fields.OneTermNotEqualSelector(r.Field, r.Value))
 		case extract == nil:
@@ -231,7 +231,7 @@ func (s *Durable) listFrom(ctx context.Context, reader client.Reader, list clien
 			filters = append(filters, func(o client.Object) bool { return slices.Contains(extract(o), r.Value) })
 		}
 	}
-	s.mu.Unlock()
+	d.mu.Unlock()
 	if len(filters) == 0 {
 		return reader.List(ctx, list, options...)
 	}

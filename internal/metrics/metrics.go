@@ -87,7 +87,7 @@ func newCollector(name string, queues Queues, clock *task.Clock) *Collector {
 		refreshes:    perCluster("credential_refreshes_total", "Times that a cluster's credentials were read.", "trigger"),
 		expiry:       perCluster("credential_expiry_timestamp_seconds", "When a credential in use expires, as Unix time.", "credential"),
 		queuedCalls:  perCluster("queued_calls", "API requests that wait for the cluster's rate limit."),
-		shed:         perCluster("shed_calls_total", "API calls that were not sent, because their turn would have come too late."),
+		shed:         perCluster("shed_calls_total", "API calls that were not sent, because the rate limit would have admitted them too late."),
 		queuedJobs:   prometheus.NewDesc("etcdpool_queued_jobs", "Dials and reads that wait for a limit of the whole pool.", []string{"limit"}, pool),
 		lost:         prometheus.NewDesc("etcdpool_process_lost_seconds_total", "Time that this process has lost, stopped or waiting for a CPU.", nil, pool),
 		dialDuration: duration("dial_duration_seconds", "How long an attempt to make a connection took."),

@@ -42,7 +42,7 @@ func (v *View) Refusal(l *LinkView, now time.Time) *rules.Error {
 // and etcd's credentials have been read. Otherwise a cluster with neither members nor credentials would give one error
 // or the other, depending on which result came first.
 func (v *View) MembersKnown(now time.Time) (bool, *rules.Error) {
-	if v.listed {
+	if v.membersKnown {
 		return v.etcdRead, nil
 	}
 	if v.listNeedsAPI {

@@ -40,7 +40,7 @@ type View struct {
 	etcdRead      bool // etcd's credentials have been read, successfully or not
 	etcdWithdrawn *rules.Error
 	listNeedsAPI  bool // the route leads through pods
-	listed        bool
+	membersKnown  bool
 	tooMany       bool // the route has more nodes than the limit
 	listErr       *rules.Error
 	lists         *memberLists
@@ -107,7 +107,7 @@ func (m *Machine) View() View {
 
 		etcdScope: m.scope(remoteerr.Etcd), EtcdClusterID: m.etcd.clusterID, EtcdAccepted: m.etcd.rejectedID != 0,
 		etcdRead: m.etcd.secret.newest != nil || m.etcd.withdrawal() != nil, etcdWithdrawn: m.etcd.withdrawal(),
-		listNeedsAPI: m.etcd.pods != nil, listed: m.etcd.membersKnown(), listErr: cmp.Or(m.etcd.excess, m.etcd.listErr),
+		listNeedsAPI: m.etcd.pods != nil, membersKnown: m.etcd.membersKnown(), listErr: cmp.Or(m.etcd.excess, m.etcd.listErr),
 		tooMany: m.etcd.excess != nil,
 	}
 	if m.etcd.lists != nil {
