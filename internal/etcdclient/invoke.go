@@ -37,7 +37,7 @@ type invocation struct {
 }
 
 // invoke makes a call on a node's member, or on any voter, in as many attempts as [rules.EtcdAttempt] allows. All the
-// attempts share one EtcdTimeout.
+// attempts share one EtcdTimeout, except that a lengthy call, such as a defragmentation, has a limit of its own.
 func (c *Client) invoke(ctx context.Context, node string, u etcdconn.Unary) error {
 	ctx = c.options.Budget.Begin(ctx)
 	i := invocation{Client: c, node: node, unary: u, number: 1, left: c.options.EtcdTimeout}

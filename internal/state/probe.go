@@ -8,8 +8,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// probes check that the serving connection works: every ProbeInterval, and
-// whenever a call is slow or fails.
+// probes check that the serving connection works: every ProbeInterval, and whenever a call is slow or fails. An etcd
+// member's answer to a caller postpones the periodic probe.
 type probes struct {
 	running  *probe // nil between probes
 	dueAt    time.Time
