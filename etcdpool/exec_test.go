@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"strconv"
@@ -17,9 +18,13 @@ import (
 	"testing/iotest"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/remotecommand"
 	"k8s.io/client-go/util/exec"
+	"k8s.io/streaming/pkg/httpstream"
+	"k8s.io/streaming/pkg/httpstream/spdy"
 	utilexec "k8s.io/utils/exec"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
@@ -309,4 +314,46 @@ func TestExecRefusesBadInputBeforeItConnects(t *testing.T) {
 		}
 	}
 	wantEqual(t, "reads of Secrets", f.secrets.Reads(), 0)
+}
+
+// A container runtime that has waited too long for a command's streams accepts no more of them, and keeps the socket open.
+func TestExecFailsIfTheRuntimeHasGivenUpOnIt(t *testing.T) {
+	t.Parallel()
+	r := newExecRig(t, watchful)
+	r.Front.Intercept(only(asksFor("SPDY"), func(w http.ResponseWriter, req *http.Request, _ http.Handler) {
+		testutil.Must(httpstream.Handshake(req, w, []string{remotecommand.StreamProtocolV4Name}))
+		conn := spdy.NewResponseUpgrader().UpgradeResponse(w, req, func(s httpstream.Stream, _ <-chan struct{}) error {
+			if kind := s.Headers().Get(corev1.StreamType); kind == corev1.StreamTypeStdout || kind == corev1.StreamTypeStderr {
+				<-t.Context().Done()
+			}
+			return nil
+		})
+		<-t.Context().Done()
+		_ = conn.Close()
+	}))
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	err := r.exec(ctx, etcdpool.ExecOptions{Command: []string{"cat"}, Stdin: strings.NewReader("")})
+	testutil.NoError(t, hasReason(err, remoteerr.Timeout, "did not accept"))
+}
+
+// noDeadlines is a socket such as an SSH channel.
+type noDeadlines struct{ net.Conn }
+
+func (noDeadlines) SetDeadline(time.Time) error     { return errors.ErrUnsupported }
+func (noDeadlines) SetReadDeadline(time.Time) error { return errors.ErrUnsupported }
+
+func TestExecNoticesSilenceOnASocketThatHasNoDeadlines(t *testing.T) {
+	t.Parallel()
+	onBothProtocols(t, func(t *testing.T, r *execRig) {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		err := r.exec(ctx, etcdpool.ExecOptions{Command: []string{"hang"}, Stdout: onOutput(r.Node(0).Kubelet.Relay.FreezeExisting)})
+		testutil.NoError(t, hasReason(err, remoteerr.Timeout, "pings went unanswered"))
+	}, watchful, func(o *etcdpool.Options) {
+		o.Profile.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, network, address)
+			return noDeadlines{conn}, err
+		}
+	})
 }

@@ -35,6 +35,8 @@ type commandStreams interface {
 	io.Closer
 	// start starts the command, unless the upgrade has already started it.
 	start() error
+	// allAccepted reports whether the far end has accepted all the streams that were asked for.
+	allAccepted() bool
 	// receive returns the next data and the channel that it came on. The data may be empty, as after a control frame.
 	receive() (channel, []byte, error)
 	// send sends at most [chunkSize] bytes to the command's input.
@@ -202,6 +204,13 @@ func (s *Session) converse(limits Limits, abort func(error)) error {
 	if err := s.streams.start(); err != nil {
 		return broken(err)
 	}
+	// A runtime that has waited too long for the streams accepts no more of them, but keeps the socket open.
+	defer limits.Clock.AfterFunc(limits.Silence, func() {
+		if !s.streams.allAccepted() {
+			cause := fmt.Errorf("the container runtime did not accept the command's streams within %v: %w", limits.Silence, context.DeadlineExceeded)
+			abort(asMaybeSent(s.command.target().failure(cause)))
+		}
+	}).Stop()
 	if s.command.Stdin == nil {
 		// Limit silence only if there is no input. With input, pings would queue behind data that the command may be
 		// slow to read, and a healthy stream would look dead.

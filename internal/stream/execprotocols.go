@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"os"
 	"sync/atomic"
 	"time"
 
@@ -46,39 +47,48 @@ func (c Command) openSPDY(a *attempt) (commandStreams, error) {
 type spdyCommand struct {
 	pingAnswerer
 	*watchedConn
-	framer   *framer
-	hasInput bool
-	accepted spdy.StreamId // the last stream that the far end has accepted
+	framer     *framer
+	hasInput   bool
+	unanswered atomic.Int32 // how many requests for a stream the far end has yet to accept
 }
 
 func request(id spdy.StreamId, kind string) spdy.Frame {
 	return &spdy.SynStreamFrame{StreamId: id, Headers: http.Header{corev1.StreamType: {kind}}}
 }
 
-// open asks for all streams but the outputs, and waits until the last of them is accepted. The wait has two reasons.
+// open asks for all streams but the outputs, and waits until they are accepted. The wait has two reasons.
 // The acceptance shows that a container runtime is at the far end. And the runtime drops any input that arrives before
 // it has accepted the input stream.
 func (w *spdyCommand) open() error {
-	requests, last := []spdy.Frame{request(statusStream, corev1.StreamTypeError)}, statusStream
+	requests := []spdy.Frame{request(statusStream, corev1.StreamTypeError)}
 	if w.hasInput {
-		requests, last = append(requests, request(stdinStream, corev1.StreamTypeStdin)), stdinStream
+		requests = append(requests, request(stdinStream, corev1.StreamTypeStdin))
 	}
-	err := w.framer.Write(requests...)
-	for err == nil && w.accepted != last {
+	err := w.ask(requests...)
+	for err == nil && !w.allAccepted() {
 		_, _, err = w.receive()
 	}
 	return err
 }
 
+func (w *spdyCommand) ask(requests ...spdy.Frame) error {
+	for range requests {
+		w.unanswered.Add(1)
+	}
+	return w.framer.Write(requests...)
+}
+
+func (w *spdyCommand) allAccepted() bool { return w.unanswered.Load() <= 0 }
+
 func (w *spdyCommand) start() error {
-	return w.framer.Write(request(stdoutStream, corev1.StreamTypeStdout), request(stderrStream, corev1.StreamTypeStderr))
+	return w.ask(request(stdoutStream, corev1.StreamTypeStdout), request(stderrStream, corev1.StreamTypeStderr))
 }
 
 func (w *spdyCommand) receive() (channel, []byte, error) {
 	frame, err := w.framer.Read()
 	switch frame := frame.(type) {
 	case *spdy.SynReplyFrame:
-		w.accepted = frame.StreamId
+		w.unanswered.Add(-1)
 	case *spdy.DataFrame:
 		if frame.StreamId == statusStream && frame.Flags&spdy.DataFlagFin != 0 && len(frame.Data) == 0 {
 			return status, nil, io.EOF
@@ -135,7 +145,8 @@ type webSocketCommand struct {
 	ws *websocket.Conn
 }
 
-func (*webSocketCommand) start() error { return nil }
+func (*webSocketCommand) start() error      { return nil }
+func (*webSocketCommand) allAccepted() bool { return true }
 
 func (w *webSocketCommand) receive() (channel, []byte, error) {
 	_, message, err := w.ws.ReadMessage()
@@ -180,10 +191,14 @@ func (c *watchedConn) quietFor() time.Duration {
 func (c *watchedConn) Read(p []byte) (int, error) {
 	c.reading.Store(new(time.Now()))
 	defer c.reading.Store(nil)
-	if c.limits.Silence > 0 {
-		// When Silence has passed, a deadline interrupts the read. The error of SetReadDeadline is ignored: a socket
-		// from a Profile's Dial may not support deadlines, and the read then has no limit.
-		defer c.limits.Clock.AfterFunc(c.limits.Silence, func() { _ = c.SetReadDeadline(time.Now()) }).Stop()
+	if c.limits.Silence == 0 {
+		return c.Conn.Read(p)
 	}
-	return c.Conn.Read(p)
+	// A deadline would not do, because a socket from a Profile's Dial may not support deadlines.
+	timer := c.limits.Clock.AfterFunc(c.limits.Silence, func() { _ = c.Close() })
+	n, err := c.Conn.Read(p)
+	if expired := !timer.Stop(); expired {
+		return n, os.ErrDeadlineExceeded
+	}
+	return n, err
 }
