@@ -138,7 +138,7 @@ func (c *Client) admitAndSend(req *http.Request, kind requestKind, wait rateLimi
 		if err != nil {
 			return nil, err
 		}
-		if kind == watchRequest && c.stops.inDoubt(resumesFrom(req), call.Breaks) {
+		if kind == watchRequest && c.stops.inDoubt(resumesFrom(req), call.Breaks, call.Clock().Resumed()) {
 			call.Abandon()
 			call.Release()
 			return expired(req), nil

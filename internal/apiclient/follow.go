@@ -83,10 +83,10 @@ type following struct {
 	// link is the API server's latest link, and watchLink is the link on which the latest watch began.
 	link, watchLink *cluster.Link
 	listed          bool
-	// watched counts, against MaxList, the bytes that all watches have received since the latest list.
-	watched *quota
-	jobs    map[follow.Job]context.CancelFunc
-	running sync.WaitGroup
+	// watchQuota counts, against MaxList, the bytes that all watches have received since the latest list.
+	watchQuota *quota
+	jobs       map[follow.Job]context.CancelFunc
+	running    sync.WaitGroup
 }
 
 // jobResult is an event for the machine. The machine sees no objects, so the list or the change that the event
@@ -114,7 +114,6 @@ func (c *Client) Follow(ctx context.Context, follower Follower) {
 		if f.link = c.cluster.WaitForAPI(ctx); f.link == nil || ctx.Err() != nil {
 			return
 		}
-		f.step(jobResult{event: follow.Connected{}})
 		f.serve()
 		f.step(jobResult{event: follow.Disconnected{}})
 	}
@@ -122,7 +121,13 @@ func (c *Client) Follow(ctx context.Context, follower Follower) {
 
 // serve steps the machine until there is a break or the follower ends. If a job's result arrives together with the
 // break, serve drops the result, since the break cancels every job anyway.
+//
+// A long pause of this process counts as a break. Behind a gateway the connection outlasts a restore, so an answer that
+// has waited out the pause may be from a history that is gone.
 func (f *following) serve() {
+	clock := f.client.cluster.Clock()
+	resumed := clock.Resumed()
+	f.step(jobResult{event: follow.Connected{}})
 	timer := time.NewTimer(task.Never)
 	defer timer.Stop()
 	for {
@@ -131,7 +136,7 @@ func (f *following) serve() {
 			timer.Reset(time.Until(deadline))
 		}
 		next := f.next(timer.C)
-		if f.ctx.Err() != nil || f.link.Conn.Superseded() && !f.followRotation() {
+		if f.ctx.Err() != nil || clock.Resumed().After(resumed) || f.link.Conn.Superseded() && !f.followRotation() {
 			return
 		}
 		f.step(next)
@@ -196,17 +201,17 @@ func (f *following) perform(action follow.Action, r jobResult) error {
 	switch a := action.(type) {
 	case follow.List:
 		fromMemory := f.FirstFromMemory && !f.listed
-		f.watched = f.newQuota("what the watches have brought since the last list")
+		f.watchQuota = f.newQuota("what the watches have brought since the last list")
 		f.start(a.Job, func(ctx context.Context) jobResult { return f.list(ctx, a.Job, fromMemory) })
 	case follow.Mark:
 		// Ask for the mark on the watch's own connection. The request makes that server's watch cache catch up with
 		// etcd, so that the watch's bookmark can reach the mark.
-		watched := f.watchLink
-		f.start(a.Job, func(ctx context.Context) jobResult { return f.mark(ctx, a.Job, watched) })
+		watchLink := f.watchLink
+		f.start(a.Job, func(ctx context.Context) jobResult { return f.mark(ctx, a.Job, watchLink) })
 	case follow.Watch:
 		f.watchLink = l
-		watched := f.watched
-		f.start(a.Job, func(ctx context.Context) jobResult { return f.watch(ctx, a, l, watched) })
+		received := f.watchQuota
+		f.start(a.Job, func(ctx context.Context) jobResult { return f.watch(ctx, a, l, received) })
 	case follow.Cancel:
 		f.cancel(a.Job)
 	case follow.Deliver:

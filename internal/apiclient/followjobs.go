@@ -137,9 +137,9 @@ func (f *following) mark(ctx context.Context, job follow.Job, l *cluster.Link) j
 }
 
 // watch runs one watch and sends its events to the loop. It sets no time limit: the machine cancels an overdue watch.
-func (f *following) watch(ctx context.Context, a follow.Watch, l *cluster.Link, watched *quota) jobResult {
+func (f *following) watch(ctx context.Context, a follow.Watch, l *cluster.Link, received *quota) jobResult {
 	options := metav1.ListOptions{ResourceVersion: a.From, AllowWatchBookmarks: true, TimeoutSeconds: new(int64(a.Life.Seconds()))}
-	w, err := f.Source.WatchWithContext(pin{link: l, timeout: timeLimit{limit: task.Never}, quota: watched, proves: true}.onto(ctx), options)
+	w, err := f.Source.WatchWithContext(pin{link: l, timeout: timeLimit{limit: task.Never}, quota: received, proves: true}.onto(ctx), options)
 	if err != nil {
 		probeAfter(ctx, l, err)
 		return endOf(a.Job, err)

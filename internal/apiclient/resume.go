@@ -90,12 +90,16 @@ func (s *stops) forget(p position) {
 }
 
 // inDoubt reports whether a watch from p must be refused, because the cluster may have been restored since a watch
-// stopped there. breaks is the API link's present count of breaks. The refusals end after refusalSpan.
-func (s *stops) inDoubt(p position, breaks int) bool {
+// stopped there. breaks is the API link's present count of breaks, and resumed is the end of this process's latest long
+// pause. The refusals end after refusalSpan.
+func (s *stops) inDoubt(p position, breaks int, resumed time.Time) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	last, known := s.at[p]
-	if !known || last.breaks == breaks || time.Since(last.heard) < follow.ShortestRestore {
+	longBreak := last.breaks != breaks && time.Since(last.heard) >= follow.ShortestRestore
+	// What was heard just after a pause may have been sent before it, so that counts as before the pause too.
+	paused := last.heard.Before(resumed.Add(follow.ShortestRestore))
+	if !known || !longBreak && !paused {
 		return false
 	}
 	last.refused = cmp.Or(last.refused, time.Now())

@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"flag"
+	"net/http"
 	"os"
 	"os/exec"
 	"slices"
@@ -21,6 +22,7 @@ import (
 	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
+	"github.com/goetcdpool/go-etcdpool/internal/follow"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 
@@ -94,6 +96,34 @@ func TestALateOperatorBlamesNobody(t *testing.T) {
 			}
 		})
 	}
+}
+
+// Behind a gateway the connection outlasts a restore, so an answer that has waited out a pause may be from a lost history.
+func TestAnInformerDoesNotResumeFromAListThatHasWaitedOutAPause(t *testing.T) {
+	t.Parallel()
+	c := testutil.NewTestCluster(t, testutil.ClusterOptions{Front: true, Etcd: testutil.EtcdOptions{Members: 1}})
+	process, nextIsWatch := make(chan *os.Process, 1), make(chan bool, 1)
+	var requests atomic.Int32
+	c.Front.Intercept(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		if query := r.URL.Query(); r.URL.Path == "/api/v1/nodes" && !query.Has("fieldSelector") {
+			switch requests.Add(1) {
+			case 1:
+				p := <-process
+				_ = p.Signal(syscall.SIGSTOP)
+				time.AfterFunc(follow.ShortestRestore, func() { _ = p.Signal(syscall.SIGCONT) })
+			case 2:
+				nextIsWatch <- query.Has("watch")
+			}
+		}
+		next.ServeHTTP(w, r)
+	})
+	o := startOperator(t, site{Secrets: c.Secrets(), Key: c.Key, Selector: c.Selector(), Node: c.Node(0).Name, Pod: c.Node(0).Pod, Keys: 1})
+	process <- o.command.Process
+	o.await(unlabeled, 1)
+	if <-nextIsWatch {
+		t.Error("the informer went on from the list's version")
+	}
+	o.finish()
 }
 
 // child is the operator's process, and all that it has said.

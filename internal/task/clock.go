@@ -20,6 +20,8 @@ const (
 	// maxExtensions is how often a timer waits again to make up for lost time. So a process that is
 	// late all the time still finds a dead server, after at most ten times the usual wait.
 	maxExtensions = 9
+	// longPause is the least time, lost all at once, that [Clock.Resumed] reports.
+	longPause = 5 * time.Second
 )
 
 // Clock measures time without the time that this process loses, because it is stopped, throttled or has more work than
@@ -41,6 +43,7 @@ type sample struct {
 	// nextDue is when the next beat is due, or zero if the clock does not run.
 	nextDue   time.Time
 	lateUntil time.Time
+	resumed   time.Time // see Resumed
 }
 
 // lostBy returns the time lost up to now, including the time by which the next beat is overdue. When the process
@@ -56,6 +59,9 @@ func (s *sample) lostBy(now time.Time) time.Duration {
 		return s.lost + max(now.Sub(s.nextDue)-tolerance, 0)
 	}
 }
+
+// showsLongPause reports whether the process has stood still for long since the sample was taken.
+func (s *sample) showsLongPause(now time.Time) bool { return s.lostBy(now)-s.lost >= longPause }
 
 // Run keeps the clock sampling until stop is called, which must happen once. Any number of users may run it at a time.
 func (c *Clock) Run() (stop func()) {
@@ -86,12 +92,14 @@ func (c *Clock) onBeat() {
 func (c *Clock) takeSample() {
 	now, before := time.Now(), c.latest.Load()
 	next := &sample{lost: before.lostBy(now)}
-	switch {
-	case before == nil:
-	case next.lost > before.lost:
-		next.lateUntil = now.Add(lateFor)
-	default:
-		next.lateUntil = before.lateUntil
+	if before != nil {
+		next.lateUntil, next.resumed = before.lateUntil, before.resumed
+		if next.lost > before.lost {
+			next.lateUntil = now.Add(lateFor)
+		}
+		if before.showsLongPause(now) {
+			next.resumed = now
+		}
 	}
 	if c.timer != nil {
 		c.timer.Stop()
@@ -109,6 +117,19 @@ func (c *Clock) Lost() time.Duration { return c.latest.Load().lostBy(time.Now())
 func (c *Clock) Late() bool {
 	now, s := time.Now(), c.latest.Load()
 	return s != nil && (now.Before(s.lateUntil) || s.lostBy(now) > s.lost)
+}
+
+// Resumed returns when the process last began to run again after a pause of 5 s or more, or the zero time. Whatever it
+// reads soon after that may have waited in a socket for the whole pause.
+func (c *Clock) Resumed() time.Time {
+	s := c.latest.Load()
+	if s == nil {
+		return time.Time{}
+	}
+	if s.showsLongPause(time.Now()) { // The caller has woken before the beat.
+		c.onBeat()
+	}
+	return c.latest.Load().resumed
 }
 
 // Stopwatch measures from a moment on.
