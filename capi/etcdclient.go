@@ -8,17 +8,15 @@ import (
 	"slices"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
-	"github.com/goetcdpool/go-etcdpool/etcdadmin"
-	"github.com/goetcdpool/go-etcdpool/kcpadapter"
-
 	clientv3 "go.etcd.io/etcd/client/v3"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/cluster-api/controlplane/kubeadm/pkg/etcd"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/hint"
+	"github.com/goetcdpool/go-etcdpool/kcpadapter"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 

@@ -125,6 +125,9 @@ func (p *Pool) reserveHandle(key types.NamespacedName) *handle {
 		h = newHandle(p, key)
 		h.makeDormant()
 	}
+	if cause := context.Cause(p.ctx); cause != nil {
+		h.end(cause)
+	}
 	return h
 }
 
@@ -248,8 +251,10 @@ func (p *Pool) end() []*activeCluster {
 	cause := closed("the pool was closed")
 	p.mu.Lock()
 	p.cancel(cause)
-	for _, h := range p.handles {
-		h.end(cause)
+	for _, key := range slices.Concat(slices.Collect(maps.Keys(p.handles)), slices.Collect(maps.Keys(p.dormant))) {
+		if h := p.anyHandle(key); h != nil {
+			h.end(cause)
+		}
 	}
 	stopping := slices.Concat(slices.Collect(maps.Values(p.running))...)
 	p.mu.Unlock()

@@ -17,6 +17,7 @@ import (
 	"k8s.io/client-go/dynamic/dynamicinformer"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/cluster"
 	"sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
@@ -272,15 +273,25 @@ func TestEachClusterHasItsOwnIndexes(t *testing.T) {
 }
 
 // A manager cannot drop a runnable, so the runnable must end by itself.
-func TestAClusterStopsWhenItIsForgotten(t *testing.T) {
+func TestAnUnusedClusterStopsWhenItIsForgotten(t *testing.T) {
 	t.Parallel()
-	pool := testutil.Must(etcdpool.New(etcdpool.Options{Credentials: kubeconfig.Secrets{Reader: testutil.NewSecretStore()}}))
-	defer pool.Close()
 	key := client.ObjectKey{Namespace: "default", Name: "unused"}
-	remote := kcpadapter.Cluster(pool, key)
-	remote.GetEventRecorder("operator")
-	var stopped atomic.Bool
-	go func() { stopped.Store(remote.Start(t.Context()) == nil) }()
-	pool.Forget(key)
-	testutil.EventuallyEqual(t, "Start has returned nil", stopped.Load, true)
+	for name, end := range map[string]func(*etcdpool.Pool){
+		"by Forget": func(pool *etcdpool.Pool) { pool.Forget(key) },
+		"by Close":  (*etcdpool.Pool).Close,
+	} {
+		pool := testutil.Must(etcdpool.New(etcdpool.Options{Credentials: kubeconfig.Secrets{Reader: testutil.NewSecretStore()}}))
+		t.Cleanup(pool.Close)
+		remote := kcpadapter.Cluster(pool, key)
+		remote.GetEventRecorder("operator")
+		end(pool)
+		for when, remote := range map[string]cluster.Cluster{"before": remote, "after": kcpadapter.Cluster(pool, key)} {
+			if name == "by Forget" && when == "after" { // That is a new cluster.
+				continue
+			}
+			var stopped atomic.Bool
+			go func() { stopped.Store(remote.Start(t.Context()) == nil) }()
+			testutil.EventuallyEqual(t, "Start has returned nil, on a cluster from "+when+" the end "+name, stopped.Load, true)
+		}
+	}
 }
