@@ -63,6 +63,19 @@ func (n *nodeFindings) lists(cluster uint64) bool {
 // member is missing from the newest member list that the pool knows (see hint.SkipUnlisted).
 func (n *nodeFindings) leftOut() bool { return errors.Is(n.statusErr, hint.ErrUnlisted) }
 
+// isStillDialled reports whether the node gave no status only because the pool had yet to finish its dial.
+func (n *nodeFindings) isStillDialled() bool { return errors.Is(n.statusErr, hint.ErrStillDialling) }
+
+// stillDialling returns the connection error of a node that the pool is still dialling, or nil.
+func (f *findings) stillDialling() error {
+	for i := range f.nodes {
+		if n := &f.nodes[i]; n.isStillDialled() {
+			return n.statusErr
+		}
+	}
+	return nil
+}
+
 // confirmed returns a linearizable list, the leader's if there is a choice, or nil.
 func (f *findings) confirmed() (list *clientv3.MemberListResponse) {
 	for i := range f.nodes {

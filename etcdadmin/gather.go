@@ -84,9 +84,23 @@ type progress struct {
 	statusIsEnded, listIsEnded, readIsEnded bool
 }
 
-// gather makes one pass over the nodes, and returns once all the calls that it started have returned. The
-// nodes in listed are asked for their status even if the pool believes that their members have been removed.
+// dialPatience is how long an inspection repeats its pass for the sake of a member that the pool is still dialling.
+const dialPatience = 10 * time.Second
+
+// gather makes a pass over the nodes. In a busy pool one member's dial may wait for a slot while the other members
+// answer. That is no fault of the member's, so gather then repeats the pass.
 func (a *Admin) gather(ctx context.Context, key types.NamespacedName, nodes, listed []string) *findings {
+	for began := time.Now(); ; {
+		f := a.gatherOnce(ctx, key, nodes, listed)
+		if f.stillDialling() == nil || ctx.Err() != nil || time.Since(began) > dialPatience {
+			return f
+		}
+	}
+}
+
+// gatherOnce makes one pass over the nodes, and returns once all the calls that it started have returned. The
+// nodes in listed are asked for their status even if the pool believes that their members have been removed.
+func (a *Admin) gatherOnce(ctx context.Context, key types.NamespacedName, nodes, listed []string) *findings {
 	defer a.clock.Run()()
 	known := a.memory.of(key)
 	p := &pass{
@@ -323,7 +337,7 @@ func (p *pass) markLate(ended time.Time) map[string]time.Time {
 	var missed map[string]time.Time
 	for i, progress := range p.progress {
 		n := &p.nodes[i]
-		if progress.statusIsEnded || !errors.Is(n.statusErr, context.DeadlineExceeded) {
+		if progress.statusIsEnded || !errors.Is(n.statusErr, context.DeadlineExceeded) || n.isStillDialled() {
 			continue
 		}
 		late := remoteerr.New(remoteerr.Etcd, remoteerr.Timeout, errLate)

@@ -29,6 +29,9 @@ import (
 // member that misses the wait is Unknown. If it gave no status, it is not waited
 // for again until the pool has heard from it.
 //
+// A member does not miss the wait while its dial is queued in a busy pool, or has taken less than twice as long as other
+// dials. Inspect waits up to 10 s more for such a dial, and then returns a connection error and an empty report.
+//
 // Sick members and a lost quorum are findings, not errors. The error is non-nil if
 // there is no member list, and is a connection error if that is because nodes were
 // out of reach. The report's Members is then not etcd's member list. It has one
@@ -52,6 +55,9 @@ func (a *Admin) Inspect(ctx context.Context, key types.NamespacedName) (Report, 
 	report, hasList := judge(f, a.named)
 	if !hasList {
 		return report, f.whyNoList(key)
+	}
+	if err := f.stillDialling(); err != nil {
+		return Report{}, err
 	}
 	// A new stall is dated from the start of this inspection, plus the time that this process has lost since.
 	// Otherwise a pause of this process before it read the status would count as time in which the member stood still.

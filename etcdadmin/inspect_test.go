@@ -10,10 +10,12 @@ import (
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -283,5 +285,28 @@ func BenchmarkWarmInspect(b *testing.B) {
 	b.ReportAllocs() // These include the servers'.
 	for b.Loop() {
 		testutil.Must(admin.Inspect(b.Context(), key))
+	}
+}
+
+// With one slot the members connect one after another, and each dial takes longer than the grace period.
+func TestAMemberIsNotLateWhileThePoolHoldsUpItsDial(t *testing.T) {
+	t.Parallel()
+	e := testutil.NewTestEtcd(t, testutil.EtcdOptions{Members: 3})
+	slowGreeting := func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+		if _, isGreeting := request.(*pb.RangeRequest); isGreeting {
+			time.Sleep(1200 * time.Millisecond) // A dial keeps its slot for 1.5 s.
+		}
+		return invoke(ctx, method, request, reply, conn, options...)
+	}
+	pool := testutil.Must(etcdpool.New(etcdpool.Options{
+		Credentials:     kubeconfig.Secrets{Reader: testutil.NewSecretStore(testutil.TLSSecret(key, "etcd", e.CA().CertPEM, e.CA().KeyPEM))},
+		Profile:         etcdpool.Profile{Route: routeTo(e.Member(0), e.Member(1), e.Member(2))},
+		EtcdDialOptions: []grpc.DialOption{grpc.WithUnaryInterceptor(slowGreeting)},
+		ConcurrentDials: 1,
+	}))
+	defer pool.Close()
+	report, err := etcdadmin.New(pool, etcdadmin.WithGrace(700*time.Millisecond)).Inspect(t.Context(), key)
+	if err != nil || summary(report) != allHealthy {
+		t.Errorf("got %s, and the error %v", summary(report), err)
 	}
 }

@@ -49,8 +49,45 @@ func (c *Cluster) startDial(job state.Dial) {
 	previous := c.circuit(job.Link).latest
 	ticket := c.settings.Slots.Join(c.rank(job.Urgent), rules.SlotTimeInSilence)
 	c.startWhenAdmitted(job.ID, ticket, func(ctx context.Context) {
+		c.noteAdmitted(job.ID)
 		c.dial(ctx, job, previous, func() { c.settings.Slots.Renew(ticket, rules.RenewedSlotTime(c.settings.dials.recent())) })
 	})
+	if job.Urgent {
+		c.jobs[job.ID].urgentFor = job.Link
+	}
+}
+
+func (c *Cluster) noteAdmitted(id state.ID) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if j := c.jobs[id]; j != nil {
+		j.admitted = new(c.Clock().Start())
+	}
+}
+
+// IsStillDialling is for a caller whose wait for a node's member has timed out. It reports whether that says nothing
+// about the member, because the pool has not given the member's dial its fair time yet. A routine dial does not count:
+// it goes to a member that is known to be silent or failing.
+func (c *Cluster) IsStillDialling(node string) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	s := c.Snapshot()
+	l := s.Member(node)
+	if l == nil || s.Refusal(l, time.Now()) != nil {
+		return false
+	}
+	othersTook := c.settings.dials.recent()
+	for _, other := range s.links[1:] {
+		if other.Conn != nil {
+			othersTook = max(othersTook, other.Conn.dialTook)
+		}
+	}
+	for _, j := range c.jobs {
+		if j.urgentFor == l.ID && j.conn == nil && (j.admitted == nil || j.admitted.Elapsed() < rules.FairDialTime(othersTook)) {
+			return true
+		}
+	}
+	return l.Serving() // The dial has ended since the caller gave up.
 }
 
 // followHeadStart lets the cluster's urgent jobs skip the queue for slots while a head start has sockets that no member

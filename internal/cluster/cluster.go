@@ -287,8 +287,8 @@ type Settings struct {
 	dials latency
 }
 
-func (s *Settings) etcd() etcdconn.Settings {
-	return etcdconn.Settings{Timings: s.Timings, Options: s.EtcdDialOptions, MaxReply: s.MaxResponseBytes}
+func (s *Settings) etcd() *etcdconn.Settings {
+	return &etcdconn.Settings{Timings: s.Timings, Clock: s.Clock, Options: s.EtcdDialOptions, MaxReply: s.MaxResponseBytes}
 }
 
 // Owner does the two jobs that need code from packages which import this one. Each method runs on a goroutine of its

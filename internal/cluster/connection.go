@@ -18,6 +18,7 @@ type Connection struct {
 	API       *apiconn.Conn
 	Etcd      *etcdconn.Conn
 	transport transport
+	dialTook  time.Duration
 	// headStart is nil unless this is an API connection whose head start is still under way.
 	headStart atomic.Pointer[headStart]
 

@@ -54,7 +54,8 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 		c.finish(job.ID, result)
 		return
 	}
-	c.settings.dials.note(time.Since(began))
+	conn.dialTook = time.Since(began)
+	c.settings.dials.note(conn.dialTook)
 	wanted := c.adopt(conn, result)
 	if !wanted {
 		conn.transport.Close()
@@ -167,13 +168,32 @@ func (d memberDial) search(api linkSource) searcher[opened] {
 	return searcher[opened]{slots: c.settings.Slots, discard: opened.close, try: func(ctx context.Context, attempt int) (opened, error) {
 		credentials, byFallback := d.credentials, attempt > 0 && d.credentials.Endpoint.Tunnelled()
 		credentials.Endpoint = credentials.Endpoint.ForAttempt(attempt)
-		socket, err := d.reach(ctx, credentials.Endpoint, api)
+		conn, status, err := d.connect(ctx, credentials, api)
 		if err != nil {
-			return opened{}, etcdconn.AttributeToMember(err, credentials.Endpoint)
+			return opened{}, err
 		}
-		conn, status, err := etcdconn.Open(ctx, socket, credentials, c.settings.etcd(), d.previous, d.progress)
-		return opened{conn: &Connection{Etcd: conn, transport: conn}, result: state.Dialled{Member: status, ByFallback: byFallback}}, err
+		conn.DialAgain = c.dialAgain(credentials)
+		return opened{conn: &Connection{Etcd: conn, transport: conn}, result: state.Dialled{Member: status, ByFallback: byFallback}}, nil
 	}}
+}
+
+// connect makes one attempt, at the endpoint in credentials.
+func (d memberDial) connect(ctx context.Context, credentials state.EtcdCredentials, api linkSource) (*etcdconn.Conn, *state.MemberStatus, error) {
+	socket, err := d.reach(ctx, credentials.Endpoint, api)
+	if err != nil {
+		return nil, nil, etcdconn.AttributeToMember(err, credentials.Endpoint)
+	}
+	return etcdconn.Open(ctx, socket, credentials, d.cluster.settings.etcd(), d.previous, d.progress)
+}
+
+// dialAgain returns the function with which a member's connection opens further sockets for watches.
+func (c *Cluster) dialAgain(credentials state.EtcdCredentials) func(context.Context) (*etcdconn.Conn, error) {
+	return func(ctx context.Context) (*etcdconn.Conn, error) {
+		ctx, cancel := c.Clock().WithTimeout(ctx, c.settings.DialTimeout)
+		defer cancel()
+		conn, _, err := memberDial{cluster: c, progress: func() {}}.connect(ctx, credentials, c.API)
+		return conn, err
+	}
 }
 
 func (d memberDial) reach(ctx context.Context, to state.Endpoint, api linkSource) (net.Conn, error) {

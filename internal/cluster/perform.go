@@ -16,6 +16,9 @@ type job struct {
 	span
 	ticket *admission.Ticket // nil if the job needs no admission
 	conn   *Connection       // set once a dial has opened its connection
+	// urgentFor is the link of an urgent dial, or 0. admitted measures from when that dial got its slot, and is nil before.
+	urgentFor state.ID
+	admitted  *task.Stopwatch
 }
 
 // perform carries out one of the machine's actions, without blocking. If the action has an immediate result, perform

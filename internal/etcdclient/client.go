@@ -73,6 +73,9 @@ func (c *Client) Stubs(ctx context.Context, resolve Resolver, node string) (*Stu
 		}
 	}
 	if _, err := c.cluster.Member(ctx, node, nil); err != nil {
+		if failure, ok := remoteerr.Find(err); ok && failure.Reason == remoteerr.Timeout && c.cluster.IsStillDialling(node) {
+			failure.Err = fmt.Errorf("%w: %w", hint.ErrStillDialling, failure.Err)
+		}
 		return nil, err
 	}
 	if s := (*c.stubs.Load())[node].Value(); s != nil {

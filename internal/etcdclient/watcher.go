@@ -13,10 +13,6 @@ import (
 
 // Watcher is one caller's clientv3.Watcher. It costs nothing until it is used,
 // and holds nothing once its watches have ended, so closing it is optional.
-//
-// Watchers do not share a stream, because a progress request acts on all the watches of its stream. On etcd 3.4, one
-// client's progress request could make another client's watch skip events. Also, one client's watch can keep etcd from
-// answering another client's progress request.
 type Watcher struct {
 	Stubs *Stubs
 

@@ -47,13 +47,13 @@ func own[Request, Reply any](
 func (c *Conn) Probe(ctx context.Context) (*state.MemberStatus, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	checked := make(chan struct{})
-	check := time.AfterFunc(c.timings.OverdueAfter(), func() {
+	check := time.AfterFunc(c.settings.Timings.OverdueAfter(), func() {
 		defer close(checked)
 		_, _ = own(ctx, healthpb.NewHealthClient(c.grpc).Check, &healthpb.HealthCheckRequest{}) // Only LastRead matters.
 	})
 	status, err := c.ask(ctx)
 	if status != nil {
-		c.confirm(ctx, status, c.timings.ProbeTimeout/2)
+		c.confirm(ctx, status, c.settings.Timings.ProbeTimeout/2)
 	}
 	cancel()
 	neverBegan := check.Stop()
@@ -83,7 +83,7 @@ func (c *Conn) greet(ctx context.Context, previous *Conn) (*state.MemberStatus, 
 	}
 	if status != nil {
 		describe(status, header)
-		c.confirm(ctx, status, c.timings.DialTimeout/2)
+		c.confirm(ctx, status, c.settings.Timings.DialTimeout/2)
 	}
 	return status, err
 }
@@ -199,7 +199,11 @@ func (c *Conn) LogPosition(ctx context.Context) (rules.LogPosition, error) {
 func (c *Conn) EventFrom(ctx context.Context, revision int64) *mvccpb.Event {
 	var err error
 	defer task.Recover(interceptor, &err) // The stream then counts as broken.
-	stream, err := pb.NewWatchClient(c.grpc).Watch(ctx, grpc.MaxCallRecvMsgSize(maxOwnReply))
+	on, err := c.connForWatch(ctx)
+	if err != nil {
+		return nil
+	}
+	stream, err := pb.NewWatchClient(on.grpc).Watch(ctx, grpc.MaxCallRecvMsgSize(maxOwnReply))
 	if err == nil {
 		allKeys := &pb.WatchCreateRequest{Key: []byte{0}, RangeEnd: []byte{0}, StartRevision: revision}
 		err = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: allKeys}})

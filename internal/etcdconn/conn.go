@@ -1,5 +1,5 @@
-// Package etcdconn is one connection to an etcd member. It does the TLS handshake, sends requests and reports what came
-// back. It never retries or reconnects, and decides nothing.
+// Package etcdconn is one connection to an etcd member. It shakes hands, sends and reports what came back. It never
+// retries or reconnects, and leaves the judgement of the member to package state.
 package etcdconn
 
 import (
@@ -26,6 +26,7 @@ var ErrHandshake = errors.New("TLS handshake with etcd")
 // Settings are what all connections of a pool share.
 type Settings struct {
 	Timings rules.Timings
+	Clock   *task.Clock
 	// Options are the user's EtcdDialOptions.
 	Options []grpc.DialOption
 	// MaxReply bounds one message from the member, in bytes.
@@ -35,10 +36,18 @@ type Settings struct {
 // Conn is one gRPC connection on one socket. gRPC is given a socket whose TLS handshake is already done. If gRPC
 // dialled, it would flatten the errors to text, and redial by itself. A Conn is safe for concurrent use.
 type Conn struct {
+	// DialAgain opens another connection in the way that this one was opened. Set it before opening a watch.
+	DialAgain func(context.Context) (*Conn, error)
+
 	*socket
 	grpc     *grpc.ClientConn
 	endpoint state.Endpoint
-	timings  rules.Timings
+	settings *Settings
+	// greeted holds the IDs that the member gave in its greeting, or zeros.
+	greeted  struct{ member, cluster uint64 }
+	overflow overflow
+	// watches counts the watch streams on this socket. It is under overflow.mu, or for an overflow connection under its owner's.
+	watches  int64
 	revision atomic.Int64
 	// voter is set once the member has shown that it is no learner.
 	voter  atomic.Bool
@@ -49,7 +58,7 @@ type Conn struct {
 // previous is the connection that the new connection replaces, or nil. Open calls secured after the handshake. The
 // status is nil if the member refuses the greeting in a way that says nothing about its state.
 func Open(
-	ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, settings Settings, previous *Conn, secured func(),
+	ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, settings *Settings, previous *Conn, secured func(),
 ) (*Conn, *state.MemberStatus, error) {
 	socket, err := handshake(ctx, raw, credentials)
 	if err != nil {
@@ -57,7 +66,7 @@ func Open(
 		return nil, nil, AttributeToMember(fmt.Errorf("%w: %w", ErrHandshake, err), credentials.Endpoint)
 	}
 	secured()
-	c := &Conn{socket: socket, endpoint: credentials.Endpoint, timings: settings.Timings}
+	c := &Conn{socket: socket, endpoint: credentials.Endpoint, settings: settings, overflow: overflow{dialling: make(chan struct{}, 1)}}
 	c.grpc, err = grpc.NewClient("passthrough:///etcd", slices.Concat(
 		[]grpc.DialOption{
 			grpc.WithReadBufferSize(0), // TLS already buffers reads.
@@ -78,6 +87,9 @@ func Open(
 	if impostor := c.endpoint.Verify(status); impostor != nil {
 		c.Close()
 		return nil, nil, impostor
+	}
+	if status != nil {
+		c.greeted.member, c.greeted.cluster = status.ID, status.ClusterID
 	}
 	return c, status, nil
 }
@@ -125,10 +137,18 @@ type Stream struct {
 	Options []grpc.CallOption
 }
 
-// NewStream opens a stream that ends with ctx.
+const watchMethod = "/etcdserverpb.Watch/Watch"
+
+// NewStream opens a stream that ends with ctx, which the caller must end. A watch may first need a dial: see overflow.go.
 func (c *Conn) NewStream(ctx context.Context, s Stream) (_ grpc.ClientStream, err error) {
 	defer task.Recover(interceptor, &err)
-	stream, err := c.grpc.NewStream(ctx, s.Desc, s.Method, s.Options...)
+	on := c
+	if s.Method == watchMethod {
+		if on, err = c.connForWatch(ctx); err != nil {
+			return nil, err
+		}
+	}
+	stream, err := on.grpc.NewStream(ctx, s.Desc, s.Method, s.Options...)
 	return guardedStream{stream}, err
 }
 
@@ -183,4 +203,5 @@ func (c *Conn) Cause(ctx context.Context, err error) error {
 func (c *Conn) Close() {
 	_ = c.socket.Close()
 	_ = c.grpc.Close()
+	c.overflow.wait()
 }

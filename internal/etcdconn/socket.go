@@ -21,9 +21,10 @@ import (
 // socket is a TLS connection that remembers how it broke.
 type socket struct {
 	net.Conn
-	raw      net.Conn
-	issuer   uint64
-	lastRead task.Stamp
+	raw         net.Conn
+	issuer      uint64
+	lastRead    task.Stamp
+	streamLimit streamLimit
 	// open ends when the socket breaks, with a breakage as its cause, or is closed.
 	open  context.Context
 	close context.CancelCauseFunc
@@ -92,6 +93,7 @@ func (s *socket) Read(p []byte) (int, error) {
 	n, err := s.Conn.Read(p)
 	if n > 0 {
 		s.lastRead.Touch()
+		s.streamLimit.observe(p[:n])
 	}
 	if err != nil {
 		s.fail(err)

@@ -26,6 +26,9 @@ const (
 // ErrUnlisted is the result of a status request that was held back.
 var ErrUnlisted = errors.New("the member was not asked for its status, because the newest member list lacks it")
 
+// ErrStillDialling is among the causes of a timeout if the pool, and not the member, is why there is no connection yet.
+var ErrStillDialling = errors.New("the pool is still dialling the member")
+
 // On returns a context that has the hint.
 func (h Hint) On(ctx context.Context) context.Context { return context.WithValue(ctx, h, true) }
 

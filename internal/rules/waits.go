@@ -109,6 +109,9 @@ func RenewedSlotTime(dialsTake time.Duration) time.Duration {
 	return max(SlotTimeAfterAnswer, 2*dialsTake)
 }
 
+// FairDialTime returns how long a dial may take before that counts against its server, if other dials take othersTook.
+func FairDialTime(othersTook time.Duration) time.Duration { return 2 * othersTook }
+
 // ExcusingLoss is the lost time that excuses a failure. If this process loses at least this much during a dial or a
 // read that fails, the process may be to blame and not the server, so the driver tries once more.
 const ExcusingLoss = time.Second
