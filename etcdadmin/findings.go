@@ -34,6 +34,7 @@ type findings struct {
 
 type nodeFindings struct {
 	name      string
+	connected bool // the pool gave a client for the node
 	status    *clientv3.StatusResponse
 	statusErr error
 	latency   time.Duration
@@ -63,7 +64,7 @@ func (n *nodeFindings) lists(cluster uint64) bool {
 // member is missing from the newest member list that the pool knows (see hint.SkipUnlisted).
 func (n *nodeFindings) leftOut() bool { return errors.Is(n.statusErr, hint.ErrUnlisted) }
 
-// isStillDialled reports whether the node gave no status only because the pool had yet to finish its dial.
+// isStillDialled reports whether the node gave no status only because the pool did not finish its dial in time.
 func (n *nodeFindings) isStillDialled() bool { return errors.Is(n.statusErr, hint.ErrStillDialling) }
 
 // stillDialling returns the connection error of a node that the pool is still dialling, or nil.

@@ -165,6 +165,7 @@ func (p *pass) ask(inner context.Context, i int, lagging, listed bool) {
 		p.done <- finished{readCall, i}
 		return
 	}
+	n.connected = true
 	overdue := time.NewTimer(p.grace / 2)
 	if !lagging {
 		p.calls.Go(func() { p.list(inner, client, i, overdue.C) })
@@ -343,6 +344,10 @@ func (p *pass) markLate(ended time.Time) map[string]time.Time {
 		late := remoteerr.New(remoteerr.Etcd, remoteerr.Timeout, errLate)
 		late.Name, late.Node = p.key.String(), n.name
 		n.statusErr = late
+		if progress.missed.IsZero() && n.connected && n.latency < p.grace { // It was connected only late in the pass.
+			late.Err = hint.ErrStillDialling
+			continue
+		}
 		if missed == nil {
 			missed = map[string]time.Time{}
 		}

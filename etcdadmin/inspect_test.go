@@ -291,22 +291,34 @@ func BenchmarkWarmInspect(b *testing.B) {
 // With one slot the members connect one after another, and each dial takes longer than the grace period.
 func TestAMemberIsNotLateWhileThePoolHoldsUpItsDial(t *testing.T) {
 	t.Parallel()
-	e := testutil.NewTestEtcd(t, testutil.EtcdOptions{Members: 3})
-	slowGreeting := func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-		if _, isGreeting := request.(*pb.RangeRequest); isGreeting {
-			time.Sleep(1200 * time.Millisecond) // A dial keeps its slot for 1.5 s.
-		}
-		return invoke(ctx, method, request, reply, conn, options...)
-	}
-	pool := testutil.Must(etcdpool.New(etcdpool.Options{
-		Credentials:     kubeconfig.Secrets{Reader: testutil.NewSecretStore(testutil.TLSSecret(key, "etcd", e.CA().CertPEM, e.CA().KeyPEM))},
-		Profile:         etcdpool.Profile{Route: routeTo(e.Member(0), e.Member(1), e.Member(2))},
-		EtcdDialOptions: []grpc.DialOption{grpc.WithUnaryInterceptor(slowGreeting)},
-		ConcurrentDials: 1,
-	}))
-	defer pool.Close()
-	report, err := etcdadmin.New(pool, etcdadmin.WithGrace(700*time.Millisecond)).Inspect(t.Context(), key)
-	if err != nil || summary(report) != allHealthy {
-		t.Errorf("got %s, and the error %v", summary(report), err)
+	const grace = 700 * time.Millisecond
+	for name, takes := range map[string]struct{ greeting, status time.Duration }{ // A dial keeps its slot for 1.5 s.
+		"the last dial ends after the grace period":    {greeting: 1200 * time.Millisecond},
+		"it ends too late for the status to come back": {greeting: time.Second, status: 500 * time.Millisecond},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			e := testutil.NewTestEtcd(t, testutil.EtcdOptions{Members: 3})
+			delay := func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+				switch request.(type) {
+				case *pb.RangeRequest:
+					time.Sleep(takes.greeting)
+				case *pb.StatusRequest:
+					time.Sleep(takes.status)
+				}
+				return invoke(ctx, method, request, reply, conn, options...)
+			}
+			pool := testutil.Must(etcdpool.New(etcdpool.Options{
+				Credentials:     kubeconfig.Secrets{Reader: testutil.NewSecretStore(testutil.TLSSecret(key, "etcd", e.CA().CertPEM, e.CA().KeyPEM))},
+				Profile:         etcdpool.Profile{Route: routeTo(e.Member(0), e.Member(1), e.Member(2))},
+				EtcdDialOptions: []grpc.DialOption{grpc.WithUnaryInterceptor(delay)},
+				ConcurrentDials: 1,
+			}))
+			defer pool.Close()
+			report, err := etcdadmin.New(pool, etcdadmin.WithGrace(grace)).Inspect(t.Context(), key)
+			if err != nil || summary(report) != allHealthy {
+				t.Errorf("got %s, and the error %v", summary(report), err)
+			}
+		})
 	}
 }

@@ -181,7 +181,7 @@ func (o *Options) settings() *cluster.Settings {
 		Timings: rules.Timings{
 			DialTimeout: o.DialTimeout, ProbeTimeout: o.ProbeTimeout, ProbeInterval: o.ProbeInterval,
 			RefreshInterval: o.RefreshInterval, IdleTimeout: o.IdleTimeout,
-			Jitter: task.Jitter,
+			Jitter: task.Jitter, Spread: task.Spread,
 		},
 		Breaker: o.Breaker, MaxMembers: o.Limits.Members, MaxResponseBytes: o.Limits.ResponseBytes,
 		UserAgent: o.UserAgent, QPS: o.QPS, Burst: o.Burst, WrapTransport: o.WrapTransport, EtcdDialOptions: o.EtcdDialOptions,

@@ -61,6 +61,7 @@ type Cluster struct {
 	mu         sync.Mutex
 	machine    *state.Machine
 	timer      *time.Timer
+	gaveWay    bool         // the last tick was put off: see givesWay
 	ending     state.Ending // 0 while the cluster lives
 	profile    *Profile     // the latest that was read
 	jobs       map[state.ID]*job
@@ -163,12 +164,24 @@ func (c *Cluster) publish() {
 func (c *Cluster) tick() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.givesWay() {
+		c.gaveWay = true
+		c.timer.Reset(c.settings.Spread(c.settings.ProbeInterval))
+		return
+	}
+	c.gaveWay = false
 	used := c.usage.CompareAndSwap(usedLately, unused)
 	tick := state.Tick{Used: used || c.holds.Load() > 0, LastAnswer: make(map[state.ID]time.Time, len(c.circuits))}
 	for id, circuit := range c.circuits {
 		tick.LastAnswer[id] = circuit.lastAnswer.Time()
 	}
 	c.step(tick)
+}
+
+// givesWay reports whether a tick should be put off, so that callers get the CPU. That is so while the process is late,
+// if the tick would start only routine work. No tick is put off twice. c.mu must be held.
+func (c *Cluster) givesWay() bool {
+	return !c.gaveWay && c.ending == 0 && c.Clock().Late() && c.machine.AtRest()
 }
 
 // Forget ends the cluster for good, unless it has already ended. It does not wait.

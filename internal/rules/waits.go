@@ -72,10 +72,13 @@ type Timings struct {
 	ProbeInterval   time.Duration
 	RefreshInterval time.Duration
 	IdleTimeout     time.Duration
-	// Backoff returns the wait after the nth failure in a row, and Jitter returns a duration near its argument. They
-	// are the state machine's only source of randomness.
+	// The three functions are the state machine's only source of randomness. Backoff returns the wait after the nth
+	// failure in a row, and Jitter returns a duration near its argument.
 	Backoff func(n int) time.Duration
 	Jitter  func(time.Duration) time.Duration
+	// Spread returns a duration that may be well below its argument. It sets the first wait for periodic work that is
+	// costly. Otherwise clusters that have connected together would keep doing that work together.
+	Spread func(time.Duration) time.Duration
 }
 
 // MaxConnectWait bounds a caller's wait for a connection or a verdict. It is longer than a read and a dial that both

@@ -15,6 +15,7 @@ var timings = rules.Timings{
 	RefreshInterval: 5 * time.Minute, IdleTimeout: 30 * time.Minute,
 	Backoff: func(n int) time.Duration { return min(time.Second<<min(n-1, 5), 30*time.Second) },
 	Jitter:  func(d time.Duration) time.Duration { return d },
+	Spread:  func(d time.Duration) time.Duration { return d },
 }
 
 // failer is a *testing.T or a *rapid.T.

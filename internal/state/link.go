@@ -128,6 +128,12 @@ func (l *link) needsAPI() bool { return l.tunnelled() && l.member.endpoint.Fallb
 
 func (l *link) defragmenting() bool { return l.member != nil && l.member.defragmentations > 0 }
 
+// isBusy reports false if the link serves with the newest credentials, and has no probe or trial under way and none to repeat.
+func (l *link) isBusy() bool {
+	s, serves := l.phase.(*serving)
+	return !serves || l.inUse != l.newest || s.probes.running != nil || s.trials.round() != nil || s.trials.failures > 0
+}
+
 // advanceLink makes each transition that is due. One may lead to the next.
 func (m *Machine) advanceLink(l *link) {
 	m.advancePhase(l)

@@ -61,7 +61,7 @@ type Machine struct {
 // New returns the machine of a cluster, which does nothing until it is [Wanted].
 func New(now time.Time, cluster string, timings rules.Timings, maxMembers int) *Machine {
 	m := &Machine{timings: timings, cluster: cluster, maxMembers: maxMembers, now: now, jobs: map[ID]job{}}
-	m.refresh.periodicAt = now.Add(timings.Jitter(timings.RefreshInterval))
+	m.refresh.periodicAt = now.Add(timings.Spread(timings.RefreshInterval))
 	m.api.link = m.newLink(m.scope(remoteerr.APIServer), nil)
 	m.idleness = idleness{lastUse: now, checkAt: now.Add(timings.IdleTimeout / idleChecks)}
 	return m
@@ -134,6 +134,13 @@ func (m *Machine) Deadline() time.Time {
 		consider(times[:])
 	}
 	return next
+}
+
+// AtRest reports whether every link serves, and nothing is under way or has failed. Until the next event, a [Tick] then
+// starts only routine work.
+func (m *Machine) AtRest() bool {
+	apiRests := !m.usesAPI() || !m.api.link.isBusy()
+	return apiRests && !slices.ContainsFunc(m.etcd.members, (*link).isBusy) && m.refresh.retryAt.IsZero() && m.refresh.afterFailure == nil
 }
 
 func (m *Machine) onTick(e Tick) {

@@ -195,7 +195,7 @@ func (m *Machine) confirmTrial(l *link, s *serving, r *round) {
 		m.backOff(t)
 	default:
 		t.failures = 0
-		m.scheduleRoutineTrial(s)
+		t.schedule(m.now.Add(m.timings.Jitter(m.timings.RefreshInterval)), false)
 	}
 	if l.state != Connected {
 		m.reportConnected(l)
@@ -226,8 +226,4 @@ func (m *Machine) advanceReconsidering(l *link, s *serving, r *round) {
 func (m *Machine) backOff(t *trials) {
 	t.failures++
 	t.schedule(m.now.Add(m.timings.Backoff(t.failures)), false)
-}
-
-func (m *Machine) scheduleRoutineTrial(s *serving) {
-	s.trials.schedule(m.now.Add(m.timings.Jitter(m.timings.RefreshInterval)), false)
 }

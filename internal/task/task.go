@@ -27,6 +27,11 @@ func Jitter(d time.Duration) time.Duration {
 	return d - d/10 + rand.N(d/5+1) //nolint:gosec // Jitter needs no secrecy.
 }
 
+// Spread returns a time between half of d and all of it.
+func Spread(d time.Duration) time.Duration {
+	return d - rand.N(d/2+1) //nolint:gosec // It needs no secrecy.
+}
+
 // Pause waits until d has passed, wake is ready or ctx has ended, and reports whether wake ended the wait. A nil wake
 // is never ready.
 func Pause(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
