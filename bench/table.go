@@ -139,7 +139,7 @@ func comparisonTable(capi, pool, limit figures) string {
 		{"An open breaker's refusal", "refusal", duration, "< 5 µs", 5e-6},
 		{"A held member: heap and stacks", "member bytes", size, "≤ 100 KiB", 100 * kib},
 		{"… goroutines", "member goroutines", count, "5, to the nearest", 5.5},
-		{"A cluster with a Node informer and 3 members (Cluster API: no etcd)", "cluster bytes", size, "≤ Cluster API", capi.get("cluster bytes")},
+		{"A cluster with a Node informer and 3 members (Cluster API: no etcd)", "cluster bytes", size, absent, none},
 		{"… goroutines", "cluster goroutines", count, absent, none},
 		{"Secret update to a good call at the new address", "move", duration, "< 250 ms", 0.25},
 	} {

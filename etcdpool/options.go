@@ -95,7 +95,8 @@ type Options struct {
 	// and then. Default: 5 s.
 	ProbeTimeout time.Duration
 	// RefreshInterval is how often the pool reads the Secrets again, and tries a new connection beside each working
-	// connection, even if nothing is wrong. Default: 5 min.
+	// connection, even if nothing is wrong. A tunnel to a member is tried every third interval. The first wait is up
+	// to half shorter, so that clusters spread out. Default: 5 min.
 	RefreshInterval time.Duration
 	// RefreshQPS limits, over the whole pool, the refreshes that failures set
 	// off. Clusters that have just begun to fail go first. Default: 10.
@@ -180,7 +181,7 @@ func (o *Options) settings() *cluster.Settings {
 	s := &cluster.Settings{
 		Timings: rules.Timings{
 			DialTimeout: o.DialTimeout, ProbeTimeout: o.ProbeTimeout, ProbeInterval: o.ProbeInterval,
-			RefreshInterval: o.RefreshInterval, IdleTimeout: o.IdleTimeout,
+			RefreshInterval: min(o.RefreshInterval, task.Never/2), IdleTimeout: o.IdleTimeout,
 			Jitter: task.Jitter, Spread: task.Spread,
 		},
 		Breaker: o.Breaker, MaxMembers: o.Limits.Members, MaxResponseBytes: o.Limits.ResponseBytes,

@@ -80,7 +80,7 @@ func (c *Call) Fail(ctx context.Context, cause error, maybeSent bool) error {
 		Cancelled:      errors.Is(ctx.Err(), context.Canceled),
 		PastDeadline:   outOfTime(ctx),
 		Superseded:     c.Conn.Superseded(),
-		OthersAnswered: c.circuit.lastAnswer.Time().After(c.began) || now != nil && now.LastSuccess.After(c.began),
+		OthersAnswered: c.circuit.lastAnswer.Time().After(c.began) || c.circuit.lastCheck.Time().After(c.began),
 		Crowded:        timedOut && time.Since(lastRead) < min(c.cluster.settings.SlowCall(), time.Since(c.began)/2),
 		Defragmenting:  timedOut && now != nil && now.Defragmenting,
 	}

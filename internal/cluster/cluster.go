@@ -152,8 +152,11 @@ func (c *Cluster) step(event state.Event) {
 	c.timer.Reset(time.Until(c.machine.Deadline()))
 }
 
-// publish replaces the snapshot, wakes all who wait, and announces what has changed.
+// publish replaces the snapshot, wakes all who wait, and announces what has changed, unless nothing has.
 func (c *Cluster) publish() {
+	if c.machine.StillShows(&c.Snapshot().View) {
+		return
+	}
 	now := c.takeSnapshot()
 	before := c.snapshot.Swap(now)
 	close(before.outdated)

@@ -45,6 +45,7 @@ func (c *Cluster) perform(action state.Action) state.Event {
 
 	case state.Serve:
 		c.circuit(a.Link).latest = c.jobs[a.Connection].conn
+		c.circuit(a.Link).lastCheck.Touch()
 	case state.SwapToken:
 		c.jobs[a.Connection].conn.API.TakeToken(c.jobs[a.From].conn.API)
 	case state.Drain:

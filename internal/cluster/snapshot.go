@@ -11,7 +11,8 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-// Snapshot is a cluster after one step. It never changes.
+// Snapshot is a cluster after one step. It never changes. A routine probe makes no new snapshot, so for
+// the times of a serving link's probes use [Cluster.Status].
 type Snapshot struct {
 	state.View
 	links    []Link // the API server's link, then the members' links
@@ -115,7 +116,8 @@ func (c *Cluster) UntilWithdrawn() context.Context {
 // read the clock, so they cannot be in the machine. A circuit lasts as long as its link.
 type circuit struct {
 	*breaker.Breaker
-	lastAnswer task.Stamp
+	// lastAnswer is when a caller last had an answer, and lastCheck is when a probe or a dial last did.
+	lastAnswer, lastCheck task.Stamp
 	// latest is the connection that serves, or served last. It is under the
 	// cluster's mutex.
 	latest *Connection
@@ -139,6 +141,7 @@ func (c *circuit) tripped(link state.ID) state.Event {
 }
 
 func (c *circuit) countSuccess() {
+	c.lastCheck.Touch()
 	if count, err := c.Allow(); err == nil {
 		count(nil)
 	}

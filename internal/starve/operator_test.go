@@ -33,6 +33,8 @@ type site struct {
 	// Node has the pod Pod, and Doomed is the node whose member the test may kill.
 	Node, Pod, Doomed string
 	Keys              int
+	// Idle has the operator use short timings, and make no call once it has connected to Doomed.
+	Idle bool
 }
 
 // observation is one line of the operator's output.
@@ -72,13 +74,17 @@ func runOperator() {
 	if err := json.Unmarshal([]byte(os.Getenv(siteVariable)), &o.site); err != nil {
 		panic(err)
 	}
-	o.pool = testutil.Must(etcdpool.New(etcdpool.Options{
+	options := etcdpool.Options{
 		Credentials: kubeconfig.Secrets{Reader: testutil.NewSecretStore(o.Secrets...)}, Metrics: registry,
 		Profile: etcdpool.Profile{
 			Route:  etcdpool.PortForward{Selector: o.Selector},
 			Layout: func(types.NamespacedName) kubeconfig.Layout { return kubeconfig.ClusterAPILayout(o.Key) },
 		},
-	}))
+	}
+	if o.Idle {
+		options.ProbeInterval, options.ProbeTimeout, options.DialTimeout = 2*time.Second, time.Second, 3*time.Second
+	}
+	o.pool = testutil.Must(etcdpool.New(options))
 	defer o.pool.Close()
 	o.admin = etcdadmin.New(o.pool)
 	o.work.Go(o.listen)
@@ -125,6 +131,10 @@ func (o *operator) listen() {
 // use connects to a cluster, and keeps calling it in the background.
 func (o *operator) use(key types.NamespacedName) {
 	ctx, node := o.ctx, types.NamespacedName{Name: o.Node}
+	if o.Idle {
+		testutil.Must(o.pool.EtcdMember(ctx, key, o.Doomed))
+		return
+	}
 	cached, live := testutil.Must(o.pool.Client(ctx, key)), testutil.Must(o.pool.LiveClient(ctx, key))
 	etcd := testutil.Must(o.pool.EtcdMember(ctx, key, o.Node))
 	o.repeat(func() {

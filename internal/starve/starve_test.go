@@ -65,7 +65,7 @@ func TestALateOperatorBlamesNobody(t *testing.T) {
 				return nil
 			})
 			const keys = 6
-			o := startOperator(t, site{c.Secrets(), c.Key, c.Selector(), c.Node(0).Name, c.Node(0).Pod, c.Node(2).Name, keys})
+			o := startOperator(t, site{c.Secrets(), c.Key, c.Selector(), c.Node(0).Name, c.Node(0).Pod, c.Node(2).Name, keys, false})
 			o.await(ready, 1)
 			o.await(unlabeled, 20*keys)
 			// A runtime waits only 30 s for a command's streams, so a pause before that would rightly cost the command.
@@ -96,6 +96,26 @@ func TestALateOperatorBlamesNobody(t *testing.T) {
 			}
 		})
 	}
+}
+
+// Routine probes give way while the process is late, but not for ever.
+func TestAnOperatorThatStaysLateStillFindsASilentMember(t *testing.T) {
+	t.Parallel()
+	c := testutil.NewTestCluster(t, testutil.ClusterOptions{Etcd: testutil.EtcdOptions{Members: 1}})
+	o := startOperator(t, site{Secrets: c.Secrets(), Key: c.Key, Selector: c.Selector(), Doomed: c.Node(0).Name, Keys: 1, Idle: true})
+	o.await(ready, 1)
+	c.Node(0).Kubelet.Relay.Freeze()
+	defer c.Node(0).Kubelet.Relay.Heal()
+	for began := time.Now(); len(o.all(foundDead)) == 0 && time.Since(began) < time.Minute; {
+		_ = o.command.Process.Signal(syscall.SIGSTOP)
+		time.Sleep(250 * time.Millisecond)
+		_ = o.command.Process.Signal(syscall.SIGCONT)
+		time.Sleep(250 * time.Millisecond)
+	}
+	if len(o.all(foundDead)) == 0 {
+		t.Error("the member was not announced as down")
+	}
+	o.finish()
 }
 
 // Behind a gateway the connection outlasts a restore, so an answer that has waited out a pause may be from a lost history.

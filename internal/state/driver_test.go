@@ -2,6 +2,7 @@ package state_test
 
 import (
 	"maps"
+	"reflect"
 	"slices"
 	"time"
 
@@ -78,8 +79,17 @@ func (d *driver) send(event state.Event) {
 		if d.sent != nil {
 			d.sent(queue[0])
 		}
+		_, isTick := queue[0].(state.Tick)
+		mayBePutOff := isTick && d.machine.AtRest()
 		actions := d.machine.Step(d.now, queue[0])
+		if mayBePutOff && slices.ContainsFunc(actions, isPressing) {
+			d.t.Fatalf("a tick that the driver may put off has led to %+v", actions)
+		}
+		before := d.view
 		d.view = d.machine.View()
+		if d.machine.StillShows(&before) && !reflect.DeepEqual(untimed(before), untimed(d.view)) {
+			d.t.Fatalf("callers would keep the view %+v, and not see %+v", before, d.view)
+		}
 		for _, action := range actions {
 			d.observe(action)
 			d.perform(action)
@@ -94,6 +104,32 @@ func (d *driver) send(event state.Event) {
 			d.t.Fatalf("link %d shows the connection %d, which the driver would not give to callers", l.ID, l.Use.Connection)
 		}
 	}
+}
+
+// isPressing reports whether an action is more than routine work.
+func isPressing(action state.Action) bool {
+	switch a := action.(type) {
+	case state.Probe, state.End:
+		return false
+	case state.Dial:
+		return a.Urgent
+	case state.ReadProfile:
+		return a.Urgent
+	default:
+		return true
+	}
+}
+
+// untimed leaves out the times of the serving links' probes.
+func untimed(v state.View) state.View {
+	links := append([]state.LinkView{v.API}, v.Members...)
+	for i := range links {
+		if links[i].Serving() {
+			links[i].LastProbe, links[i].LastSuccess = time.Time{}, time.Time{}
+		}
+	}
+	v.API, v.Members = links[0], links[1:]
+	return v
 }
 
 // finish ends a job, if it is still under way, and sends its result in any case.

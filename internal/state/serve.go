@@ -89,7 +89,7 @@ func (m *Machine) serve(l *link, next *connection, from *round) {
 	case l.inUse != l.newest, m.outdated(next), m.seeksVoter(l):
 		s.trials.schedule(m.nextTrialAt(l, next), false)
 	default:
-		s.trials.schedule(m.now.Add(m.timings.Spread(m.timings.RefreshInterval)), false)
+		s.trials.schedule(m.now.Add(m.timings.Spread(m.trialInterval(s))), false)
 	}
 }
 

@@ -9,7 +9,7 @@ import (
 
 // trials open a new connection beside the serving connection. They bring newer credentials into use, and they find out
 // whether new sockets fail, which calls that succeed on an old socket would hide. A trial is made every
-// RefreshInterval, when the credentials change, when the server is ailing, and when a caller's own socket to the server
+// trialInterval, when the credentials change, when the server is ailing, and when a caller's own socket to the server
 // has failed.
 type trials struct {
 	stage    stage
@@ -195,7 +195,7 @@ func (m *Machine) confirmTrial(l *link, s *serving, r *round) {
 		m.backOff(t)
 	default:
 		t.failures = 0
-		t.schedule(m.now.Add(m.timings.Jitter(m.timings.RefreshInterval)), false)
+		t.schedule(m.now.Add(m.timings.Jitter(m.trialInterval(s))), false)
 	}
 	if l.state != Connected {
 		m.reportConnected(l)
@@ -226,4 +226,13 @@ func (m *Machine) advanceReconsidering(l *link, s *serving, r *round) {
 func (m *Machine) backOff(t *trials) {
 	t.failures++
 	t.schedule(m.now.Add(m.timings.Backoff(t.failures)), false)
+}
+
+// trialInterval returns the time between routine trials. A tunnel's are rarer. They cost both ends the most, and one
+// that fails changes nothing for callers and is no event: the open tunnel goes on serving.
+func (m *Machine) trialInterval(s *serving) time.Duration {
+	if s.isTunnel() {
+		return 3 * m.timings.RefreshInterval
+	}
+	return m.timings.RefreshInterval
 }

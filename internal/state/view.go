@@ -15,8 +15,14 @@ import (
 type View struct {
 	API LinkView
 	// Members is sorted by node.
-	Members []LinkView
+	Members   []LinkView
+	HeadStart HeadStart
+	lists     *memberLists
+	overview
+}
 
+// overview is the part of a View that can be compared with ==.
+type overview struct {
 	// WantsAPI and WantsEtcd are set once the target has been [Wanted].
 	WantsAPI, WantsEtcd bool
 	// UsesAPI is set if the API server is wanted and has a kubeconfig. [View.Overall] then returns the API server's
@@ -32,7 +38,6 @@ type View struct {
 	RefreshErr *rules.Error
 	// Rotations counts the times that the credentials in use have been replaced by different ones.
 	Rotations int
-	HeadStart HeadStart
 
 	kubeconfig    *kubeconfig.API // in use, or nil
 	etcdTLS       *kubeconfig.Etcd
@@ -43,7 +48,6 @@ type View struct {
 	membersKnown  bool
 	tooMany       bool // the route has more nodes than the limit
 	listErr       *rules.Error
-	lists         *memberLists
 }
 
 // LinkView is what callers may know of one link.
@@ -98,26 +102,46 @@ func (l *LinkView) Serving() bool { return l.Use.Connection != 0 }
 
 // View returns a picture of the machine.
 func (m *Machine) View() View {
+	v := View{API: m.viewOf(m.api.link), Members: make([]LinkView, len(m.etcd.members)), HeadStart: m.headStart(), overview: m.overview()}
+	if m.etcd.lists != nil {
+		v.lists = new(*m.etcd.lists)
+	}
+	for i, l := range m.etcd.members {
+		v.Members[i] = m.viewOf(l)
+	}
+	return v
+}
+
+// StillShows reports true only if View would return the same as v, apart from LastProbe and LastSuccess on links that
+// serve. That is so after a routine probe, which is most of a cluster's steps, and the driver then keeps its snapshot.
+func (m *Machine) StillShows(v *View) bool {
+	same := func(l *link, before LinkView) bool {
+		now := m.viewOf(l)
+		if now.Serving() {
+			now.LastProbe, now.LastSuccess = before.LastProbe, before.LastSuccess
+		}
+		return now == before
+	}
+	return m.overview() == v.overview && same(m.api.link, v.API) && slices.EqualFunc(m.etcd.members, v.Members, same) &&
+		v.HeadStart.IsEmpty() && m.headStart().IsEmpty() && v.lists == nil && m.etcd.lists == nil
+}
+
+func (m *Machine) overview() overview {
 	inUse, _ := m.api.link.inUse.(APICredentials)
-	v := View{
-		API: m.viewOf(m.api.link), Members: make([]LinkView, len(m.etcd.members)),
+	o := overview{
 		WantsAPI: m.api.wanted, WantsEtcd: m.etcd.wanted, UsesAPI: m.usesAPI(),
 		RefreshErr: cmp.Or(m.api.secret.unusable(), m.api.link.rejected, m.etcd.secret.unusable()),
-		kubeconfig: inUse.Kubeconfig, etcdTLS: m.etcd.inUse(), Rotations: m.rotations.count, HeadStart: m.headStart(),
+		kubeconfig: inUse.Kubeconfig, etcdTLS: m.etcd.inUse(), Rotations: m.rotations.count,
 
 		etcdScope: m.scope(remoteerr.Etcd), EtcdClusterID: m.etcd.clusterID, EtcdAccepted: m.etcd.rejectedID != 0,
 		etcdRead: m.etcd.secret.newest != nil || m.etcd.withdrawal() != nil, etcdWithdrawn: m.etcd.withdrawal(),
 		listNeedsAPI: m.etcd.pods != nil, membersKnown: m.etcd.membersKnown(), listErr: cmp.Or(m.etcd.excess, m.etcd.listErr),
 		tooMany: m.etcd.excess != nil,
 	}
-	if m.etcd.lists != nil {
-		v.lists = new(*m.etcd.lists)
+	for _, l := range m.etcd.members {
+		o.RefreshErr = cmp.Or(o.RefreshErr, l.rejected)
 	}
-	for i, l := range m.etcd.members {
-		v.Members[i] = m.viewOf(l)
-		v.RefreshErr = cmp.Or(v.RefreshErr, l.rejected)
-	}
-	return v
+	return o
 }
 
 func (m *Machine) viewOf(l *link) LinkView {

@@ -35,6 +35,16 @@ func TestJitterSpreadsByATenth(t *testing.T) {
 	}
 }
 
+func TestSpreadCoversTheSecondHalf(t *testing.T) {
+	var waits []time.Duration
+	for range 1000 {
+		waits = append(waits, task.Spread(10*s))
+	}
+	if low, high := slices.Min(waits), slices.Max(waits); low < 5*s || low > 6*s || high < 9*s || high > 10*s {
+		t.Errorf("waits range from %v to %v, want 5s to 10s", low, high)
+	}
+}
+
 func TestPauseEndsAtTheFirstEvent(t *testing.T) {
 	for _, tc := range []struct {
 		name             string
