@@ -88,9 +88,9 @@ type progress struct {
 const dialPatience = 10 * time.Second
 
 // gather makes a pass over the nodes. In a busy pool one member's dial may wait for a slot while the other members
-// answer. That is no fault of the member's, so gather then repeats the pass.
-func (a *Admin) gather(ctx context.Context, key types.NamespacedName, nodes, listed []string) *findings {
-	for began := time.Now(); ; {
+// answer. That is no fault of the member's, so gather then repeats the pass. began is when the inspection began.
+func (a *Admin) gather(ctx context.Context, key types.NamespacedName, nodes, listed []string, began time.Time) *findings {
+	for {
 		f := a.gatherOnce(ctx, key, nodes, listed)
 		if f.stillDialling() == nil || ctx.Err() != nil || time.Since(began) > dialPatience {
 			return f
@@ -338,13 +338,15 @@ func (p *pass) markLate(ended time.Time) map[string]time.Time {
 	var missed map[string]time.Time
 	for i, progress := range p.progress {
 		n := &p.nodes[i]
-		if progress.statusIsEnded || !errors.Is(n.statusErr, context.DeadlineExceeded) || n.isStillDialled() {
+		if progress.statusIsEnded || !errors.Is(n.statusErr, context.DeadlineExceeded) {
 			continue
 		}
 		late := remoteerr.New(remoteerr.Etcd, remoteerr.Timeout, errLate)
 		late.Name, late.Node = p.key.String(), n.name
+		// A member that was connected only late in the pass has not had its grace period either.
+		excused := n.isStillDialled() || progress.missed.IsZero() && n.connected && n.latency < p.grace
 		n.statusErr = late
-		if progress.missed.IsZero() && n.connected && n.latency < p.grace { // It was connected only late in the pass.
+		if excused {
 			late.Err = hint.ErrStillDialling
 			continue
 		}

@@ -30,7 +30,7 @@ import (
 // for again until the pool has heard from it.
 //
 // A member does not miss the wait while its dial is queued in a busy pool, or has taken less than twice as long as other
-// dials. Inspect waits up to 10 s more for such a dial, and then returns a connection error and an empty report.
+// dials take at the time. Inspect waits about 10 s for such a dial, and then returns a connection error and an empty report.
 //
 // Sick members and a lost quorum are findings, not errors. The error is non-nil if
 // there is no member list, and is a connection error if that is because nodes were
@@ -43,10 +43,10 @@ func (a *Admin) Inspect(ctx context.Context, key types.NamespacedName) (Report, 
 	}
 	defer a.clock.Run()()
 	began, since := time.Now(), a.clock.Start()
-	f := a.gather(ctx, key, nodes, nil)
+	f := a.gather(ctx, key, nodes, nil, began)
 	started, listed := a.redial(ctx, key, f), f.wronglyLeftOut()
 	if (started || len(listed) > 0 || f.mustReadFirst) && ctx.Err() == nil {
-		f = a.gather(ctx, key, nodes, listed)
+		f = a.gather(ctx, key, nodes, listed, began)
 	}
 	a.awaitLearners(ctx, key, f)
 	if errors.Is(ctx.Err(), context.Canceled) {

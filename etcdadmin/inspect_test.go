@@ -322,3 +322,22 @@ func TestAMemberIsNotLateWhileThePoolHoldsUpItsDial(t *testing.T) {
 		})
 	}
 }
+
+func TestAnOldSlowDialDoesNotExcuseASilentMember(t *testing.T) {
+	t.Parallel()
+	e := testutil.NewTestEtcd(t, testutil.EtcdOptions{Members: 3})
+	pool := direct(t, e.CA(), e.Members()...)
+	admin := etcdadmin.New(pool)
+	e.Member(1).Relay.DelaySetup(5 * time.Second)
+	for _, m := range e.Members() {
+		testutil.Must(pool.EtcdMember(t.Context(), key, m.Node))
+	}
+	e.Member(2).Relay.Freeze()
+	e.Member(2).Relay.Cut()
+	ctx, cancel := context.WithTimeout(t.Context(), 6*time.Second)
+	defer cancel()
+	report, err := admin.Inspect(ctx, key)
+	if err != nil || summary(report) != "cp-1=Healthy cp-2=Healthy cp-3=Unknown quorum+0" {
+		t.Errorf("got %s, and the error %v", summary(report), err)
+	}
+}

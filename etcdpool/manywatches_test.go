@@ -14,6 +14,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // manyWatches is a member that allows few streams on a socket, and three times as many clients that each watch a key.
@@ -119,5 +120,44 @@ func TestWatchesFromManyClientsLeaveRoomForCalls(t *testing.T) {
 			}
 			testutil.EventuallyEqual(t, "open sockets", m.Member(0).Relay.Open, 1)
 		})
+	}
+}
+
+func TestAWatchThatFindsNoRoomSaysSo(t *testing.T) {
+	t.Parallel()
+	e := testutil.NewTestEtcd(t, testutil.EtcdOptions{MaxStreams: 8})
+	h := newHostedEtcd(t, e, e.Endpoints(), func(o *etcdpool.Options) { o.EtcdTimeout = 2 * time.Second })
+	client := h.anyVoter()
+	e.Member(0).Relay.Refuse()
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	response := <-client.Watch(ctx, "key")
+	testutil.NoError(t, hasReason(response.Err(), remoteerr.Unreachable, "allows no more streams", "refused"))
+}
+
+func TestStreamsLeaveRoomForCallsOnAnyLimit(t *testing.T) {
+	t.Parallel()
+	for _, limit := range []uint32{2, 9} {
+		e := testutil.NewTestEtcd(t, testutil.EtcdOptions{Members: 2, MaxStreams: limit})
+		h := newHostedEtcd(t, e, e.Endpoints())
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		clients := []*etcdpool.EtcdClient{h.named(e.Member(0)), h.named(e.Member(1)), h.anyVoter()}
+		e.Member(0).Relay.Refuse() // Streams for any voter must then go to the other.
+		var watches []clientv3.WatchChan
+		for range 4 {
+			watches = append(watches, h.anyVoter().Watch(ctx, "key"))
+		}
+		for _, client := range clients[1:] {
+			<-testutil.Must(client.KeepAlive(ctx, testutil.Must(client.Grant(ctx, 60)).ID))
+		}
+		for _, client := range clients {
+			testutil.Must(client.Put(ctx, "key", "value"))
+		}
+		for _, watch := range watches {
+			if response := <-watch; len(response.Events) == 0 {
+				t.Errorf("with a limit of %d, a watch ended with %v", limit, response.Err())
+			}
+		}
 	}
 }

@@ -65,6 +65,14 @@ func (c *Cluster) noteAdmitted(id state.ID) {
 	}
 }
 
+// noteMemberDialled tells the cluster's other jobs how long a successful dial has taken. c.mu must be held.
+func (c *Cluster) noteMemberDialled(dial *job) {
+	took := dial.admitted.Elapsed()
+	for _, j := range c.jobs {
+		j.othersTook = max(j.othersTook, took)
+	}
+}
+
 // IsStillDialling is for a caller whose wait for a node's member has timed out. It reports whether that says nothing
 // about the member, because the pool has not given the member's dial its fair time yet. A routine dial does not count:
 // it goes to a member that is known to be silent or failing.
@@ -76,14 +84,9 @@ func (c *Cluster) IsStillDialling(node string) bool {
 	if l == nil || s.Refusal(l, time.Now()) != nil {
 		return false
 	}
-	othersTook := c.settings.dials.recent()
-	for _, other := range s.links[1:] {
-		if other.Conn != nil {
-			othersTook = max(othersTook, other.Conn.dialTook)
-		}
-	}
 	for _, j := range c.jobs {
-		if j.urgentFor == l.ID && j.conn == nil && (j.admitted == nil || j.admitted.Elapsed() < rules.FairDialTime(othersTook)) {
+		fair := rules.FairDialTime(max(j.othersTook, c.settings.dials.recent()))
+		if j.urgentFor == l.ID && j.conn == nil && (j.admitted == nil || j.admitted.Elapsed() < fair) {
 			return true
 		}
 	}

@@ -169,7 +169,7 @@ func (c *Cluster) tick() {
 	defer c.mu.Unlock()
 	if c.givesWay() {
 		c.gaveWay = true
-		c.timer.Reset(c.settings.Spread(c.settings.ProbeInterval))
+		c.timer.Reset(c.settings.Spread(c.settings.GiveWay()))
 		return
 	}
 	c.gaveWay = false

@@ -18,7 +18,6 @@ type Connection struct {
 	API       *apiconn.Conn
 	Etcd      *etcdconn.Conn
 	transport transport
-	dialTook  time.Duration
 	// headStart is nil unless this is an API connection whose head start is still under way.
 	headStart atomic.Pointer[headStart]
 
@@ -47,6 +46,9 @@ func (c *Cluster) adopt(conn *Connection, result state.Dialled) bool {
 		return false
 	}
 	j.conn, conn.life = conn, j.span
+	if conn.Etcd != nil {
+		c.noteMemberDialled(j)
+	}
 	conn.serving, conn.retire = context.WithCancel(conn.transport.Usable())
 	conn.users.Store(1)
 

@@ -54,8 +54,7 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 		c.finish(job.ID, result)
 		return
 	}
-	conn.dialTook = time.Since(began)
-	c.settings.dials.note(conn.dialTook)
+	c.settings.dials.note(time.Since(began))
 	wanted := c.adopt(conn, result)
 	if !wanted {
 		conn.transport.Close()
@@ -186,7 +185,7 @@ func (d memberDial) connect(ctx context.Context, credentials state.EtcdCredentia
 	return etcdconn.Open(ctx, socket, credentials, d.cluster.settings.etcd(), d.previous, d.progress)
 }
 
-// dialAgain returns the function with which a member's connection opens further sockets for watches.
+// dialAgain returns the function with which a member's connection opens further sockets for streams.
 func (c *Cluster) dialAgain(credentials state.EtcdCredentials) func(context.Context) (*etcdconn.Conn, error) {
 	return func(ctx context.Context) (*etcdconn.Conn, error) {
 		ctx, cancel := c.Clock().WithTimeout(ctx, c.settings.DialTimeout)

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/admission"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
@@ -19,6 +20,8 @@ type job struct {
 	// urgentFor is the link of an urgent dial, or 0. admitted measures from when that dial got its slot, and is nil before.
 	urgentFor state.ID
 	admitted  *task.Stopwatch
+	// othersTook is the longest time of the dials to members that have succeeded since this job began.
+	othersTook time.Duration
 }
 
 // perform carries out one of the machine's actions, without blocking. If the action has an immediate result, perform

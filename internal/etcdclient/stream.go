@@ -152,12 +152,14 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 
 	waiting, cancel := task.Until(caller, r.history)
 	defer cancel()
+	var full crowding
 	for failures := 0; waiting.Err() == nil && r.history.Err() == nil; {
 		if s.waitsForLeader {
 			c.awaitLeader(waiting)
 		}
-		call, err := c.begin(waiting, node, nil)
+		call, err := c.begin(waiting, node, full.tried)
 		if err != nil {
+			full.tried = nil
 			c.cluster.WaitUntil(waiting, func(now *cluster.Snapshot) bool { return now.MemberLink(node, nil) != nil })
 			continue
 		}
@@ -180,6 +182,16 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 		default:
 			return s, nil
 		}
+		switch {
+		case !errors.Is(err, etcdconn.ErrNoRoom) || call.Conn.Superseded():
+			full = crowding{}
+		case full.note(call) > c.options.EtcdTimeout:
+			return nil, err // The member works, so waiting in silence would hide the trouble.
+		case s.anyVoter && c.cluster.Snapshot().MemberLink(node, full.tried) != nil:
+			continue
+		default:
+			full.tried = nil
+		}
 		call.Probe(waiting)
 		// Back off before the next try, unless the connection stops serving. If it still serves after the probe, the
 		// fault is in this process (in an interceptor, say), and an immediate retry would spin.
@@ -190,6 +202,18 @@ func (r resumable) open(caller context.Context, node string, request etcdconn.St
 		return nil, caller.Err()
 	}
 	return nil, cluster.Ended(r.history, c.Scope)
+}
+
+// crowding is a run of attempts at a stream that have found no room on a working connection.
+type crowding struct {
+	since *task.Stopwatch
+	tried []state.ID
+}
+
+// note adds an attempt, and returns how long the run has lasted.
+func (r *crowding) note(call *cluster.Call) time.Duration {
+	r.since, r.tried = cmp.Or(r.since, new(call.Clock().Start())), append(r.tried, call.ID)
+	return r.since.Elapsed()
 }
 
 // awaitLeader waits a little if the best voter is known to have no leader.

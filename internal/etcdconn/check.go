@@ -199,7 +199,7 @@ func (c *Conn) LogPosition(ctx context.Context) (rules.LogPosition, error) {
 func (c *Conn) EventFrom(ctx context.Context, revision int64) *mvccpb.Event {
 	var err error
 	defer task.Recover(interceptor, &err) // The stream then counts as broken.
-	on, err := c.connForWatch(ctx)
+	on, err := c.connForStream(ctx)
 	if err != nil {
 		return nil
 	}

@@ -36,7 +36,7 @@ type Settings struct {
 // Conn is one gRPC connection on one socket. gRPC is given a socket whose TLS handshake is already done. If gRPC
 // dialled, it would flatten the errors to text, and redial by itself. A Conn is safe for concurrent use.
 type Conn struct {
-	// DialAgain opens another connection in the way that this one was opened. Set it before opening a watch.
+	// DialAgain opens another connection in the way that this one was opened. Set it before opening a stream.
 	DialAgain func(context.Context) (*Conn, error)
 
 	*socket
@@ -46,8 +46,8 @@ type Conn struct {
 	// greeted holds the IDs that the member gave in its greeting, or zeros.
 	greeted  struct{ member, cluster uint64 }
 	overflow overflow
-	// watches counts the watch streams on this socket. It is under overflow.mu, or for an overflow connection under its owner's.
-	watches  int64
+	// streams counts the lasting streams on this socket. It is under overflow.mu, or for an overflow connection under its owner's.
+	streams  int64
 	revision atomic.Int64
 	// voter is set once the member has shown that it is no learner.
 	voter  atomic.Bool
@@ -137,16 +137,12 @@ type Stream struct {
 	Options []grpc.CallOption
 }
 
-const watchMethod = "/etcdserverpb.Watch/Watch"
-
-// NewStream opens a stream that ends with ctx, which the caller must end. A watch may first need a dial: see overflow.go.
+// NewStream opens a stream that ends with ctx, which the caller must end. It may first need a dial: see overflow.go.
 func (c *Conn) NewStream(ctx context.Context, s Stream) (_ grpc.ClientStream, err error) {
 	defer task.Recover(interceptor, &err)
-	on := c
-	if s.Method == watchMethod {
-		if on, err = c.connForWatch(ctx); err != nil {
-			return nil, err
-		}
+	on, err := c.connForStream(ctx)
+	if err != nil {
+		return nil, err
 	}
 	stream, err := on.grpc.NewStream(ctx, s.Desc, s.Method, s.Options...)
 	return guardedStream{stream}, err
@@ -184,7 +180,7 @@ func (c *Conn) Revision() int64 { return c.revision.Load() }
 // Cause returns the underlying cause of a gRPC error that is not an answer from the member. The result holds no gRPC
 // status, because clientv3 would replace or retry such an error.
 func (c *Conn) Cause(ctx context.Context, err error) error {
-	if task.Panicked(err) {
+	if task.Panicked(err) || errors.Is(err, ErrNoRoom) && ctx.Err() == nil {
 		return err
 	}
 	if broke := c.failure(); broke != nil {

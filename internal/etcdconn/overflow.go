@@ -15,18 +15,24 @@ import (
 
 	"golang.org/x/net/http2"
 
+	"github.com/goetcdpool/go-etcdpool/internal/printable"
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-// This file keeps watches from using up the streams that a server allows on one socket, which would block every call
-// and probe. Watches get half of those streams. Further watches go to overflow connections to the same member.
+// This file keeps watches, keep-alives and snapshots from using up the streams that a server allows on one socket,
+// which would block every call and probe. When the socket is nearly full, further streams go to overflow connections
+// to the same member.
 //
 // Each client keeps a watch stream of its own. If clients shared one, a progress request from one client would act on
 // the watches of all, and on etcd 3.4 could make them skip events.
 
-// overflow is the part of a Conn that places its watch streams.
+// ErrNoRoom marks the failure to open a stream because the sockets are full, and no further socket could be opened.
+var ErrNoRoom = errors.New("the member allows no more streams on this socket, and a further socket failed")
+
+// overflow is the part of a Conn that places its streams.
 type overflow struct {
-	// dialling holds a value while an overflow connection is being opened, so that waiting watches share that dial.
+	// dialling holds a value while an overflow connection is being opened, so that waiting streams share that dial.
 	dialling chan struct{}
 	tending  sync.WaitGroup
 
@@ -34,8 +40,8 @@ type overflow struct {
 	conns []*Conn
 }
 
-// connForWatch returns c or one of its overflow connections, and counts a watch stream there until ctx ends.
-func (c *Conn) connForWatch(ctx context.Context) (*Conn, error) {
+// connForStream returns c or one of its overflow connections, and counts a stream there until ctx ends.
+func (c *Conn) connForStream(ctx context.Context) (*Conn, error) {
 	if found := c.findRoom(ctx); found != nil {
 		return found, nil
 	}
@@ -49,71 +55,77 @@ func (c *Conn) connForWatch(ctx context.Context) (*Conn, error) {
 		return found, nil
 	}
 	extra, err := c.DialAgain(ctx)
-	if err != nil {
-		return nil, err
-	}
-	if err := c.addOverflow(ctx, extra); err != nil {
+	if err == nil {
+		if err = c.addOverflow(ctx, extra); err == nil {
+			return extra, nil
+		}
 		extra.Close()
-		return nil, err
 	}
-	return extra, nil
+	return nil, fmt.Errorf("%w: %s", ErrNoRoom, printable.Cause(err))
 }
 
-// findRoom is like connForWatch, but returns nil if a dial is needed.
+// findRoom is like connForStream, but returns nil if a dial is needed.
 func (c *Conn) findRoom(ctx context.Context) *Conn {
 	c.overflow.mu.Lock()
 	defer c.overflow.mu.Unlock()
 	for _, on := range append([]*Conn{c}, c.overflow.conns...) {
-		if on.watches < max(on.streamLimit.get()/2, 1) && (on == c || on.usable.Err() == nil) {
-			c.countWatch(ctx, on)
+		if on.streams < rules.RoomForStreams(on.streamLimit.get(), on == c) && (on == c || on.usable.Err() == nil) {
+			c.countStream(ctx, on)
 			return on
 		}
 	}
 	return nil
 }
 
-// countWatch counts a watch stream on a connection until ctx ends. An overflow connection ends with its last watch.
-// c.overflow.mu must be held.
-func (c *Conn) countWatch(ctx context.Context, on *Conn) {
-	on.watches++
+// countStream counts a stream on a connection until ctx ends. c.overflow.mu must be held.
+func (c *Conn) countStream(ctx context.Context, on *Conn) {
+	on.streams++
 	context.AfterFunc(ctx, func() {
 		c.overflow.mu.Lock()
 		defer c.overflow.mu.Unlock()
-		if on.watches--; on.watches == 0 && on != c {
-			on.retire()
-		}
+		on.streams--
 	})
 }
 
-// addOverflow takes extra into use for a watch stream that lasts until ctx ends. The watch's history was checked on
-// c's member, so extra must lead to that very member. Behind a load balancer it may not.
+// addOverflow takes extra into use for a stream that lasts until ctx ends. What comes on the stream is put down to c's
+// member, so extra must lead to that very member. Behind a load balancer it may not.
 func (c *Conn) addOverflow(ctx context.Context, extra *Conn) error {
 	c.overflow.mu.Lock()
 	defer c.overflow.mu.Unlock()
 	switch {
 	case c.open.Err() != nil:
 		return errors.New("the connection has closed")
-	case extra.greeted != c.greeted:
-		return fmt.Errorf("a further socket for watches leads to member %x, not to %x", extra.greeted.member, c.greeted.member)
+	case c.greeted.member != 0 && extra.greeted != c.greeted:
+		return fmt.Errorf("it leads to member %x, not to %x", extra.greeted.member, c.greeted.member)
 	}
 	c.overflow.conns = append(c.overflow.conns, extra)
-	c.countWatch(ctx, extra)
+	c.countStream(ctx, extra)
 	c.overflow.tending.Go(func() { c.tend(extra) })
 	return nil
 }
 
-// tend probes an overflow connection, and closes it once it is silent or unused, or c has closed. Its watches then
-// resume as they do after any lost connection.
+// tend checks an overflow connection at every ProbeInterval, and closes it once it is unused or silent, or c has closed.
+// Its watches then resume as they do after any lost connection.
 func (c *Conn) tend(extra *Conn) {
 	ctx, stop := task.Until(c.open, extra.usable)
 	defer stop()
-	for works := true; works; works = ctx.Err() == nil && extra.answers(ctx) {
+	for keep := true; keep; keep = ctx.Err() == nil && !c.retireIfUnused(extra) && extra.answers(ctx) {
 		task.Pause(ctx, c.settings.Timings.ProbeInterval, nil)
 	}
 	extra.Close()
 	c.overflow.mu.Lock()
 	defer c.overflow.mu.Unlock()
 	c.overflow.conns = slices.DeleteFunc(c.overflow.conns, func(other *Conn) bool { return other == extra })
+}
+
+// retireIfUnused reports whether extra has no stream, and if so keeps new streams off it.
+func (c *Conn) retireIfUnused(extra *Conn) bool {
+	c.overflow.mu.Lock()
+	defer c.overflow.mu.Unlock()
+	if extra.streams == 0 {
+		extra.retire()
+	}
+	return extra.streams == 0
 }
 
 // answers reports whether anything arrives on the connection during a probe.

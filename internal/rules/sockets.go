@@ -81,3 +81,12 @@ func TurnedAway(err error) bool {
 		"http2: client conn could not be established",
 	}, err.Error())
 }
+
+// RoomForStreams returns how many lasting streams, such as watches, may use a socket to an etcd member that allows limit
+// streams at once. A connection's first socket keeps room for callers' calls. A further socket needs room only for a probe.
+func RoomForStreams(limit int64, first bool) int64 {
+	if first {
+		return max(limit-max(limit/4, 8), 0)
+	}
+	return max(limit-1, 1)
+}

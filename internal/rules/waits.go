@@ -85,6 +85,11 @@ type Timings struct {
 // time out, plus a re-read, so that the caller usually gets the more useful error of the read or the dial.
 func (t Timings) MaxConnectWait() time.Duration { return 2*t.DialTimeout + 2*RereadWait }
 
+// GiveWay is the longest time by which a late process puts off a cluster's routine work.
+func (t Timings) GiveWay() time.Duration {
+	return min(t.ProbeInterval, t.RefreshInterval, 10*time.Second)
+}
+
 // OverdueAfter is when a probe that has no answer yet counts as slow.
 func (t Timings) OverdueAfter() time.Duration { return t.ProbeTimeout / 4 }
 

@@ -45,3 +45,15 @@ func TestAnAnsweredDialKeepsItsSlotLongerWhileOthersAreSlow(t *testing.T) {
 		}
 	}
 }
+
+func TestRoutineWorkGivesWayOnlyBriefly(t *testing.T) {
+	for _, tc := range []struct{ probe, refresh, want time.Duration }{
+		{time.Second, time.Hour, time.Second},
+		{time.Hour, time.Second, time.Second},
+		{time.Hour, time.Hour, 10 * time.Second},
+	} {
+		if got := (rules.Timings{ProbeInterval: tc.probe, RefreshInterval: tc.refresh}).GiveWay(); got != tc.want {
+			t.Errorf("with the intervals %v and %v: got %v", tc.probe, tc.refresh, got)
+		}
+	}
+}

@@ -131,7 +131,7 @@ func (l *link) defragmenting() bool { return l.member != nil && l.member.defragm
 // isBusy reports false if the link serves with the newest credentials, and has no probe or trial under way and none to repeat.
 func (l *link) isBusy() bool {
 	s, serves := l.phase.(*serving)
-	return !serves || l.inUse != l.newest || s.probes.running != nil || s.trials.round() != nil || s.trials.failures > 0
+	return !serves || s.ailing || l.inUse != l.newest || s.probes.running != nil || s.trials.round() != nil || s.trials.failures > 0
 }
 
 // advanceLink makes each transition that is due. One may lead to the next.

@@ -139,8 +139,12 @@ func (m *Machine) Deadline() time.Time {
 // AtRest reports whether every link serves, and nothing is under way or has failed. Until the next event, a [Tick] then
 // starts only routine work.
 func (m *Machine) AtRest() bool {
-	apiRests := !m.usesAPI() || !m.api.link.isBusy()
-	return apiRests && !slices.ContainsFunc(m.etcd.members, (*link).isBusy) && m.refresh.retryAt.IsZero() && m.refresh.afterFailure == nil
+	r := &m.refresh
+	renewsSoon := !r.recheckAt.IsZero() && !r.recheckAt.After(m.Deadline().Add(m.timings.GiveWay()))
+	if renewsSoon || !r.retryAt.IsZero() || r.afterFailure != nil || m.usesAPI() && m.api.link.isBusy() {
+		return false
+	}
+	return !slices.ContainsFunc(m.etcd.members, (*link).isBusy)
 }
 
 func (m *Machine) onTick(e Tick) {
