@@ -73,9 +73,9 @@ func TestAResponseThatNeverEndsIsRefused(t *testing.T) {
 
 func TestAListWhosePagesNeverEndIsRefusedUntilItEnds(t *testing.T) {
 	t.Parallel()
-	f := newCacheFixture(t, behindGateway(0), func(o *etcdpool.Options) { o.Limits.ListBytes = mebibyte })
+	f := newCacheFixture(t, behindGateway(0), func(o *etcdpool.Options) { o.Limits.ListBytes = 32 << 10 })
 	f.create("real")
-	page := `{"kind":"ServiceAccountList","apiVersion":"v1","metadata":{"resourceVersion":"1","continue":"more"},"items":[]` + strings.Repeat(" ", 100<<10) + `}`
+	page := `{"kind":"ServiceAccountList","apiVersion":"v1","metadata":{"resourceVersion":"1","continue":"more"},"items":[]` + strings.Repeat(" ", 10<<10) + `}`
 	f.Front.Intercept(only(pathHas("/serviceaccounts"), answers(http.StatusOK, "application/json", page)))
 	var list corev1.ServiceAccountList
 	wantReason(t, f.cached().List(t.Context(), &list), remoteerr.TooLarge, "the list of ServiceAccount", "Limits.ListBytes")
