@@ -6,7 +6,7 @@ import (
 )
 
 func TestAWatchIsInDoubtAfterAGapThatCouldHoldARestore(t *testing.T) {
-	ago := func(seconds time.Duration) time.Time { return time.Now().Add(-seconds * time.Second) }
+	ago := func(seconds int) time.Time { return time.Now().Add(-time.Duration(seconds) * time.Second) }
 	for name, tc := range map[string]struct {
 		heard, resumed time.Time
 		breaks         int
