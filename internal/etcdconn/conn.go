@@ -1,5 +1,5 @@
-// Package etcdconn is one connection to an etcd member. It shakes hands, sends and reports what came back. It never
-// retries or reconnects, and leaves the judgement of the member to package state.
+// Package etcdconn is one connection to an etcd member. It does the TLS handshake, sends requests and reports what came
+// back. It never retries or reconnects, and leaves the judgement of the member to package state.
 package etcdconn
 
 import (
@@ -46,7 +46,7 @@ type Conn struct {
 	// greeted holds the IDs that the member gave in its greeting, or zeros.
 	greeted  struct{ member, cluster uint64 }
 	overflow overflow
-	// streams counts the lasting streams on this socket. It is under overflow.mu, or for an overflow connection under its owner's.
+	// streams counts the watches, keep-alives and snapshots on this socket. The first connection's overflow.mu guards it.
 	streams  int64
 	revision atomic.Int64
 	// voter is set once the member has shown that it is no learner.

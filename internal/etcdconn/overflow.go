@@ -87,8 +87,8 @@ func (c *Conn) countStream(ctx context.Context, on *Conn) {
 	})
 }
 
-// addOverflow takes extra into use for a stream that lasts until ctx ends. What comes on the stream is put down to c's
-// member, so extra must lead to that very member. Behind a load balancer it may not.
+// addOverflow takes extra into use for a stream that lasts until ctx ends. The pool takes the stream's messages for those of
+// c's member, so extra must lead to that very member. Behind a load balancer it may not.
 func (c *Conn) addOverflow(ctx context.Context, extra *Conn) error {
 	c.overflow.mu.Lock()
 	defer c.overflow.mu.Unlock()
