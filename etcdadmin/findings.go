@@ -13,6 +13,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/internal/hint"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
+	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -30,11 +31,14 @@ type findings struct {
 	expectedID, clusterID uint64
 	// accepted is set if the user has chosen expectedID with Pool.AcceptEtcd.
 	accepted bool
+	// stillDialling is the connection error of a node that the pool did not connect in time for the pass, or nil.
+	stillDialling error
 }
 
 type nodeFindings struct {
-	name      string
-	connected bool // the pool gave a client for the node
+	name string
+	// connected measures from when the pool gave a client for the node. It is nil if the pool gave none.
+	connected *task.Stopwatch
 	status    *clientv3.StatusResponse
 	statusErr error
 	latency   time.Duration
@@ -63,19 +67,6 @@ func (n *nodeFindings) lists(cluster uint64) bool {
 // leftOut reports whether the pool did not ask the node's member for its status, because the
 // member is missing from the newest member list that the pool knows (see hint.SkipUnlisted).
 func (n *nodeFindings) leftOut() bool { return errors.Is(n.statusErr, hint.ErrUnlisted) }
-
-// isStillDialled reports whether the node gave no status only because the pool did not finish its dial in time.
-func (n *nodeFindings) isStillDialled() bool { return errors.Is(n.statusErr, hint.ErrStillDialling) }
-
-// stillDialling returns the connection error of a node that the pool is still dialling, or nil.
-func (f *findings) stillDialling() error {
-	for i := range f.nodes {
-		if n := &f.nodes[i]; n.isStillDialled() {
-			return n.statusErr
-		}
-	}
-	return nil
-}
 
 // confirmed returns a linearizable list, the leader's if there is a choice, or nil.
 func (f *findings) confirmed() (list *clientv3.MemberListResponse) {

@@ -92,7 +92,7 @@ const dialPatience = 10 * time.Second
 func (a *Admin) gather(ctx context.Context, key types.NamespacedName, nodes, listed []string, began time.Time) *findings {
 	for {
 		f := a.gatherOnce(ctx, key, nodes, listed)
-		if f.stillDialling() == nil || ctx.Err() != nil || time.Since(began) > dialPatience {
+		if f.stillDialling == nil || ctx.Err() != nil || time.Since(began) > dialPatience {
 			return f
 		}
 	}
@@ -120,12 +120,12 @@ func (a *Admin) gatherOnce(ctx context.Context, key types.NamespacedName, nodes,
 		lagging := !p.progress[i].missed.IsZero()
 		p.calls.Go(func() { p.ask(inner, i, lagging, slices.Contains(listed, node)) })
 	}
-	p.wait()
+	timedOut := p.wait()
 	ended := time.Now()
 	end(errLate)
 	p.calls.Wait()
 
-	missed, local := p.markLate(ended), p.sortOutLists()
+	missed, local := p.markLate(ended, timedOut), p.sortOutLists()
 	a.memory.update(key, func(r *recollection) {
 		r.listsLocally = local
 		if ctx.Err() == nil { // If the caller gave up early, the members were not to blame.
@@ -165,7 +165,7 @@ func (p *pass) ask(inner context.Context, i int, lagging, listed bool) {
 		p.done <- finished{readCall, i}
 		return
 	}
-	n.connected = true
+	n.connected = new(p.clock.Start())
 	overdue := time.NewTimer(p.grace / 2)
 	if !lagging {
 		p.calls.Go(func() { p.list(inner, client, i, overdue.C) })
@@ -229,9 +229,9 @@ func (p *pass) sortOutLists() (local bool) {
 	return local || !known && p.readsFirst
 }
 
-// wait returns when nothing more is worth waiting for. It sets no deadline
-// before the first answer, and until then relies on the pool's own timeouts.
-func (p *pass) wait() {
+// wait returns when nothing more is worth waiting for, and reports whether that is because a limit has passed. It sets
+// no limit before the first answer, and until then relies on the pool's own timeouts.
+func (p *pass) wait() (timedOut bool) {
 	// There are two time limits, of one grace period and of minorityGraces. Each starts the first time
 	// that the loop below asks for it, and is never restarted. Whichever expires first ends the wait.
 	waiting, end := context.WithCancel(context.Background())
@@ -252,12 +252,12 @@ func (p *pass) wait() {
 		case call := <-p.done:
 			p.note(call)
 		case <-waiting.Done():
-			return
+			return true
 		}
 		awaited := p.awaitsNodes()
 		switch {
 		case !awaited && !p.awaitsQuorum():
-			return
+			return false
 		case len(p.answered) > p.size()/2, !awaited && p.listed:
 			within(1)
 		case len(p.answered) > 0 || p.listed:
@@ -334,22 +334,20 @@ func (p *pass) mayHaveQuorum(n *nodeFindings) bool {
 
 // markLate sets a Timeout error on each node whose status was cut off, and returns the new
 // value of recollection.missed: for each of those nodes, the time at which it was first late.
-func (p *pass) markLate(ended time.Time) map[string]time.Time {
+// A node is not late if the pool has kept it from having its grace period.
+func (p *pass) markLate(ended time.Time, timedOut bool) map[string]time.Time {
 	var missed map[string]time.Time
 	for i, progress := range p.progress {
 		n := &p.nodes[i]
+		connectedLate := timedOut && n.connected != nil && n.connected.Elapsed() < p.grace
+		if errors.Is(n.statusErr, hint.ErrStillDialling) || connectedLate && (!progress.statusIsEnded || !progress.readIsEnded) {
+			p.stillDialling = p.timeout(n, hint.ErrStillDialling)
+			continue
+		}
 		if progress.statusIsEnded || !errors.Is(n.statusErr, context.DeadlineExceeded) {
 			continue
 		}
-		late := remoteerr.New(remoteerr.Etcd, remoteerr.Timeout, errLate)
-		late.Name, late.Node = p.key.String(), n.name
-		// A member that was connected only late in the pass has not had its grace period either.
-		excused := n.isStillDialled() || progress.missed.IsZero() && n.connected && n.latency < p.grace
-		n.statusErr = late
-		if excused {
-			late.Err = hint.ErrStillDialling
-			continue
-		}
+		n.statusErr = p.timeout(n, errLate)
 		if missed == nil {
 			missed = map[string]time.Time{}
 		}
@@ -359,6 +357,12 @@ func (p *pass) markLate(ended time.Time) map[string]time.Time {
 		}
 	}
 	return missed
+}
+
+func (p *pass) timeout(n *nodeFindings, cause error) error {
+	err := remoteerr.New(remoteerr.Etcd, remoteerr.Timeout, cause)
+	err.Name, err.Node = p.key.String(), n.name
+	return err
 }
 
 // identify sets each node's member ID, the etcd cluster ID that the pool expects, and the

@@ -56,8 +56,8 @@ func (a *Admin) Inspect(ctx context.Context, key types.NamespacedName) (Report, 
 	if !hasList {
 		return report, f.whyNoList(key)
 	}
-	if err := f.stillDialling(); err != nil {
-		return Report{}, err
+	if f.stillDialling != nil {
+		return Report{}, f.stillDialling
 	}
 	// A new stall is dated from the start of this inspection, plus the time that this process has lost since.
 	// Otherwise a pause of this process before it read the status would count as time in which the member stood still.

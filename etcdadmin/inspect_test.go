@@ -288,19 +288,24 @@ func BenchmarkWarmInspect(b *testing.B) {
 	}
 }
 
-// With one slot the members connect one after another, and each dial takes longer than the grace period.
+// With one slot the members connect one after another, so the last one is late through no fault of its own.
 func TestAMemberIsNotLateWhileThePoolHoldsUpItsDial(t *testing.T) {
 	t.Parallel()
-	const grace = 700 * time.Millisecond
-	for name, takes := range map[string]struct{ greeting, status time.Duration }{ // A dial keeps its slot for 1.5 s.
-		"the last dial ends after the grace period":    {greeting: 1200 * time.Millisecond},
-		"it ends too late for the status to come back": {greeting: time.Second, status: 500 * time.Millisecond},
+	const ms = time.Millisecond
+	for name, takes := range map[string]struct{ grace, greeting, status, read time.Duration }{ // A dial keeps its slot for 1.5 s.
+		"the last dial ends after the grace period":    {grace: 700 * ms, greeting: 1200 * ms},
+		"it ends too late for the status to come back": {grace: 700 * ms, greeting: 1000 * ms, status: 500 * ms},
+		"it ends too late for the linearizable read":   {grace: 1200 * ms, greeting: 1000 * ms, read: 500 * ms},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			e := testutil.NewTestEtcd(t, testutil.EtcdOptions{Members: 3})
 			delay := func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-				switch request.(type) {
+				switch r := request.(type) {
+				case *pb.MemberListRequest:
+					if r.GetLinearizable() {
+						time.Sleep(takes.read)
+					}
 				case *pb.RangeRequest:
 					time.Sleep(takes.greeting)
 				case *pb.StatusRequest:
@@ -315,7 +320,7 @@ func TestAMemberIsNotLateWhileThePoolHoldsUpItsDial(t *testing.T) {
 				ConcurrentDials: 1,
 			}))
 			defer pool.Close()
-			report, err := etcdadmin.New(pool, etcdadmin.WithGrace(grace)).Inspect(t.Context(), key)
+			report, err := etcdadmin.New(pool, etcdadmin.WithGrace(takes.grace)).Inspect(t.Context(), key)
 			if err != nil || summary(report) != allHealthy {
 				t.Errorf("got %s, and the error %v", summary(report), err)
 			}
