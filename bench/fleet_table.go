@@ -37,7 +37,7 @@ func requestKinds(span string, fleets ...figures) (kinds []string) {
 	return slices.Compact(kinds)
 }
 
-// fleetSheet has a column for each fleet, smallest first. Its verdicts are on the last.
+// fleetSheet has a column for each fleet, smallest first. Its verdicts need the last to be a full one.
 type fleetSheet struct {
 	*table
 	fleets []figures
@@ -63,9 +63,15 @@ func (s fleetSheet) line(what string, u unit, get figure, target, verdict string
 
 func (s fleetSheet) plain(what, name string, u unit) { s.line(what, u, named(name), absent, absent) }
 
-// bounded judges a figure if the last fleet is a full one, and its run was long enough.
+// bounded judges the worst figure of any fleet, if the last fleet is a full one, and its run was long enough.
 func (s fleetSheet) bounded(what string, u unit, get figure, bound float64, longEnough bool) {
-	s.line(what, u, get, "≤ "+u(bound), only(s.isFull() && longEnough, atMost(get(s.last), bound)))
+	worst := get(s.last)
+	for _, f := range s.fleets {
+		if get(f) > worst {
+			worst = get(f)
+		}
+	}
+	s.line(what, u, get, "≤ "+u(bound), only(s.isFull() && longEnough, atMost(worst, bound)))
 }
 
 func (s fleetSheet) isFull() bool { return s.last["clusters"] >= fullFleet }
