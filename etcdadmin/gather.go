@@ -56,7 +56,7 @@ type finished struct {
 	node int
 }
 
-// pass asks every node for its status and its member list, all in parallel. An inspection makes one pass or two.
+// pass asks every node for its status and its member list, all in parallel. An inspection may make several.
 type pass struct {
 	pool  Pool
 	key   types.NamespacedName

@@ -76,8 +76,8 @@ type Timings struct {
 	// failure in a row, and Jitter returns a duration near its argument.
 	Backoff func(n int) time.Duration
 	Jitter  func(time.Duration) time.Duration
-	// Spread returns a duration that may be well below its argument. It sets the first wait for periodic work that is
-	// costly. Otherwise clusters that have connected together would keep doing that work together.
+	// Spread returns a duration that may be well below its argument. It sets the first wait for costly periodic work, and
+	// the wait of work that gives way. Otherwise clusters that have begun together would keep doing that work together.
 	Spread func(time.Duration) time.Duration
 }
 
