@@ -11,6 +11,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
@@ -107,6 +108,31 @@ func TestAGatewayThatAnswersForItselfIsAnOutage(t *testing.T) {
 				f.awaitState(etcdpool.StateConnected)
 			})
 		}
+	}
+}
+
+// The gateway answers by itself the pings of HTTP/2, and the handshakes of HTTP/1's further sockets.
+func TestAGatewayWhoseBackendIsSilentIsAnOutage(t *testing.T) {
+	t.Parallel()
+	for name, http1 := range map[string]bool{"HTTP/2": false, "HTTP/1": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := newFixture(t, behindGateway(0), impatient, watchful)
+			if http1 {
+				f.Front.SpeakOnlyHTTP1()
+			}
+			live := f.live()
+			// Over HTTP/1 the watch's socket keeps the connection open when those of a probe are closed.
+			w := testutil.Must(testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().Secrets(f.ID).Watch(t.Context(), metav1.ListOptions{}))
+			defer w.Stop()
+
+			f.Front.Intercept(hangs)
+			f.awaitState(etcdpool.StateDown)
+			wantReason(t, readAPI(t.Context(), live), remoteerr.Timeout)
+
+			f.Front.Intercept(nil)
+			f.awaitState(etcdpool.StateConnected)
+		})
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
@@ -54,6 +55,7 @@ func TestACacheStaysCurrentWhateverAGatewayDoesToItsWatch(t *testing.T) {
 	}{
 		"holds the headers":           {watch: holdsHeaders},
 		"holds them, on HTTP/1":       {watch: holdsHeaders, http1: true},
+		"buffers it, as nginx does":   {watch: testutil.Buffers, http1: true, polls: true},
 		"ends it at once":             {watch: answers(200, "application/json", ""), polls: true},
 		"says that it is not allowed": {watch: answersStatus(405, "no watches"), polls: true},
 		"resets it at once": {polls: true, watch: func(w http.ResponseWriter, _ *http.Request, _ http.Handler) {
@@ -85,15 +87,62 @@ func TestACacheStaysCurrentWhateverAGatewayDoesToItsWatch(t *testing.T) {
 
 func TestACallersWatchOutwaitsHeadersThatAreHeld(t *testing.T) {
 	t.Parallel()
-	f := newCacheFixture(t, behindGateway(0), func(o *etcdpool.Options) { o.APITimeout = time.Second })
-	f.Front.Intercept(only(isWatch, func(w http.ResponseWriter, r *http.Request, next http.Handler) {
-		time.Sleep(2 * time.Second) // the time that passes is what is tested
-		next.ServeHTTP(w, r)
-	}))
-	accounts := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().ServiceAccounts(f.namespace)
-	w, err := accounts.Watch(t.Context(), metav1.ListOptions{})
+	for name, http1 := range map[string]bool{"HTTP/2": false, "HTTP/1": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := newCacheFixture(t, behindGateway(0), func(o *etcdpool.Options) { o.APITimeout = short })
+			if http1 {
+				f.Front.SpeakOnlyHTTP1()
+			}
+			f.Front.Intercept(testutil.Buffers)
+			f.create("x")
+			accounts := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().ServiceAccounts(f.namespace)
+			w, err := accounts.Watch(t.Context(), metav1.ListOptions{ResourceVersion: "0", TimeoutSeconds: new(int64(2 * short / time.Second))})
+			testutil.NoError(t, err)
+			defer w.Stop()
+			wantEqual(t, "the event", (<-w.ResultChan()).Type, watch.Added)
+		})
+	}
+}
+
+func TestACallersWatchDoesNotOutwaitTheCheckOfItsSocket(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, behindGateway(0), unwatchful, func(o *etcdpool.Options) { o.APITimeout = short })
+	f.Front.SpeakOnlyHTTP1()
+	secrets := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().Secrets(f.ID)
+
+	f.Front.Intercept(only(func(r *http.Request) bool { return r.URL.Path == probePath && !needsEtcd(r) }, hangs))
+	wantReason(t, errOf(secrets.Watch(t.Context(), metav1.ListOptions{})), remoteerr.Timeout, "APITimeout")
+}
+
+func TestACallersWatchDoesNotWaitOnAnIdleSocketThatHasDied(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, behindGateway(0), unwatchful)
+	f.Front.SpeakOnlyHTTP1()
+	secrets := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().Secrets(f.ID)
+	testutil.Must(secrets.List(t.Context(), metav1.ListOptions{}))
+	f.Relay().FreezeExisting() // A NAT has forgotten the sockets.
+
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	w, err := secrets.Watch(ctx, metav1.ListOptions{})
 	testutil.NoError(t, err)
 	w.Stop()
+}
+
+func TestACallersWatchDoesNotOutwaitARefusalThatStalls(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, behindGateway(0), func(o *etcdpool.Options) { o.APITimeout = short })
+	secrets := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().Secrets(f.ID)
+	f.Front.Intercept(only(isWatch, func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
+		w.WriteHeader(http.StatusServiceUnavailable)
+		_ = http.NewResponseController(w).Flush()
+		<-r.Context().Done()
+	}))
+
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	wantReason(t, errOf(secrets.Watch(ctx, metav1.ListOptions{})), remoteerr.Timeout, "APITimeout")
 }
 
 func TestReadsWaitWhileNothingProvesTheCache(t *testing.T) {

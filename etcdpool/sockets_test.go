@@ -19,6 +19,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
@@ -68,7 +69,7 @@ func TestNoCallGoesToAnotherClusterBeforeItsIdentityIsChecked(t *testing.T) {
 				})
 			}
 			f.Relay().Retarget(other.Addr())
-			if !tc.goodbye { // Another watch takes the idle socket, if there is one.
+			if !tc.goodbye { // A caller's watch opens a socket of its own.
 				w := testutil.Must(testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1().Secrets(f.namespace).Watch(t.Context(), metav1.ListOptions{}))
 				defer w.Stop()
 			}
@@ -183,6 +184,19 @@ func TestAnAnswerThatIsNotHTTPMakesAShortError(t *testing.T) {
 	}
 }
 
+// occupyTheIdleSocket follows a log until the test ends, so that the next request over HTTP/1 needs a new socket. A
+// watch would not do, since it opens a socket of its own.
+func (f *fixture) occupyTheIdleSocket(core typedcorev1.CoreV1Interface) {
+	f.Front.Intercept(only(pathHas("/log"), func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
+		w.Header().Set("Audit-Id", "log")
+		_ = http.NewResponseController(w).Flush()
+		<-r.Context().Done()
+	}))
+	log := testutil.Must(core.Pods(f.ID).GetLogs("pod", &corev1.PodLogOptions{Follow: true}).Stream(f.t.Context()))
+	f.t.Cleanup(func() { log.Close() })
+	f.Front.Intercept(nil)
+}
+
 func TestAThrottledCheckOfANewSocketCostsOnlyThatRequest(t *testing.T) {
 	t.Parallel()
 	// The wrapper allows one request at a time, so the check must not pass through it.
@@ -198,8 +212,7 @@ func TestAThrottledCheckOfANewSocketCostsOnlyThatRequest(t *testing.T) {
 	})
 	f.Front.SpeakOnlyHTTP1()
 	core := testutil.Must(f.pool.Clientset(t.Context(), f.Key)).CoreV1()
-	w := testutil.Must(core.Secrets(f.ID).Watch(t.Context(), metav1.ListOptions{}))
-	defer w.Stop()
+	f.occupyTheIdleSocket(core)
 	get := func() error { return errOf(core.Namespaces().Get(t.Context(), "default", metav1.GetOptions{})) }
 
 	f.Front.Intercept(only(pathHas(probePath), answers(429, "text/plain", "slow down")))

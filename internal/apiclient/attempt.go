@@ -70,27 +70,33 @@ func (a attempt) send(req *http.Request) result {
 	ctx, cancel := context.WithCancelCause(caller)
 	conn, timeout := a.call.Conn.API, a.timeout
 	var responseBegan atomic.Bool
-	timer := a.call.Clock().AfterFunc(timeout.limit, func() { cancel(timeout.passed(conn.Host(), responseBegan.Load())) })
+	timeOut := func() { cancel(timeout.passed(conn.Host(), responseBegan.Load())) }
+	timer := a.call.Clock().AfterFunc(timeout.limit, timeOut)
 	defer timer.Stop()
 	req = req.WithContext(ctx)
+	var seat apiconn.Seat
 	if a.kind == watchRequest {
 		// Over HTTP/1 a watch has its socket to itself, so no probe checks the server behind that socket, which could
 		// lose its etcd unnoticed. Close the socket after the watch, so that the next watch does not reuse it and takes
 		// a socket that probes have used.
 		req.Close = conn.HTTP1()
-		// A gateway may hold back the response's headers until the first event, so a healthy watch could time out. If
-		// probes share the watch's socket, they show whether the socket is alive, and the timeout is not needed.
-		if conn.OneSocket() {
-			timer.Stop()
-		}
+		// A gateway may hold back a healthy watch's headers until it has had some events. So the time limit covers
+		// only getting a socket. From then on the watch is like an open one, and ends if a probe fails.
+		seat.Taken = func() { timer.Stop() }
+		// An idle HTTP/1 socket may have died unnoticed, and a caller's watch would then wait for ever. A follower has
+		// limits of its own.
+		seat.New = conn.HTTP1() && !a.drains
 		defer context.AfterFunc(a.streamLife(), func() { cancel(errReplaced) })()
 	}
 
-	resp, sends, err := conn.Send(req)
+	resp, sends, err := conn.Send(req, seat)
 	streams := err == nil && a.kind != plainRequest && resp.StatusCode == http.StatusOK
 	var got answer
 	if err == nil {
 		responseBegan.Store(true)
+		if a.kind == watchRequest && !streams { // A refusal has a body, which may stall.
+			defer a.call.Clock().AfterFunc(timeout.limit, timeOut).Stop()
+		}
 		got, err = a.judge(ctx, req.Method, &target, resp, streams)
 	}
 	if err != nil && ctx.Err() != nil && !errors.Is(err, remoteerr.ErrConnection) {

@@ -101,7 +101,7 @@ func Unusable(origin string, cause error) error {
 // explainHangUp names the likely cause if a socket was closed before its first byte.
 func (c *Conn) explainHangUp(err error) error {
 	hungUp := errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
-	if !hungUp || !c.LastRead().IsZero() {
+	if !hungUp || c.heard.Load() {
 		return err
 	}
 	return fmt.Errorf("it accepted the connection and closed it at once, as a load balancer does that has no ready server, "+
@@ -131,6 +131,9 @@ func (c *Conn) configure(config *rest.Config, timings rules.Timings, clock *task
 	c.sockets = &sockets{wires: newWires(settings.Dial), server: server, dialLock: make(chan struct{}, 1)}
 	// openLimit is longer than DialTimeout, so that a dial that hangs fails with its own timeout error.
 	c.clock, c.openLimit = clock, timings.DialTimeout+timings.ProbeTimeout
+	// A gateway answers a ping by itself, and the answer would make a silent server look busy. So no ping is sent
+	// before the first probe of a silence has timed out.
+	pingAfter := timings.ProbeInterval + max(timings.ProbeInterval, 2*timings.ProbeTimeout)
 	c.newTransport = func() *http.Transport {
 		return &http.Transport{
 			Proxy:              settings.Proxy,
@@ -138,7 +141,7 @@ func (c *Conn) configure(config *rest.Config, timings rules.Timings, clock *task
 			DisableCompression: noCompression,
 			ForceAttemptHTTP2:  true,
 			// Probes test only the socket that carries them. HTTP/2 pings find out whether any other socket has died.
-			HTTP2: &http.HTTP2Config{SendPingTimeout: 2 * timings.ProbeInterval, PingTimeout: timings.ProbeTimeout},
+			HTTP2: &http.HTTP2Config{SendPingTimeout: pingAfter, PingTimeout: timings.ProbeTimeout},
 		}
 	}
 	l := &login{base: &baseTransport{c.sockets}, streams: streams}
@@ -174,10 +177,18 @@ func (c *Conn) TakeToken(from *Conn) {
 // Host is the server's host and port, for messages.
 func (c *Conn) Host() string { return c.server.Host }
 
+// Seat says how a request is to get its socket. The zero value suits most requests.
+type Seat struct {
+	// New is set if no socket that is open already will do.
+	New bool
+	// Taken, which may be nil, is called when the request has its socket, and only the wait for the response remains.
+	Taken func()
+}
+
 // Send sends a request to the server, whichever host its URL names. sends is how many times the request may have
 // reached the server. That is more than 1 only if a transport wrapper has repeated the request.
-func (c *Conn) Send(req *http.Request) (resp *http.Response, sends int, err error) {
-	record := &sending{}
+func (c *Conn) Send(req *http.Request, seat Seat) (resp *http.Response, sends int, err error) {
+	record := &sending{seat: seat}
 	resp, err = c.sendRecorded(req, record)
 	return resp, int(record.sent.Load()), err
 }

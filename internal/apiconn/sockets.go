@@ -76,7 +76,8 @@ func (s *socket) reap() bool {
 type sending struct {
 	// own is set for the questions of a greeting or a probe. They may use a socket that is not yet known to lead to the
 	// right cluster.
-	own bool
+	own  bool
+	seat Seat
 	// socket is the socket that the request was given last.
 	socket atomic.Pointer[socket]
 	// sent counts the times that the request may have reached the server. A wrapper may repeat the request.
@@ -120,7 +121,7 @@ func (s *sockets) RoundTrip(req *http.Request) (*http.Response, error) {
 		record = &sending{}
 	}
 	if record != nil {
-		socket, err = s.reserve(req, record.own)
+		socket, err = s.reserve(req, record)
 	}
 	if err != nil {
 		if req.Body != nil {
@@ -132,6 +133,9 @@ func (s *sockets) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	record.socket.Store(socket)
+	if record.seat.Taken != nil {
+		record.seat.Taken()
+	}
 	record.sent.Add(1)
 	resp, err := s.send(socket, req)
 	if err != nil && rules.Unsent(err) {
@@ -150,6 +154,7 @@ func (s *sockets) send(socket *socket, req *http.Request) (*http.Response, error
 		}
 		return nil, err
 	}
+	socket.wire.noteResponse()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if resp.ProtoMajor == 1 && !req.Close {
@@ -163,8 +168,11 @@ func (s *sockets) send(socket *socket, req *http.Request) (*http.Response, error
 }
 
 // reserve returns a socket that has room for a request, dialling one if need be.
-func (s *sockets) reserve(req *http.Request, own bool) (*socket, error) {
-	ctx := req.Context()
+func (s *sockets) reserve(req *http.Request, record *sending) (*socket, error) {
+	ctx, own := req.Context(), record.own
+	if record.seat.New {
+		return s.reserveNew(req, own)
+	}
 	found, http1, err := s.reserveReady(own)
 	if found != nil || err != nil {
 		return found, err

@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/task"
@@ -22,6 +23,8 @@ type wires struct {
 	usable   context.Context
 	end      context.CancelFunc
 	lastRead task.Stamp
+	// heard is set once any wire has received a byte, even of a handshake.
+	heard atomic.Bool
 
 	mu sync.Mutex
 	// open holds the wires that are not closed yet, and says whether each still works.
@@ -42,7 +45,8 @@ func newWires(dial task.DialFunc) *wires {
 // That does not cancel the calls in flight: if they fail, each has its own error.
 func (w *wires) Usable() context.Context { return w.usable }
 
-// LastRead is when any socket last received a byte.
+// LastRead is when a socket last received a byte, counting from each socket's first response. What comes before that
+// says nothing about the server: a proxy or a gateway completes handshakes by itself, even if its backend is silent.
 func (w *wires) LastRead() time.Time { return w.lastRead.Time() }
 
 func (w *wires) dialWire(ctx context.Context, network, address string) (*wire, error) {
@@ -116,12 +120,23 @@ func (w *wires) Close() {
 type wire struct {
 	net.Conn
 	owner *wires
+	// answered is set once the wire has carried a response.
+	answered atomic.Bool
+}
+
+// noteResponse records that a response has begun on the wire.
+func (w *wire) noteResponse() {
+	w.answered.Store(true)
+	w.owner.lastRead.Touch()
 }
 
 func (w *wire) Read(p []byte) (int, error) {
 	n, err := w.Conn.Read(p)
 	if n > 0 {
-		w.owner.lastRead.Touch()
+		w.owner.heard.Store(true)
+		if w.answered.Load() {
+			w.owner.lastRead.Touch()
+		}
 	}
 	return n, err
 }

@@ -123,7 +123,7 @@ func (m *Machine) dropWatch() {
 func (w *watch) onOpened(e Opened) {
 	w.continues = e.At.Before(w.confirmedAt.Add(ShortestRestore))
 	if !w.continues && w.expected == nil {
-		w.unprovable = "its watches are slow to open"
+		w.unprovable = "its watches are slow to open, as behind a gateway that buffers responses"
 	}
 }
 

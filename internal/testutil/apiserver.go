@@ -24,6 +24,8 @@ const adminUser = "rig-admin"
 
 // APIServerOptions describes an API server. The zero value suits most tests.
 type APIServerOptions struct {
+	// Binary is the program. Default: the kube-apiserver in KUBEBUILDER_ASSETS or else on PATH.
+	Binary string
 	// Store is the etcd to store objects in, reached past its relays. The caller
 	// closes it, after the API server. Default: a single member of the server's own.
 	Store *Etcd
@@ -69,8 +71,7 @@ type APIServer struct {
 	process    atomic.Pointer[Child]
 }
 
-// NewAPIServer starts the kube-apiserver found in KUBEBUILDER_ASSETS or else on
-// PATH, and waits until it is ready, which takes a few seconds.
+// NewAPIServer starts a server and waits until it is ready, which takes a few seconds.
 func NewAPIServer(ctx context.Context, opts APIServerOptions) (*APIServer, error) {
 	s := &APIServer{Store: opts.Store, ownsStore: opts.Store == nil}
 	if err := s.create(ctx, opts); err != nil {
@@ -81,8 +82,10 @@ func NewAPIServer(ctx context.Context, opts APIServerOptions) (*APIServer, error
 }
 
 func (s *APIServer) create(ctx context.Context, opts APIServerOptions) (err error) {
-	if s.binary, err = findAPIServer(); err != nil {
-		return err
+	if s.binary = opts.Binary; s.binary == "" {
+		if s.binary, err = findAPIServer(); err != nil {
+			return err
+		}
 	}
 	if s.dir, err = os.MkdirTemp("", "etcdpool-apiserver-"); err != nil {
 		return err

@@ -31,6 +31,19 @@ type Front struct {
 // A Hook answers a request to a front, or passes it on to next.
 type Hook func(w http.ResponseWriter, r *http.Request, next http.Handler)
 
+// Buffers is a hook that holds a response, headers included, until some KiB of it have come or it
+// has ended. nginx does so by default for a client that speaks HTTP/1.1 over TLS.
+func Buffers(w http.ResponseWriter, r *http.Request, next http.Handler) {
+	next.ServeHTTP(unflushed{w}, r)
+}
+
+type unflushed struct{ http.ResponseWriter }
+
+func (unflushed) Flush() {}
+
+// Unwrap lets an upgrade take the socket.
+func (w unflushed) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
 type frontTrust struct {
 	serving tls.Certificate
 	clients *x509.CertPool
@@ -40,12 +53,14 @@ type frontTrust struct {
 // from ca and from the server's two CAs. The caller closes it.
 func (s *APIServer) NewFront(ca *CA) (*Front, error) { return s.newFront(ca, s.Addr()) }
 
+// NewFrontTo starts a front under the server's CA. target is an address that leads to the server, such as a relay's.
+// The caller closes it.
+func (s *APIServer) NewFrontTo(target string) (*Front, error) { return s.newFront(s.CA, target) }
+
 // NewFront starts a front before the balancer. It keeps a pool of HTTP/1.1
 // sockets, so the requests of one client's connection may reach different
 // servers. The caller closes it.
-func (p *ControlPlane) NewFront() (*Front, error) {
-	return p.Servers[0].newFront(p.Servers[0].CA, p.Balancer.Addr())
-}
+func (p *ControlPlane) NewFront() (*Front, error) { return p.Servers[0].NewFrontTo(p.Balancer.Addr()) }
 
 // newFront starts a front to target, which leads to s or to its peers.
 func (s *APIServer) newFront(ca *CA, target string) (*Front, error) {
@@ -61,6 +76,9 @@ func (s *APIServer) newFront(ca *CA, target string) (*Front, error) {
 		Transport:     f.transport,
 		FlushInterval: -1,
 		ErrorLog:      discardLog,
+		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, _ error) {
+			http.Error(w, "Bad Gateway", http.StatusBadGateway) // These are traefik's words.
+		},
 	}
 	if err := f.SetCAs(ca, ca, s.CA, s.SecondCA); err != nil {
 		return nil, err

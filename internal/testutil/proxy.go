@@ -9,7 +9,7 @@ import (
 )
 
 // A Proxy is an HTTP CONNECT proxy, for a kubeconfig's proxy-url. It connects to
-// loopback addresses only.
+// loopback addresses only, and answers with the statuses that squid uses.
 type Proxy struct {
 	// Relay is in front of the proxy. It counts open connections and breaks them.
 	Relay *Relay
@@ -69,7 +69,7 @@ func (p *Proxy) connect(w http.ResponseWriter, r *http.Request) {
 	}
 	server, err := new(net.Dialer).DialContext(r.Context(), "tcp", target)
 	if err != nil {
-		http.Error(w, err.Error(), http.StatusBadGateway)
+		http.Error(w, err.Error(), http.StatusServiceUnavailable)
 		return
 	}
 	client, buffered, err := http.NewResponseController(w).Hijack()
@@ -79,7 +79,7 @@ func (p *Proxy) connect(w http.ResponseWriter, r *http.Request) {
 	}
 	defer func() { _ = client.Close() }()
 	p.connects.Add(1)
-	_, _ = io.WriteString(client, "HTTP/1.1 200 OK\r\n\r\n")
+	_, _ = io.WriteString(client, "HTTP/1.1 200 Connection established\r\n\r\n")
 	splice(r.Context(), struct {
 		io.Reader
 		io.Writer
