@@ -3,6 +3,7 @@
 package etcdconn
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -69,6 +70,7 @@ func Open(
 	c := &Conn{socket: socket, endpoint: credentials.Endpoint, settings: settings, overflow: overflow{dialling: make(chan struct{}, 1)}}
 	c.grpc, err = grpc.NewClient("passthrough:///etcd", slices.Concat(
 		[]grpc.DialOption{
+			grpc.WithAuthority(cmp.Or(c.endpoint.Pod.Name, c.endpoint.Address)),
 			grpc.WithReadBufferSize(0), // TLS already buffers reads.
 			grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(settings.MaxReply)),
 		},

@@ -1,6 +1,7 @@
 package etcdconn
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"crypto/tls"
@@ -40,7 +41,8 @@ func handshake(ctx context.Context, raw net.Conn, c state.EtcdCredentials) (*soc
 		MinVersion: tls.VersionTLS12,
 		NextProtos: []string{"h2"},
 		RootCAs:    c.TLS.RootCAs(),
-		ServerName: c.Endpoint.ServerName,
+		// A listener that several members share may choose its certificate by this name.
+		ServerName: cmp.Or(c.Endpoint.ServerName, c.Endpoint.Pod.Name),
 		// Always present the client certificate, even if the server does not list its issuer as acceptable. crypto/tls
 		// would otherwise send none, and the server could not say what is wrong with the certificate.
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
@@ -49,7 +51,7 @@ func handshake(ctx context.Context, raw net.Conn, c state.EtcdCredentials) (*soc
 		DynamicRecordSizingDisabled: true,
 	}
 	var chains [][]*x509.Certificate
-	config.InsecureSkipVerify = config.ServerName == "" // VerifyConnection then checks the chain.
+	config.InsecureSkipVerify = c.Endpoint.ServerName == "" // VerifyConnection then checks the chain.
 	config.VerifyConnection = func(state tls.ConnectionState) (err error) {
 		chains = state.VerifiedChains
 		if config.InsecureSkipVerify {
