@@ -10,6 +10,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -126,5 +127,28 @@ func TestCancellationEndsAWaitAtEveryStage(t *testing.T) {
 			testutil.NoError(t, readEtcd(t.Context(), f.etcd()))
 			wantEqual(t, "tunnels", f.Node(0).Member.Relay.Accepted(), 1)
 		})
+	}
+}
+
+// On a stacked control plane, the machine of a removed member is switched off next, and its API server with it.
+func TestTunnelsLeaveTheServerOfARemovedMember(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, members(3))
+	f.live()
+	doomed := testutil.NewTestRelay(t, f.API.Addr())
+	f.Relay().Retarget(doomed.Addr())
+	f.allMembers()
+	f.Relay().Retarget(f.API.Addr())
+
+	admin := etcdadmin.New(f.pool)
+	// etcd refuses until the members have been connected for some seconds.
+	testutil.Eventually(t, "the member is removed", func() error { return admin.Remove(t.Context(), f.Key, f.Node(2).Member.ID()) })
+	testutil.EventuallyEqual(t, "tunnels through that server", doomed.Open, 0)
+	doomed.Freeze()
+	report, err := admin.Inspect(t.Context(), f.Key)
+	testutil.NoError(t, err)
+	wantEqual(t, "members", len(report.Members), 2)
+	for _, member := range report.Members {
+		wantEqual(t, member.Name, member.Health, etcdadmin.Healthy)
 	}
 }

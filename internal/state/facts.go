@@ -149,8 +149,24 @@ func (m *Machine) onMemberRefused(l *link, e MemberRefused) {
 
 func (m *Machine) onMembersListed(e MembersListed) {
 	m.hearFromCaller(e)
+	stackLeaves := false
 	for _, l := range m.etcd.members {
-		l.member.facts = l.member.facts.after(e)
+		before := l.member.facts
+		l.member.facts = before.after(e)
+		stackLeaves = stackLeaves || l.tunnelled() && before.Listing == Listed && l.member.facts.Listing != Listed
+	}
+	if stackLeaves {
+		m.leaveRemovedServer()
+	}
+}
+
+// leaveRemovedServer is called when a member in a pod has left etcd. On a stacked control plane, the API server beside
+// it can serve no more, and its machine is about to be switched off. Tunnels through that server work until then, and
+// would go silent together. Nothing shows which those are, so all are replaced. The server cannot open a new tunnel.
+func (m *Machine) leaveRemovedServer() {
+	m.moveTunnels()
+	if s, ok := m.api.link.phase.(*serving); ok {
+		s.probes.suspect(nobody)
 	}
 }
 

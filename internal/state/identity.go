@@ -48,8 +48,8 @@ type apiServer struct {
 	link   *link
 
 	known Server
-	// movedAt is the value that Machine.lastID had when the server's path last changed.
-	movedAt ID
+	// tunnelsMovedAt is the value that Machine.lastID had at the last call of moveTunnels.
+	tunnelsMovedAt ID
 	// breaks counts the connections that did not take over from a working one.
 	breaks int
 }
@@ -71,16 +71,16 @@ func (m *Machine) checkAPIServer(found Server) {
 		m.do(EndAPIHistory{})
 		m.forgetTunnelledEtcd()
 	case known.Path != "" && known.Path != found.Path:
-		m.api.movedAt = m.lastID
 		m.moveTunnels()
 	}
 }
 
-// moveTunnels schedules a trial at once for each member that is served through a tunnel. The trial replaces the tunnel
-// with one that uses the API server's new [Server.Path].
+// moveTunnels has a trial replace each tunnel at once, because the way that it takes may not last: the API server has a
+// new [Server.Path], or the machine of one of the API servers is about to go.
 func (m *Machine) moveTunnels() {
+	m.api.tunnelsMovedAt = m.lastID
 	for _, l := range m.etcd.members {
-		if s, ok := l.phase.(*serving); ok && s.isTunnel() {
+		if s, ok := l.phase.(*serving); ok && s.isTunnel() && l.member.facts.Listing == Listed {
 			m.cancelRound(s.trials.round())
 			s.trials.failures = 0
 			s.trials.schedule(m.now, true)
@@ -88,9 +88,9 @@ func (m *Machine) moveTunnels() {
 	}
 }
 
-// outdated reports whether a connection is a tunnel whose dial began before the API server's path last changed, so that
-// it may still run along the former path.
-func (m *Machine) outdated(c *connection) bool { return c.isTunnel() && c.id <= m.api.movedAt }
+// outdated reports whether a connection is a tunnel whose dial began before the last call of moveTunnels, so that it
+// may still take the former way.
+func (m *Machine) outdated(c *connection) bool { return c.isTunnel() && c.id <= m.api.tunnelsMovedAt }
 
 // forgetTunnelledEtcd is called when a new connection to the API server leads to a different cluster than the last one
 // did. On a PodRoute the members are pods of the old cluster, so it drops them, and ends their calls, watches and
