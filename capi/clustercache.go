@@ -17,6 +17,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
+	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
@@ -37,6 +38,7 @@ const (
 // follows a broken connection. Otherwise it does no I/O, and fails at once while the cluster is down.
 type ClusterCache struct {
 	pool     *etcdpool.Pool
+	admin    *etcdadmin.Admin
 	clusters cache.Cache              // the manager's
 	filter   func(client.Object) bool // may be nil
 	timeout  time.Duration
@@ -44,8 +46,9 @@ type ClusterCache struct {
 
 	attemptInterval atomic.Int64 // 0 for the default
 
-	mu      sync.Mutex
-	watches map[watchKey]func() error
+	mu       sync.Mutex
+	watches  map[watchKey]func() error
+	rechecks map[rechecks]struct{} // one for each running source
 }
 
 var _ clustercache.ClusterCache = (*ClusterCache)(nil)
@@ -178,11 +181,13 @@ func New(mgr manager.Manager, options clustercache.Options, adjust ...func(*kcpa
 	}
 	return &ClusterCache{
 		pool:     pool,
+		admin:    etcdadmin.New(pool),
 		clusters: mgr.GetCache(),
 		filter:   translated.Filter,
 		timeout:  cmp.Or(translated.Pool.APITimeout, defaultTimeout),
 		log:      mgr.GetLogger().WithName("clustercache"),
 		watches:  map[watchKey]func() error{},
+		rechecks: map[rechecks]struct{}{},
 	}, nil
 }
 

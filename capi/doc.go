@@ -9,8 +9,8 @@
 // returned, matches [clustercache.ErrClusterNotConnected] in [errors.Is] and
 // [remoteerr.RemoteClusterConnectionError] in [errors.As].
 //
-// Use [New] to tune the pool, or to use it for etcd as well. [EtcdClient] puts
-// KubeadmControlPlane's own etcd client on it.
+// Use [New] to tune the pool, or to use it for etcd as well. [ClusterCache.EtcdClient]
+// puts KubeadmControlPlane's own etcd client on it.
 //
 // The package is a module of its own, so that the pool's other users do not
 // depend on Cluster API.

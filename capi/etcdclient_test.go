@@ -132,6 +132,16 @@ func TestEtcdClient(t *testing.T) {
 			t.Errorf("got %v", err)
 		}
 	})
+	t.Run("a silent member does not use up the pass", func(t *testing.T) {
+		b.Member.Relay.Freeze()
+		defer b.Member.Relay.Heal()
+		// The pool needs 15 s to give up on the member.
+		pass, cancel := context.WithTimeout(ctx, 10*time.Second)
+		defer cancel()
+		if client, err := get(pass, b.Name, a.Name); err != nil || client.Endpoint != a.Pod {
+			t.Errorf("got %+v and %v", client, err)
+		}
+	})
 	t.Run("a removed member is not asked for its status", func(t *testing.T) {
 		testutil.NoError(t, on(t, a, a.Name).RemoveMember(ctx, learner.Member.ID()))
 		before := statuses.Load()
@@ -162,7 +172,7 @@ func TestEtcdClient(t *testing.T) {
 		if members, err := client.Members(ctx); err != nil || len(members) != 3 {
 			t.Errorf("got %d members and %v", len(members), err)
 		}
-		found := capi.EtcdMemberConditions(ctx, etcdadmin.New(clusters.Pool()), r.Key, []string{b.Name, c.Name})
+		found := clusters.EtcdMemberConditions(ctx, r.Key, []string{b.Name, c.Name})
 		if found[b.Name].Status != metav1.ConditionTrue || found[c.Name].Status != metav1.ConditionFalse {
 			t.Errorf("got %+v", found)
 		}

@@ -6,14 +6,11 @@
 package capi_test
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"reflect"
 	"testing"
 	"time"
-
-	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 
 	"go.uber.org/zap"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -26,7 +23,6 @@ import (
 	capicache "sigs.k8s.io/cluster-api/util/cache"
 	"sigs.k8s.io/cluster-api/util/collections"
 	"sigs.k8s.io/cluster-api/util/conditions"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller"
 
 	"github.com/goetcdpool/go-etcdpool/capi"
@@ -48,13 +44,8 @@ func inject[T any](t testing.TB, target *T, c *capi.ClusterCache) *T {
 		}
 		field.Set(function)
 	}
-	admin := etcdadmin.New(c.Pool())
-	set("EtcdClientFunc", reflect.ValueOf(func(ctx context.Context, cluster client.ObjectKey, nodes []string) (*etcd.Client, error) {
-		return capi.EtcdClient(ctx, c.Pool(), cluster, nodes)
-	}))
-	set("EtcdHealthFunc", reflect.ValueOf(func(ctx context.Context, cluster client.ObjectKey, nodes []string) map[string]metav1.Condition {
-		return capi.EtcdMemberConditions(ctx, admin, cluster, nodes)
-	}))
+	set("EtcdClientFunc", reflect.ValueOf(c.EtcdClient))
+	set("EtcdHealthFunc", reflect.ValueOf(c.EtcdMemberConditions))
 	return target
 }
 

@@ -11,7 +11,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/controller"
 
 	"github.com/goetcdpool/go-etcdpool/capi"
-	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
 )
@@ -23,17 +22,13 @@ var _ = func(ctx context.Context, options clustercache.Options, controllerOption
 	return clusterCache, err
 }
 
-var _ = func(clusterCache *capi.ClusterCache, etcdAdmin *etcdadmin.Admin) {
+var _ = func(clusterCache *capi.ClusterCache) {
 	_ = struct {
 		EtcdHealthFunc func(context.Context, client.ObjectKey, []string) map[string]metav1.Condition
 		EtcdClientFunc func(context.Context, client.ObjectKey, []string) (*etcd.Client, error)
 	}{
-		EtcdClientFunc: func(ctx context.Context, cluster client.ObjectKey, nodes []string) (*etcd.Client, error) {
-			return capi.EtcdClient(ctx, clusterCache.Pool(), cluster, nodes)
-		},
-		EtcdHealthFunc: func(ctx context.Context, cluster client.ObjectKey, nodes []string) map[string]metav1.Condition {
-			return capi.EtcdMemberConditions(ctx, etcdAdmin, cluster, nodes)
-		},
+		EtcdClientFunc: clusterCache.EtcdClient,
+		EtcdHealthFunc: clusterCache.EtcdMemberConditions,
 	}
 }
 

@@ -6,6 +6,11 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/go-etcdpool
 
 say() { echo "$*" >&2; }
 
+fail() {
+	say "$*"
+	exit 1
+}
+
 have() { command -v "$1" >/dev/null; }
 
 # absolute FILE prints a path that still holds in another directory.
@@ -26,6 +31,33 @@ from_conda() {
 		touch "$prefix/.complete"
 	fi
 	echo "$prefix/bin/$3"
+}
+
+# fill FOLDER COMMAND... runs the command with the empty folder as its first
+# argument, unless that has succeeded before.
+fill() {
+	[[ ! -e $1/.complete ]] || return 0
+	rm -rf "$1"
+	mkdir -p "$1"
+	"$2" "$1" "${@:3}"
+	touch "$1/.complete"
+}
+
+# unpack_debian FOLDER PACKAGE... unpacks the packages, and those of their
+# dependencies that the machine lacks.
+unpack_debian() {
+	local folder=$1 plan packages archive
+	shift
+	say "Unpacking Debian's $* into $folder"
+	plan=$(apt-get install --simulate --reinstall --no-install-recommends "$@") ||
+		fail "apt-get does not find $*: run apt-get update."
+	mapfile -t packages < <(awk '$1 == "Inst" { print $2 }' <<<"$plan")
+	(cd "$folder" && apt-get download -qq "${packages[@]}") ||
+		fail "apt-get could not download ${packages[*]}: run apt-get update."
+	for archive in "$folder"/*.deb; do
+		dpkg-deb --extract "$archive" "$folder"
+		rm "$archive"
+	done
 }
 
 # etcd_servers RELEASE prints the paths of a release's etcd as TEST_ETCD_SERVERS takes

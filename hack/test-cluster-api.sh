@@ -13,6 +13,8 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # shellcheck source=hack/lib.sh
 source hack/lib.sh
+# shellcheck source=hack/cluster-api.sh
+source hack/cluster-api.sh
 
 usage() { say "$1"; exit 2; }
 
@@ -26,8 +28,6 @@ read -r -a flags <<<"-mod mod -race -count 1 -v -timeout ${TIMEOUT:-15m} ${TESTF
 
 checkout=$PWD
 pool=$(go list -m)
-upstream=sigs.k8s.io/cluster-api
-version=$(go -C capi list -m -f '{{.Version}}' "$upstream")
 
 TEST_ASSET_KUBE_APISERVER=$(hack/kube-apiserver.sh)
 TEST_ASSET_ETCD=$(hack/etcd.sh)
@@ -39,7 +39,7 @@ unset USE_EXISTING_CLUSTER # The suites must start servers of their own.
 work=${WORK:-$(mktemp -d)}
 mkdir -p "$work"
 work=$(absolute "$work")
-copy=$work/cluster-api-$version
+copy=$work/cluster-api-$(cluster_api_version)
 failed=
 
 finish() {
@@ -51,13 +51,8 @@ trap finish EXIT
 
 # copy_upstream makes a copy that differs only in go.mod and go.sum.
 copy_upstream() {
-	go -C capi mod download "$upstream"
-	rm -rf "$copy"
-	cp -R "$(go -C capi list -m -f '{{.Dir}}' "$upstream")" "$copy"
-	chmod -R u+w "$copy"
-	# Cluster API's zip leaves out the module that its own replace points to.
-	go -C "$copy" mod edit -dropreplace "$upstream/api" -require "$upstream/api@$version" \
-		-replace "$pool=$checkout" -replace "$pool/capi=$checkout/capi" -require "$pool/capi@v0.0.0"
+	copy_cluster_api "$copy"
+	go -C "$copy" mod edit -replace "$pool=$checkout" -replace "$pool/capi=$checkout/capi" -require "$pool/capi@v0.0.0"
 }
 
 # run NAME FOLDER ARGUMENT... runs go test, and prints one line unless it fails.
