@@ -2,7 +2,7 @@ version: "2"
 
 run:
   tests: true
-  build-tags: [etcdproc, soak, e2e, kcppatch]
+  build-tags: [etcdproc, soak, e2e, kcppatch, real]
   allow-serial-runners: true
 
 linters:

@@ -28,7 +28,7 @@ TEST = -race -vet off -parallel 4 -timeout $(TIMEOUT) $(TESTFLAGS)
 
 WITH_APISERVER = apiserver=$$(hack/kube-apiserver.sh) && KUBEBUILDER_ASSETS=$$(dirname "$$apiserver")
 
-.PHONY: help demo test test-etcd test-alerts test-latest test-install test-cluster-api lint apidiff e2e soak test-soak explore test-explore fuzz bench bench-cache bench-fleet
+.PHONY: help demo test test-etcd test-alerts test-latest test-real test-install test-cluster-api lint apidiff e2e e2e-cluster-api soak test-soak explore test-explore fuzz bench bench-cache bench-fleet
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -38,7 +38,7 @@ demo: ## Take a real cluster through outages, on loopback
 	@$(WITH_APISERVER) go run ./examples/demo
 
 # Fewer collections, in the tests and their servers, save about a tenth of the time.
-test test-etcd test-latest soak test-soak explore test-explore: export GOGC = 400
+test test-etcd test-latest test-real soak test-soak explore test-explore: export GOGC = 400
 
 # The soak comes last, because it needs the CPUs to itself.
 test: ## Run the tests of every module, with the race detector
@@ -55,6 +55,9 @@ test-alerts: ## Test the example alert rules with promtool
 test-latest: ## Test on controller-runtime v0.25, k8s.io v0.37 and etcd v3.7
 	@$(WITH_APISERVER) hack/test-latest.sh $(TEST)
 
+test-real: ## Test through nginx, traefik, squid and konnectivity, and on API servers 1.31 to 1.34
+	@hack/test-real.sh $(TEST)
+
 test-install: ## Follow the README in empty folders, from a module zip and from git
 	@hack/test-install.sh
 
@@ -66,12 +69,15 @@ apidiff: ## List incompatible API changes since the commit BASE, by default the 
 
 # -race lets both tools reuse the packages that the tests compiled.
 lint: ## Run go vet and golangci-lint in every module
-	@hack/each-module.sh go vet -race -tags etcdproc,soak,e2e,kcppatch ./...
+	@hack/each-module.sh go vet -race -tags etcdproc,soak,e2e,kcppatch,real ./...
 	@linter=$$(hack/golangci-lint.sh) && GOFLAGS="$$(go env GOFLAGS) -race" \
 		hack/each-module.sh "$$linter" run --config "$(CURDIR)/.golangci.yml" ./...
 
 e2e: ## Test on a real kubeadm cluster, as root; CASES=regexp picks cases, KEEP=1 keeps it
 	@hack/e2e/run.sh
+
+e2e-cluster-api: ## Have Cluster API's controllers run a real cluster's life, as root; PROGRAMS=stock is the control
+	@hack/e2e/cluster-api.sh
 
 soak: ## Run FAULTS faults under load for each of SEEDS on each of RIGS, with the race detector
 	@$(WITH_APISERVER) go test -race -tags soak -count 1 -v -timeout 0 ./internal/soak -args -rigs $(RIGS) -seeds $(SEEDS) -faults $(FAULTS) $(SOAKFLAGS)

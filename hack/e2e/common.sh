@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2034
 # Shared by the scripts outside the cluster and those inside it. The files in
-# config/ and the tests in internal/e2e use the same names and addresses.
+# config/ and the tests use the same names and addresses.
 
 kubernetes_version=1.34.3
 nodes=(cp-1 cp-2 cp-3)

@@ -1,13 +1,14 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154
 # Checks that this machine can run the cluster, before anything is downloaded.
 
-# require_machine ends the script with a list of all that is missing.
+# require_machine [PROGRAM:PACKAGE...] ends the script with a list of all that is
+# missing. The arguments are further needs.
 require_machine() {
-	[[ $(uname -s) == Linux ]] || fail "make e2e needs Linux, for its namespaces."
+	[[ $(uname -s) == Linux ]] || fail "make $target needs Linux, for its namespaces."
 
 	local missing=() need refusal
 	for need in go:Go ip:iproute2 pgrep:procps mount:mount hostname:hostname ldd:libc-bin tar:tar \
-		{unshare,nsenter,setpriv,setsid}:util-linux; do
+		{unshare,nsenter,setpriv,setsid}:util-linux "$@"; do
 		have "${need%:*}" || missing+=("the program ${need%:*}, from ${need#*:}")
 	done
 	if ! have apt-get || ! have dpkg-deb; then
@@ -21,7 +22,7 @@ require_machine() {
 			missing+=("a kernel that allows user namespaces with mounts, bridges and veth devices ($refusal)")
 	fi
 
-	((${#missing[@]} == 0)) || fail "make e2e cannot run on this machine. It needs:$(printf '\n  - %s' "${missing[@]}")"
+	((${#missing[@]} == 0)) || fail "make $target cannot run on this machine. It needs:$(printf '\n  - %s' "${missing[@]}")"
 }
 
 try_namespaces() {
