@@ -330,5 +330,5 @@ func (j *judgement) evidence(n *nodeFindings) int {
 
 // hasAddress reports whether one of the member's client URLs is at "host:port".
 func (m *Member) hasAddress(address string) bool {
-	return slices.ContainsFunc(m.ClientURLs, func(url string) bool { return strings.TrimPrefix(url, "https://") == address })
+	return slices.ContainsFunc(m.ClientURLs, func(url string) bool { return url == "https://"+address || url == "http://"+address })
 }

@@ -62,7 +62,8 @@ type Options struct {
 	// as they are sent, credentials included. It also sees the pool's own probes.
 	WrapTransport func(http.RoundTripper) http.RoundTripper
 	// EtcdDialOptions are added to each etcd connection, for interceptors and
-	// stats handlers. The pool's own dialer and TLS settings prevail.
+	// stats handlers. They see the requests as they are sent, a login's password included. The pool's own dialer
+	// and TLS settings prevail.
 	EtcdDialOptions []grpc.DialOption
 	// UserAgent defaults to client-go's, which names the program.
 	UserAgent string

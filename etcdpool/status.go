@@ -86,6 +86,10 @@ type MemberStatus struct {
 	Etcd string
 	// ByTunnel is set if the member is reached through a pod on the node, and not at an address.
 	ByTunnel bool
+	// CertificateIssuer and CertificateExpiry describe the serving certificate that the member showed to the latest
+	// dial. They are zero before the first, and over plain HTTP.
+	CertificateIssuer string
+	CertificateExpiry time.Time
 }
 
 // Status returns a snapshot of a cluster. It does no I/O, does not start a
@@ -102,9 +106,12 @@ func (p *Pool) Status(key types.NamespacedName) Status {
 		EtcdErr: asError(view.EtcdErr()), RefreshErr: asError(view.RefreshErr), Expiries: view.Expiries(),
 	}
 	for i, l := range view.Members {
-		status.Members[i] = MemberStatus{ConnectionStatus: connectionStatus(l), Node: l.Scope.Node, ID: l.Facts.ID, ByTunnel: l.ByTunnel}
+		status.Members[i] = MemberStatus{
+			ConnectionStatus: connectionStatus(l), Node: l.Scope.Node, ID: l.Facts.ID, ByTunnel: l.ByTunnel,
+			CertificateIssuer: l.Certificate.Issuer, CertificateExpiry: l.Certificate.NotAfter,
+		}
 		if l.Facts.ClusterID != 0 {
-			status.Members[i].Etcd = fmt.Sprintf("%x-%x", l.Facts.ClusterID, l.Issuer)
+			status.Members[i].Etcd = fmt.Sprintf("%x-%x", l.Facts.ClusterID, l.Certificate.IssuerKey)
 		}
 	}
 	return status

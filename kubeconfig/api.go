@@ -177,8 +177,8 @@ func tokenExpiry(token string) (time.Time, bool) {
 	return time.Unix(int64(claims.Exp), 0).UTC(), true
 }
 
-// Policy lists what a kubeconfig may do beyond carrying credentials. The zero
-// Policy allows nothing. File paths and auth-provider are always refused.
+// Policy lists the risks that a cluster's credentials may take. The zero Policy
+// allows none. A kubeconfig's file paths and auth-provider are always refused.
 type Policy struct {
 	// AllowExec lists the exec plugins that may run, each spelled exactly as
 	// the kubeconfig's command. Whoever can write the Secret chooses the
@@ -190,6 +190,12 @@ type Policy struct {
 	// credentials, and http:// servers. As with kubectl, no credential is sent
 	// to an http:// server.
 	AllowInsecure bool
+	// AllowInsecureEtcd permits plain HTTP to etcd, and TLS with neither a client certificate nor a password. Over
+	// plain HTTP anyone on the way can read and change all data, and read the password.
+	//
+	// It only permits: plain HTTP is used for an http:// endpoint, and through a port-forward if the layout has no
+	// EtcdCA. A certificate that the layout names is always needed.
+	AllowInsecureEtcd bool
 }
 
 func (p Policy) check(cluster *clientcmdapi.Cluster, user *clientcmdapi.AuthInfo) error {

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
@@ -26,9 +27,10 @@ type Etcd struct {
 	fromCAKey bool
 	// roots is the trusted CAs as PEM, which takes several times less memory than parsed certificates.
 	roots string
-	// client is a closure so that the private key cannot be printed: reflection, and so fmt, cannot look into a
-	// closure.
+	// client and login are closures so that the private key and the password cannot be printed: reflection, and so
+	// fmt, cannot look into a closure.
 	client func() *tls.Certificate
+	login  func() (user, password string)
 }
 
 // RootCAs returns a new pool with the whole CA bundle.
@@ -39,10 +41,13 @@ func (e *Etcd) RootCAs() *x509.CertPool {
 }
 
 // ClientCertificate returns a copy of the client certificate, with its
-// intermediates and its Leaf. The private key is shared and must not be changed.
+// intermediates and its Leaf, or nil if there is none. The private key is shared and must not be changed.
 func (e *Etcd) ClientCertificate() *tls.Certificate { return e.client() }
 
-// Origin says where the CA bundle and any supplied certificate were first read.
+// Login returns the user and the password, which are empty if the layout names none.
+func (e *Etcd) Login() (user, password string) { return e.login() }
+
+// Origin says where the CA bundle, and any supplied certificate or password, were first read.
 func (e *Etcd) Origin() string { return e.origin }
 
 // Expiries lists when the CA and the client certificate expire. A supplied
@@ -64,15 +69,23 @@ func (e Etcd) MarshalJSON() ([]byte, error) { return json.Marshal(e.String()) }
 
 // Etcd reads and validates the etcd credentials, reading each Secret at most once. The client certificate comes from
 // the Signer if one is set. Otherwise it is minted if the CA's key is there. Failing both, it is the supplied pair: the
-// certificate and key at Layout.EtcdClientCert and EtcdClientKey.
+// certificate and key at Layout.EtcdClientCert and EtcdClientKey. A layout that asks for no certificate needs a
+// password or [Policy.AllowInsecureEtcd], and a layout with no CA needs that policy.
 //
 // It returns previous, which may be nil, if the effective content is the same, unless the minted certificate is due for
 // renewal or its options have changed. Functions cannot be compared, so replacing the Signer with another takes effect
 // only at the next renewal.
 func (l Loader) Etcd(ctx context.Context, previous *Etcd) (*Etcd, error) {
 	ld := etcdLoad{load: l.start(remoteerr.Etcd), previous: previous}
+	wantsCertificate := l.Certificate.Signer != nil || !l.Layout.EtcdCAKey.zero() || !l.Layout.EtcdClientCert.zero() || !l.Layout.EtcdClientKey.zero()
+	if l.Layout.EtcdCA.zero() && (wantsCertificate || !l.Policy.AllowInsecureEtcd) {
+		return nil, ld.fail(remoteerr.NotManaged, errors.New("the layout has no etcd CA; set Layout.EtcdCA to use etcd over TLS, or see Policy.AllowInsecureEtcd for plain HTTP"))
+	}
+	if err := ld.readLogin(ctx); err != nil {
+		return nil, err
+	}
 	if l.Layout.EtcdCA.zero() {
-		return nil, ld.fail(remoteerr.NotManaged, errors.New("the layout has no etcd CA; set Layout.EtcdCA to use etcd"))
+		return ld.withoutCertificate(), nil
 	}
 	text, err := ld.read(ctx, l.Layout.EtcdCA)
 	if err != nil {
@@ -82,10 +95,12 @@ func (l Loader) Etcd(ctx context.Context, previous *Etcd) (*Etcd, error) {
 		return nil, ld.invalid(l.Layout.EtcdCA, err)
 	}
 	ld.caExpiry = ld.bundle.notAfter
-	if l.Certificate.Signer != nil {
+	switch {
+	case !wantsCertificate && (ld.user != "" || l.Policy.AllowInsecureEtcd):
+		return ld.withoutCertificate(), nil
+	case l.Certificate.Signer != nil:
 		return ld.minted(ctx, nil)
-	}
-	if l.Layout.EtcdCAKey.zero() {
+	case l.Layout.EtcdCAKey.zero():
 		return ld.supplied(ctx)
 	}
 	text, err = ld.read(ctx, l.Layout.EtcdCAKey)
@@ -103,12 +118,40 @@ func (l Loader) Etcd(ctx context.Context, previous *Etcd) (*Etcd, error) {
 	}
 }
 
-// etcdLoad is a load whose CA bundle has been read.
+// etcdLoad is a load of etcd's credentials, with what it has read so far.
 type etcdLoad struct {
 	*load
-	previous *Etcd
-	bundle   bundle
-	caExpiry time.Time
+	previous       *Etcd
+	bundle         bundle
+	caExpiry       time.Time
+	user, password string
+}
+
+func (l *etcdLoad) readLogin(ctx context.Context) (err error) {
+	user, password := l.Layout.EtcdUser, l.Layout.EtcdPassword
+	switch {
+	case user.zero() && password.zero():
+		return nil
+	case user.zero() || password.zero():
+		return l.fail(remoteerr.CredentialsInvalid, errors.New("the layout has only one of EtcdUser and EtcdPassword; give both"))
+	}
+	if l.user, err = l.readLine(ctx, user); err == nil {
+		l.password, err = l.readLine(ctx, password)
+	}
+	return err
+}
+
+// readLine returns an item's value without the line break that an editor or echo adds. Spaces are part of the value.
+func (l *etcdLoad) readLine(ctx context.Context, item Item) (string, error) {
+	text, err := l.read(ctx, item)
+	if err != nil {
+		return "", err
+	}
+	text = strings.TrimRight(text, "\n")
+	if strings.ContainsAny(text, "\n\uFFFD") {
+		return "", l.invalid(item, errors.New("the value is not one line of text; store the user's name or the password alone there"))
+	}
+	return text, nil
 }
 
 func (l *etcdLoad) withoutCAKey(ctx context.Context, keyErr error) (*Etcd, error) {
@@ -135,7 +178,8 @@ func (l *etcdLoad) supplied(ctx context.Context) (*Etcd, error) {
 	certItem, keyItem := l.Layout.EtcdClientCert, l.Layout.EtcdClientKey
 	if certItem.zero() || keyItem.zero() {
 		return nil, l.fail(remoteerr.CredentialsMissing, fmt.Errorf(
-			"%s: there is no client certificate to go with this CA; set Layout.EtcdCAKey, or EtcdClientCert and EtcdClientKey, or a Signer", l.Layout.EtcdCA))
+			"%s: there is no client certificate to go with this CA; set Layout.EtcdCAKey, or EtcdClientCert and EtcdClientKey, or a Signer; "+
+				"to do without one, set EtcdUser and EtcdPassword, or Policy.AllowInsecureEtcd", l.Layout.EtcdCA))
 	}
 	text, err := l.read(ctx, certItem)
 	if err != nil {
@@ -160,7 +204,7 @@ func (l *etcdLoad) supplied(ctx context.Context) (*Etcd, error) {
 	if l.previous != nil && l.previous.content == content {
 		return l.previous, nil
 	}
-	etcd := l.build(content, client.certs, client.notAfter, key)
+	etcd := l.buildWithCertificate(content, client.certs, client.notAfter, key)
 	etcd.origin += ", with the client certificate from " + certItem.String()
 	etcd.expiries = append(etcd.expiries, Expiry{credentialEtcdSupplied, client.notAfter})
 	return etcd, nil
@@ -174,28 +218,50 @@ func (l *etcdLoad) invalidPair(certItem, keyItem Item, cause error) error {
 	return l.invalid(certItem, cause)
 }
 
-// digest hashes the trusted CAs together with client, the values that determine the client certificate.
+// digest hashes the trusted CAs and the login together with client, the values that determine the client certificate.
 func (l *etcdLoad) digest(client ...string) digest {
-	return sha256.Sum256(fmt.Appendf(nil, "%q %q", encodeCertificates(l.bundle.trusted), client))
+	return sha256.Sum256(fmt.Appendf(nil, "%q %q %q %q", encodeCertificates(l.bundle.trusted), l.user, l.password, client))
 }
 
-func (l *etcdLoad) build(content digest, chain []*x509.Certificate, notAfter time.Time, key crypto.Signer) *Etcd {
+func (l *etcdLoad) withoutCertificate() *Etcd {
+	content := l.digest()
+	if l.previous != nil && l.previous.content == content {
+		return l.previous
+	}
+	return l.build(content)
+}
+
+// build returns credentials that have no client certificate yet.
+func (l *etcdLoad) build(content digest) *Etcd {
+	user, password := l.user, l.password // The closure must not keep l, which holds all that was read.
+	etcd := &Etcd{
+		origin: "a layout with no etcd CA", content: content, roots: encodeCertificates(l.bundle.trusted),
+		client: func() *tls.Certificate { return nil },
+		login:  func() (string, string) { return user, password },
+	}
+	if !l.Layout.EtcdCA.zero() {
+		etcd.origin, etcd.expiries = l.Layout.EtcdCA.String(), []Expiry{{credentialEtcdCA, l.caExpiry}}
+	}
+	if user != "" {
+		etcd.origin += ", with the password from " + l.Layout.EtcdPassword.String()
+	}
+	return etcd
+}
+
+func (l *etcdLoad) buildWithCertificate(content digest, chain []*x509.Certificate, notAfter time.Time, key crypto.Signer) *Etcd {
 	ders := make([]string, len(chain))
 	for i, cert := range chain {
 		ders[i] = string(cert.Raw)
 	}
-	return &Etcd{
-		origin:   l.Layout.EtcdCA.String(),
-		expiries: []Expiry{{credentialEtcdCA, l.caExpiry}, {credentialEtcdCertificate, notAfter}},
-		content:  content,
-		roots:    encodeCertificates(l.bundle.trusted),
-		client: func() *tls.Certificate {
-			cert := &tls.Certificate{PrivateKey: key}
-			for _, der := range ders {
-				cert.Certificate = append(cert.Certificate, []byte(der))
-			}
-			cert.Leaf, _ = x509.ParseCertificate(cert.Certificate[0]) // The same bytes were parsed during the load.
-			return cert
-		},
+	etcd := l.build(content)
+	etcd.expiries = append(etcd.expiries, Expiry{credentialEtcdCertificate, notAfter})
+	etcd.client = func() *tls.Certificate {
+		cert := &tls.Certificate{PrivateKey: key}
+		for _, der := range ders {
+			cert.Certificate = append(cert.Certificate, []byte(der))
+		}
+		cert.Leaf, _ = x509.ParseCertificate(cert.Certificate[0]) // The same bytes were parsed during the load.
+		return cert
 	}
+	return etcd
 }

@@ -75,6 +75,10 @@ type Layout struct {
 	// intermediates, and its key. They are read only when there is neither a
 	// [Signer] nor a CA key.
 	EtcdClientCert, EtcdClientKey Item
+	// EtcdUser and EtcdPassword log in to an etcd that has authentication on. Give both or neither. A line break at
+	// the end of a value is ignored. With them a client certificate is optional: to do without one, leave EtcdCAKey,
+	// EtcdClientCert and EtcdClientKey zero.
+	EtcdUser, EtcdPassword Item
 }
 
 // ClusterAPILayout returns Cluster API's layout: the Secrets <name>-kubeconfig, <name>-etcd and
@@ -96,7 +100,7 @@ func ClusterAPILayout(cluster types.NamespacedName) Layout {
 // Secrets returns each Secret that the layout names, once. These are the Secrets to watch for changes.
 func (l Layout) Secrets() []types.NamespacedName {
 	var names []types.NamespacedName
-	for _, item := range []Item{l.Kubeconfig, l.EtcdCA, l.EtcdCAKey, l.EtcdClientCert, l.EtcdClientKey} {
+	for _, item := range []Item{l.Kubeconfig, l.EtcdCA, l.EtcdCAKey, l.EtcdClientCert, l.EtcdClientKey, l.EtcdUser, l.EtcdPassword} {
 		if !item.inline() && item.Secret.Name != "" && !slices.Contains(names, item.Secret) {
 			names = append(names, item.Secret)
 		}

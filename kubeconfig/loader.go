@@ -25,7 +25,7 @@ type Loader struct {
 	Cluster types.NamespacedName
 	// Layout says where the credentials are. It has no default.
 	Layout Layout
-	// Policy says what a kubeconfig may do beyond carrying credentials.
+	// Policy lists the risks that the credentials may take.
 	Policy Policy
 	// Certificate shapes the minted etcd client certificate.
 	Certificate CertificateOptions

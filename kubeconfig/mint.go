@@ -175,7 +175,7 @@ func (l *etcdLoad) minted(ctx context.Context, ca *authority) (*Etcd, error) {
 	} else if chain, err = ca.sign(o.template(now, key)); err != nil {
 		return nil, l.cannotMint(fmt.Errorf("%w; check the CA's key and the CertificateOptions", err))
 	}
-	etcd := l.build(content, chain, chainExpiry(chain), key)
+	etcd := l.buildWithCertificate(content, chain, chainExpiry(chain), key)
 	etcd.fromCAKey = ca != nil
 	end := chain[0].NotAfter
 	if ca == nil {

@@ -52,6 +52,7 @@ type Cluster struct {
 	life    span
 	running sync.WaitGroup // the goroutines of jobs, connections and the log
 	plugins execplugin.Cache[state.APICredentials]
+	etcd    etcdconn.Shared
 
 	// Callers use these fields without the mutex.
 	snapshot atomic.Pointer[Snapshot]
@@ -93,6 +94,7 @@ func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapp
 	c := &Cluster{
 		settings: settings, key: key, name: key.String(), owner: owner, mapper: mapper, requests: admission.NewRate(settings.QPS, settings.Burst),
 		life: newSpan(context.Background()), log: events.NewLog(settings.Logger, key),
+		etcd: etcdconn.Shared{Timings: &settings.Timings, Clock: settings.Clock, Options: settings.EtcdDialOptions, MaxReply: settings.MaxResponseBytes},
 		jobs: map[state.ID]*job{}, circuits: map[state.ID]*circuit{}, waiters: map[state.Waiter]chan<- rules.Verdict{},
 	}
 	c.tunnels, c.etcdHistory = newSpan(c.life.ctx), newSpan(c.life.ctx)
@@ -301,10 +303,6 @@ type Settings struct {
 
 	// dials tracks how long successful dials take, over all clusters.
 	dials latency
-}
-
-func (s *Settings) etcd() *etcdconn.Settings {
-	return &etcdconn.Settings{Timings: s.Timings, Clock: s.Clock, Options: s.EtcdDialOptions, MaxReply: s.MaxResponseBytes}
 }
 
 // Owner does the two jobs that need code from packages which import this one. Each method runs on a goroutine of its

@@ -38,7 +38,7 @@ type transport interface {
 
 // adopt hands the machine a connection that a dial has opened. It reports false if the dial has been cancelled, and the
 // caller must then close the connection.
-func (c *Cluster) adopt(conn *Connection, result state.Dialled) bool {
+func (c *Cluster) adopt(link state.ID, conn *Connection, result state.Dialled) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	j := c.jobs[result.ID]
@@ -48,6 +48,7 @@ func (c *Cluster) adopt(conn *Connection, result state.Dialled) bool {
 	j.conn, conn.life = conn, j.span
 	if conn.Etcd != nil {
 		c.noteMemberDialled(j)
+		c.circuit(link).certificate = conn.Etcd.Certificate()
 	}
 	conn.serving, conn.retire = context.WithCancel(conn.transport.Usable())
 	conn.users.Store(1)

@@ -55,7 +55,7 @@ func (c *Cluster) dial(life context.Context, job state.Dial, previous *Connectio
 		return
 	}
 	c.settings.dials.note(time.Since(began))
-	wanted := c.adopt(conn, result)
+	wanted := c.adopt(job.Link, conn, result)
 	if !wanted {
 		conn.transport.Close()
 	}
@@ -182,7 +182,7 @@ func (d memberDial) connect(ctx context.Context, credentials state.EtcdCredentia
 	if err != nil {
 		return nil, nil, etcdconn.AttributeToMember(err, credentials.Endpoint)
 	}
-	return etcdconn.Open(ctx, socket, credentials, d.cluster.settings.etcd(), d.previous, d.progress)
+	return etcdconn.Open(ctx, socket, credentials, &d.cluster.etcd, d.previous, d.progress)
 }
 
 // dialAgain returns the function with which a member's connection opens further sockets for streams.

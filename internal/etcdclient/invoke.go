@@ -49,7 +49,7 @@ func (c *Client) invoke(ctx context.Context, node string, u etcdconn.Unary) erro
 		return err
 	}
 
-	// A member has given a transient refusal, and the read is repeated in the hope of a better answer. If time runs out
+	// A member has given a transient refusal, and the call is repeated in the hope of a better answer. If time runs out
 	// meanwhile, the connection is not at fault, so the caller gets the refusal instead of a timeout.
 	repeats, cancel := c.cluster.Clock().WithTimeout(ctx, cluster.Allow(ctx, i.left))
 	defer cancel()

@@ -101,7 +101,9 @@ func (r routedMaintenance) at(ctx context.Context, endpoint string) (clientv3.Ma
 	return r.withID(ctx, ids[0])
 }
 
-func hostPort(url string) string { return strings.TrimSuffix(strings.TrimPrefix(url, "https://"), "/") }
+func hostPort(url string) string {
+	return strings.TrimSuffix(strings.TrimPrefix(strings.TrimPrefix(url, "https://"), "http://"), "/")
+}
 
 // withID finds the member that has reported an ID. It waits for members that are still being dialled.
 func (r routedMaintenance) withID(ctx context.Context, id uint64) (clientv3.Maintenance, error) {

@@ -69,6 +69,7 @@ func (c *Client) openBounded(ctx context.Context, node string, r etcdconn.Stream
 	if err != nil {
 		return nil, err
 	}
+	r.OneRequest = true
 	s, err := c.openStream(ctx, call, r, call.Conn.Life())
 	if err != nil {
 		return nil, err

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -11,7 +12,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -38,7 +38,7 @@ func own[Request, Reply any](
 	ctx context.Context, call func(context.Context, Request, ...grpc.CallOption) (Reply, error), request Request,
 ) (_ Reply, err error) {
 	defer task.Recover(interceptor, &err)
-	return call(ctx, request, grpc.MaxCallRecvMsgSize(maxOwnReply))
+	return call(ctx, request, grpc.MaxCallRecvMsgSize(maxOwnReply), ownCall{})
 }
 
 // Probe makes one serializable read. That read blocks while the member defragments. So once the read is overdue, Probe
@@ -47,13 +47,17 @@ func own[Request, Reply any](
 func (c *Conn) Probe(ctx context.Context) (*state.MemberStatus, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	checked := make(chan struct{})
-	check := time.AfterFunc(c.settings.Timings.OverdueAfter(), func() {
+	check := time.AfterFunc(c.shared.Timings.OverdueAfter(), func() {
 		defer close(checked)
 		_, _ = own(ctx, healthpb.NewHealthClient(c.grpc).Check, &healthpb.HealthCheckRequest{}) // Only LastRead matters.
 	})
-	status, err := c.ask(ctx)
+	var status *state.MemberStatus
+	err := c.login.maintain(ctx)
+	if err == nil {
+		status, err = c.ask(ctx)
+	}
 	if status != nil {
-		c.confirm(ctx, status, c.settings.Timings.ProbeTimeout/2)
+		c.confirm(ctx, status, c.shared.Timings.ProbeTimeout/2)
 	}
 	cancel()
 	neverBegan := check.Stop()
@@ -83,7 +87,7 @@ func (c *Conn) greet(ctx context.Context, previous *Conn) (*state.MemberStatus, 
 	}
 	if status != nil {
 		describe(status, header)
-		c.confirm(ctx, status, c.settings.Timings.DialTimeout/2)
+		c.confirm(ctx, status, c.shared.Timings.DialTimeout/2)
 	}
 	return status, err
 }
@@ -157,19 +161,23 @@ func (c *Conn) confirm(ctx context.Context, status *state.MemberStatus, limit ti
 func (c *Conn) Behind() bool { return c.behind.Load() }
 
 func (c *Conn) read(ctx context.Context, serializable bool) (*pb.ResponseHeader, error) {
+	reply, err := own(ctx, pb.NewKVClient(c.grpc).Range, probeRead(serializable))
+	c.Saw(reply)
+	return reply.GetHeader(), err
+}
+
+func probeRead(serializable bool) *pb.RangeRequest {
 	// The random limit makes each request differ, so that etcd's gRPC proxy does not answer from its cache. The limit
 	// has no other effect, because a count-only read ignores it.
 	limit := 1 + rand.Int64N(1<<48) //nolint:gosec // It needs no secrecy.
-	reply, err := own(ctx, pb.NewKVClient(c.grpc).Range, &pb.RangeRequest{Key: []byte(probeKey), Serializable: serializable, CountOnly: true, Limit: limit})
-	c.Saw(reply)
-	return reply.GetHeader(), err
+	return &pb.RangeRequest{Key: []byte(probeKey), Serializable: serializable, CountOnly: true, Limit: limit}
 }
 
 // gotThrough reports whether a call was served, or was refused only by etcd's own authentication. etcd authenticates a
 // call after its checks for a learner and a leader, so such a call has passed those checks.
 func gotThrough(err error) bool {
 	s := status.Convert(err)
-	return err == nil || s.Code() == codes.PermissionDenied || s.Code() == codes.Unauthenticated || s.Message() == rpctypes.ErrUserEmpty.Error()
+	return err == nil || s.Code() == codes.PermissionDenied || s.Code() == codes.Unauthenticated || refusesToken(err)
 }
 
 // describe adds what a header, which may be nil, says to a status.
@@ -197,11 +205,18 @@ func (c *Conn) LogPosition(ctx context.Context) (rules.LogPosition, error) {
 // EventFrom waits for an event on any key, at the given revision or a later one. It returns nil if the member refuses
 // the watch or the stream breaks. The watch stream stays open after the return, until ctx ends.
 func (c *Conn) EventFrom(ctx context.Context, revision int64) *mvccpb.Event {
-	var err error
+	event, err := c.eventFrom(ctx, revision)
+	if errors.Is(err, errLapsed) {
+		event, _ = c.eventFrom(ctx, revision)
+	}
+	return event
+}
+
+func (c *Conn) eventFrom(ctx context.Context, revision int64) (_ *mvccpb.Event, err error) {
 	defer task.Recover(interceptor, &err) // The stream then counts as broken.
 	on, err := c.connForStream(ctx)
 	if err != nil {
-		return nil
+		return nil, err
 	}
 	stream, err := pb.NewWatchClient(on.grpc).Watch(ctx, grpc.MaxCallRecvMsgSize(maxOwnReply))
 	if err == nil {
@@ -214,10 +229,10 @@ func (c *Conn) EventFrom(ctx context.Context, revision int64) *mvccpb.Event {
 			break
 		}
 		if events := response.GetEvents(); len(events) > 0 {
-			return events[len(events)-1]
+			return events[len(events)-1], nil
 		}
 	}
-	return nil
+	return nil, err
 }
 
 // Match reports whether the member's history contains an event.

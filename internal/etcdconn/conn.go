@@ -1,5 +1,6 @@
-// Package etcdconn is one connection to an etcd member. It does the TLS handshake, sends requests and reports what came
-// back. It never retries or reconnects, and leaves the judgement of the member to package state.
+// Package etcdconn is one connection to an etcd member. It does the TLS handshake, logs in, sends requests and reports
+// what came back. It never reconnects, repeats only a request that was refused for its token, and leaves the judgement
+// of the member to package state.
 package etcdconn
 
 import (
@@ -24,14 +25,16 @@ import (
 // ErrHandshake marks a failure that came after the socket or tunnel had opened.
 var ErrHandshake = errors.New("TLS handshake with etcd")
 
-// Settings are what all connections of a pool share.
-type Settings struct {
-	Timings rules.Timings
+// Shared is what the connections to one cluster's members have in common.
+type Shared struct {
+	Timings *rules.Timings
 	Clock   *task.Clock
 	// Options are the user's EtcdDialOptions.
 	Options []grpc.DialOption
 	// MaxReply bounds one message from the member, in bytes.
 	MaxReply int
+
+	logins logins
 }
 
 // Conn is one gRPC connection on one socket. gRPC is given a socket whose TLS handshake is already done. If gRPC
@@ -43,7 +46,8 @@ type Conn struct {
 	*socket
 	grpc     *grpc.ClientConn
 	endpoint state.Endpoint
-	settings *Settings
+	shared   *Shared
+	login    *login // nil if the credentials have no password
 	// greeted holds the IDs that the member gave in its greeting, or zeros.
 	greeted  struct{ member, cluster uint64 }
 	overflow overflow
@@ -59,7 +63,7 @@ type Conn struct {
 // previous is the connection that the new connection replaces, or nil. Open calls secured after the handshake. The
 // status is nil if the member refuses the greeting in a way that says nothing about its state.
 func Open(
-	ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, settings *Settings, previous *Conn, secured func(),
+	ctx context.Context, raw net.Conn, credentials state.EtcdCredentials, shared *Shared, previous *Conn, secured func(),
 ) (*Conn, *state.MemberStatus, error) {
 	socket, err := handshake(ctx, raw, credentials)
 	if err != nil {
@@ -67,24 +71,30 @@ func Open(
 		return nil, nil, AttributeToMember(fmt.Errorf("%w: %w", ErrHandshake, err), credentials.Endpoint)
 	}
 	secured()
-	c := &Conn{socket: socket, endpoint: credentials.Endpoint, settings: settings, overflow: overflow{dialling: make(chan struct{}, 1)}}
+	c := &Conn{socket: socket, endpoint: credentials.Endpoint, shared: shared, overflow: overflow{dialling: make(chan struct{}, 1)}}
+	c.login = newLogin(c, credentials.TLS)
 	c.grpc, err = grpc.NewClient("passthrough:///etcd", slices.Concat(
 		[]grpc.DialOption{
 			grpc.WithAuthority(cmp.Or(c.endpoint.Pod.Name, c.endpoint.Address)),
 			grpc.WithReadBufferSize(0), // TLS already buffers reads.
-			grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(settings.MaxReply)),
+			grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(shared.MaxReply)),
 		},
-		settings.Options,
-		[]grpc.DialOption{grpc.WithTransportCredentials(alreadySecure{}), grpc.WithIdleTimeout(0), grpc.WithDisableRetry(), grpc.WithContextDialer(socket.handOver())},
+		c.login.interceptors(),
+		shared.Options,
+		[]grpc.DialOption{grpc.WithTransportCredentials(socket.security()), grpc.WithIdleTimeout(0), grpc.WithDisableRetry(), grpc.WithContextDialer(socket.handOver())},
 	)...)
 	if err != nil {
 		_ = raw.Close()
 		return nil, nil, fmt.Errorf("unusable gRPC options: %w", err)
 	}
+	if err := c.login.begin(ctx, previous); err != nil {
+		c.Close()
+		return nil, nil, err
+	}
 	status, err := c.greet(ctx, previous)
 	if err != nil {
 		c.Close()
-		return nil, nil, fmt.Errorf("the first read from etcd: %w", err)
+		return nil, nil, c.explainFirstRead(err)
 	}
 	if impostor := c.endpoint.Verify(status); impostor != nil {
 		c.Close()
@@ -93,7 +103,15 @@ func Open(
 	if status != nil {
 		c.greeted.member, c.greeted.cluster = status.ID, status.ClusterID
 	}
+	shared.logins.add(c)
 	return c, status, nil
+}
+
+func (c *Conn) explainFirstRead(err error) error {
+	if c.endpoint.Plain && c.LastRead().IsZero() && hungUp(err) {
+		return explained(err, "it closed the connection at plain HTTP, as an etcd does that expects TLS")
+	}
+	return fmt.Errorf("the first read from etcd: %w", err)
 }
 
 // Unary is one call that clientv3 makes. gRPC leaves its messages untyped.
@@ -137,6 +155,8 @@ type Stream struct {
 	Desc    *grpc.StreamDesc
 	Method  string
 	Options []grpc.CallOption
+	// OneRequest is set if the caller sends one message, and only then receives.
+	OneRequest bool
 }
 
 // NewStream opens a stream that ends with ctx, which the caller must end. It may first need a dial: see overflow.go.
@@ -146,7 +166,11 @@ func (c *Conn) NewStream(ctx context.Context, s Stream) (_ grpc.ClientStream, er
 	if err != nil {
 		return nil, err
 	}
-	stream, err := on.grpc.NewStream(ctx, s.Desc, s.Method, s.Options...)
+	options := s.Options
+	if s.OneRequest {
+		options = append(slices.Clip(options), oneRequest{})
+	}
+	stream, err := on.grpc.NewStream(ctx, s.Desc, s.Method, options...)
 	return guardedStream{stream}, err
 }
 
@@ -182,7 +206,7 @@ func (c *Conn) Revision() int64 { return c.revision.Load() }
 // Cause returns the underlying cause of a gRPC error that is not an answer from the member. The result holds no gRPC
 // status, because clientv3 would replace or retry such an error.
 func (c *Conn) Cause(ctx context.Context, err error) error {
-	if task.Panicked(err) || errors.Is(err, ErrNoRoom) && ctx.Err() == nil {
+	if task.Panicked(err) || errors.Is(err, errWrongPassword) || errors.Is(err, ErrNoRoom) && ctx.Err() == nil {
 		return err
 	}
 	if broke := c.failure(); broke != nil {
@@ -199,6 +223,7 @@ func (c *Conn) Cause(ctx context.Context, err error) error {
 
 // Close closes the socket first, so that gRPC does not wait for the member.
 func (c *Conn) Close() {
+	c.shared.logins.remove(c)
 	_ = c.socket.Close()
 	_ = c.grpc.Close()
 	c.overflow.wait()

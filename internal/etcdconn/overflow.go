@@ -110,7 +110,7 @@ func (c *Conn) tend(extra *Conn) {
 	ctx, stop := task.Until(c.open, extra.usable)
 	defer stop()
 	for keep := true; keep; keep = ctx.Err() == nil && !c.retireIfUnused(extra) && extra.answers(ctx) {
-		task.Pause(ctx, c.settings.Timings.ProbeInterval, nil)
+		task.Pause(ctx, c.shared.Timings.ProbeInterval, nil)
 	}
 	extra.Close()
 	c.overflow.mu.Lock()
@@ -130,7 +130,7 @@ func (c *Conn) retireIfUnused(extra *Conn) bool {
 
 // answers reports whether anything arrives on the connection during a probe.
 func (c *Conn) answers(ctx context.Context) bool {
-	ctx, cancel := c.settings.Clock.WithTimeout(ctx, c.settings.Timings.ProbeTimeout)
+	ctx, cancel := c.shared.Clock.WithTimeout(ctx, c.shared.Timings.ProbeTimeout)
 	defer cancel()
 	began := time.Now()
 	_, err := c.Probe(ctx)

@@ -26,12 +26,15 @@ import (
 
 // This file puts etcd's requests, replies and errors into the machine's terms.
 
+// proposalDropped is the text of raft's ErrProposalDropped, which etcd passes on as it is.
+const proposalDropped = "raft proposal dropped"
+
 // AnswerOf says whether an error from gRPC is the member's own answer, and
 // which. The code alone does not tell: etcd answers "no leader" with Unavailable.
 func AnswerOf(err error) rules.EtcdAnswer {
 	s, _ := status.FromError(err)
 	switch code, message := s.Code(), s.Message(); {
-	case task.Panicked(err):
+	case task.Panicked(err), errors.Is(err, errWrongPassword):
 		return rules.NoAnswer
 	case message == rpctypes.ErrorDesc(rpctypes.ErrGRPCNotSupportedForLearner): // Its code is Unavailable before etcd 3.6.
 		return rules.IsLearner
@@ -39,6 +42,8 @@ func AnswerOf(err error) rules.EtcdAnswer {
 		return rules.HasNoLeader
 	case errors.Is(err, rpctypes.ErrGRPCStopped):
 		return rules.IsStopping
+	case code == codes.Unknown && message == proposalDropped:
+		return rules.DroppedProposal
 	case strings.HasPrefix(message, "etcdserver:"):
 		if code == codes.Unavailable || code == codes.DeadlineExceeded || code == codes.Canceled {
 			return rules.IsUnavailable
@@ -175,10 +180,10 @@ func advertised(m *pb.Member) state.Advertised {
 	return member
 }
 
-// addressOf accepts https://host:port, if the host is a DNS name or an IP address that can belong to a single machine.
+// addressOf accepts http:// or https://host:port, if the host is a DNS name or an IP address that can belong to a single machine.
 func addressOf(text string) (_ state.Address, usable bool) {
 	u, err := url.Parse(text)
-	if err != nil || u.Scheme != "https" || u.User != nil {
+	if err != nil || u.Scheme != "https" && u.Scheme != "http" || u.User != nil {
 		return state.Address{}, false
 	}
 	host := u.Hostname()
@@ -189,7 +194,7 @@ func addressOf(text string) (_ state.Address, usable bool) {
 	if ip, err := netip.ParseAddr(host); err == nil {
 		usable = isOneMachine(ip)
 	}
-	return state.Address{HostPort: net.JoinHostPort(host, u.Port()), Host: host, Loopback: IsLoopback(host)}, usable
+	return state.Address{HostPort: net.JoinHostPort(host, u.Port()), Host: host, Loopback: IsLoopback(host), Plain: u.Scheme == "http"}, usable
 }
 
 func isOneMachine(ip netip.Addr) bool {

@@ -11,19 +11,23 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"syscall"
 	"time"
 
 	grpccredentials "google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
 
+	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// socket is a TLS connection that remembers how it broke.
+// socket is a connection, with TLS unless its endpoint is plain, that remembers how it broke.
 type socket struct {
 	net.Conn
 	raw         net.Conn
-	issuer      uint64
+	certificate state.Certificate
 	lastRead    task.Stamp
 	streamLimit streamLimit
 	// open ends when the socket breaks, with a breakage as its cause, or is closed.
@@ -36,7 +40,17 @@ type socket struct {
 
 type breakage struct{ error }
 
+func newSocket(conn, raw net.Conn, certificate state.Certificate) *socket {
+	s := &socket{Conn: conn, raw: raw, certificate: certificate}
+	s.open, s.close = context.WithCancelCause(context.Background())
+	s.usable, s.retire = context.WithCancel(s.open)
+	return s
+}
+
 func handshake(ctx context.Context, raw net.Conn, c state.EtcdCredentials) (*socket, error) {
+	if c.Endpoint.Plain {
+		return newSocket(raw, raw, state.Certificate{}), nil
+	}
 	config := &tls.Config{
 		MinVersion: tls.VersionTLS12,
 		NextProtos: []string{"h2"},
@@ -46,7 +60,7 @@ func handshake(ctx context.Context, raw net.Conn, c state.EtcdCredentials) (*soc
 		// Always present the client certificate, even if the server does not list its issuer as acceptable. crypto/tls
 		// would otherwise send none, and the server could not say what is wrong with the certificate.
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-			return c.TLS.ClientCertificate(), nil
+			return cmp.Or(c.TLS.ClientCertificate(), &tls.Certificate{}), nil
 		},
 		DynamicRecordSizingDisabled: true,
 	}
@@ -61,12 +75,23 @@ func handshake(ctx context.Context, raw net.Conn, c state.EtcdCredentials) (*soc
 	}
 	conn := tls.Client(raw, config)
 	if err := conn.HandshakeContext(ctx); err != nil {
+		if _, notTLS := errors.AsType[tls.RecordHeaderError](err); notTLS || hungUp(err) && conn.ConnectionState().Version == 0 {
+			return nil, explained(err, "it gave no TLS answer, like an etcd that serves plain HTTP, which needs Policy.AllowInsecureEtcd, or a proxy with no backend")
+		}
 		return nil, err
 	}
-	s := &socket{Conn: conn, raw: raw, issuer: issuerOf(chains[0])}
-	s.open, s.close = context.WithCancelCause(context.Background())
-	s.usable, s.retire = context.WithCancel(s.open)
-	return s, nil
+	return newSocket(conn, raw, describeCertificate(chains[0])), nil
+}
+
+func hungUp(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET)
+}
+
+// explained puts a likely reason before an error's cause. It keeps the target and the reason of a connection error.
+func explained(err error, why string) error {
+	failure := rules.Scope{Target: remoteerr.Etcd}.Wrap(err)
+	failure.Err = fmt.Errorf("%s: %w", why, failure.Err)
+	return failure
 }
 
 func verifyChain(state tls.ConnectionState, roots *x509.CertPool) ([][]*x509.Certificate, error) {
@@ -81,15 +106,15 @@ func verifyChain(state tls.ConnectionState, roots *x509.CertPool) ([][]*x509.Cer
 	return chains, nil
 }
 
-// issuerOf returns a hash of the key that signed the member's certificate. Unlike the root of the verified chain, that
-// key does not depend on which certificate in the chain a client trusts.
-func issuerOf(chain []*x509.Certificate) uint64 {
+// describeCertificate describes the leaf of a verified chain. It hashes the key that signed the leaf: unlike the root of
+// the chain, that key does not depend on which certificate in the chain a client trusts.
+func describeCertificate(chain []*x509.Certificate) state.Certificate {
 	sum := sha256.Sum256(chain[min(1, len(chain)-1)].RawSubjectPublicKeyInfo)
-	return binary.BigEndian.Uint64(sum[:])
+	return state.Certificate{Issuer: chain[0].Issuer.String(), IssuerKey: binary.BigEndian.Uint64(sum[:]), NotAfter: chain[0].NotAfter}
 }
 
-// Issuer returns a number that identifies the CA of the member's certificate.
-func (s *socket) Issuer() uint64 { return s.issuer }
+// Certificate describes the member's serving certificate.
+func (s *socket) Certificate() state.Certificate { return s.certificate }
 
 func (s *socket) Read(p []byte) (int, error) {
 	n, err := s.Conn.Read(p)
@@ -155,6 +180,14 @@ func (s *socket) LastRead() time.Time { return s.lastRead.Time() }
 func (s *socket) Close() error {
 	s.close(nil)
 	return s.raw.Close()
+}
+
+// security tells gRPC what the socket speaks.
+func (s *socket) security() grpccredentials.TransportCredentials {
+	if _, secure := s.Conn.(*tls.Conn); !secure {
+		return insecure.NewCredentials()
+	}
+	return alreadySecure{}
 }
 
 // alreadySecure tells gRPC that the socket already speaks TLS. gRPC then sends the scheme https, without which etcd

@@ -131,7 +131,7 @@ func choose(pods map[string]podFacts, route state.PodRoute) []state.Endpoint {
 		}
 		endpoints = append(endpoints, state.Endpoint{
 			Node: node, Pod: types.NamespacedName{Namespace: route.Namespace, Name: pod.name},
-			Port: route.Port, ServerName: route.ServerName,
+			Port: route.Port, ServerName: route.ServerName, Plain: route.Plain,
 			// If the cluster has static pods, any other pod counts as a proxy, even if it looks like etcd.
 			Proxied:    pod.role < max(server, highest),
 			NoLoopback: pod.mayListenElsewhere(route.Port),

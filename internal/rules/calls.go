@@ -172,12 +172,14 @@ const (
 	// IsUnavailable is any other answer that may be different in a moment, such
 	// as that the leader has changed.
 	IsUnavailable
+	// DroppedProposal means that a change was not put in the log, as while the leader hands over.
+	DroppedProposal
 	OtherAnswer
 )
 
 // Transient reports whether the same call may soon get another answer.
 func (a EtcdAnswer) Transient() bool {
-	return a == HasNoLeader || a == IsStopping || a == IsUnavailable
+	return a == HasNoLeader || a == IsStopping || a == IsUnavailable || a == DroppedProposal
 }
 
 // These limits copy clientv3's. A read that gets transient answers is sent up to maxTransients times, and waits
@@ -214,7 +216,7 @@ func (a EtcdAttempt) Next() Next {
 	case a.Answer == IsLearner && a.AnyVoter:
 		// A learner refuses a call before acting on it, so even a mutation may be sent to a voter.
 		return RepeatElsewhere
-	case a.Answer.Transient() && a.Repeatable:
+	case a.Answer.Transient() && a.Repeatable, a.Answer == DroppedProposal:
 		return a.afterTransientAnswer()
 	case a.Answer != NoAnswer, a.mayHaveChangedSomething():
 		return GiveUp

@@ -43,6 +43,8 @@ type Endpoint struct {
 	// ServerName is the name that the member's certificate must have. If ServerName is empty, only the certificate's
 	// chain is verified.
 	ServerName string
+	// Plain is set if the member is spoken to in plain HTTP, with no TLS.
+	Plain bool
 	// Fallback is where to dial if no tunnel opens. It may be set only if Pod is.
 	Fallback Fallback
 	// Proxied is set if Pod may be a proxy rather than etcd itself. A refused connection then does not show that the

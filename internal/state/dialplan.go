@@ -69,7 +69,7 @@ func (e Endpoint) ForAttempt(attempt int) Endpoint {
 	switch {
 	case attempt == 0:
 	case e.Tunnelled():
-		return Endpoint{Node: e.Node, Address: e.Fallback.Address, ServerName: e.Fallback.ServerName}
+		return Endpoint{Node: e.Node, Address: e.Fallback.Address, ServerName: e.Fallback.ServerName, Plain: e.Fallback.Plain}
 	default:
 		e.Address, e.ServerName = e.Others.at(attempt - 1)
 	}

@@ -26,6 +26,9 @@ type MemberListRoute struct {
 	ServerName string
 	// Loopback is set if a seed is on this host. Otherwise the loopback addresses that members advertise are ignored.
 	Loopback bool
+	// Plain is set if the seeds speak plain HTTP. Only the members' addresses with the seeds' scheme are used, so a
+	// list cannot lead the pool away from TLS.
+	Plain bool
 }
 
 func (MemberListRoute) route() {}
@@ -40,10 +43,10 @@ type Advertised struct {
 	Addresses []Address
 }
 
-// Address is where one of a member's https client URLs leads.
+// Address is where one of a member's client URLs leads.
 type Address struct {
-	HostPort, Host string
-	Loopback       bool
+	HostPort, Host  string
+	Loopback, Plain bool
 }
 
 // Addresses are the further addresses of a member that has several client URLs. They are held in a string, so that
@@ -119,7 +122,7 @@ func (lists *memberLists) endpointsOf(list MembersListed) (found []Endpoint) {
 		found = append(found, Endpoint{
 			Node: address.HostPort, Address: address.HostPort, ServerName: cmp.Or(lists.route.ServerName, address.Host),
 			Others: addressesFrom(slices.Delete(addresses, first, first+1), lists.route.ServerName),
-			Lists:  true, MemberID: member.ID, ClusterID: list.ClusterID, MayBeLoopback: lists.route.Loopback,
+			Lists:  true, MemberID: member.ID, ClusterID: list.ClusterID, MayBeLoopback: lists.route.Loopback, Plain: address.Plain,
 		})
 	}
 	return found
@@ -129,7 +132,7 @@ func (lists *memberLists) endpointsOf(list MembersListed) (found []Endpoint) {
 func (lists *memberLists) addressesOf(member Advertised, all []Advertised) (usable []Address) {
 	for _, address := range member.Addresses {
 		shared := slices.ContainsFunc(all, func(other Advertised) bool { return other.ID != member.ID && slices.Contains(other.Addresses, address) })
-		if !shared && (!address.Loopback || lists.route.Loopback) && len(usable) < maxAddresses {
+		if !shared && address.Plain == lists.route.Plain && (!address.Loopback || lists.route.Loopback) && len(usable) < maxAddresses {
 			usable = append(usable, address)
 		}
 	}

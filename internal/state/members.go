@@ -17,6 +17,7 @@ type PodRoute struct {
 	Namespace, Selector string
 	Port                int
 	ServerName          string
+	Plain               bool
 }
 
 // DirectRoute leads straight to the members' addresses. No two of its endpoints have the same node.
@@ -71,7 +72,10 @@ type podWatch struct {
 }
 
 // Fallback is where a member is dialled if no tunnel to it opens.
-type Fallback struct{ Address, ServerName string }
+type Fallback struct {
+	Address, ServerName string
+	Plain               bool
+}
 
 // membersOf returns the members' endpoints. named is false if the route cannot name the members yet, in which case the
 // members of the previous route stay. pods is for a PodRoute, and advertised holds the endpoints that etcd's member
@@ -98,7 +102,7 @@ func membersOf(route Route, fallback DirectRoute, pods *podWatch, advertised []E
 		endpoints = slices.Clone(pods.endpoints)
 		for _, to := range fallback {
 			if i := slices.IndexFunc(pods.endpoints, func(pod Endpoint) bool { return pod.Node == to.Node }); i >= 0 {
-				endpoints[i].Fallback = Fallback{Address: to.Address, ServerName: to.ServerName}
+				endpoints[i].Fallback = Fallback{Address: to.Address, ServerName: to.ServerName, Plain: to.Plain}
 			} else if pods.unlistable {
 				endpoints = append(endpoints, to)
 			}

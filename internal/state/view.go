@@ -86,8 +86,8 @@ type LinkView struct {
 	Facts    Facts
 	// ByTunnel is set if Facts are certain to have come through a tunnel.
 	ByTunnel bool
-	// Issuer identifies the CA of the link's latest connection. The driver fills it in when it builds a status.
-	Issuer uint64
+	// Certificate is the one that the member showed to the latest dial. The driver fills it in when it builds a status.
+	Certificate Certificate
 
 	withdrawn *rules.Error
 	needsAPI  bool
@@ -95,6 +95,14 @@ type LinkView struct {
 	// at least shortestBackoff, since that dial may be under way already.
 	retryAt         time.Time
 	shortestBackoff time.Duration
+}
+
+// Certificate describes a member's serving certificate. It is zero for a member that speaks plain HTTP.
+type Certificate struct {
+	Issuer string
+	// IssuerKey is a hash of the key that signed the certificate.
+	IssuerKey uint64
+	NotAfter  time.Time
 }
 
 // Serving reports whether the link has a connection for callers.
