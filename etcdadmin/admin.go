@@ -29,12 +29,13 @@ type Pool interface {
 // Admin or another process. An Admin also remembers what takes several calls to find
 // out, such as which members have stalled, and whose data differs.
 type Admin struct {
-	turns  turns
-	pool   Pool
-	locker Locker                         // nil for none
-	named  func(member, node string) bool // nil for the default
-	grace  time.Duration
-	memory memory
+	turns   turns
+	pool    Pool
+	locker  Locker                         // nil for none
+	named   func(member, node string) bool // nil for the default
+	grace   time.Duration
+	memory  memory
+	metrics *collector // nil for none
 	// clock measures how long members take to answer, without the time that this process loses.
 	// It runs only while some call is waiting for a member.
 	clock task.Clock

@@ -128,6 +128,9 @@ func (a *Admin) Defragment(ctx context.Context, key types.NamespacedName, option
 			return nil
 		}
 		m := &due[0]
+		if _, err := op.checkRestartNote(ctx, r, 0); err != nil {
+			return err
+		}
 		// The leader is last in due, so if m is the leader, no other member is due. The new leader
 		// will therefore not need a defragmentation, and a second handover, of its own.
 		if next, verdict := r.NextLeader(m.ID); rule.handOver && m.ID == r.Leader && verdict.Allowed {

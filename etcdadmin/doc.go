@@ -10,6 +10,9 @@
 // log, inspect again, and act only if the rules allow it on that new report. They take turns, so
 // that only one of them acts on a cluster at a time, and they can be repeated after any error.
 //
+// [Report.MayStop], [Report.NextToStop] and [Report.MayUpgrade] plan a rolling restart or upgrade, and
+// [Admin.Restart] takes one member through it. [WithMetrics] exports what each inspection finds.
+//
 // [Report.MemberOn], [Report.Unaccounted] and [Admin.RemoveNode] identify members by
 // the names of their machines' nodes, and work even when those machines are dead.
 //

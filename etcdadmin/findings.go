@@ -52,6 +52,9 @@ type nodeFindings struct {
 	// id is the member ID that the node reports now, or else the ID that it last reported, or 0.
 	id       uint64
 	byTunnel bool
+	// issuer and expiry describe the member's serving certificate.
+	issuer string
+	expiry time.Time
 }
 
 // in reports whether the node gave its status, and that status has the given cluster ID.

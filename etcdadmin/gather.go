@@ -372,7 +372,7 @@ func (p *pass) identify() {
 	for i := range p.nodes {
 		n := &p.nodes[i]
 		known := memberStatus(status, n.name)
-		n.id, n.byTunnel = known.ID, known.ByTunnel
+		n.id, n.byTunnel, n.issuer, n.expiry = known.ID, known.ByTunnel, known.CertificateIssuer, known.CertificateExpiry
 		if n.status != nil {
 			n.id = n.status.Header.GetMemberId()
 		}

@@ -37,6 +37,13 @@ import (
 // out of reach. The report's Members is then not etcd's member list. It has one
 // entry for each known node, which says what became of the attempt to ask that node.
 func (a *Admin) Inspect(ctx context.Context, key types.NamespacedName) (Report, error) {
+	began := time.Now()
+	report, err := a.inspect(ctx, key)
+	a.metrics.record(a.pool, key, began, report, err)
+	return report, err
+}
+
+func (a *Admin) inspect(ctx context.Context, key types.NamespacedName) (Report, error) {
 	nodes, err := a.pool.EtcdNodes(ctx, key)
 	if err != nil {
 		return Report{}, err

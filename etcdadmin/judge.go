@@ -44,7 +44,11 @@ func judge(f *findings, named func(member, node string) bool) (Report, bool) {
 		if m.isHealthyVoter() {
 			healthy++
 		}
+		if m.Health == Healthy {
+			j.Revision = max(j.Revision, m.Revision)
+		}
 	}
+	j.findVersions()
 	j.FaultTolerance = max(0, healthy-j.majority())
 	j.findDisagreements(list)
 	return j.Report, true
@@ -138,15 +142,28 @@ func (j *judgement) findLeader() {
 	}
 }
 
-// listAlarms takes the alarms from the member that has applied the most. Alarms
-// are raised and disarmed through the log, so that member has the newest set.
-func (j *judgement) listAlarms() {
-	var newest *clientv3.StatusResponse
+// newestStatus returns the status that has applied the most, of those that pass a test, or nil.
+func (j *judgement) newestStatus(passes func(*clientv3.StatusResponse) bool) (newest *clientv3.StatusResponse) {
 	for _, n := range j.on {
-		if n != nil && n.in(j.ClusterID) && (newest == nil || n.status.RaftAppliedIndex > newest.RaftAppliedIndex) {
+		if n != nil && n.in(j.ClusterID) && passes(n.status) && (newest == nil || n.status.RaftAppliedIndex > newest.RaftAppliedIndex) {
 			newest = n.status
 		}
 	}
+	return newest
+}
+
+func (j *judgement) findVersions() {
+	newest := j.newestStatus(func(s *clientv3.StatusResponse) bool { return s.DowngradeInfo != nil })
+	if newest != nil && newest.DowngradeInfo.GetEnabled() {
+		j.DowngradeTo = minorOf(newest.DowngradeInfo.GetTargetVersion()).String()
+	}
+	j.ClusterVersion = clusterVersionOf(j.Members, j.DowngradeTo)
+}
+
+// listAlarms takes the alarms from the member that has applied the most. Alarms
+// are raised and disarmed through the log, so that member has the newest set.
+func (j *judgement) listAlarms() {
+	newest := j.newestStatus(func(*clientv3.StatusResponse) bool { return true })
 	if newest == nil {
 		return
 	}
@@ -166,9 +183,10 @@ func (m *Member) describe(n *nodeFindings) {
 	if n == nil {
 		return
 	}
-	m.Node, m.ByTunnel = n.name, n.byTunnel
+	m.Node, m.ByTunnel, m.CertificateIssuer, m.CertificateExpiry = n.name, n.byTunnel, n.issuer, n.expiry
 	if s := n.status; s != nil {
 		m.Answered, m.Version, m.Leader, m.Latency = true, s.Version, s.Leader, n.latency
+		m.StorageVersion, m.Revision = s.StorageVersion, s.Header.GetRevision()
 		m.DBSize, m.DBSizeInUse, m.DBSizeQuota = s.DbSize, s.DbSizeInUse, s.DbSizeQuota
 		if m.DBSizeQuota == 0 && hidesDefaultQuota.include(m.Version) {
 			m.DBSizeQuota = defaultQuota

@@ -44,18 +44,13 @@ func (a *Admin) Remove(ctx context.Context, key types.NamespacedName, id uint64,
 		if verdict := r.MayRemove(id, options...); !verdict.Allowed {
 			return op.unsafe(verdict.Reason)
 		}
-		if id == r.Leader && (m.Answered || !termsOf(options).withoutHandover) {
-			next, verdict := r.NextLeader(id, options...)
-			if !verdict.Allowed {
-				return op.unsafe(verdict.Reason)
-			}
-			if !m.Answered {
-				return op.unsafe("it leads, and does not answer to hand over: repair it or the path to it, or pass WithOptionalHandover")
-			}
-			if err := op.handOver(ctx, m, next); err != nil {
+		if !m.Learner && r.countsAsHealthy(m, termsOf(options)) {
+			if _, err := op.checkRestartNote(ctx, r, id); err != nil {
 				return err
 			}
-			return op.again(errLeaderMoving)
+		}
+		if r.mustHandOver(m, termsOf(options)) {
+			return op.relieve(ctx, r, m, options)
 		}
 		via, err := op.agent(r, id)
 		if err != nil {
@@ -222,6 +217,26 @@ func (op *operation) agent(r Report, leaving uint64) (*Member, error) {
 		return nil, op.unsafe(verdict.Reason)
 	}
 	return r.memberWithID(id), nil
+}
+
+// mustHandOver reports whether a member that is about to go must first hand over the leadership.
+func (r Report) mustHandOver(m *Member, t terms) bool {
+	return m.ID == r.Leader && (m.Answered || !t.withoutHandover)
+}
+
+// relieve has a leader that is about to go hand over, and asks for another inspection.
+func (op *operation) relieve(ctx context.Context, r Report, leader *Member, options []ChangeOption) error {
+	next, verdict := r.NextLeader(leader.ID, options...)
+	if !verdict.Allowed {
+		return op.unsafe(verdict.Reason)
+	}
+	if !leader.Answered {
+		return op.unsafe("it leads, and does not answer to hand over: repair it or the path to it, or pass WithOptionalHandover")
+	}
+	if err := op.handOver(ctx, leader, next); err != nil {
+		return err
+	}
+	return op.again(errLeaderMoving)
 }
 
 func (op *operation) handOver(ctx context.Context, leader *Member, to uint64) error {

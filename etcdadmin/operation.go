@@ -39,6 +39,8 @@ type operation struct {
 	// onDatabase is set if the operation needs the databaseTurn as well as the changeTurn.
 	onDatabase bool
 	writes     testWrites
+	// restarts is the member that the operation restarts, or 0.
+	restarts uint64
 	// cluster is etcd's cluster ID in the first report, and latest is the latest report.
 	cluster uint64
 	latest  Report
@@ -126,6 +128,7 @@ func (op *operation) once(ctx context.Context, turn *turn, step func(Report) err
 	switch doubt := r.identityInDoubt(); {
 	case doubt != "":
 		return op.unsafe(doubt)
+	case op.onlyStarts():
 	case !r.Quorum:
 		return op.unsafe(noQuorumSeen)
 	case !r.Linearizable:
@@ -142,6 +145,13 @@ func (op *operation) once(ctx context.Context, turn *turn, step func(Report) err
 		})
 	}
 	return err
+}
+
+// onlyStarts reports whether the operation restarts a member that is down. That takes nothing from the cluster, and
+// may be what brings its quorum back, so it needs neither a quorum nor test writes.
+func (op *operation) onlyStarts() bool {
+	m := op.latest.memberWithID(op.restarts)
+	return op.restarts != 0 && m != nil && m.isStopped()
 }
 
 func (op *operation) sameCluster(id uint64) error {
@@ -259,7 +269,7 @@ func (op *operation) cover(ctx context.Context, limit time.Duration) (_ context.
 		return nil, nil, errUnprepared
 	case isForbidden(op.unproven):
 		return nil, nil, op.failed(op.unproven)
-	case op.unproven != nil:
+	case op.unproven != nil && !op.onlyStarts():
 		return nil, nil, op.again(op.unproven)
 	case op.admin.locker == nil:
 		ctx, cancel := withLimit(ctx, limit)

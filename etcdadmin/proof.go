@@ -20,7 +20,7 @@ import (
 // from the leader, can look healthy. So a change first puts new entries in the log, and then
 // inspects. Only a member that has stored and applied them is Healthy in that report.
 
-// proof describes the test writes that the members must have stored before a request is
+// testWrites describes the test writes that the members must have stored before a request is
 // sent. The zero value is for a request whose safety does not depend on any member's health.
 type testWrites struct {
 	// entries is how many new entries to add to the log.
@@ -128,13 +128,9 @@ func (op *operation) nudge(ctx context.Context) {
 // appendEntries puts count entries in the log, through a voter that was Healthy in the
 // latest report. Each request to list the alarms adds one entry, and changes nothing.
 func (op *operation) appendEntries(ctx context.Context, count int) error {
-	voters := op.latest.filter(Member.isHealthyVoter)
-	if len(voters) == 0 {
-		return errors.New("no voter was healthy a moment ago")
-	}
-	via := &voters[0]
-	if leader := op.latest.memberWithID(op.latest.Leader); leader != nil && leader.Health == Healthy {
-		via = leader // A follower's disk may have stalled while the quorum is intact.
+	via, err := op.latest.healthyVoter()
+	if err != nil {
+		return err
 	}
 	client, err := op.admin.pool.EtcdMember(ctx, op.key, via.Node)
 	if err == nil {

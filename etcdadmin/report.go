@@ -2,6 +2,7 @@ package etcdadmin
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 	"strconv"
 	"time"
@@ -56,6 +57,13 @@ type Report struct {
 	// FaultTolerance is how many Healthy voters can fail with the remaining
 	// ones still a majority.
 	FaultTolerance int
+	// Revision is the highest that a Healthy member has reported, or 0 if none is Healthy.
+	Revision int64
+	// ClusterVersion is the minor version at which the members work together, such as "3.5", or empty if too few
+	// have answered to tell. It is worked out from their versions, and etcd's own follows a few seconds later.
+	ClusterVersion string
+	// DowngradeTo is the minor version that an enabled downgrade leads to, or empty. Members report it from etcd 3.6 on.
+	DowngradeTo string
 	// Members is etcd's member list, sorted by name and then ID. Members that
 	// have no name yet come last.
 	Members []Member
@@ -87,6 +95,18 @@ func (r Report) memberWithID(id uint64) *Member {
 		return &r.Members[i]
 	}
 	return nil
+}
+
+// healthyVoter returns a voter to send a request through. It prefers the leader, because a follower's disk may have
+// stalled while the quorum is intact.
+func (r Report) healthyVoter() (*Member, error) {
+	if leader := r.memberWithID(r.Leader); leader != nil && leader.Health == Healthy {
+		return leader, nil
+	}
+	if i := slices.IndexFunc(r.Members, Member.isHealthyVoter); i >= 0 {
+		return &r.Members[i], nil
+	}
+	return nil, errors.New("no voter was healthy a moment ago")
 }
 
 func (r Report) voters() []Member { return r.filter(func(m Member) bool { return !m.Learner }) }
@@ -123,11 +143,18 @@ type Member struct {
 	Cause error
 	// Alarms holds the member's own alarms, and those raised for the whole cluster.
 	Alarms []AlarmType
+	// CertificateIssuer and CertificateExpiry describe the serving certificate that the member showed to the pool's
+	// latest dial. They are zero before the first, and over plain HTTP.
+	CertificateIssuer string
+	CertificateExpiry time.Time
 
 	// Answered is set if the member gave its status. The fields below come from
 	// that answer, and are zero without one.
 	Answered bool
 	Version  string
+	// StorageVersion is the version of the database's format, such as "3.6.0". Members report it from etcd 3.6 on.
+	StorageVersion string
+	Revision       int64
 	// Leader is whom this member follows, or 0.
 	Leader uint64
 	// DBSize is the size of the database file in bytes, and DBSizeInUse what a
@@ -143,6 +170,9 @@ type Member struct {
 func (m Member) isDown() bool {
 	return m.Health == Unhealthy && !slices.Contains(m.Alarms, AlarmCorrupt)
 }
+
+// isStopped reports whether the member is known to have no process that serves.
+func (m Member) isStopped() bool { return !m.Answered && m.isDown() }
 
 func (m Member) isHealthyVoter() bool { return m.Health == Healthy && !m.Learner }
 

@@ -16,13 +16,13 @@ type Verdict struct {
 	Reason string
 }
 
-// ChangeOption tells a verdict or a change of membership what only the caller knows. An option
+// ChangeOption tells a verdict or a change what only the caller knows. An option
 // that has no bearing on a call is ignored, so the same options can be passed to every call.
 type ChangeOption func(*terms)
 
 type terms struct {
-	vouched, successors []uint64
-	withoutHandover     bool
+	vouched, successors            []uint64
+	withoutHandover, acceptsOutage bool
 }
 
 // WithAssumedHealthy counts these members as healthy if they could not be asked, for
@@ -39,7 +39,7 @@ func WithPreferredSuccessors(ids ...uint64) ChangeOption {
 	return func(t *terms) { t.successors = append(t.successors, ids...) }
 }
 
-// WithOptionalHandover lets [Admin.Remove] remove a leader that cannot be
+// WithOptionalHandover lets [Admin.Remove] and [Admin.Restart] go on with a leader that cannot be
 // reached, which stops writes until the others have elected a new one. A leader
 // that answers still hands over first.
 func WithOptionalHandover() ChangeOption {

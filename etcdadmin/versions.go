@@ -20,6 +20,9 @@ var (
 	// https://github.com/etcd-io/etcd/pull/20786 ended that. Before 3.6 a status
 	// has no quota at all, so there 0 may stand for any quota.
 	hidesDefaultQuota = releases{between("3.6.0", "3.6.6")}
+	// upgradesFrom has the oldest release from which each minor version may be reached. The figures are not checked on
+	// servers: they are from https://etcd.io/docs/v3.7/upgrades/upgrade_3_6/ and upgrade_3_7.
+	upgradesFrom = map[minor]*version.Version{6: version.MustParseGeneric("3.5.32"), 7: version.MustParseGeneric("3.6.11")}
 )
 
 const (

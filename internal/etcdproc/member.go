@@ -167,6 +167,17 @@ func (m *Member) Kill() {
 	}
 }
 
+// Stop ends the process in good order, as a kubelet does, and waits until it has gone.
+func (m *Member) Stop() {
+	if r := m.run.Load(); r != nil {
+		r.Signal(syscall.SIGTERM)
+		<-r.ended
+	}
+}
+
+// Install makes the member's next start run another etcd program.
+func (m *Member) Install(server string) { m.server = server }
+
 // PowerOff is Kill, but the host is silent.
 func (m *Member) PowerOff() {
 	m.Kill()
