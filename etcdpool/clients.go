@@ -121,7 +121,7 @@ func (p *Pool) etcdClient(ctx context.Context, key types.NamespacedName, node st
 }
 
 // EtcdNodes returns, sorted, the nodes on which the cluster's route finds an etcd member. While the API server is down
-// it returns the last known nodes, since their tunnels may still work.
+// it returns the last known nodes, since their tunnels may still work. With [PortForward.ByPod] it returns the pods' names.
 func (p *Pool) EtcdNodes(ctx context.Context, key types.NamespacedName) ([]string, error) {
 	a, err := p.use(key, remoteerr.Etcd)
 	if err != nil {

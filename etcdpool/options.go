@@ -125,7 +125,7 @@ type Limits struct {
 	// ListBytes bounds all the pages of an informer's list together. An informer also lists again once the watch events
 	// since its last list add up to that many bytes. Default: 1 GiB.
 	ListBytes int
-	// Members bounds the number of nodes that a cluster's [Route] may lead to. It also bounds the size of the list of
+	// Members bounds the number of members that a cluster's [Route] may lead to. It also bounds the size of the list of
 	// etcd's pods, to Members times 128 KiB. Default: 32.
 	Members int
 }

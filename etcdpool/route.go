@@ -40,6 +40,19 @@ type PortForward struct {
 	Namespace string
 	// Selector is a label selector. Default: "component=etcd".
 	Selector string
+	// ByPod makes each pod a member, as in a StatefulSet, so that several members can share a node. The pod's name then
+	// takes the place of the node's wherever this module takes, gives or prints a "node": in [Pool.EtcdNodes],
+	// [Pool.EtcdMember], errors, metrics, a Fallback's endpoints, and etcdadmin's MemberOn and RemoveNode. Give each
+	// etcd its pod's name as --name, so that etcdadmin can also find a member whose pod is gone.
+	//
+	// A pod that is made again under the same name is dialled afresh at once. Pods that are on no node, a Job's pods and
+	// proxies are never members. Of the other pods that Selector finds, only the first of these kinds that exists counts:
+	//   - the pods of StatefulSets that run etcd. Once there have been some, no other kind counts, even while they are gone;
+	//   - pods that run etcd, to judge by a container's name, image, command or --listen-client-urls;
+	//   - pods that belong to a StatefulSet or declare Port.
+	//
+	// Default: each node has one member, which is named after the node.
+	ByPod bool
 	// Port defaults to 2379.
 	Port int
 	// ServerName, if set, must be in each member's certificate. By default only the certificate's chain is verified,
@@ -47,8 +60,8 @@ type PortForward struct {
 	ServerName string
 	// Fallback, if set, gives direct addresses for members to which no tunnel opens. No tunnel opens while etcd has no
 	// quorum, so a new pool needs a Fallback to inspect etcd or take a snapshot in that state. Set each endpoint's Node
-	// to the node of the member's pod. An endpoint that matches no pod is used only while the API server is down or the
-	// pods cannot be listed. Default: none.
+	// to the node of the member's pod or, with ByPod, to the pod's name. An endpoint that matches no pod is used only
+	// while the API server is down or the pods cannot be listed. Default: none.
 	Fallback *Direct
 }
 
@@ -71,7 +84,7 @@ func (p PortForward) validate(policy kubeconfig.Policy) error {
 		return fmt.Errorf("invalid port %d", p.Port)
 	}
 	if p.Fallback != nil && p.Fallback.Discover {
-		return errors.New("fallback: it cannot discover, since the pods name the members: list each node's address")
+		return errors.New("fallback: it cannot discover, since the pods name the members: list each member's address")
 	}
 	if p.Fallback != nil {
 		if err := p.Fallback.validate(policy); err != nil {
@@ -84,7 +97,7 @@ func (p PortForward) validate(policy kubeconfig.Policy) error {
 func (p PortForward) resolve(into *cluster.Profile) {
 	p = p.withDefaults()
 	plain := into.Loader.Policy.AllowInsecureEtcd && !hasEtcdCA(into.Loader)
-	into.Route = state.PodRoute{Namespace: p.Namespace, Selector: p.Selector, Port: p.Port, ServerName: p.ServerName, Plain: plain}
+	into.Route = state.PodRoute{Namespace: p.Namespace, Selector: p.Selector, ByPod: p.ByPod, Port: p.Port, ServerName: p.ServerName, Plain: plain}
 	if p.Fallback != nil {
 		into.Fallback, _ = p.Fallback.endpoints() // It has been validated.
 		into.DirectDial = p.Fallback.Dial

@@ -38,11 +38,22 @@ const (
 type podFacts struct {
 	name, node string
 	role       role
-	resident   bool // kept on its node by a kubelet, a DaemonSet or a StatefulSet
-	running    bool // and not terminating
-	ready      bool // the kubelet reports every container as ready
+	resident   bool  // kept on its node by a kubelet, a DaemonSet or a StatefulSet
+	running    bool  // and not terminating
+	ready      bool  // the kubelet reports every container as ready
+	starts     int32 // how often its containers have been started
 	created    int64
 	listenURLs string // etcd's --listen-client-urls, or empty if the pod does not show them
+
+	// The rest is set only if each pod is a member.
+	uid          types.UID
+	set          string // the name of its StatefulSet, if any
+	declaresPort bool
+}
+
+// advancedFrom reports whether the pod's etcd may have begun to listen since the facts were before.
+func (p podFacts) advancedFrom(before podFacts) bool {
+	return p.running && !before.running || p.ready && !before.ready || p.starts > before.starts
 }
 
 // factsOf returns the facts of a pod. It reports false if the pod cannot lead to a member, because it is on no node or
@@ -52,8 +63,16 @@ func factsOf(pod *corev1.Pod) (podFacts, bool) {
 	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil {
 		controller = owner.Kind
 	}
+	var starts int32
+	for i := range pod.Status.ContainerStatuses {
+		c := &pod.Status.ContainerStatuses[i]
+		starts += c.RestartCount
+		if c.State.Running != nil {
+			starts++
+		}
+	}
 	return podFacts{
-		name: pod.Name, node: pod.Spec.NodeName, role: roleOf(pod), created: pod.CreationTimestamp.Unix(), listenURLs: listenURLsOf(pod),
+		name: pod.Name, node: pod.Spec.NodeName, role: roleOf(pod), created: pod.CreationTimestamp.Unix(), listenURLs: listenURLsOf(pod), starts: starts,
 		resident: controller == "Node" || controller == "DaemonSet" || controller == "StatefulSet",
 		ready:    len(pod.Status.ContainerStatuses) > 0 && !slices.ContainsFunc(pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return !c.Ready }),
 		running:  pod.Status.Phase == corev1.PodRunning && pod.DeletionTimestamp == nil,
@@ -67,6 +86,10 @@ func roleOf(pod *corev1.Pod) role {
 	case strings.Contains(strings.TrimSuffix(pod.Name, pod.Spec.NodeName), "proxy"):
 		return proxy
 	}
+	return roleOfContainers(pod)
+}
+
+func roleOfContainers(pod *corev1.Pod) role {
 	best := unknown
 	for i := range pod.Spec.Containers {
 		best = max(best, roleOfContainer(&pod.Spec.Containers[i]))
@@ -129,15 +152,19 @@ func choose(pods map[string]podFacts, route state.PodRoute) []state.Endpoint {
 		if pod.role == unknown && highest == static {
 			continue // Where members have static pods, an unknown pod is taken to be unrelated.
 		}
-		endpoints = append(endpoints, state.Endpoint{
-			Node: node, Pod: types.NamespacedName{Namespace: route.Namespace, Name: pod.name},
-			Port: route.Port, ServerName: route.ServerName, Plain: route.Plain,
-			// If the cluster has static pods, any other pod counts as a proxy, even if it looks like etcd.
-			Proxied:    pod.role < max(server, highest),
-			NoLoopback: pod.mayListenElsewhere(route.Port),
-		})
+		// If the cluster has static pods, any other pod counts as a proxy, even if it looks like etcd.
+		endpoints = append(endpoints, pod.endpoint(node, route, pod.role < max(server, highest)))
 	}
 	return endpoints
+}
+
+// endpoint returns the way through the pod to the member that is known as node.
+func (p podFacts) endpoint(node string, route state.PodRoute, proxied bool) state.Endpoint {
+	return state.Endpoint{
+		Node: node, Pod: types.NamespacedName{Namespace: route.Namespace, Name: p.name}, PodUID: p.uid,
+		Port: route.Port, ServerName: route.ServerName, Plain: route.Plain,
+		Proxied: proxied, NoLoopback: p.mayListenElsewhere(route.Port),
+	}
 }
 
 // The functions below find where a pod's etcd listens. A port-forward connects to the pod's loopback address, so an

@@ -28,6 +28,7 @@ type sink struct {
 	cluster *cluster.Cluster
 	job     state.WatchPods
 	byName  map[string]podFacts
+	sets    etcdSets
 	// failing is set when a failure is logged, and cleared by the next list, so that a run of failures is logged once.
 	failing bool
 }
@@ -89,37 +90,57 @@ func (p *sink) Publish(currency apiclient.Currency) {
 }
 
 func (p *sink) Replace(list runtime.Object) error {
+	before := p.byName
 	p.byName, p.failing = map[string]podFacts{}, false
 	err := meta.EachListItem(list, func(object runtime.Object) error {
 		p.note(watch.Event{Type: watch.Added, Object: object})
 		return nil
 	})
-	p.publish()
+	var advanced []string
+	for name, facts := range p.byName {
+		if was, known := before[name]; known && facts.advancedFrom(was) {
+			advanced = append(advanced, name)
+		}
+	}
+	p.publish(advanced...)
 	return err
 }
 
 func (p *sink) Apply(event watch.Event) {
-	changed := p.note(event)
-	if changed {
+	switch before, now := p.note(event); {
+	case now.advancedFrom(before):
+		p.publish(now.name)
+	case now != before:
 		p.publish()
 	}
 }
 
-// note records an event, and reports whether it has changed anything that matters here.
-func (p *sink) note(event watch.Event) bool {
+// note records an event, and returns the facts of its pod before and after. They are zero for a pod that does not count.
+func (p *sink) note(event watch.Event) (before, now podFacts) {
 	pod, ok := event.Object.(*corev1.Pod)
 	if !ok {
-		return false
+		return before, now
 	}
-	before := p.byName[pod.Name]
-	if facts, usable := factsOf(pod); usable && event.Type != watch.Deleted {
+	before = p.byName[pod.Name]
+	facts, usable := factsOf(pod)
+	if p.job.Route.ByPod {
+		facts = facts.asMember(pod, p.job.Route.Port)
+	}
+	if usable && event.Type != watch.Deleted {
 		p.byName[pod.Name] = facts
 	} else {
 		delete(p.byName, pod.Name)
 	}
-	return p.byName[pod.Name] != before
+	return before, p.byName[pod.Name]
 }
 
-func (p *sink) publish() {
-	p.cluster.Send(state.PodsListed{ID: p.job.ID, Endpoints: choose(p.byName, p.job.Route)})
+func (p *sink) publish(advanced ...string) {
+	listed := state.PodsListed{ID: p.job.ID, Advanced: advanced}
+	if p.job.Route.ByPod {
+		p.sets = p.sets.after(p.byName)
+		listed.Endpoints = chooseByPod(p.byName, p.sets, p.job.Route)
+	} else {
+		listed.Endpoints = choose(p.byName, p.job.Route)
+	}
+	p.cluster.Send(listed)
 }

@@ -97,7 +97,7 @@ func (v *View) NoMember(node string, tried []ID, now time.Time) *rules.Error {
 	case node == AnyVoter:
 		return v.noVoter(tried, now)
 	case v.Member(node) == nil:
-		return unknownNode(scope, len(v.Members) == 0 || v.Members[0].needsAPI)
+		return unknownNode(scope, len(v.Members) == 0 || v.Members[0].needsAPI, v.byPod)
 	default:
 		return v.Refusal(v.Member(node), now)
 	}

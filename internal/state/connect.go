@@ -60,6 +60,10 @@ func (m *Machine) needsTunnel(l *link) bool { return l.tunnelled() && m.dialIsDu
 
 // advanceWaiting advances a link in the phase paused, blocked or down.
 func (m *Machine) advanceWaiting(l *link) {
+	if l.member != nil && l.member.podAdvanced {
+		l.member.podAdvanced = false
+		m.skipWait(l)
+	}
 	wasDown, retry := l.phase.(down)
 	wasPaused, _ := l.phase.(paused)
 	switch outage, due := m.apiOutage(l), m.dialIsDue(l); {

@@ -40,6 +40,8 @@ type Endpoint struct {
 	Pod     types.NamespacedName
 	Port    int
 	Address string
+	// PodUID is set if the member is Pod itself, and not Pod's node.
+	PodUID types.UID
 	// ServerName is the name that the member's certificate must have. If ServerName is empty, only the certificate's
 	// chain is verified.
 	ServerName string
@@ -66,6 +68,12 @@ type Endpoint struct {
 
 // Tunnelled reports whether the way to the member leads through the API server.
 func (e Endpoint) Tunnelled() bool { return e.Address == "" }
+
+// replacesPodOf reports whether the member's pod has been deleted and made again. A tunnel to the old pod is then of no
+// use, although it may stay open for long if that pod's node is dead.
+func (e Endpoint) replacesPodOf(before Endpoint) bool {
+	return e.PodUID != "" && before.PodUID != "" && e.PodUID != before.PodUID
+}
 
 func isTunnel(c Credentials) bool {
 	etcd, ok := c.(EtcdCredentials)

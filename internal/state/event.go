@@ -125,6 +125,8 @@ type EtcdLoaded struct {
 type PodsListed struct {
 	ID        ID
 	Endpoints []Endpoint
+	// Advanced names the pods that have started, restarted or become ready since the previous result.
+	Advanced []string
 }
 
 // PodsFailed is one of many results of [WatchPods].

@@ -25,6 +25,9 @@ type member struct {
 	// the member has been seen to reach it.
 	awaitedRevision  int64
 	defragmentations int
+	// podAdvanced is set if the member's pod has started or become ready. It ends the link's next wait for a dial, so it
+	// also counts if it comes during a dial that fails. A link that serves has no use for it.
+	podAdvanced bool
 }
 
 func (m *member) heard() bool { return m.heardSince != 0 }

@@ -18,6 +18,8 @@ type PodRoute struct {
 	Port                int
 	ServerName          string
 	Plain               bool
+	// ByPod is set if each pod is a member. An endpoint's Node is then the name of its pod.
+	ByPod bool
 }
 
 // DirectRoute leads straight to the members' addresses. No two of its endpoints have the same node.
@@ -147,7 +149,7 @@ func (m *Machine) takeRoute(route Route, fallback DirectRoute) {
 	}
 	if e.pods != nil && e.pods.unlistable && !e.pods.listed && len(fallback) == 0 {
 		// No pod was ever listed, so all the members came from the fallback, and the new profile has no fallback.
-		m.dropMembers(func(l *link) *rules.Error { return unknownNode(l.scope, false) })
+		m.dropMembers(func(l *link) *rules.Error { return unknownNode(l.scope, false, false) })
 	}
 	e.route, e.fallback, e.lists = route, fallback, e.lists.on(route, m.maxMembers)
 }
@@ -159,6 +161,14 @@ func (m *Machine) watchPods(route PodRoute) {
 
 func (m *Machine) onPodsListed(e PodsListed) {
 	m.etcd.pods.endpoints, m.etcd.pods.listed = e.Endpoints, true
+	for _, l := range m.etcd.members {
+		l.member.podAdvanced = l.member.podAdvanced || slices.Contains(e.Advanced, l.member.endpoint.Pod.Name)
+	}
+}
+
+func (e *etcdCluster) byPod() bool {
+	route, _ := e.route.(PodRoute)
+	return route.ByPod
 }
 
 func (m *Machine) stopWatchingPods() {
@@ -202,7 +212,7 @@ func (m *Machine) followRoute() {
 	}
 	for _, l := range e.members {
 		if !slices.Contains(members, l) {
-			m.stop(l, cmp.Or(e.excess, unknownNode(l.scope, l.tunnelled())))
+			m.stop(l, cmp.Or(e.excess, unknownNode(l.scope, l.tunnelled(), l.member.endpoint.PodUID != "")))
 		}
 	}
 	slices.SortFunc(members, func(a, b *link) int { return cmp.Compare(a.scope.Node, b.scope.Node) })
@@ -223,8 +233,12 @@ func (m *Machine) withinLimit(endpoints []Endpoint) []Endpoint {
 		return endpoints
 	}
 	if e.excess == nil {
+		counted := "nodes"
+		if e.byPod() {
+			counted = "pods"
+		}
 		e.excess = m.scope(remoteerr.Etcd).Errorf(remoteerr.TooLarge,
-			"the route has more than %d nodes: check its selector or its endpoints, or raise Options.Limits.Members", m.maxMembers)
+			"the route has more than %d %s: check its selector or its endpoints, or raise Options.Limits.Members", m.maxMembers, counted)
 	}
 	return seeds
 }
@@ -232,12 +246,14 @@ func (m *Machine) withinLimit(endpoints []Endpoint) []Endpoint {
 // memberAt returns the link for an endpoint. A node keeps its link when its endpoint changes, and the link then tries
 // the new endpoint as it would try any new credentials.
 //
-// memberAt makes a new link if the member's ID has changed. It also does so if the endpoint has changed and the newest
-// certificates have not worked yet: the old link would dial the new endpoint with the newest certificates only, whereas
-// a new link also dials it with the proven certificates.
+// memberAt makes a new link if the member's ID has changed, or its pod has been replaced. It also does so if the
+// endpoint has changed and the newest certificates have not worked yet: the old link would dial the new endpoint with
+// the newest certificates only, whereas a new link also dials it with the proven certificates.
 func (m *Machine) memberAt(endpoint Endpoint) *link {
 	for _, l := range m.etcd.members {
-		if l.scope.Node == endpoint.Node && l.member.endpoint.MemberID == endpoint.MemberID && (l.member.endpoint == endpoint || m.etcd.proven == m.etcd.secret.newest) {
+		before := l.member.endpoint
+		same := before.Node == endpoint.Node && before.MemberID == endpoint.MemberID && !endpoint.replacesPodOf(before)
+		if same && (before == endpoint || m.etcd.proven == m.etcd.secret.newest) {
 			l.member.endpoint = endpoint
 			return l
 		}
@@ -251,9 +267,13 @@ func (m *Machine) defragmenting() bool {
 	return slices.ContainsFunc(m.etcd.members, (*link).defragmenting)
 }
 
-func unknownNode(scope rules.Scope, tunnelled bool) *rules.Error {
-	if tunnelled {
+func unknownNode(scope rules.Scope, tunnelled, byPod bool) *rules.Error {
+	switch {
+	case byPod:
+		return scope.Errorf(remoteerr.TunnelFailed, "no etcd pod named %q is found", scope.Node)
+	case tunnelled:
 		return scope.Errorf(remoteerr.TunnelFailed, "no etcd pod is found on node %q", scope.Node)
+	default:
+		return scope.Errorf(remoteerr.Unreachable, "the route has no endpoint for node %q", scope.Node)
 	}
-	return scope.Errorf(remoteerr.Unreachable, "the route has no endpoint for node %q", scope.Node)
 }

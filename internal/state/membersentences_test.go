@@ -3,6 +3,8 @@ package state_test
 import (
 	"strings"
 
+	"k8s.io/apimachinery/pkg/types"
+
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 )
@@ -28,6 +30,14 @@ var memberSentences = []sentence{
 		}
 		s.note("news: %v", s.view.IsNews(list))
 		s.send(list)
+	}),
+	says(`the pod (\w+) (has|starts with) the UID (\w+)`, func(s *story, w []string) {
+		listed := state.PodsListed{ID: firstJob[state.WatchPods](s), Endpoints: pods(w[1])}
+		listed.Endpoints[0].PodUID = types.UID(w[3])
+		if w[2] == "starts with" {
+			listed.Advanced = []string{listed.Endpoints[0].Pod.Name}
+		}
+		s.send(listed)
 	}),
 	says(`the user accepts cluster (\d+)`, func(s *story, w []string) { s.send(state.EtcdAccepted{ClusterID: s.number(w[1])}) }),
 	says(`a caller moves the leader`, func(s *story, _ []string) { s.send(state.RolesChanged{}) }),

@@ -108,6 +108,9 @@ func (m *Machine) reportConnected(l *link) {
 }
 
 func (m *Machine) advanceServing(l *link, s *serving) {
+	if l.member != nil {
+		l.member.podAdvanced = false
+	}
 	m.advanceTrial(l, s)
 	// The trial may have ended this connection, or put another in its place.
 	if s, ok := l.phase.(*serving); ok {

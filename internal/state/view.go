@@ -45,6 +45,7 @@ type overview struct {
 	etcdRead      bool // etcd's credentials have been read, successfully or not
 	etcdWithdrawn *rules.Error
 	listNeedsAPI  bool // the route leads through pods
+	byPod         bool // each of those pods is a member
 	membersKnown  bool
 	tooMany       bool // the route has more nodes than the limit
 	listErr       *rules.Error
@@ -144,7 +145,7 @@ func (m *Machine) overview() overview {
 		etcdScope: m.scope(remoteerr.Etcd), EtcdClusterID: m.etcd.clusterID, EtcdAccepted: m.etcd.rejectedID != 0,
 		etcdRead: m.etcd.secret.newest != nil || m.etcd.withdrawal() != nil, etcdWithdrawn: m.etcd.withdrawal(),
 		listNeedsAPI: m.etcd.pods != nil, membersKnown: m.etcd.membersKnown(), listErr: cmp.Or(m.etcd.excess, m.etcd.listErr),
-		tooMany: m.etcd.excess != nil,
+		tooMany: m.etcd.excess != nil, byPod: m.etcd.byPod(),
 	}
 	for _, l := range m.etcd.members {
 		o.RefreshErr = cmp.Or(o.RefreshErr, l.rejected)
