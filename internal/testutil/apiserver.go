@@ -20,7 +20,11 @@ import (
 // MastersGroup is the group whose members may do anything.
 const MastersGroup = "system:masters"
 
-const adminUser = "rig-admin"
+const (
+	adminUser = "rig-admin"
+	// apiServerEtcdUser is who an API server is to etcd's own authentication.
+	apiServerEtcdUser = "kube-apiserver-etcd-client"
+)
 
 // APIServerOptions describes an API server. The zero value suits most tests.
 type APIServerOptions struct {
@@ -136,7 +140,7 @@ func (s *APIServer) configure(opts APIServerOptions) error {
 		Usage:      ServerUsage,
 		Names:      []string{"localhost", loopback, "kubernetes", "kubernetes.default", "kubernetes.default.svc"},
 	})
-	etcdCert, etcdKey := f.issue("etcd", s.Store.privateCA, CertOptions{CommonName: "kube-apiserver-etcd-client"})
+	etcdCert, etcdKey := f.issue("etcd", s.Store.privateCA, CertOptions{CommonName: apiServerEtcdUser})
 	_, accountKey := f.issue("accounts", s.CA, CertOptions{})
 	webhook := Kubeconfig{Server: "https://" + s.tokens.server.port.addr(), CA: s.CA.CertPEM}
 	s.audit.path = filepath.Join(s.dir, "audit.log")

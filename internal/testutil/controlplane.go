@@ -159,7 +159,7 @@ func (t steering) RoundTrip(r *http.Request) (*http.Response, error) {
 	r = r.Clone(r.Context())
 	if err := poll(r.Context(), func(context.Context) error {
 		for _, s := range t.plane.current() {
-			if s.server != nil && s.server.process.Load() != nil && s.member.Votes() {
+			if s.server != nil && s.server.process.Load() != nil && s.member.Votes() && !s.member.Impaired() {
 				r.URL.Host = s.server.Addr()
 				return nil
 			}
@@ -196,11 +196,11 @@ func (p *ControlPlane) Mend(ctx context.Context) error {
 	return p.AwaitServers(ctx)
 }
 
-// AwaitServers waits until each running voter has a ready server in the balancer.
+// AwaitServers waits until each running voter that is not impaired has a ready server in the balancer.
 func (p *ControlPlane) AwaitServers(ctx context.Context) error {
 	return poll(ctx, func(ctx context.Context) error {
 		for _, s := range p.current() {
-			if !s.member.Votes() {
+			if !s.member.Votes() || s.member.Impaired() {
 				continue
 			}
 			if s.server == nil {

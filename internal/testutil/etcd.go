@@ -39,6 +39,14 @@ type EtcdOptions struct {
 	// SkipReconfigCheck turns off etcd's own guard on membership changes, and with
 	// it the wait until peers have been connected for five seconds.
 	SkipReconfigCheck bool
+	// Empty starts no member, whatever Members says. See [Member.Run].
+	Empty bool
+	// Plain serves clients over plain HTTP.
+	Plain bool
+	// PeerRelays puts relays between the members, for [Etcd.Partition] and [Member.DelayPeers].
+	PeerRelays bool
+	// RootAdmin has the admin clients act as root once authentication is on, whatever root's password is.
+	RootAdmin bool
 
 	// endorsed has the private CA endorse whichever CA signs a serving certificate.
 	// API servers that are stored here then need no restart when that CA changes.
@@ -53,12 +61,15 @@ type Etcd struct {
 	privateCA *CA
 	adminTLS  *tls.Config
 	admin     *clientv3.Client
+	rootPass  rootPass // empty without RootAdmin
 
 	mu      sync.Mutex
 	ca      *CA
 	token   string // decides the cluster ID
 	members []*Member
 	created int
+	// partitions counts the calls of Partition since the last HealMembers.
+	partitions int
 }
 
 // NewEtcd starts a cluster and waits until every member serves.
@@ -68,6 +79,12 @@ func NewEtcd(ctx context.Context, opts EtcdOptions) (*Etcd, error) {
 		return nil, fmt.Errorf("start etcd with %d members: ask for 1 to 5", opts.Members)
 	}
 	e := &Etcd{opts: opts, ca: opts.CA, token: rand.Text()}
+	if opts.Empty {
+		e.opts.Members = 0
+	}
+	if opts.RootAdmin {
+		e.rootPass = rootPass(rand.Text())
+	}
 	if err := e.create(ctx); err != nil {
 		e.Close()
 		return nil, fmt.Errorf("start etcd: %w", err)
@@ -99,14 +116,27 @@ func (e *Etcd) create(ctx context.Context) (err error) {
 	if err := e.bootstrap(ctx); err != nil {
 		return err
 	}
-	e.admin, err = NewAdmin(e.adminTLS, e.directURLs()...)
+	urls := e.directURLs()
+	if len(urls) == 0 {
+		urls = []string{e.clientURL(loopback + ":0")} // A client needs an endpoint, and nothing can listen at this one.
+	}
+	e.admin, err = e.newAdmin(urls...)
 	return err
 }
+
+func (e *Etcd) clientScheme() string {
+	if e.opts.Plain {
+		return "http"
+	}
+	return "https"
+}
+
+func (e *Etcd) clientURL(addr string) string { return e.clientScheme() + "://" + addr }
 
 // bootstrap starts all members as the founders of one cluster.
 func (e *Etcd) bootstrap(ctx context.Context) error {
 	for _, m := range e.Members() {
-		if err := m.launch(e.founders(), false); err != nil {
+		if err := m.launch(foundersOf(e.Members()), false); err != nil {
 			return err
 		}
 	}
@@ -118,8 +148,12 @@ func (e *Etcd) bootstrap(ctx context.Context) error {
 	return nil
 }
 
-func (e *Etcd) founders() string {
-	return strings.Join(e.collect(func(m *Member) string { return m.Name + "=" + m.PeerURL() }), ",")
+func foundersOf(members []*Member) string {
+	var entries []string
+	for _, m := range members {
+		entries = append(entries, m.Name+"="+m.PeerURL())
+	}
+	return strings.Join(entries, ",")
 }
 
 func (e *Etcd) directURLs() []string { return e.collect((*Member).directURL) }
@@ -134,7 +168,22 @@ func (e *Etcd) collect(field func(*Member) string) []string {
 
 // NewAdmin returns a plain etcd client that soon finds a member that has restarted.
 func NewAdmin(config *tls.Config, endpoints ...string) (*clientv3.Client, error) {
-	return clientv3.New(clientv3.Config{
+	return clientv3.New(adminConfig(config, endpoints))
+}
+
+func (e *Etcd) newAdmin(endpoints ...string) (*clientv3.Client, error) {
+	config := adminConfig(e.adminTLS, endpoints)
+	if e.opts.Plain {
+		config.TLS = nil
+	}
+	if e.rootPass != "" {
+		config.DialOptions = append(config.DialOptions, grpc.WithPerRPCCredentials(e.rootPass))
+	}
+	return clientv3.New(config)
+}
+
+func adminConfig(config *tls.Config, endpoints []string) clientv3.Config {
+	return clientv3.Config{
 		Endpoints: endpoints,
 		TLS:       config.Clone(),
 		Logger:    zap.NewNop(),
@@ -142,7 +191,7 @@ func NewAdmin(config *tls.Config, endpoints ...string) (*clientv3.Client, error)
 			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.5, MaxDelay: 250 * time.Millisecond},
 			MinConnectTimeout: 20 * time.Second,
 		})},
-	})
+	}
 }
 
 // CA returns the authority that members start with.
@@ -169,9 +218,9 @@ func (e *Etcd) Members() []*Member {
 // Member returns Members()[i].
 func (e *Etcd) Member(i int) *Member { return e.Members()[i] }
 
-// Endpoints returns the https URLs of the members' relays.
+// Endpoints returns the URLs of the members' relays.
 func (e *Etcd) Endpoints() []string {
-	return e.collect(func(m *Member) string { return m.Relay.URL() })
+	return e.collect(func(m *Member) string { return e.clientURL(m.Relay.Addr()) })
 }
 
 // Admin returns a client of all members that bypasses their relays. The rig
@@ -181,18 +230,20 @@ func (e *Etcd) Admin() *clientv3.Client { return e.admin }
 // AdminUser is who the admin clients are to etcd's own authentication.
 func (e *Etcd) AdminUser() string { return e.adminTLS.Certificates[0].Leaf.Subject.CommonName }
 
-// Leader waits until the running members agree on a running leader.
+// Leader waits until the running members agree on a running leader. It does not ask those that are impaired.
 func (e *Etcd) Leader(ctx context.Context) (*Member, error) {
 	var leader *Member
 	err := poll(ctx, func(context.Context) error {
 		leader = nil
 		views := map[uint64]bool{}
 		for _, m := range e.Members() {
-			if server := m.server(); server != nil {
+			if server := m.server(); server != nil && !m.Impaired() {
 				views[server.Lead()] = true
-				if server.Lead() == m.ID() {
-					leader = m
-				}
+			}
+		}
+		for _, m := range e.Members() {
+			if server := m.server(); server != nil && views[m.ID()] && server.Lead() == m.ID() && !m.inMinority() {
+				leader = m
 			}
 		}
 		if leader == nil || len(views) != 1 {

@@ -40,6 +40,7 @@ type Member struct {
 	etcd         *Etcd
 	dir          string
 	client, peer *port
+	gate         *peerGate // nil without PeerRelays
 	admin        *clientv3.Client
 	id           atomic.Uint64
 	run          atomic.Pointer[memberRun] // the latest
@@ -47,6 +48,8 @@ type Member struct {
 	mu      sync.Mutex
 	serving *CA
 	trusted []*CA
+	volume  string // see SetVolume
+	faults  memberFaults
 }
 
 // A memberRun lasts from one start to the next stop.
@@ -54,6 +57,7 @@ type memberRun struct {
 	server *etcdserver.EtcdServer
 	stop   context.CancelFunc
 	done   chan struct{}
+	disk   disk
 }
 
 // shrinkWAL saves the 128 MB that each member would otherwise preallocate.
@@ -80,6 +84,11 @@ func newMember(e *Etcd, node string) (_ *Member, err error) {
 	if m.direct, err = NewRelay(m.client.addr()); err != nil {
 		return nil, err
 	}
+	if e.opts.PeerRelays {
+		if m.gate, err = newPeerGate(m); err != nil {
+			return nil, err
+		}
+	}
 	m.Relay.SetDown(true)
 	m.direct.SetDown(true)
 	return m, os.Mkdir(m.dir, 0o700)
@@ -91,9 +100,16 @@ func (m *Member) ID() uint64 { return m.id.Load() }
 // PeerURL returns the URL by which to add the member to the cluster.
 func (m *Member) PeerURL() string { return "https://" + m.peer.addr() }
 
-func (m *Member) directURL() string { return "https://" + m.direct.Addr() }
+func (m *Member) directURL() string { return m.etcd.clientURL(m.direct.Addr()) }
 
-func (m *Member) dataDir() string { return filepath.Join(m.dir, "data") }
+func (m *Member) dataDir() string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.volume != "" {
+		return filepath.Join(m.etcd.dir, "_volumes", url.PathEscape(m.volume))
+	}
+	return filepath.Join(m.dir, "data")
+}
 
 // Admin returns a client of this member alone that bypasses its Relay. The rig
 // closes it.
@@ -102,7 +118,7 @@ func (m *Member) Admin() *clientv3.Client {
 	defer m.mu.Unlock()
 	if m.admin == nil {
 		// This dials in the background, and fails only on a malformed configuration.
-		m.admin = Must(NewAdmin(m.etcd.adminTLS, m.directURL()))
+		m.admin = Must(m.etcd.newAdmin(m.directURL()))
 	}
 	return m.admin
 }
@@ -143,6 +159,7 @@ func (m *Member) Stop() {
 // Crash is Stop with no handover.
 func (m *Member) Crash() {
 	if server := m.server(); server != nil {
+		m.run.Load().disk.detach()
 		server.HardStop()
 	}
 	m.Stop()
@@ -173,7 +190,7 @@ func (m *Member) Start(ctx context.Context) error {
 	if err := m.launch(peers, true); err != nil {
 		return err
 	}
-	if server := m.server(); server != nil && !m.etcd.quorumRuns(server) {
+	if server := m.server(); server != nil && (m.Impaired() || !m.etcd.quorumWorks(server)) {
 		return nil
 	}
 	return m.AwaitReady(ctx)
@@ -241,12 +258,17 @@ func (m *Member) peersToJoin() (string, error) {
 }
 
 func (m *Member) launch(peers string, existing bool) error {
+	return m.launchWith(Flags{InitialCluster: peers, Existing: existing})
+}
+
+func (m *Member) launchWith(flags Flags) error {
 	cfg, err := m.config()
 	if err != nil {
 		return fmt.Errorf("configure etcd member %s: %w", m.Name, err)
 	}
-	cfg.InitialCluster = peers
-	if existing {
+	cfg.Name, cfg.InitialClusterToken = cmp.Or(flags.Name, cfg.Name), cmp.Or(flags.Token, cfg.InitialClusterToken)
+	cfg.InitialCluster = flags.InitialCluster
+	if flags.Existing {
 		cfg.ClusterState = embed.ClusterStateFlagExisting
 	}
 	embedded, err := embed.StartEtcd(cfg)
@@ -266,6 +288,7 @@ func (m *Member) launch(peers string, existing bool) error {
 		case <-run.server.StoppingNotify():
 		}
 		m.Relay.SetDown(true)
+		run.disk.detach()
 		// Close waits for ever on a member that has found no quorum, and for
 		// seconds on a leader whose successor is gone.
 		impatience := time.AfterFunc(500*time.Millisecond, run.server.HardStop)
@@ -273,6 +296,9 @@ func (m *Member) launch(peers string, existing bool) error {
 		embedded.Close()
 		m.direct.SetDown(true)
 	}()
+	if m.currentFaults().stalled {
+		return run.disk.stall(run.server)
+	}
 	return nil
 }
 
@@ -292,7 +318,7 @@ func (m *Member) config() (*embed.Config, error) {
 		cert, key := f.issue(name, issuer, CertOptions{CommonName: m.Node, Names: names, Usage: PeerUsage})
 		return transport.TLSInfo{CertFile: cert, KeyFile: key, TrustedCAFile: f.write(name+"-ca.crt", trusted), ClientCertAuth: true}
 	}
-	urls := func(addr string) []url.URL { return []url.URL{{Scheme: "https", Host: addr}} }
+	urls := func(scheme, addr string) []url.URL { return []url.URL{{Scheme: scheme, Host: addr}} }
 
 	cfg := embed.NewConfig()
 	names := []string{"localhost", loopback, m.Node}
@@ -300,15 +326,24 @@ func (m *Member) config() (*embed.Config, error) {
 	if e.opts.ServerNames != nil {
 		names = e.opts.ServerNames
 	}
-	cfg.ClientTLSInfo = tlsInfo("server", serving, names, append(Bundle(trusted...), e.privateCA.CertPEM...))
+	if !e.opts.Plain {
+		cfg.ClientTLSInfo = tlsInfo("server", serving, names, append(Bundle(trusted...), e.privateCA.CertPEM...))
+	}
 	cfg.Name, cfg.Dir, cfg.InitialClusterToken = m.Name, m.dataDir(), e.clusterToken()
-	cfg.ListenClientUrls, cfg.AdvertiseClientUrls = urls(m.client.addr()), urls(m.Relay.Addr())
-	cfg.ListenPeerUrls, cfg.AdvertisePeerUrls = urls(m.peer.addr()), urls(m.peer.addr())
+	cfg.ListenClientUrls, cfg.AdvertiseClientUrls = urls(e.clientScheme(), m.client.addr()), urls(e.clientScheme(), m.Relay.Addr())
+	cfg.ListenPeerUrls, cfg.AdvertisePeerUrls = urls("https", m.peer.addr()), urls("https", m.peer.addr())
+	if m.gate != nil {
+		cfg.ListenPeerUrls = urls("http", m.gate.behind.addr())
+	}
 	// Shorter election timeouts cause spurious elections under the race detector.
 	cfg.TickMs, cfg.ElectionMs = 50, 1000
 	cfg.UnsafeNoFsync = true
 	cfg.EnableGRPCGateway = false
 	cfg.GRPCAdditionalServerOptions = append(cfg.GRPCAdditionalServerOptions, containRemovalPanic())
+	if e.rootPass != "" {
+		cfg.GRPCAdditionalServerOptions = append(cfg.GRPCAdditionalServerOptions, e.rootPass.honouredBy(m)...)
+	}
+	cfg.BcryptCost = 4 // This is the lowest. At the default, a login takes a second under the race detector.
 	cfg.QuotaBackendBytes = e.opts.QuotaBytes
 	cfg.MaxConcurrentStreams = cmp.Or(e.opts.MaxStreams, cfg.MaxConcurrentStreams)
 	cfg.StrictReconfigCheck = !e.opts.SkipReconfigCheck
@@ -330,6 +365,9 @@ func (m *Member) close() {
 		if relay != nil {
 			relay.Close()
 		}
+	}
+	if m.gate != nil {
+		m.gate.close()
 	}
 	m.client.release()
 	m.peer.release()

@@ -36,10 +36,16 @@ func (m *Member) listed() bool {
 	})
 }
 
-// Quorate reports whether a majority of the voters in the newest list are running.
+// Quorate reports whether a majority of the voters in the newest list are running and not impaired.
 func (e *Etcd) Quorate() bool {
 	server := e.bestInformed()
-	return server != nil && e.quorumRuns(server)
+	return server != nil && e.quorumWorks(server)
+}
+
+// MajorityRuns is Quorate, but counts impaired members too.
+func (e *Etcd) MajorityRuns() bool {
+	server := e.bestInformed()
+	return server != nil && e.majority(server, func(*Member) bool { return true })
 }
 
 // bestInformed returns the running server that has applied the most, or nil.
@@ -52,12 +58,17 @@ func (e *Etcd) bestInformed() (best *etcdserver.EtcdServer) {
 	return best
 }
 
-// quorumRuns reports whether a majority of the voters that a server lists are running.
-func (e *Etcd) quorumRuns(server *etcdserver.EtcdServer) bool {
+// quorumWorks reports whether a majority of the voters that a server lists are running and not impaired.
+func (e *Etcd) quorumWorks(server *etcdserver.EtcdServer) bool {
+	return e.majority(server, func(m *Member) bool { return !m.Impaired() })
+}
+
+// majority reports whether a majority of the voters that a server lists are running, and pass a check.
+func (e *Etcd) majority(server *etcdserver.EtcdServer, counts func(*Member) bool) bool {
 	voters := slices.DeleteFunc(server.Cluster().Members(), func(listed *membership.Member) bool { return listed.IsLearner })
 	running := 0
 	for _, voter := range voters {
-		if slices.ContainsFunc(e.Members(), func(m *Member) bool { return m.ID() == uint64(voter.ID) && m.Running() }) {
+		if slices.ContainsFunc(e.Members(), func(m *Member) bool { return m.ID() == uint64(voter.ID) && m.Running() && counts(m) }) {
 			running++
 		}
 	}

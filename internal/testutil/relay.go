@@ -44,9 +44,15 @@ func NewRelay(target string) (*Relay, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Relay{port: p, target: func() string { return target }, links: map[*link]struct{}{}, changed: make(chan struct{})}
-	r.admit(func() {})
+	r := newPortlessRelay(target)
+	r.port = p
+	r.SetDown(false)
 	return r, nil
+}
+
+// newPortlessRelay returns a relay that never listens, and gets its connections through carry.
+func newPortlessRelay(target string) *Relay {
+	return &Relay{down: true, target: func() string { return target }, links: map[*link]struct{}{}, changed: make(chan struct{})}
 }
 
 // Addr returns the relay's host and port, which never change.
@@ -193,17 +199,22 @@ func (r *Relay) accept(listener net.Listener) {
 		if err != nil {
 			return
 		}
-		l := &link{relay: r, client: client}
-		l.ctx, l.cancel = context.WithCancel(context.Background())
-		r.set(func() {
-			l.frozen, l.target, l.setup = r.faults.freezeNew, r.target(), r.faults.setup
-			l.established = time.Now().Add(2 * r.faults.delay)
-			r.links[l] = struct{}{}
-			r.accepted++
-		})
-		r.wg.Go(func() {
-			l.run()
-			r.set(func() { delete(r.links, l) })
-		})
+		r.carry(client)
 	}
+}
+
+// carry relays a connection in the background. It must not be called once Close has closed the listener.
+func (r *Relay) carry(client net.Conn) {
+	l := &link{relay: r, client: client}
+	l.ctx, l.cancel = context.WithCancel(context.Background())
+	r.set(func() {
+		l.frozen, l.target, l.setup = r.faults.freezeNew, r.target(), r.faults.setup
+		l.established = time.Now().Add(2 * r.faults.delay)
+		r.links[l] = struct{}{}
+		r.accepted++
+	})
+	r.wg.Go(func() {
+		l.run()
+		r.set(func() { delete(r.links, l) })
+	})
 }

@@ -51,6 +51,36 @@ func (e *Etcd) Snapshot(ctx context.Context) ([]byte, error) {
 // goes back to the snapshot's. The cluster ID stays if the members are still the
 // founders. Stop an API server that is stored here first.
 func (e *Etcd) Restore(ctx context.Context, data []byte) error {
+	if err := e.unpack(data, e.Members()); err != nil {
+		return err
+	}
+	return e.bootstrap(ctx)
+}
+
+// RestoreOn starts a cluster with a new ID from a snapshot, on these members alone. The others are stopped and lose
+// their data.
+func (e *Etcd) RestoreOn(ctx context.Context, data []byte, members []*Member) error {
+	e.mu.Lock()
+	e.token = rand.Text()
+	e.mu.Unlock()
+	if err := e.unpack(data, members); err != nil {
+		return err
+	}
+	for _, m := range members {
+		if err := m.launch(foundersOf(members), false); err != nil {
+			return err
+		}
+	}
+	for _, m := range members {
+		if err := m.AwaitReady(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// unpack stops and wipes all members, and gives some of them a snapshot's data.
+func (e *Etcd) unpack(data []byte, members []*Member) error {
 	f := files{dir: e.dir}
 	path := f.write("snapshot.db", data)
 	if f.err != nil {
@@ -59,19 +89,19 @@ func (e *Etcd) Restore(ctx context.Context, data []byte) error {
 	if err := e.wipe(); err != nil {
 		return err
 	}
-	for _, m := range e.Members() {
+	for _, m := range members {
 		if err := snapshot.NewV3(zap.NewNop()).Restore(snapshot.RestoreConfig{
 			SnapshotPath:        path,
 			Name:                m.Name,
 			OutputDataDir:       m.dataDir(),
 			PeerURLs:            []string{m.PeerURL()},
-			InitialCluster:      e.founders(),
+			InitialCluster:      foundersOf(members),
 			InitialClusterToken: e.clusterToken(),
 		}); err != nil {
 			return fmt.Errorf("restore %s: %w", m.Name, err)
 		}
 	}
-	return e.bootstrap(ctx)
+	return nil
 }
 
 func (e *Etcd) wipe() error {
