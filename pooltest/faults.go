@@ -2,8 +2,6 @@ package pooltest
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -32,7 +30,7 @@ func (c *Cluster) LoseQuorum() {
 	defer c.beginSwitch()()
 	c.noteRemovals()
 	for _, m := range slices.Backward(c.machines) {
-		if c.etcd.Quorate() && m.member.Votes() {
+		if c.etcd.MajorityRuns() && m.member.Votes() {
 			m.member.Stop()
 		}
 	}
@@ -86,13 +84,14 @@ func (c *Cluster) breakLinks(nodes []string, fault func(link *testutil.Relay, to
 	}
 }
 
-// Heal mends all links, and starts the members that StopMember or LoseQuorum
+// Heal mends all links, disks and partitions, and starts the members that StopMember or LoseQuorum
 // stopped, unless they have been removed. It leaves alarms and dead machines as
 // they are.
 func (c *Cluster) Heal() {
 	c.t.Helper()
 	defer c.beginSwitch()()
 	c.mendLinks()
+	c.etcd.HealMembers()
 	c.noteRemovals()
 	ctx, cancel := bounded(context.Background())
 	defer cancel()
@@ -103,6 +102,7 @@ func (c *Cluster) Heal() {
 	}
 	if c.etcd.Quorate() {
 		c.Leader()
+		c.awaitCatchUp()
 		c.awaitPool()
 	}
 }
@@ -140,6 +140,9 @@ func (c *Cluster) RaiseAlarm(node string, alarm etcdadmin.AlarmType) {
 func (c *Cluster) RotateCA() {
 	c.t.Helper()
 	defer c.beginSwitch()()
+	if c.options.PlainHTTP {
+		c.t.Fatal("pooltest: RotateCA needs TLS, and Options.PlainHTTP is set")
+	}
 	c.noteRemovals()
 	old := c.etcd.CA()
 	next, err := testutil.NewCA(testutil.CertOptions{})
@@ -222,77 +225,4 @@ func (c *Cluster) noteRemovals() {
 			c.removed[m] = true
 		}
 	}
-}
-
-// The functions below are the waits with which switches end. Their callers must hold c.busy.
-
-var errNotYet = errors.New("not yet")
-
-// awaitElection waits for a leader, if there can be one.
-func (c *Cluster) awaitElection() {
-	c.t.Helper()
-	if c.etcd.Quorate() {
-		c.Leader()
-	}
-}
-
-// awaitStatus waits until the status of every running member passes a check.
-func (c *Cluster) awaitStatus(what string, check func(*pb.StatusResponse) bool) {
-	c.t.Helper()
-	c.await(what, func(ctx context.Context, m *machine) error {
-		status, err := pb.NewMaintenanceClient(m.member.Admin().ActiveConnection()).Status(ctx, &pb.StatusRequest{})
-		if err == nil && !check(status) {
-			err = errNotYet
-		}
-		return err
-	})
-}
-
-// awaitPool waits until everything that the pool had connected to works again. It does not wait for a server that is
-// behind a broken link, or that needs a quorum which is lost.
-func (c *Cluster) awaitPool() {
-	c.t.Helper()
-	if c.plane != nil {
-		if !c.etcd.Quorate() {
-			return
-		}
-		testutil.NoError(c.t, c.plane.AwaitServers(context.Background()))
-	}
-	if c.kube != nil && c.broken[c.kube.Relay()] {
-		return
-	}
-	if c.kube != nil && c.Pool.Status(c.Key).State != etcdpool.StateIdle {
-		testutil.EventuallyEqual(c.t, "the pool to reconnect", func() bool { return c.Pool.Status(c.Key).State.Up() }, true)
-	}
-	if len(c.Pool.Status(c.Key).Members) == 0 {
-		return
-	}
-	c.await("the pool to reconnect", func(ctx context.Context, m *machine) error {
-		if c.broken[m.link()] {
-			return nil
-		}
-		client, err := c.Pool.EtcdMember(ctx, c.Key, m.member.Node)
-		if err == nil {
-			_, err = client.Status(ctx, m.member.Node)
-		}
-		return err
-	})
-}
-
-// await waits until a check passes for every machine whose member is running.
-func (c *Cluster) await(what string, check func(context.Context, *machine) error) {
-	c.t.Helper()
-	ctx, cancel := bounded(context.Background())
-	defer cancel()
-	testutil.Eventually(c.t, what, func() error {
-		for _, m := range c.machines {
-			if !m.started || !m.member.Running() {
-				continue
-			}
-			if err := check(ctx, m); err != nil {
-				return fmt.Errorf("%s: %w", m.member.Node, err)
-			}
-		}
-		return nil
-	})
 }

@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"net"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -24,6 +22,7 @@ type fleet struct {
 
 	mu       sync.Mutex
 	clusters []*Cluster
+	notified []*etcdpool.Pool // the user's own
 }
 
 func newFleet(t testing.TB, o etcdpool.Options) *fleet {
@@ -40,10 +39,20 @@ func newFleet(t testing.TB, o etcdpool.Options) *fleet {
 }
 
 func (f *fleet) profileFor(_ context.Context, key types.NamespacedName) (etcdpool.Profile, error) {
-	if c := f.cluster(key); c != nil && c.kube == nil {
-		return c.directProfile(), nil
+	if c := f.cluster(key); c != nil {
+		return c.profile(), nil
 	}
 	return etcdpool.Kubeadm(), nil
+}
+
+// refresh has all pools read a cluster's profile and Secrets again.
+func (f *fleet) refresh(key types.NamespacedName) {
+	f.mu.Lock()
+	pools := append([]*etcdpool.Pool{f.pool}, f.notified...)
+	f.mu.Unlock()
+	for _, pool := range pools {
+		pool.Refresh(key)
+	}
 }
 
 func (f *fleet) add(c *Cluster) {
@@ -70,52 +79,4 @@ func (f *fleet) nextKey() types.NamespacedName {
 		key.Name = fmt.Sprintf("test-%d", n)
 	}
 	return key
-}
-
-// directProfile returns the profile of a cluster with no API server. It gives the members made-up addresses, so
-// that MoveEndpoint can change them, and so that the pool sees a different error for a link that is cut than
-// for a member that is down.
-func (c *Cluster) directProfile() etcdpool.Profile {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	route := etcdpool.Direct{ServerName: "localhost", Dial: c.dial}
-	for _, m := range c.machines {
-		if m.started {
-			route.Endpoints = append(route.Endpoints, etcdpool.Endpoint{Node: m.member.Node, Address: c.address(m)})
-		}
-	}
-	return etcdpool.Profile{Route: route, Layout: func(key types.NamespacedName) kubeconfig.Layout {
-		layout := kubeconfig.ClusterAPILayout(key)
-		layout.Kubeconfig = kubeconfig.Item{}
-		return layout
-	}}
-}
-
-// address returns a machine's current made-up address. The caller must hold c.mu.
-func (c *Cluster) address(m *machine) string {
-	return fmt.Sprintf("%s.%d.invalid:2379", m.member.Node, c.moves)
-}
-
-func (c *Cluster) dial(ctx context.Context, network, address string) (net.Conn, error) {
-	if target := c.resolve(address); target != "" {
-		// If the link was cut during the dial, report an unreachable host: a refusal would mean that etcd is down.
-		if conn, err := new(net.Dialer).DialContext(ctx, network, target); err == nil || c.resolve(address) != "" {
-			return conn, err
-		}
-	}
-	return nil, &net.OpError{Op: "dial", Net: network, Err: syscall.EHOSTUNREACH}
-}
-
-// resolve returns the address of the relay that a made-up address stands for. It returns "" if MoveEndpoint has
-// replaced the made-up address, or if the machine is cut off or dead.
-func (c *Cluster) resolve(address string) string {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, m := range c.machines {
-		if c.address(m) == address && !m.cut && !m.dead {
-			c.moved = true
-			return m.member.Relay.Addr()
-		}
-	}
-	return ""
 }

@@ -1,6 +1,7 @@
 package pooltest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -59,6 +60,9 @@ func (c *Cluster) CreateMachine(ctx context.Context, node string) error {
 // and creates its etcd pod. It fails if etcd refuses that value. It does nothing if the machine has started already,
 // and it does not wait for anything to catch up.
 //
+// With Options.Empty, the first machine that is started founds the cluster, from a value such as "cp-1=" and its PeerURL.
+// Any other machines that this value lists are founders too.
+//
 // In a stacked cluster the machine's API server starts too, some seconds after the machine's member has been promoted.
 func (c *Cluster) StartMachine(ctx context.Context, node, initialCluster string) error {
 	return c.provide(ctx, "start", node, func(ctx context.Context) error {
@@ -75,11 +79,54 @@ func (c *Cluster) StartMachine(ctx context.Context, node, initialCluster string)
 			return err
 		}
 		if m.member.ID() == 0 {
-			if err := m.member.Launch(ctx, initialCluster); err != nil {
+			if err := c.launch(ctx, m, initialCluster); err != nil {
+				return err
+			}
+		}
+		if c.options.Auth && !c.authOn && c.etcd.Quorate() {
+			if err := c.requirePassword(ctx); err != nil {
 				return err
 			}
 		}
 		return c.expose(ctx, m)
+	})
+}
+
+// launch starts a machine's etcd for the first time, as a founder or as a member that has been added.
+func (c *Cluster) launch(ctx context.Context, m *machine, initialCluster string) error {
+	founders := cmp.Or(c.founders, initialCluster)
+	isFounder := c.founders == "" || strings.Contains(founders+",", "="+m.member.PeerURL()+",")
+	if !c.options.Empty || !isFounder {
+		return m.member.Launch(ctx, initialCluster)
+	}
+	if initialCluster == "" {
+		return fmt.Errorf("a founder needs an initial cluster, such as %s=%s", m.member.Name, m.member.PeerURL())
+	}
+	if err := m.member.Run(testutil.Flags{InitialCluster: initialCluster}); err != nil {
+		return err
+	}
+	c.founders = founders
+	return nil
+}
+
+// RestartMember stops a machine's etcd, if it runs, and starts it again with its data. It changes nothing else: the pod
+// stays, and so does every fault but a stop. It does not wait until the member serves, which suits the function that
+// [etcdadmin.Admin.Restart] takes.
+func (c *Cluster) RestartMember(ctx context.Context, node string) error {
+	return c.provide(ctx, "restart", node, func(context.Context) error {
+		c.noteRemovals()
+		switch m := c.find(node); {
+		case m == nil:
+			return errors.New("there is no such machine")
+		case m.dead:
+			return errors.New("it is dead")
+		case !m.started:
+			return errors.New("it has never started")
+		case c.removed[m]:
+			return errors.New("its member has been removed from etcd")
+		default:
+			return m.member.Relaunch()
+		}
 	})
 }
 
@@ -236,11 +283,11 @@ func (c *Cluster) switchOff(m *machine) {
 	m.member.Crash()
 }
 
-// reroute tells the pool that the machines have changed. With an API server it does nothing, because the pool learns of
+// reroute tells the pools that the machines have changed. With an API server it does nothing, because a pool learns of
 // the change from etcd's pods.
 func (c *Cluster) reroute() {
 	if c.kube == nil {
-		c.Pool.Refresh(c.Key)
+		c.fleet.refresh(c.Key)
 	}
 }
 

@@ -122,9 +122,8 @@ func connect(t testing.TB, config *rest.Config) client.Client {
 	return c
 }
 
-// Secrets returns copies of the cluster's Secrets as they are now, in Cluster API's layout. With an API server,
-// they let a pool of your own reach the cluster. To keep such a pool's Secrets up to date as switches change
-// them, use [Cluster.Publish].
+// Secrets returns copies of the cluster's Secrets as they are now, in Cluster API's layout. To keep the
+// Secrets of a pool of your own up to date as switches change them, use [Cluster.Publish] or [Cluster.Credentials].
 func (c *Cluster) Secrets() (secrets []corev1.Secret) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -137,14 +136,15 @@ func (c *Cluster) Secrets() (secrets []corev1.Secret) {
 // Publish writes the cluster's Secrets to a management cluster, such as that of
 // [NewManagement] or envtest, and again whenever a switch changes them. It creates
 // their namespace if need be. A manager there reaches the cluster as Key, with
-// kcpadapter.NewPool and no options. It needs Options.APIServer or Stacked.
+// kcpadapter.NewPool and no options. If the cluster has no API server, or has Options.Auth or PlainHTTP, the
+// manager's pool needs [Cluster.ProfileFor] too.
 //
 // Faults affect that manager's pool as they do c.Pool, but switches wait only for c.Pool.
 func (c *Cluster) Publish(management *rest.Config) {
 	c.t.Helper()
 	defer c.beginSwitch()()
-	if c.kube == nil {
-		c.t.Fatal("pooltest: Publish needs Options.APIServer or Options.Stacked")
+	if management == nil {
+		c.t.Fatal("pooltest: Publish needs a management cluster's config, as from NewManagement")
 	}
 	to := connect(c.t, management)
 	ctx, cancel := bounded(context.Background())
@@ -162,10 +162,10 @@ func (c *Cluster) store(secret *corev1.Secret) {
 	c.t.Helper()
 	c.change(func() { c.secrets[secret.Name] = secret })
 	c.fleet.secrets.Set(secret)
-	c.Pool.Refresh(c.Key)
 	for _, to := range c.management {
 		c.write(to, secret)
 	}
+	c.fleet.refresh(c.Key)
 }
 
 // write creates or patches a Secret. It leaves alone what others have added to the Secret, such as owners.

@@ -18,39 +18,18 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 
-// Options describe a cluster. The zero value is three members and no API server.
-type Options struct {
-	// Members is 1 to 5. They are on the nodes "cp-1", "cp-2" and so on.
-	Members int
-	// APIServer adds a kube-apiserver, with a Node and an etcd pod for each
-	// member. It takes a few seconds to start, and is looked for in the
-	// directory $KUBEBUILDER_ASSETS, as envtest does, and then on the PATH. It
-	// keeps its objects in an etcd of its own, which the switches leave alone.
-	// The stand-in kubelets log broken tunnels through klog.
-	APIServer bool
-	// Pool configures the pool. This package replaces its Credentials, Profile and ProfileFor. Its backoff has shorter
-	// defaults, to suit a test.
-	Pool etcdpool.Options
-	// Stacked is like APIServer, but in kubeadm's layout. Each machine runs a kube-apiserver that uses only that
-	// machine's etcd member, and a balancer in front of the servers checks /readyz. So a fault in etcd is a
-	// fault in the API servers too.
-	Stacked bool
-	// Key names the cluster. Default: default/test, and for those from
-	// [Cluster.Another] default/test-2 and so on.
-	Key types.NamespacedName
-}
-
 // Cluster is a running cluster and a pool on it.
 type Cluster struct {
 	// Pool knows the cluster as Key.
 	Pool *etcdpool.Pool
 	Key  types.NamespacedName
 
-	t     testing.TB
-	fleet *fleet
-	etcd  *testutil.Etcd
-	kube  *testutil.Cluster      // nil without an API server
-	plane *testutil.ControlPlane // nil unless stacked
+	t       testing.TB
+	options Options
+	fleet   *fleet
+	etcd    *testutil.Etcd
+	kube    *testutil.Cluster      // nil without an API server
+	plane   *testutil.ControlPlane // nil unless stacked
 
 	// busy is a lock: it holds a token while a switch or a provider's method, such as CreateMachine, runs. It guards
 	// the fields from here to mu, and is taken before mu.
@@ -61,6 +40,11 @@ type Cluster struct {
 	// everywhere has the faults that were applied to the whole of a cluster with no API server. They are
 	// applied to each new machine too.
 	everywhere []func(*machine)
+	// founders is the --initial-cluster of the first machine that was started in an empty cluster.
+	founders string
+	// password is root's, with Options.Auth. authOn is set once etcd asks for it.
+	password string
+	authOn   bool
 
 	mu       sync.Mutex
 	machines []*machine // oldest first
@@ -74,6 +58,7 @@ type Cluster struct {
 // New starts a cluster, and a pool that has not connected yet.
 func New(t testing.TB, options Options) *Cluster {
 	t.Helper()
+	options.mustBeValid(t)
 	return start(t, newFleet(t, options.Pool), options)
 }
 
@@ -83,13 +68,14 @@ func (c *Cluster) Another(options Options) *Cluster {
 	if !reflect.ValueOf(options.Pool).IsZero() {
 		c.t.Fatal("pooltest: Another shares the first cluster's pool: give Options.Pool to New")
 	}
+	options.mustBeValid(c.t)
 	return start(c.t, c.fleet, options)
 }
 
 func start(t testing.TB, f *fleet, options Options) *Cluster {
 	t.Helper()
 	c := &Cluster{
-		Pool: f.pool, Key: cmp.Or(options.Key, f.nextKey()), t: t, fleet: f, busy: make(chan struct{}, 1),
+		Pool: f.pool, Key: cmp.Or(options.Key, f.nextKey()), t: t, options: options, fleet: f, busy: make(chan struct{}, 1),
 		removed: map[*machine]bool{}, broken: map[*testutil.Relay]bool{}, secrets: map[string]*corev1.Secret{},
 	}
 	if c.Key.Namespace == "" || c.Key.Name == "" {
@@ -109,7 +95,12 @@ func start(t testing.TB, f *fleet, options Options) *Cluster {
 	if c.kube != nil {
 		c.store(c.kube.KubeconfigSecret())
 	}
-	c.store(testutil.TLSSecret(c.Key, "etcd", c.etcd.CA().CertPEM, c.etcd.CA().KeyPEM))
+	if !options.PlainHTTP {
+		c.store(testutil.TLSSecret(c.Key, "etcd", c.etcd.CA().CertPEM, c.etcd.CA().KeyPEM))
+	}
+	if options.Auth {
+		c.startAuth()
+	}
 	f.add(c)
 	// Cleanups run in reverse order, so the pool forgets the cluster before the cluster's servers stop.
 	t.Cleanup(func() { c.Pool.Forget(c.Key) })
@@ -118,7 +109,10 @@ func start(t testing.TB, f *fleet, options Options) *Cluster {
 
 func (c *Cluster) startServers(options Options) {
 	c.t.Helper()
-	members := testutil.EtcdOptions{Members: cmp.Or(options.Members, 3), NodePrefix: "cp"}
+	members := testutil.EtcdOptions{
+		Members: cmp.Or(options.Members, 3), NodePrefix: "cp", Empty: options.Empty, Plain: options.PlainHTTP,
+		PeerRelays: true, RootAdmin: true,
+	}
 	switch {
 	case options.Stacked:
 		c.plane = testutil.NewTestControlPlane(c.t, members)
@@ -151,7 +145,8 @@ func (c *Cluster) MemberID(node string) uint64 {
 	return c.mustFind(node).member.ID()
 }
 
-// Leader waits until the running members agree on a leader, and returns its node.
+// Leader waits until the running members agree on a leader, and returns its node. It does not ask those that a grey
+// fault holds back, such as the minority of a partition.
 func (c *Cluster) Leader() string {
 	c.t.Helper()
 	ctx, cancel := bounded(context.Background())
@@ -162,7 +157,7 @@ func (c *Cluster) Leader() string {
 }
 
 // Etcd returns a client that bypasses the pool and all broken links, for
-// setting up and checking. Do not close it.
+// setting up and checking. If authentication is on, it acts as root, whoever chose the password. Do not close it.
 func (c *Cluster) Etcd() *clientv3.Client { return c.etcd.Admin() }
 
 // RESTConfig returns an administrator's config for the API server, which bypasses the

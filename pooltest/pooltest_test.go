@@ -15,6 +15,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/pooltest"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -143,11 +144,41 @@ func TestMisuseIsNamed(t *testing.T) {
 		`a node "cp-1" already`:    func() { c.AddNode("cp-1") },
 		"no file matches":          func() { pooltest.NewManagement(tb, "crd/*.yaml") },
 		"read pooltest.go":         func() { pooltest.NewManagement(tb, "pooltest.go") },
+		"needs Options.Auth":       c.RotatePassword,
+		"a node on each side":      func() { c.Partition("cp-1") },
+		"a positive delay":         func() { c.Slow("cp-1", 0) },
+		"an empty snapshot":        func() { c.Restore(nil) },
+		"Notify needs a pool":      func() { c.Notify(nil) },
+		"RotateCA needs TLS":       func() { c.Another(pooltest.Options{Empty: true, PlainHTTP: true}).RotateCA() },
 		"1 to 5":                   func() { pooltest.New(tb, pooltest.Options{Members: 6}) },
 	} {
 		func() {
 			defer func() { _ = recover() }()
 			misuse()
+		}()
+		if !strings.Contains(*tb.message, says) {
+			t.Errorf("want %q, got %q", says, *tb.message)
+		}
+	}
+}
+
+func TestAnOptionThatWouldBeIgnoredIsRefused(t *testing.T) {
+	t.Parallel()
+	profileFor := func(context.Context, client.ObjectKey) (etcdpool.Profile, error) { return etcdpool.K3s(), nil }
+	for says, options := range map[string]pooltest.Options{
+		"Pool.Credentials would be replaced": {Pool: etcdpool.Options{Credentials: kubeconfig.Secrets{}}},
+		"Pool.Profile would be replaced":     {Pool: etcdpool.Options{Profile: etcdpool.RKE2()}},
+		"Pool.ProfileFor would be replaced":  {Pool: etcdpool.Options{ProfileFor: profileFor}},
+		"for none, set Options.Empty":        {Members: -1},
+		"leave out Options.Members":          {Empty: true, Members: 1},
+		"leave out Options.APIServer":        {Stacked: true, APIServer: true},
+		"APIServer with Options.Empty":       {Stacked: true, Empty: true},
+		"APIServer with Options.PlainHTTP":   {Stacked: true, PlainHTTP: true},
+	} {
+		tb := fatal{t, new(string)}
+		func() {
+			defer func() { _ = recover() }()
+			pooltest.New(tb, options)
 		}()
 		if !strings.Contains(*tb.message, says) {
 			t.Errorf("want %q, got %q", says, *tb.message)
