@@ -289,9 +289,11 @@ func (a *activeCluster) ReadProfile(ctx context.Context) (*cluster.Profile, erro
 	p.watchSecrets(a, layout.Secrets()) // before they are read, so that no change is missed
 
 	read := &cluster.Profile{
-		Profile: state.Profile{NoAPI: reflect.ValueOf(layout.Kubeconfig).IsZero(), Server: profile.server()},
-		Loader:  kubeconfig.Loader{Source: p.options.Credentials, Cluster: key, Layout: layout, Policy: profile.Policy, Certificate: profile.Certificate},
-		APIDial: profile.Dial,
+		Profile: state.Profile{NoAPI: profile.RESTConfig == nil && reflect.ValueOf(layout.Kubeconfig).IsZero(), Server: profile.server()},
+		Loader: kubeconfig.Loader{
+			Source: p.options.Credentials, Cluster: key, Layout: layout, RESTConfig: profile.RESTConfig, Policy: profile.Policy, Certificate: profile.Certificate,
+		},
+		Files: profile.files(), APIDial: profile.Dial,
 	}
 	if !profile.NoEtcd {
 		profile.route().resolve(read)

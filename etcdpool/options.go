@@ -32,7 +32,8 @@ import (
 // Cache.MaxStaleness do count that time. If a hook such as ProfileFor or a Dial panics, the panic and its stack become
 // the error of the cluster that the hook was called for. docs/waits.md lists the hooks that this covers.
 type Options struct {
-	// Credentials reads the Secrets, usually as a [kubeconfig.Secrets].
+	// Credentials reads the Secrets, usually as a [kubeconfig.Secrets]. It may be nil if Profile has a RESTConfig, and
+	// etcd needs no Secret.
 	Credentials kubeconfig.Source
 
 	// Profile says where each cluster keeps its credentials and how its etcd is
@@ -130,9 +131,14 @@ type Limits struct {
 	Members int
 }
 
+var errNoCredentials = errors.New("Options.Credentials is nil: set it to kubeconfig.Secrets{Reader: ...}")
+
 func (o Options) complete() (Options, error) {
 	if o.Credentials == nil {
-		return o, errors.New("Options.Credentials is nil: set it to kubeconfig.Secrets{Reader: ...}")
+		if o.Profile.RESTConfig == nil {
+			return o, errNoCredentials
+		}
+		o.Credentials = kubeconfig.SourceFunc(func(context.Context, kubeconfig.Request) (map[string][]byte, error) { return nil, errNoCredentials })
 	}
 	if secrets, ok := o.Credentials.(kubeconfig.Secrets); ok && secrets.Reader == nil {
 		return o, errors.New("Options.Credentials has no Reader: give it a client of the management cluster")

@@ -11,6 +11,7 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/client-go/rest"
@@ -20,7 +21,7 @@ import (
 )
 
 // API is the validated credentials for an API server. Only [Loader.API] makes
-// one. It is immutable, and printed or marshalled it shows only its origin.
+// one. Its credentials never change, and printed or marshalled it shows only its origin.
 type API struct {
 	origin       string
 	expiries     []Expiry
@@ -28,14 +29,22 @@ type API struct {
 	// config is a closure so that the credentials cannot be printed: reflection, and so fmt, cannot look into a
 	// closure.
 	config func() *rest.Config
+	// takeHooks sets the functions that config puts in its results. It is only for credentials from a rest.Config.
+	takeHooks func(*hooks)
 }
 
 type digest = [sha256.Size]byte
 
 // API reads and validates the kubeconfig, and no other Secret. It returns
 // previous, which may be nil, if the effective content is the same.
+//
+// If the Loader has a RESTConfig, API reads that and its files instead. If it then returns previous, previous takes
+// over the config's Dial and WrapTransport.
 func (l Loader) API(ctx context.Context, previous *API) (*API, error) {
 	ld, item := l.start(remoteerr.APIServer), l.Layout.Kubeconfig
+	if l.RESTConfig != nil {
+		return ld.restConfigAPI(previous)
+	}
 	if item.zero() {
 		return nil, ld.fail(remoteerr.NotManaged, errors.New("the layout has no kubeconfig; set Layout.Kubeconfig to use the API server"))
 	}
@@ -47,23 +56,35 @@ func (l Loader) API(ctx context.Context, previous *API) (*API, error) {
 	if err != nil {
 		return nil, ld.invalid(item, err)
 	}
+	api, err := s.api(item.String(), previous)
+	if err != nil {
+		return nil, ld.invalid(item, err)
+	}
+	return api, nil
+}
+
+// api returns previous, which may be nil, if it has the same settings, and otherwise new credentials.
+func (s *settings) api(origin string, previous *API) (*API, error) {
 	masked := *s
 	if masked.Token != "" {
 		masked.Token = "set"
 	}
 	encoded, err := json.Marshal(masked) //nolint:gosec // It is only hashed.
 	if err != nil {
-		return nil, ld.invalid(item, errors.New("the exec extension is not JSON; correct or remove it"))
+		return nil, errors.New("the exec extension is not JSON; correct or remove it")
 	}
 	all := sha256.Sum256(slices.Concat(encoded, []byte(s.Token)))
 	if previous != nil && previous.all == all {
 		return previous, nil
 	}
-	return &API{origin: item.String(), expiries: s.expiries, all: all, noToken: sha256.Sum256(encoded), config: s.restConfig}, nil
+	latest := new(atomic.Pointer[hooks])
+	config := func() *rest.Config { return s.restConfig(latest.Load()) }
+	return &API{origin: origin, expiries: s.expiries, all: all, noToken: sha256.Sum256(encoded), config: config, takeHooks: latest.Store}, nil
 }
 
 // RESTConfig returns a new config, which the caller owns. Its Host has a scheme
-// and no trailing slash. Its Proxy is nil unless the kubeconfig has a proxy-url.
+// and no trailing slash, and it names no file. Its Proxy is nil unless the kubeconfig has a proxy-url, or the Loader's
+// RESTConfig has a Proxy.
 func (a *API) RESTConfig() *rest.Config { return a.config() }
 
 // SameButToken reports whether a and other are the same, or differ only in the value of their bearer
@@ -91,7 +112,8 @@ func (a API) Format(f fmt.State, verb rune) { format(f, verb, a.String()) }
 func (a API) MarshalJSON() ([]byte, error) { return json.Marshal(a.String()) }
 
 // restConfig builds a config that shares nothing mutable with s. rest.CopyConfig would not copy deeply enough.
-func (s *settings) restConfig() *rest.Config {
+// functions may be nil.
+func (s *settings) restConfig(functions *hooks) *rest.Config {
 	config := &rest.Config{
 		Host:               s.Server,
 		BearerToken:        s.Token,
@@ -123,6 +145,12 @@ func (s *settings) restConfig() *rest.Config {
 	}
 	if proxy := s.Proxy; proxy != "" {
 		config.Proxy = func(*http.Request) (*url.URL, error) { return url.Parse(proxy) }
+	}
+	if s.Trusted != nil {
+		s.Trusted.applyTo(config)
+	}
+	if functions != nil {
+		functions.applyTo(config)
 	}
 	return config
 }
@@ -179,6 +207,9 @@ func tokenExpiry(token string) (time.Time, bool) {
 
 // Policy lists the risks that a cluster's credentials may take. The zero Policy
 // allows none. A kubeconfig's file paths and auth-provider are always refused.
+//
+// A rest.Config is trusted with files, plugins and auth providers. It needs AllowInsecure only for an http:// Host or
+// for Insecure, and its credentials are then sent as client-go sends them.
 type Policy struct {
 	// AllowExec lists the exec plugins that may run, each spelled exactly as
 	// the kubeconfig's command. Whoever can write the Secret chooses the

@@ -11,6 +11,8 @@
 // server unless the [Policy] allows it. Only the context in use is checked, and nothing is taken from the other
 // contexts. Values over 1 MiB are refused, and so is YAML that has too many items or expands too far.
 //
+// A rest.Config in [Loader.RESTConfig] is the operator's own, and is trusted with files and programs.
+//
 // # Input
 //
 // Kubeconfigs may be YAML or JSON. They and PEM files may be UTF-8 or UTF-16,

@@ -10,14 +10,15 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
 
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 // Loader loads one cluster's credentials. It is a plain value, cheap to make
-// for each load. Its methods block only in the Source and the Signer, and to
-// generate a key.
+// for each load. Its methods block only in the Source and the Signer, to read a
+// RESTConfig's files, and to generate a key.
 type Loader struct {
 	// Source reads the Secrets. A layout of inline items needs none.
 	Source Source
@@ -25,6 +26,9 @@ type Loader struct {
 	Cluster types.NamespacedName
 	// Layout says where the credentials are. It has no default.
 	Layout Layout
+	// RESTConfig, if set, takes the place of Layout.Kubeconfig. It is trusted, so it may name files and programs. It is
+	// never changed.
+	RESTConfig *rest.Config
 	// Policy lists the risks that the credentials may take.
 	Policy Policy
 	// Certificate shapes the minted etcd client certificate.

@@ -36,7 +36,18 @@ type settings struct {
 	Exec       *clientcmdapi.ExecConfig
 	ExecConfig runtime.Object
 
+	// Trusted is nil unless the settings have come from a rest.Config.
+	Trusted *trustedSettings
+
+	names    fieldNames
 	expiries []Expiry
+}
+
+// fieldNames are what messages call the fields that settings are read from.
+type fieldNames struct{ server, ca, cert, key, token string }
+
+var kubeconfigNames = fieldNames{
+	server: "server", ca: "certificate-authority-data", cert: "client-certificate-data", key: "client-key-data", token: "token",
 }
 
 func parseSettings(text string, policy Policy) (*settings, error) {
@@ -47,7 +58,7 @@ func parseSettings(text string, policy Policy) (*settings, error) {
 	if err := policy.check(cluster, user); err != nil {
 		return nil, err
 	}
-	s := &settings{DisableCompression: cluster.DisableCompression}
+	s := &settings{names: kubeconfigNames, DisableCompression: cluster.DisableCompression}
 	if err := s.setAddress(cluster); err != nil {
 		return nil, err
 	}
@@ -84,10 +95,10 @@ func (s *settings) setAddress(cluster *clientcmdapi.Cluster) error {
 	}
 	server := parseURL(raw, "https", "http")
 	if server == nil {
-		return errors.New("server is not a valid URL; write https://host:port, with an IPv6 address in brackets and an @ in the path as %40")
+		return fmt.Errorf("%s is not a valid URL; write https://host:port, with an IPv6 address in brackets and an @ in the path as %%40", s.names.server)
 	}
 	if server.User != nil {
-		return errors.New("server has a user name or password in it; move the credentials to the user's entry")
+		return fmt.Errorf("%s has a user name or password in it; move the credentials to the user's entry", s.names.server)
 	}
 	s.Server = strings.TrimRight(server.String(), "/")
 
@@ -136,7 +147,7 @@ func (s *settings) setTrust(cluster *clientcmdapi.Cluster) error {
 	}
 	bundle, err := parseBundle(decodeText(cluster.CertificateAuthorityData))
 	if err != nil {
-		return fieldError("certificate-authority-data", cluster.CertificateAuthorityData, err)
+		return fieldError(s.names.ca, cluster.CertificateAuthorityData, err)
 	}
 	s.CA = encodeCertificates(bundle.trusted)
 	s.expiries = append(s.expiries, Expiry{credentialAPICA, bundle.notAfter})
@@ -153,23 +164,23 @@ func (s *settings) setCertificate(user *clientcmdapi.AuthInfo) error {
 	case !hasCert && (!hasKey || hasHeader || user.Exec != nil):
 		return nil
 	case hasCert != hasKey:
-		return errors.New("it has only one of client-certificate-data and client-key-data; give both")
+		return fmt.Errorf("it has only one of %s and %s; give both", s.names.cert, s.names.key)
 	}
 	certs, err := parseCertificates(decodeText(user.ClientCertificateData))
 	if err != nil {
-		return fieldError("client-certificate-data", user.ClientCertificateData, err)
+		return fieldError(s.names.cert, user.ClientCertificateData, err)
 	}
 	key, err := parseClientKey(decodeText(user.ClientKeyData), certs)
 	if err != nil {
-		return fieldError("client-key-data", user.ClientKeyData, err)
+		return fieldError(s.names.key, user.ClientKeyData, err)
 	}
 	client, err := clientChainFor(key, certs, hasHeader)
 	if err != nil {
-		return fmt.Errorf("client-certificate-data and client-key-data: %w", err)
+		return fmt.Errorf("%s and %s: %w", s.names.cert, s.names.key, err)
 	}
 	der, err := x509.MarshalPKCS8PrivateKey(key)
 	if err != nil {
-		return fmt.Errorf("client-key-data: %w; use an RSA, ECDSA or Ed25519 key", err)
+		return fmt.Errorf("%s: %w; use an RSA, ECDSA or Ed25519 key", s.names.key, err)
 	}
 	s.Cert, s.Key = encodeCertificates(client.certs), string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}))
 	s.CertExpired = client.expired
@@ -199,9 +210,9 @@ func (s *settings) setUser(cluster *clientcmdapi.Cluster, user *clientcmdapi.Aut
 	s.ImpersonateGroups, s.ImpersonateExtra = user.ImpersonateGroups, user.ImpersonateUserExtra
 	switch {
 	case s.Token == "REDACTED":
-		return fmt.Errorf("token: %w", errRedacted)
+		return fmt.Errorf("%s: %w", s.names.token, errRedacted)
 	case strings.ContainsFunc(s.Token, func(r rune) bool { return r == ' ' || r == unicode.ReplacementChar || !unicode.IsPrint(r) }):
-		return errors.New("token has a space, a line break or a character that cannot be printed; give the token alone, on one line")
+		return fmt.Errorf("%s has a space, a line break or a character that cannot be printed; give the token alone, on one line", s.names.token)
 	case s.Token != "" && s.Username+s.Password != "":
 		return errors.New("the user has both a token and a username or password; remove one")
 	case s.Impersonate == "" && len(s.ImpersonateUID)+len(s.ImpersonateGroups)+len(s.ImpersonateExtra) > 0:

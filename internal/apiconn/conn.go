@@ -10,6 +10,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -113,7 +114,7 @@ func (c *Conn) configure(config *rest.Config, timings rules.Timings, clock *task
 	if err != nil {
 		return err
 	}
-	settings, err := kubehttp.NewSettings(config, new(net.Dialer))
+	settings, err := task.Guard("the auth provider", func() (*kubehttp.Settings, error) { return kubehttp.NewSettings(config, new(net.Dialer)) })
 	if err != nil {
 		return err
 	}
@@ -127,7 +128,7 @@ func (c *Conn) configure(config *rest.Config, timings rules.Timings, clock *task
 		c.path += " " + via.String()
 	}
 
-	noCompression := config.DisableCompression
+	noCompression, http2 := config.DisableCompression, len(config.NextProtos) == 0 || slices.Contains(config.NextProtos, "h2")
 	c.sockets = &sockets{wires: newWires(settings.Dial), server: server, dialLock: make(chan struct{}, 1)}
 	// openLimit is longer than DialTimeout, so that a dial that hangs fails with its own timeout error.
 	c.clock, c.openLimit = clock, timings.DialTimeout+timings.ProbeTimeout
@@ -139,7 +140,7 @@ func (c *Conn) configure(config *rest.Config, timings rules.Timings, clock *task
 			Proxy:              settings.Proxy,
 			TLSClientConfig:    settings.TLS.Clone(),
 			DisableCompression: noCompression,
-			ForceAttemptHTTP2:  true,
+			ForceAttemptHTTP2:  http2,
 			// Probes test only the socket that carries them. HTTP/2 pings find out whether any other socket has died.
 			HTTP2: &http.HTTP2Config{SendPingTimeout: pingAfter, PingTimeout: timings.ProbeTimeout},
 		}

@@ -53,6 +53,7 @@ type Cluster struct {
 	running sync.WaitGroup // the goroutines of jobs, connections and the log
 	plugins execplugin.Cache[state.APICredentials]
 	etcd    etcdconn.Shared
+	files   []string // the credentials' files, under the mutex of settings.files
 
 	// Callers use these fields without the mutex.
 	snapshot atomic.Pointer[Snapshot]
@@ -99,6 +100,7 @@ func New(settings *Settings, key types.NamespacedName, owner Owner, mapper *mapp
 	}
 	c.tunnels, c.etcdHistory = newSpan(c.life.ctx), newSpan(c.life.ctx)
 	c.whenEnded(c.life.ctx, settings.Clock.Run())
+	c.whenEnded(c.life.ctx, func() { settings.files.set(c, nil) })
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -303,6 +305,7 @@ type Settings struct {
 
 	// dials tracks how long successful dials take, over all clusters.
 	dials latency
+	files fileWatches
 }
 
 // Owner does the two jobs that need code from packages which import this one. Each method runs on a goroutine of its
@@ -318,6 +321,8 @@ type Owner interface {
 type Profile struct {
 	state.Profile
 	Loader kubeconfig.Loader
+	// Files are the paths of the files that Loader reads. A change to one of them sets off a refresh.
+	Files []string
 	// APIDial opens the sockets to the API server, and DirectDial those of a
 	// DirectRoute or a fallback. Either may be nil.
 	APIDial, DirectDial task.DialFunc

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"k8s.io/client-go/rest"
+	clienttransport "k8s.io/client-go/transport"
 
 	"github.com/goetcdpool/go-etcdpool/internal/apiconn"
 	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
@@ -130,9 +131,12 @@ func (c *Cluster) restConfig(credentials state.APICredentials) *rest.Config {
 		config.Proxy = http.ProxyURL(nil)
 	}
 	config.UserAgent, config.QPS, config.Burst = c.settings.UserAgent, c.settings.QPS, c.settings.Burst
-	config.Dial = c.latestProfile().APIDial
+	if config.Dial == nil {
+		config.Dial = c.latestProfile().APIDial
+	}
+	// The pool's wrapper is the innermost, so that it sees the requests as they are sent.
 	if c.settings.WrapTransport != nil {
-		config.Wrap(c.settings.WrapTransport)
+		config.WrapTransport = clienttransport.Wrappers(c.settings.WrapTransport, config.WrapTransport)
 	}
 	return config
 }

@@ -122,6 +122,7 @@ func (c *Cluster) readProfile(ctx context.Context, job state.ReadProfile) {
 		return
 	}
 	c.meter.Refreshed(job.Trigger)
+	c.watchFiles(ctx, profile.Files) // This comes before the files are read, so that no change is missed.
 	c.setProfile(profile)
 	c.finish(job.ID, state.ProfileRead{ID: job.ID, Profile: profile.Profile})
 }

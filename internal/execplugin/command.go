@@ -99,7 +99,7 @@ func (c command) run(ctx context.Context, stderr io.Writer) (*answer, error) {
 	ctx, kill := context.WithCancel(ctx)
 	defer kill()
 	stdout := &boundedBuffer{limit: maxStdout, onOverflow: kill}
-	process := exec.CommandContext(ctx, c.path, c.args...) //nolint:gosec // Policy.AllowExec has let it through.
+	process := exec.CommandContext(ctx, c.path, c.args...) //nolint:gosec // Policy.AllowExec has let it through, or the config is trusted.
 	process.Env = append(os.Environ(), c.env...)
 	process.Stdout, process.Stderr, process.WaitDelay = stdout, stderr, outputWait
 	err := runWithChildren(process)

@@ -16,7 +16,7 @@ type Trigger string
 // The triggers.
 const (
 	ByFirstUse Trigger = "first-use"
-	BySecret   Trigger = "secret-changed"
+	BySecret   Trigger = "secret-changed" // or a file with credentials
 	ByRequest  Trigger = "requested"
 	ByFailure  Trigger = "failure"
 	BySchedule Trigger = "scheduled" // periodic, or a renewal
