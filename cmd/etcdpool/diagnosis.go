@@ -23,7 +23,9 @@ func reachedEtcd(err error) bool {
 }
 
 func memberRemedy(cause error, p plan) string {
-	switch {
+	switch remedy := accessRemedy(cause, p); {
+	case remedy != "":
+		return remedy
 	case !errors.Is(cause, remoteerr.ErrConnection):
 		return "Read the member's logs. Start or remove one that has never joined, and replace one that is corrupt or stays behind."
 	case failedWith(cause, remoteerr.Untrusted):

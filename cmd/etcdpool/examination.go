@@ -98,7 +98,7 @@ func failedWith(err error, reasons ...remoteerr.Reason) bool {
 
 // loaded is the outcome of reading the kubeconfig, or etcd's credentials.
 type loaded struct {
-	from     kubeconfig.Item
+	from     []kubeconfig.Item
 	expiries []kubeconfig.Expiry
 	err      error
 	// api is set for a kubeconfig that has loaded.
@@ -106,7 +106,7 @@ type loaded struct {
 }
 
 func loadKubeconfig(ctx context.Context, loader kubeconfig.Loader) loaded {
-	l := loaded{from: loader.Layout.Kubeconfig}
+	l := loaded{from: []kubeconfig.Item{loader.Layout.Kubeconfig}}
 	if l.api, l.err = loader.API(ctx, nil); l.err == nil {
 		l.expiries = l.api.Expiries()
 	}
@@ -114,11 +114,12 @@ func loadKubeconfig(ctx context.Context, loader kubeconfig.Loader) loaded {
 }
 
 func loadEtcd(ctx context.Context, loader kubeconfig.Loader) loaded {
+	from := []kubeconfig.Item{loader.Layout.EtcdCA, loader.Layout.EtcdPassword}
 	etcd, err := loader.Etcd(ctx, nil)
 	if err != nil {
-		return loaded{from: loader.Layout.EtcdCA, err: err}
+		return loaded{from: from, err: err}
 	}
-	return loaded{from: loader.Layout.EtcdCA, expiries: etcd.Expiries()}
+	return loaded{from: from, expiries: etcd.Expiries()}
 }
 
 func (e *examination) credentialSteps(prefix string, loads ...loaded) []step {
@@ -126,7 +127,12 @@ func (e *examination) credentialSteps(prefix string, loads ...loaded) []step {
 	var expiries []kubeconfig.Expiry
 	var missing, malformed, expired error
 	for _, l := range loads {
-		names, expiries = append(names, l.from.Secret.String()), append(expiries, l.expiries...)
+		for _, item := range l.from {
+			if item.Secret.Name != "" {
+				names = append(names, item.Secret.String())
+			}
+		}
+		expiries = append(expiries, l.expiries...)
 		switch {
 		case failedWith(l.err, remoteerr.CredentialsMissing):
 			missing = cmp.Or(missing, l.err)
@@ -149,7 +155,7 @@ func (e *examination) credentialSteps(prefix string, loads ...loaded) []step {
 		}
 	}
 	return []step{
-		{prefix + "Secret", unless(missing, "Check the cluster's name, --namespace and --distribution, and that you may get Secrets there.", strings.Join(names, " and "))},
+		{prefix + "Secret", unless(missing, "Check the cluster's name, --namespace and --distribution, and that you may get Secrets there.", cmp.Or(strings.Join(slices.Compact(names), " and "), "none is needed"))},
 		{prefix + "parsing", unless(malformed, "Correct the Secret as the message says. To let a kubeconfig run a program, pass --allow-exec.", "well-formed")},
 		expiry,
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -70,6 +71,9 @@ func (e *examination) etcdTLS(context.Context) []finding {
 	if found := e.faults(reachedEtcd); found != nil {
 		return found
 	}
+	if e.plan(e.key).noCertificate {
+		return fine("every member that was reached is trusted, and asks for no client certificate")
+	}
 	return fine("every member that was reached is trusted, and accepts the client certificate")
 }
 
@@ -93,7 +97,7 @@ func (e *examination) connections(ctx context.Context) []finding {
 	}
 	if answering == nil {
 		found := e.faults(func(error) bool { return true })
-		if e.management == nil && len(found) == 1 {
+		if e.management == nil && len(found) == 1 && accessRemedy(e.memberErr[0], e.plan(e.key)) == "" {
 			found[0].Remedy += " Other members may answer: pass their addresses with --endpoints."
 		}
 		return found
@@ -103,8 +107,8 @@ func (e *examination) connections(ctx context.Context) []finding {
 
 func (e *examination) quorum(ctx context.Context) []finding {
 	report, err := e.admin.Inspect(ctx, e.key)
-	if err != nil {
-		found := blocked(err, "etcd accepts connections and lists no members: read its logs.")
+	if err = asUnauthorized(err); err != nil {
+		found := blocked(err, cmp.Or(accessRemedy(err, e.plan(e.key)), "etcd accepts connections and lists no members: read its logs."))
 		if !errors.Is(err, remoteerr.ErrConnection) {
 			found[0].code = exitUnhealthy
 		}
@@ -130,7 +134,8 @@ func (e *examination) data(ctx context.Context) []finding {
 	switch {
 	case err != nil:
 		// The user asked for the comparison, so a failure to compare must not count as healthy.
-		return unhealthy("not compared: "+causeText(err), "The data can be compared once every voter answers and has caught up: try again then.")
+		return unhealthy("not compared: "+causeText(err),
+			cmp.Or(accessRemedy(err, e.plan(e.key)), "The data can be compared once every voter answers and has caught up: try again then."))
 	case len(verification.Odd) > 0:
 		return unhealthy("these members differ from the majority: "+names(verification.Odd),
 			"Save a snapshot with --member "+soundVoter(*e.report, verification)+". Then remove the members that differ, and add new ones.")

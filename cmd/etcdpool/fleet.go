@@ -43,6 +43,10 @@ type plan struct {
 	hosted  *hostedPods
 	// route describes the route for the user, in words that can follow "etcd", such as "at 10.0.0.1:2379".
 	route string
+	// noCertificate is set for TLS with no client certificate.
+	noCertificate bool
+	// standalone is set if the credentials come from flags, and not from Secrets.
+	standalone bool
 }
 
 // direct reports whether etcd is reached without the cluster's API server.
@@ -94,7 +98,8 @@ var noSecrets kubeconfig.SourceFunc = func(context.Context, kubeconfig.Request) 
 
 // checkRoute validates a route by making a pool with it. It strips the name of the pool's option from the error.
 func checkRoute(route etcdpool.Route) error {
-	pool, err := etcdpool.New(etcdpool.Options{Credentials: noSecrets, Profile: etcdpool.Profile{Route: route}})
+	profile := etcdpool.Profile{Route: route, Policy: kubeconfig.Policy{AllowInsecureEtcd: true}}
+	pool, err := etcdpool.New(etcdpool.Options{Credentials: noSecrets, Profile: profile})
 	if err != nil {
 		for range 3 { // the package, the option and its field
 			err = cmp.Or(errors.Unwrap(err), err)
@@ -162,7 +167,7 @@ func (f *fleet) showsNoEtcd(ctx context.Context, key types.NamespacedName) bool 
 	}
 	layout, usual := f.loader(key).Layout, kubeconfig.ClusterAPILayout(key)
 	secrets := []types.NamespacedName{usual.EtcdCA.Secret, usual.EtcdClientCert.Secret}
-	for _, item := range []kubeconfig.Item{layout.EtcdCA, layout.EtcdCAKey, layout.EtcdClientCert, layout.EtcdClientKey} {
+	for _, item := range []kubeconfig.Item{layout.EtcdCA, layout.EtcdCAKey, layout.EtcdClientCert, layout.EtcdClientKey, layout.EtcdPassword} {
 		if item.Secret.Name != "" && !slices.Contains(secrets, item.Secret) {
 			return false // The user has named etcd Secrets for this cluster, so an etcd is expected.
 		}

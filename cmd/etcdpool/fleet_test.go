@@ -171,8 +171,19 @@ func TestBadProfilesAreNamed(t *testing.T) {
 		"{match: a, hosted: {}}":                       "needs a selector",
 		"{match: a, hosted: {selector: a=b=c}}":        "invalid selector",
 		"{match: a, noAPIServer: true}":                "needs endpoints or hosted",
+
+		"{match: a, endpoints: ['http://b:1', 'c:1']}":           "only one kind",
+		"{match: a, endpoints: ['http://b:1'], ca: {secret: c}}": "have no TLS",
+		"{match: a, endpoints: ['http://b:1'], serverName: c}":   "have no TLS",
+		"{match: a, noClientCert: true, cert: {secret: c}}":      "does not go with",
+		"{match: a, noClientCert: true, noEtcd: true}":           "does not go with",
+		"{match: a, user: 'root:hunter2'}":                       "give both",
+		"{match: a, password: {secret: b}}":                      "give both",
+		"{match: a, user: root, password: {key: b}}":             "give both",
+		"{match: a, user: root, password: hunter2}":              "cannot unmarshal",
+		"{match: a, user: root, password: {secret: hunter2!}}":   "cannot name a Secret",
 	} {
-		if _, err := parseRules([]byte("clusters: [" + entry + "]")); err == nil || !strings.Contains(err.Error(), says) {
+		if _, err := parseRules([]byte("clusters: [" + entry + "]")); err == nil || strings.Contains(err.Error(), secretWord) || !strings.Contains(err.Error(), says) {
 			t.Errorf("%s: got %v, want %q", entry, err, says)
 		}
 	}

@@ -14,6 +14,7 @@ func FuzzProfiles(f *testing.F) {
 		"{match: '*', distribution: k3s, selector: 'a={name}'}",
 		"{match: a/b, endpoints: ['https://{name}.{namespace}:2379/'], noAPIServer: true, serverName: etcd}",
 		"{match: 'a?', hosted: {selector: a=b, namespace: '{namespace}', port: 1}, cert: {secret: 'x/{name}', key: k}}",
+		"{match: a, endpoints: ['http://b:1'], user: '{name}', password: {secret: c}}",
 		"{match: a, noEtcd: true}]\n---\n[",
 	} {
 		f.Add([]byte("clusters: [" + entry + "]"))

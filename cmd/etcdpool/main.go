@@ -82,7 +82,7 @@ func run(ctx context.Context, m machine, args []string, stdout, stderr io.Writer
 	if ctx.Err() != nil {
 		err = errors.New("interrupted")
 	}
-	say(stderr, "error: "+err.Error())
+	say(stderr, "error: "+ownWords.Replace(hideStrayWord(err, args).Error()))
 	if _, unsafe := errors.AsType[*etcdadmin.UnsafeError](err); unsafe {
 		return exitUnhealthy
 	}
@@ -100,16 +100,20 @@ func newRoot(m machine, asPlugin bool) *cobra.Command {
 their Secrets. It changes nothing in any cluster.
 
 With no management cluster, leave out CLUSTER and pass --standalone, --pki-dir,
---cluster-kubeconfig, or etcdctl's --endpoints, --cacert, --cert and --key. Only
-then are those four also read from ETCDCTL_*.
+--cluster-kubeconfig, or etcdctl's --endpoints, --cacert, --cert, --key and
+--password. Only then is --user etcd's user, and only then are these six also
+read from ETCDCTL_*.
 
 Exit codes: 0 healthy, 1 the command could not run, 2 unhealthy, 3 unreachable.`,
 		Example: `  etcdpool status -A
   etcdpool doctor prod
   sudo etcdpool doctor --standalone
-  sudo etcdpool snapshot --pki-dir /etc/kubernetes/pki etcd.db`,
+  sudo etcdpool snapshot --pki-dir /etc/kubernetes/pki etcd.db
+  etcdpool status --endpoints http://127.0.0.1:2379 --user root`,
 		SilenceUsage: true, SilenceErrors: true,
+		PersistentPreRunE: refuseSwallowedLogin,
 	}
+	root.SetFlagErrorFunc(hideValues)
 	if asPlugin {
 		root.Annotations = map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl etcdpool"}
 	}
@@ -122,6 +126,8 @@ Exit codes: 0 healthy, 1 the command could not run, 2 unhealthy, 3 unreachable.`
 // machine describes the host that the command runs on.
 type machine struct {
 	getenv func(string) string
+	// stdin is read only for a password, and only if it is a terminal. It may be nil.
+	stdin *os.File
 	// pkiDirs are where control-plane nodes keep their certificates.
 	pkiDirs []string
 	// etcd is the address at which a control-plane node's own member listens.
@@ -131,6 +137,7 @@ type machine struct {
 func thisMachine() machine {
 	return machine{
 		getenv:  os.Getenv,
+		stdin:   os.Stdin,
 		pkiDirs: []string{"/etc/kubernetes/pki", "/var/lib/rancher/rke2/server/tls", "/var/lib/rancher/k3s/server/tls"},
 		etcd:    "127.0.0.1:2379",
 	}

@@ -126,6 +126,9 @@ func (sh *shell) run(want exitCode, args string, parts ...string) (stdout, stder
 	if strings.ContainsFunc(all, func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }) {
 		sh.t.Errorf("%s: control characters in %q", args, all)
 	}
+	if strings.Contains(all, secretWord) {
+		sh.t.Errorf("%s: a password is in:\n%s", args, all)
+	}
 	return out.String(), messages.String()
 }
 

@@ -2,9 +2,11 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -33,6 +35,10 @@ type management struct {
 
 func openManagement(kube *genericclioptions.ConfigFlags, rs rules) (*management, error) {
 	config, err := kube.ToRESTConfig()
+	// A kubeconfig's user may have a colon in its name, but this one may as well be etcdctl's NAME:PASSWORD.
+	if user := *kube.AuthInfoName; strings.Contains(user, ":") && (says(err, user) || says(err, strconv.Quote(user))) {
+		return nil, errors.New("--user names no usable user in the management cluster's kubeconfig; for etcd's user, pass --standalone or --endpoints too")
+	}
 	if err != nil {
 		return nil, fmt.Errorf("the management cluster's kubeconfig: %w; %s", err, managementRemedy)
 	}

@@ -59,7 +59,7 @@ func causeText(err error) string {
 		plain.Name, plain.BreakerOpen = "", false
 		err = &plain
 	}
-	return printable.Line(err.Error())
+	return printable.Line(ownWords.Replace(err.Error()))
 }
 
 func size(bytes int64) string {

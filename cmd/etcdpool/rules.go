@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
 	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
@@ -32,12 +33,15 @@ type rule struct {
 	ServerName   string      `json:"serverName"`
 	NoEtcd       bool        `json:"noEtcd"`
 	NoAPIServer  bool        `json:"noAPIServer"`
+	NoClientCert bool        `json:"noClientCert"`
+	User         string      `json:"user"`
 
 	Kubeconfig secretKey `json:"kubeconfig"`
 	CA         secretKey `json:"ca"`
 	CAKey      secretKey `json:"caKey"`
 	Cert       secretKey `json:"cert"`
 	Key        secretKey `json:"key"`
+	Password   secretKey `json:"password"`
 }
 
 // secretKey overrides the Secret, the key or both of an item in the layout. An empty field keeps the default.
@@ -121,12 +125,17 @@ func (r rule) validate() error {
 	case hosted && r.Hosted.Selector == "":
 		return errors.New("hosted needs a selector")
 	}
+	if err := r.validateAccess(); err != nil {
+		return err
+	}
 	example := types.NamespacedName{Namespace: "namespace", Name: "name"}
 	for _, s := range []secretKey{r.Kubeconfig, r.CA, r.CAKey, r.Cert, r.Key} {
-		name := s.over(kubeconfig.Item{}, example).Secret
-		if s.Secret != "" && len(validation.IsDNS1123Label(name.Namespace))+len(validation.IsDNS1123Subdomain(name.Name)) > 0 {
+		if !s.isValidFor(example) {
 			return fmt.Errorf("%q cannot name a Secret: give NAME or NAMESPACE/NAME, which may hold {name} and {namespace}", s.Secret)
 		}
+	}
+	if !r.Password.isValidFor(example) { // It is not quoted, since it may be the password itself.
+		return errors.New("the secret of password cannot name a Secret: give the NAME or NAMESPACE/NAME of the one that holds the password")
 	}
 	p := r.plan(example, kubeconfig.Policy{})
 	if hosted {
@@ -134,6 +143,31 @@ func (r rule) validate() error {
 	}
 	return checkRoute(p.profile.Route)
 }
+
+// validateAccess checks that what the rule says about TLS, the certificate and the password goes together.
+func (r rule) validateAccess() error {
+	namesCertificate := cmp.Or(r.CAKey, r.Cert, r.Key) != secretKey{}
+	switch {
+	case slices.ContainsFunc(r.Endpoints, func(endpoint string) bool { return strings.Contains(endpoint, "@") }):
+		return errors.New("an address holds a user name: give that as --user in standalone mode, or else as user in --profiles")
+	case r.plain() && slices.ContainsFunc(r.Endpoints, func(endpoint string) bool { return !isPlain(endpoint) }):
+		return errors.New("some addresses are http:// and some are not: give only one kind")
+	case r.plain() && (namesCertificate || r.CA != secretKey{} || r.ServerName != "" || r.NoClientCert):
+		return errors.New("http:// endpoints have no TLS: use https://, or leave out ca, caKey, cert, key, serverName and noClientCert")
+	case r.NoClientCert && namesCertificate:
+		return errors.New("noClientCert does not go with caKey, cert or key")
+	case r.NoEtcd && (r.NoClientCert || r.User != ""):
+		return errors.New("noEtcd does not go with noClientCert or user")
+	case (r.User == "") != (r.Password == secretKey{}), r.User != "" && r.Password.Secret == "":
+		return errors.New("give both user, which is a name, and password, which names a secret")
+	}
+	return nil
+}
+
+func isPlain(endpoint string) bool { return strings.HasPrefix(strings.TrimSpace(endpoint), "http://") }
+
+// plain reports whether etcd is reached with no TLS.
+func (r rule) plain() bool { return slices.ContainsFunc(r.Endpoints, isPlain) }
 
 // expand puts a cluster's name and namespace into a rule's text.
 func expand(text string, key types.NamespacedName) string {
@@ -144,7 +178,8 @@ func (r rule) plan(key types.NamespacedName, policy kubeconfig.Policy) plan {
 	p := plan{profile: distributions[cmp.Or(r.Distribution, "kubeadm")]()}
 	layout := r.layout(key, p.profile)
 	p.profile.Layout = func(types.NamespacedName) kubeconfig.Layout { return layout }
-	p.profile.Policy = policy
+	p.profile.Policy, p.noCertificate = policy, r.NoClientCert && !r.plain()
+	p.profile.Policy.AllowInsecureEtcd = r.NoClientCert || r.plain()
 	serverName := expand(r.ServerName, key)
 	switch {
 	case r.NoEtcd:
@@ -160,8 +195,12 @@ func (r rule) plan(key types.NamespacedName, policy kubeconfig.Policy) plan {
 		var addresses []string
 		for _, endpoint := range r.Endpoints {
 			address := strings.TrimSuffix(strings.TrimPrefix(strings.TrimSpace(expand(endpoint, key)), "https://"), "/")
+			url := address
+			if !r.plain() {
+				url = "https://" + address
+			}
 			if !slices.Contains(addresses, address) {
-				addresses, route.Endpoints = append(addresses, address), append(route.Endpoints, etcdpool.Endpoint{Address: address})
+				addresses, route.Endpoints = append(addresses, address), append(route.Endpoints, etcdpool.Endpoint{Address: url})
 			}
 		}
 		p.profile.Route, p.route = route, "at "+strings.Join(addresses, ", ")
@@ -183,7 +222,16 @@ func (r rule) layout(key types.NamespacedName, preset etcdpool.Profile) kubeconf
 	if r.NoAPIServer {
 		layout.Kubeconfig = kubeconfig.Item{}
 	}
-	layout.EtcdCA = r.CA.over(usual.EtcdCA, key)
+	if r.User != "" {
+		layout.EtcdUser = kubeconfig.Item{Data: []byte(expand(r.User, key)), Origin: "the user in --profiles"}
+		layout.EtcdPassword = r.Password.over(kubeconfig.Item{Key: corev1.BasicAuthPasswordKey}, key)
+	}
+	if layout.EtcdCA = r.CA.over(usual.EtcdCA, key); r.plain() {
+		layout.EtcdCA = kubeconfig.Item{}
+	}
+	if r.plain() || r.NoClientCert {
+		return kubeconfig.Layout{Kubeconfig: layout.Kubeconfig, EtcdCA: layout.EtcdCA, EtcdUser: layout.EtcdUser, EtcdPassword: layout.EtcdPassword}
+	}
 	// A private key is in the same Secret as its certificate, unless the rule says otherwise.
 	usual.EtcdCAKey.Secret = layout.EtcdCA.Secret
 	layout.EtcdCAKey = r.CAKey.over(usual.EtcdCAKey, key)
@@ -204,6 +252,11 @@ func (s secretKey) over(item kubeconfig.Item, key types.NamespacedName) kubeconf
 	}
 	item.Key = cmp.Or(s.Key, item.Key)
 	return item
+}
+
+func (s secretKey) isValidFor(key types.NamespacedName) bool {
+	name := s.over(kubeconfig.Item{}, key).Secret
+	return s.Secret == "" || len(validation.IsDNS1123Label(name.Namespace))+len(validation.IsDNS1123Subdomain(name.Name)) == 0
 }
 
 // splitName reads NAME or NAMESPACE/NAME.

@@ -43,7 +43,11 @@ code is 0: the checksum comes last.`,
 				return errors.New("--member is empty: give a member's name, node or ID, or leave it out")
 			}
 			return t.with(command, args, func(f *fleet, key types.NamespacedName) error {
-				return f.snapshot(command.Context(), key, path, force, strings.TrimSpace(member), command.OutOrStdout(), command.ErrOrStderr())
+				err := f.snapshot(command.Context(), key, path, force, strings.TrimSpace(member), command.OutOrStdout(), command.ErrOrStderr())
+				if remedy := accessRemedy(err, f.plan(key)); remedy != "" {
+					return fmt.Errorf("%w. %s", asUnauthorized(err), remedy)
+				}
+				return err
 			})
 		},
 	}

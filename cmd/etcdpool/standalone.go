@@ -25,16 +25,18 @@ type standaloneFlags struct {
 	kubeconfig, pkiDir string
 	endpoints          []string
 	cacert, cert, key  string
+	password           string
 }
 
 func (s *standaloneFlags) add(flags *pflag.FlagSet) {
 	flags.BoolVar(&s.on, "standalone", false, "Use no management cluster, but ETCDCTL_* or else this node's certificates and etcd")
 	flags.StringVar(&s.kubeconfig, "cluster-kubeconfig", "", "Standalone: the cluster's own kubeconfig, such as admin.conf")
 	flags.StringVar(&s.pkiDir, "pki-dir", "", "Standalone: a node's certificates, as kubeadm, RKE2 or k3s lays them out")
-	flags.StringSliceVar(&s.endpoints, "endpoints", nil, "Standalone: the address of any etcd member, or of several")
-	flags.StringVar(&s.cacert, "cacert", "", "Standalone: the file with etcd's CA")
+	flags.StringSliceVar(&s.endpoints, "endpoints", nil, "Standalone: the address of any etcd member, or of several; with http:// there is no TLS")
+	flags.StringVar(&s.cacert, "cacert", "", "Standalone: the file with etcd's CA, which may do without --cert")
 	flags.StringVar(&s.cert, "cert", "", "Standalone: the file with a client certificate for etcd")
 	flags.StringVar(&s.key, "key", "", "Standalone: the file with that certificate's key, if it is not in the same")
+	flags.StringVar(&s.password, "password", "", "Standalone: the password of --user; other users of this machine can see it, unlike ETCDCTL_PASSWORD")
 }
 
 // etcdAccess is where standalone mode finds etcd and its credentials.
@@ -53,6 +55,13 @@ func (s standaloneFlags) resolve(m machine, exists func(path string) bool) (etcd
 		a.endpoints, a.given = s.endpoints, "--endpoints"
 	} else if variable != "" {
 		a.endpoints, a.given = strings.Split(variable, ","), "ETCDCTL_ENDPOINTS"
+	}
+
+	if err := (rule{Endpoints: a.endpoints}).validate(); a.given != "" && err != nil {
+		return a, fmt.Errorf("%s: %w", a.given, err)
+	}
+	if slices.ContainsFunc(a.endpoints, isPlain) {
+		return a, s.refuseTLSFiles(m, a.given)
 	}
 
 	dirs := []string{s.pkiDir}
@@ -89,11 +98,25 @@ func (s standaloneFlags) resolve(m machine, exists func(path string) bool) (etcd
 	case s.pkiDir != "" && !found:
 		return a, fmt.Errorf("--pki-dir %s has no etcd CA: looked for etcd/ca.crt (kubeadm) and etcd/server-ca.crt (RKE2, k3s)", s.pkiDir)
 	case a.ca == "":
-		return a, fmt.Errorf("found no etcd CA in %s: pass --pki-dir, or --cacert, --cert and --key", strings.Join(dirs, ", "))
-	case len(a.pairs) == 0 && a.caKey == "":
-		return a, fmt.Errorf("found no client certificate to go with %s: pass --cert and --key", a.ca)
+		return a, fmt.Errorf("found no etcd CA in %s: pass --pki-dir, or --cacert, --cert and --key; for an etcd with no TLS, give --endpoints as http://host:port", strings.Join(dirs, ", "))
+	case !a.hasCertificate() && (s.cacert == "" || s.pkiDir != ""): // Only a CA that is given alone says that none is wanted.
+		return a, fmt.Errorf("found no client certificate to go with %s: pass --cert and --key or, if etcd asks for none, --cacert alone", a.ca)
 	}
 	return a, nil
+}
+
+// refuseTLSFiles fails if a file for TLS comes with http:// endpoints, since the user then expects a protection that
+// there would not be. given names the source of the endpoints. If that is the flag, it overrides the variables.
+func (s standaloneFlags) refuseTLSFiles(m machine, given string) error {
+	if s.pkiDir != "" {
+		return fmt.Errorf("--pki-dir is for TLS, and %s has http:// addresses: use https://, or leave it out", given)
+	}
+	for _, flag := range []struct{ name, value string }{{"cacert", s.cacert}, {"cert", s.cert}, {"key", s.key}} {
+		if file := m.flagOrVariable(flag.name, flag.value); flag.value != "" || file.Data != nil && len(s.endpoints) == 0 {
+			return fmt.Errorf("%s is for TLS, and %s has http:// addresses: use https://, or leave it out", file.Origin, given)
+		}
+	}
+	return nil
 }
 
 func checkFolder(path string) error {
@@ -107,7 +130,7 @@ func checkFolder(path string) error {
 // pair is the paths of a client certificate and its key.
 type pair struct{ cert, key string }
 
-// pki is the files with which etcd is reached.
+// pki is the files with which etcd is reached. It is zero for plain HTTP.
 type pki struct {
 	ca string
 	// pairs is in order of preference.
@@ -117,6 +140,8 @@ type pki struct {
 	// distribution names the distribution whose layout the files match, if that is known.
 	distribution string
 }
+
+func (p pki) hasCertificate() bool { return len(p.pairs) > 0 || p.caKey != "" }
 
 // pkiLayouts gives each distribution's file names, relative to etcd's own folder and without ".crt" and ".key". The
 // serving certificates are valid for clients too, and are tried last.
@@ -174,9 +199,9 @@ func (t *target) openStandalone(ctx context.Context, stderr io.Writer) (*fleet, 
 	if err != nil {
 		return nil, err
 	}
-	direct := rule{Distribution: t.distribution, Endpoints: access.endpoints}
-	if err := direct.validate(); err != nil {
-		return nil, fmt.Errorf("%s: %w", access.given, err)
+	account, err := resolveLogin(t.machine, *t.kube.AuthInfoName, t.standalone.password)
+	if err != nil {
+		return nil, err
 	}
 	layout, client, warnings, err := access.load(ctx)
 	if err != nil {
@@ -194,17 +219,28 @@ func (t *target) openStandalone(ctx context.Context, stderr io.Writer) (*fleet, 
 			return nil, unusable{apiErr}
 		}
 	}
+	if account, err = account.complete(ctx, t.machine.stdin, stderr); err != nil {
+		return nil, err
+	}
+	layout.EtcdUser, layout.EtcdPassword = account.user, account.password
+	if account.given() {
+		client += ", and the password from " + account.password.Origin
+	} else if t.machine.getenv("ETCDCTL_PASSWORD") != "" {
+		warnings = append(warnings, errors.New("ETCDCTL_PASSWORD is not used, since no user is given"))
+	}
 	for _, warning := range warnings {
 		say(stderr, "warning: "+warning.Error())
 	}
 
 	open := func(r rule, source string) (*fleet, error) {
+		r.NoClientCert = access.ca != "" && !access.hasCertificate()
 		p := r.plan(standaloneKey, t.policy())
+		p.standalone = true
 		p.profile.Layout = func(types.NamespacedName) kubeconfig.Layout { return layout }
 		p.route += source
 		return newFleet(nil, t.dialTimeout, func(types.NamespacedName) plan { return p })
 	}
-	f, err := open(direct, " ("+cmp.Or(access.given, "this node")+")")
+	f, err := open(rule{Distribution: t.distribution, Endpoints: access.endpoints}, " ("+cmp.Or(access.given, "this node")+")")
 	// Prefer this node's own member, which needs no API server. If it fails, tunnel with the kubeconfig.
 	if err == nil && access.given == "" && t.standalone.kubeconfig != "" && apiErr == nil {
 		if _, silent := f.EtcdMember(ctx, standaloneKey, t.machine.etcd); silent != nil {
@@ -229,12 +265,22 @@ func (t *target) openStandalone(ctx context.Context, stderr io.Writer) (*fleet, 
 	return f, err
 }
 
-// load returns the layout and the name of the first client certificate that can be used. passedOver has the errors of
-// the candidates that were tried before it.
+// load returns the layout and the name of the first client certificate that can be used, or words for having none.
+// passedOver has the errors of the candidates that were tried before it.
 func (p pki) load(ctx context.Context) (_ kubeconfig.Layout, client string, passedOver []error, _ error) {
+	if p.ca == "" {
+		return kubeconfig.Layout{}, "no TLS", nil, nil
+	}
 	ca, err := readItem(ctx, p.ca)
 	if err != nil {
 		return kubeconfig.Layout{}, "", nil, fmt.Errorf("etcd's CA: %w", err)
+	}
+	if !p.hasCertificate() {
+		loader := kubeconfig.Loader{Layout: kubeconfig.Layout{EtcdCA: ca}, Policy: kubeconfig.Policy{AllowInsecureEtcd: true}}
+		if _, err := loader.Etcd(ctx, nil); err != nil {
+			return kubeconfig.Layout{}, "", nil, unusable{err}
+		}
+		return loader.Layout, "no client certificate", nil, nil
 	}
 	candidates := slices.Clone(p.pairs)
 	if p.caKey != "" {

@@ -94,9 +94,15 @@ func TestWhereStandaloneModeLooks(t *testing.T) {
 		"the folder's flag beats variables": {
 			flags: standaloneFlags{pkiDir: kubeadm}, env: exported, files: node, want: etcdAccess{nodePKI, []string{"a:1", "b:2"}, "ETCDCTL_ENDPOINTS"},
 		},
-		"Kubernetes' own CA": {flags: standaloneFlags{pkiDir: kubeadm}, files: node[:4], says: "has no etcd CA"},
-		"a kubeadm worker":   {files: node[:1], says: "found no etcd CA"},
-		"k3s with SQLite":    {files: under(k3s, "server-ca.crt", "server-ca.key", "client-ca.crt"), says: "found no etcd CA"},
+		"a CA alone":           {flags: standaloneFlags{cacert: "ca"}, want: local(pki{ca: "ca"})},
+		"a CA alone on a node": {flags: standaloneFlags{cacert: "ca"}, files: node, want: local(pki{"ca", nodePKI.pairs, "", "kubeadm"})},
+		"plain HTTP beats the node and variables": {
+			flags: standaloneFlags{endpoints: []string{"http://c:3"}}, env: exported, files: node, want: etcdAccess{pki{}, []string{"http://c:3"}, "--endpoints"},
+		},
+		"variables that contradict each other": {env: map[string]string{"ETCDCTL_ENDPOINTS": "http://c:3", "ETCDCTL_CACERT": "ca"}, says: "ETCDCTL_CACERT is for TLS"},
+		"Kubernetes' own CA":                   {flags: standaloneFlags{pkiDir: kubeadm}, files: node[:4], says: "has no etcd CA"},
+		"a kubeadm worker":                     {files: node[:1], says: "found no etcd CA"},
+		"k3s with SQLite":                      {files: under(k3s, "server-ca.crt", "server-ca.key", "client-ca.crt"), says: "found no etcd CA"},
 	} {
 		m := thisMachine()
 		m.getenv = func(name string) string { return tc.env[name] }
@@ -139,7 +145,15 @@ func TestStandaloneMistakesGiveOneLine(t *testing.T) {
 		{good + "--kubeconfig admin.conf", exitError, "as --cluster-kubeconfig"},
 		{good + "--context x", exitError, "--context needs a management cluster"},
 		{good + "--no-etcd x", exitError, "--no-etcd needs a management cluster"},
-		{good + "--endpoints http://127.0.0.1:1", exitError, "over TLS only"},
+		{good + "--endpoints http://127.0.0.1:1", exitError, "--pki-dir is for TLS, and --endpoints has http://"},
+		{"--endpoints http://127.0.0.1:1 --cacert " + cacert, exitError, "--cacert is for TLS"},
+		{"--endpoints http://127.0.0.1:1 --cert " + cert, exitError, "--cert is for TLS"},
+		{"--endpoints http://127.0.0.1:1,127.0.0.1:2", exitError, "give only one kind"},
+		{"--endpoints 127.0.0.1:1 --user root:" + password, exitError, "give --endpoints as http://"},
+		{good + "--endpoints https://http://127.0.0.1:1", exitError, "is not an https or http address"},
+		{"--pki-dir " + dir + "/bare --user root:" + password, exitError, "found no client certificate"},
+		{"--pki-dir " + dir + "/bare --cacert " + cacert, exitError, "found no client certificate"},
+		{"--cacert " + garbage, exitUnreachable, "it holds no PEM block"},
 		{good + "--endpoints localhost", exitError, `--endpoints: endpoint 0: "localhost" is not host:port`},
 		{good + "--cacert /no/ca", exitError, "etcd's CA: open /no/ca: no such file"},
 		{good + "--cert /no/cert", exitError, "open /no/cert: no such file"},

@@ -151,7 +151,7 @@ func (f *fleet) inspectCluster(ctx context.Context, key types.NamespacedName) cl
 	if p.byAddress() {
 		report = f.seen.excuseFormer(key, report)
 	}
-	s := summarise(key, report, err)
+	s := summarise(key, report, asUnauthorized(err))
 	if err != nil && f.showsNoEtcd(ctx, key) {
 		s = summariseNoEtcd(key, noEtcdObserved)
 	} else {

@@ -92,7 +92,7 @@ func summarise(key types.NamespacedName, report etcdadmin.Report, err error) clu
 		if failure, ok := errors.AsType[*remoteerr.RemoteClusterConnectionError](err); ok {
 			s.Health, s.code, s.Reason = "Unreachable", exitUnreachable, string(failure.Reason)
 		}
-		problem(err.Error())
+		problem(ownWords.Replace(err.Error()))
 		return s
 	}
 

@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -23,7 +24,8 @@ const defaultDialTimeout = 10 * time.Second
 // target is the flags that say where the clusters are and how they are reached.
 type target struct {
 	machine machine
-	// flags has every flag. The other two sets have the flags that belong to only one mode.
+	// flags has every flag. The other two sets have the flags that belong to only one mode. --user is in neither: it is
+	// kubectl's with a management cluster, and etcdctl's without.
 	flags, managementOnly, standaloneOnly *pflag.FlagSet
 
 	distribution string
@@ -49,7 +51,11 @@ func newTarget(m machine, flags *pflag.FlagSet) *target {
 	flags.StringSliceVar(&t.allowExec, "allow-exec", nil, "The exec plugins that a cluster's kubeconfig may run on this machine")
 	flags.DurationVar(&t.dialTimeout, "dial-timeout", defaultDialTimeout, "How long to wait for each connection to a cluster")
 
+	user := t.kube.AuthInfoName
+	flags.StringVar(user, "user", "", "The management kubeconfig's user; standalone: etcd's user, as NAME or NAME:PASSWORD")
+	t.kube.AuthInfoName = nil // AddFlags then leaves the flag out.
 	t.kube.AddFlags(t.managementOnly)
+	t.kube.AuthInfoName = user
 	t.managementOnly.StringSliceVar(&t.etcdEndpoints, "etcd-endpoints", nil, "The addresses of CLUSTER's external etcd, which is reached with its Secrets")
 	t.managementOnly.StringSliceVar(&t.noEtcd, "no-etcd", nil, "The clusters that have no etcd of yours, as names or patterns such as 'eks-*'")
 	t.managementOnly.StringVar(&t.profiles, "profiles", "", "A YAML file that says how each cluster of a mixed fleet is reached")
@@ -83,6 +89,8 @@ func (t *target) args(others int) cobra.PositionalArgs {
 				return fmt.Errorf("%w: the usage is %q, or --standalone in place of CLUSTER", err, command.Use)
 			}
 			return nil
+		case len(args) > others && firstGiven(t.standaloneOnly) == "--password":
+			return errors.New("--password works without a management cluster, so give no CLUSTER; for a managed cluster, name the password's Secret in --profiles")
 		case len(args) > others:
 			return fmt.Errorf("%s works without a management cluster, so give no CLUSTER; for a managed cluster's external etcd, pass --etcd-endpoints",
 				firstGiven(t.standaloneOnly))
@@ -98,8 +106,9 @@ func (t *target) checkFlags() error {
 	var empty error
 	t.flags.VisitAll(func(flag *pflag.Flag) {
 		// Refuse an empty value: an unset variable in a script must not make the command choose another etcd.
-		choosesEtcd := t.standaloneOnly.Lookup(flag.Name) != nil || flag.Name == "profiles" || flag.Name == "etcd-endpoints"
-		if value := flag.Value.String(); choosesEtcd && flag.Changed && (value == "" || value == "[]") {
+		choosesEtcd := t.standaloneOnly.Lookup(flag.Name) != nil || flag.Name == "profiles" || flag.Name == "etcd-endpoints" ||
+			flag.Name == "user" && t.isStandalone()
+		if value := flag.Value.String(); choosesEtcd && flag.Changed && (value == "" || value == "[]" && flag.Name != "password") {
 			empty = fmt.Errorf("--%s is empty", flag.Name)
 		}
 	})
