@@ -74,6 +74,36 @@ func TestTheFiguresOfAStatus(t *testing.T) {
 	}
 }
 
+func TestVersionsAndServingCertificates(t *testing.T) {
+	t.Parallel()
+	now := time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
+	s := summarise(standaloneKey, etcdadmin.Report{
+		Revision: 7, ClusterVersion: "3.5", DowngradeTo: "3.5",
+		Members: []etcdadmin.Member{
+			{Name: "a", Revision: 6, StorageVersion: "3.5.0", CertificateIssuer: "CN=\x1bca", CertificateExpiry: now.AddDate(1, 0, 0)},
+			{Name: "b", CertificateExpiry: now.AddDate(0, 0, 3)},
+			{Name: "c"},
+		},
+	}, nil)
+	var out bytes.Buffer
+	printMembers(&out, s, now)
+	if err := encode(&out, "json", fleetSummary{[]clusterSummary{s}}); err != nil {
+		t.Fatal(err)
+	}
+	for _, want := range []string{
+		"A downgrade to etcd 3.5 is under way.", "First serving certificate to expire: b's, at 2030-01-04T00:00:00Z (in 3 days).",
+		`"revision": 7, "clusterVersion": "3.5", "downgradeTo": "3.5"`, `"revision": 6, "storageVersion": "3.5.0"`,
+		`ca", "notAfter": "2031-01-01T00:00:00Z"`,
+	} {
+		if !strings.Contains(strings.Join(strings.Fields(out.String()), " "), want) {
+			t.Errorf("want %q in:\n%s", want, &out)
+		}
+	}
+	if strings.Contains(s.Members[0].Certificate.Issuer, "\x1b") || s.Members[2].Certificate != nil {
+		t.Errorf("got %+v", s.Members)
+	}
+}
+
 func TestWhatAWatchCountsAsAChange(t *testing.T) {
 	t.Parallel()
 	gist := func(edit func(*memberSummary)) string {
@@ -85,9 +115,11 @@ func TestWhatAWatchCountsAsAChange(t *testing.T) {
 		edit    func(*memberSummary)
 		changed bool
 	}{
-		"a busy cluster": {func(m *memberSummary) { m.LatencySeconds, m.RaftIndex, m.DBSize, *m.Lag = 1, 9, 501, 99 }, false},
+		"a busy cluster": {func(m *memberSummary) { m.LatencySeconds, m.RaftIndex, m.Revision, m.DBSize, *m.Lag = 1, 9, 9, 501, 99 }, false},
 		"a promotion":    {func(m *memberSummary) { m.Role = "voter" }, true},
 		"an upgrade":     {func(m *memberSummary) { m.Version = "3.6.5" }, true},
+		"a new format":   {func(m *memberSummary) { m.StorageVersion = "3.5.0" }, true},
+		"a certificate":  {func(m *memberSummary) { m.Certificate = &certificateSummary{Issuer: "CN=new"} }, true},
 		"an alarm":       {func(m *memberSummary) { m.Alarms = []string{"NOSPACE"} }, true},
 		"growth":         {func(m *memberSummary) { m.DBSize = 510 }, true},
 		"a lag":          {func(m *memberSummary) { *m.Lag = 100 }, true},

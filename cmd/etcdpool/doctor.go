@@ -81,6 +81,7 @@ type doctorReport struct {
 	ExitCode    exitCode        `json:"exitCode"`
 	Steps       []finding       `json:"steps"`
 	Members     []memberSummary `json:"members"`
+	versionSummary
 }
 
 func newDoctor(t *target) *cobra.Command {

@@ -42,7 +42,8 @@ func (f *fleet) examine(ctx context.Context, key types.NamespacedName, compare b
 	s := newSummary(key)
 	r := doctorReport{Namespace: s.Namespace, Name: s.Name, Route: printable.Line(f.plan(key).route), Steps: e.findings(ctx), Members: s.Members}
 	if e.report != nil {
-		r.Diagnosis, r.Members = diagnose(*e.report), summarise(key, *e.report, nil).Members
+		s = summarise(key, *e.report, nil)
+		r.Diagnosis, r.Members, r.versionSummary = diagnose(*e.report), s.Members, s.versionSummary
 	}
 	if i := slices.IndexFunc(r.Steps, func(f finding) bool { return f.Result == resultBroken }); i >= 0 {
 		r.FirstBroken, r.ExitCode = r.Steps[i].Step, r.Steps[i].code

@@ -158,6 +158,9 @@ func TestStatus(t *testing.T) {
 	before := revision()
 	s.run(exitHealthy, "status prod", "leader Healthy", s.Node(2).Name, "quorum: 1", "0% of 2.0 GiB", "Nearest expiry: the ", "(in 364 days)")
 	s.run(exitHealthy, "status prod -o json", `"alarms": []`, `"dbSizeQuota": 2147483648`, `"lag": `, `"fragmentation": `, `"nextExpiry": {`)
+	for _, command := range []string{"status", "doctor"} {
+		s.run(exitHealthy, command+" prod -o json", `"revision": `, `"clusterVersion": "3.6"`, `"issuer": "CN=etcd-ca"`)
+	}
 	s.run(exitHealthy, "status", s.Key.Namespace+" prod Healthy 3/3")
 
 	var fromJSON, fromYAML struct{ Clusters []clusterSummary }

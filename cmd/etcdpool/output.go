@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -143,10 +144,18 @@ func printMembers(out *bytes.Buffer, s clusterSummary, now time.Time) {
 	for _, problem := range s.Problems {
 		out.WriteString("  " + problem + "\n")
 	}
+	if s.DowngradeTo != "" {
+		fmt.Fprintf(out, "A downgrade to etcd %s is under way.\n", s.DowngradeTo)
+	}
 	if s.Expired != "" {
 		out.WriteString("Expired: " + s.Expired + "\n")
 	} else if e := s.NextExpiry; e != nil {
 		fmt.Fprintf(out, "Nearest expiry: the %s, at %s (%s).\n", e.Credential, e.NotAfter.Format(time.RFC3339), timeLeft(e.NotAfter.Sub(now)))
+	}
+	if serving := slices.DeleteFunc(slices.Clone(s.Members), func(m memberSummary) bool { return m.Certificate == nil }); len(serving) > 0 {
+		first := slices.MinFunc(serving, func(a, b memberSummary) int { return a.Certificate.NotAfter.Compare(b.Certificate.NotAfter) })
+		at := first.Certificate.NotAfter
+		fmt.Fprintf(out, "First serving certificate to expire: %s's, at %s (%s).\n", first.label(), at.Format(time.RFC3339), timeLeft(at.Sub(now)))
 	}
 }
 

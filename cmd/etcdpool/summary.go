@@ -43,8 +43,16 @@ type clusterSummary struct {
 	Expired string `json:"expired,omitempty"`
 	// Evidence is why the health is NoEtcd.
 	Evidence string `json:"evidence,omitempty"`
+	versionSummary
 
 	code exitCode
+}
+
+// versionSummary is the versions of a cluster's data and of its protocol, which status and doctor both give.
+type versionSummary struct {
+	Revision       int64  `json:"revision,omitempty"`
+	ClusterVersion string `json:"clusterVersion,omitempty"`
+	DowngradeTo    string `json:"downgradeTo,omitempty"`
 }
 
 type memberSummary struct {
@@ -64,7 +72,16 @@ type memberSummary struct {
 	// Fragmentation is the share of DBSize that a defragmentation would free.
 	Fragmentation *float64 `json:"fragmentation,omitempty"`
 	// Lag counts the committed entries that the member has yet to apply.
-	Lag *uint64 `json:"lag,omitempty"`
+	Lag            *uint64 `json:"lag,omitempty"`
+	Revision       int64   `json:"revision,omitempty"`
+	StorageVersion string  `json:"storageVersion,omitempty"`
+	// Certificate is the member's serving certificate. It is nil over plain HTTP, and if the member was never reached.
+	Certificate *certificateSummary `json:"certificate,omitempty"`
+}
+
+type certificateSummary struct {
+	Issuer   string    `json:"issuer"`
+	NotAfter time.Time `json:"notAfter"`
 }
 
 type expirySummary struct {
@@ -97,6 +114,7 @@ func summarise(key types.NamespacedName, report etcdadmin.Report, err error) clu
 	}
 
 	s.ClusterID, s.Quorum, s.FaultTolerance = hex(report.ClusterID), report.Quorum, report.FaultTolerance
+	s.versionSummary = versionSummary{report.Revision, printable.Line(report.ClusterVersion), printable.Line(report.DowngradeTo)}
 	if !report.Quorum {
 		problem("no quorum")
 	}
@@ -126,6 +144,10 @@ func summariseMember(m etcdadmin.Member, report etcdadmin.Report) memberSummary 
 		Health: m.Health.String(), Cause: causeText(m.Cause), Version: printable.Line(m.Version),
 		DBSize: m.DBSize, DBSizeInUse: m.DBSizeInUse, RaftIndex: m.RaftIndex, LatencySeconds: m.Latency.Seconds(),
 		DBSizeQuota: m.DBSizeQuota, Alarms: []string{}, Lag: lag(m, report),
+		Revision: m.Revision, StorageVersion: printable.Line(m.StorageVersion),
+	}
+	if !m.CertificateExpiry.IsZero() {
+		s.Certificate = &certificateSummary{Issuer: printable.Line(m.CertificateIssuer), NotAfter: m.CertificateExpiry.UTC()}
 	}
 	if m.DBSize > 0 {
 		s.Fragmentation = new(float64(max(0, m.DBSize-m.DBSizeInUse)) / float64(m.DBSize))

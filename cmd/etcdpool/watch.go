@@ -118,13 +118,13 @@ func (b *addressBook) excuseFormer(key types.NamespacedName, report etcdadmin.Re
 func (s fleetSummary) gist() string {
 	var b strings.Builder
 	for _, c := range s.Clusters {
-		fmt.Fprintln(&b, c.Namespace, c.Name, c.Health, c.Reason, c.ClusterID, c.Quorum, c.FaultTolerance, len(c.Problems), c.NextExpiry, c.Expired)
+		fmt.Fprintln(&b, c.Namespace, c.Name, c.Health, c.Reason, c.ClusterID, c.Quorum, c.FaultTolerance, len(c.Problems), c.NextExpiry, c.Expired, c.DowngradeTo)
 		for _, m := range c.Members {
 			digits := 2
 			if m.Lag != nil {
 				digits = max(digits, len(strconv.FormatUint(*m.Lag, 10)))
 			}
-			fmt.Fprintln(&b, m.ID, m.Name, m.Node, m.Role, m.Health, m.Version, m.Alarms, m.percentOfQuota(), digits)
+			fmt.Fprintln(&b, m.ID, m.Name, m.Node, m.Role, m.Health, m.Version, m.StorageVersion, m.Certificate, m.Alarms, m.percentOfQuota(), digits)
 		}
 	}
 	return b.String()
