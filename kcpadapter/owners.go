@@ -52,6 +52,7 @@ type ownerState struct {
 	uid     types.UID
 	refusal remoteerr.Reason // NotReady, NotManaged or none
 	listed  bool             // set if the informer has shown the owner, and so will report its changes
+	spec    ownerSpec        // zero if there is no ProfileFor
 }
 
 func newOwners(mgr manager.Manager, options Options) (*owners, error) {
@@ -71,6 +72,9 @@ func newOwners(mgr manager.Manager, options Options) (*owners, error) {
 
 func (o *owners) judge(owner client.Object) ownerState {
 	s := ownerState{uid: owner.GetUID()}
+	if o.options.Pool.ProfileFor != nil {
+		s.spec = specOf(owner)
+	}
 	switch {
 	case o.options.Filter != nil && !o.options.Filter(owner):
 		s.refusal = remoteerr.NotManaged
@@ -157,7 +161,14 @@ func (o *owners) changed(object any) {
 	switch {
 	case now == before:
 		return
-	case !had, now.uid == before.uid && now.refusal == before.refusal:
+	case !had:
+	case now.uid == before.uid && now.refusal == before.refusal:
+		if now.refusal == "" && now.spec.changedFrom(before.spec) {
+			o.pool.Refresh(key)
+		}
+		if before.listed {
+			return
+		}
 	case now.uid != before.uid, now.refusal == remoteerr.NotManaged:
 		o.pool.Forget(key)
 	default:

@@ -42,6 +42,9 @@ type Options struct {
 	// use. Every replica forgets a cluster when its owner is gone or has a new UID, and calls for a cluster with no
 	// owner fail with the reason Closed. An owner that is being deleted is not gone yet, so its cluster stays usable.
 	//
+	// A change to an owner's spec or labels runs Pool.ProfileFor again, and a change to its status alone does not. The
+	// exception is an Owner that is only metadata, of a kind with no status subresource: there the two look the same.
+	//
 	// Owners are watched through the manager's cache, which needs get, list and
 	// watch on them. Default: none, and you call [etcdpool.Pool.Forget].
 	Owner client.Object
