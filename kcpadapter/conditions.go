@@ -43,7 +43,7 @@ const defaultConditionGrace = 5 * time.Minute
 type ExpectedMember struct {
 	// Name is the machine's key in [Conditions.Members], and must be unique.
 	Name string
-	// Node is empty while the machine is being provisioned.
+	// Node is empty while the machine is being provisioned. With [etcdpool.PortForward.ByPod] it is the pod's name.
 	Node     string
 	Deleting bool
 	// Generation becomes the ObservedGeneration of the member's condition.
