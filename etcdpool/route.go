@@ -153,7 +153,8 @@ func (d Direct) validate(policy kubeconfig.Policy) error {
 	endpoints, err := d.endpoints()
 	switch {
 	case usesHTTP(endpoints) && !policy.AllowInsecureEtcd:
-		return errors.New("an http:// endpoint has no TLS: use https://, or set Policy.AllowInsecureEtcd")
+		plain := slices.IndexFunc(endpoints, func(e state.Endpoint) bool { return e.Plain })
+		return fmt.Errorf("endpoint %d: it is http://, and by default etcd is reached over TLS only: use https://, or set Policy.AllowInsecureEtcd", plain)
 	case usesHTTP(endpoints) && usesTLS(endpoints) && d.Discover:
 		return errors.New("with Discover, the endpoints must be all http:// or all https://")
 	}
