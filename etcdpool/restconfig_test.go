@@ -398,7 +398,9 @@ func TestABadRESTConfigIsExplainedWithoutItsCredentials(t *testing.T) {
 			e.PluginPolicy = clientcmdapi.PluginPolicy{PolicyType: clientcmdapi.PluginPolicyAllowlist, Allowlist: []clientcmdapi.AllowlistEntry{{Command: "sh"}}}
 		}), invalid},
 		"its Proxy has failed": {func(f *configured, c *rest.Config) {
-			c.Proxy = func(*http.Request) (*url.URL, error) { return url.Parse("http://me:" + secret + "/@" + f.Relay().Addr()) }
+			c.Proxy = func(*http.Request) (*url.URL, error) {
+				return url.Parse("http://me:" + secret + "/@" + f.Relay().Addr())
+			}
 		}, invalid},
 		"it panicked": {func(_ *configured, c *rest.Config) { c.Proxy = func(*http.Request) (*url.URL, error) { panic("oops") } }, invalid},
 	} {
