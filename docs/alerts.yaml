@@ -58,3 +58,63 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The operator is short of CPU, so it finds outages late. Raise its CPU limit, or give it fewer clusters.
+  # These need etcdadmin.WithMetrics, and an inspection of each cluster every few minutes.
+  - name: etcdpool-etcd
+    rules:
+      - alert: EtcdQuorumLost
+        expr: etcdpool_etcd_quorum_lost == 1
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: The etcd of {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} has no quorum.
+      # The other rules are silent while there is no report, so this one must not be.
+      - alert: EtcdHealthUnknown
+        expr: |
+          etcdpool_etcd_inspection_success == 0
+          or etcdpool_etcd_inspection_age_seconds > 900
+          or (etcdpool_etcd_quorum == 0 and etcdpool_etcd_quorum_lost == 0)
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Nothing shows that the etcd of {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} works.
+      - alert: EtcdIdentityInDoubt
+        expr: etcdpool_etcd_disagreement{kind=~"ClusterIDMismatch|ClusterReplaced|ClusterSplit"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The members of {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} are not the one etcd that was known ({{ $labels.kind }}).
+      # One or two voters never tolerate a fault, so they are left out.
+      - alert: EtcdOneFaultFromOutage
+        expr: |
+          etcdpool_etcd_fault_tolerance == 0 and etcdpool_etcd_quorum == 1
+          and count without (member_id, member, node, role, version) (etcdpool_etcd_member_info{role!="learner"}) >= 3
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: The etcd of {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} loses its quorum if one more voter fails.
+      - alert: EtcdMemberNotHealthy
+        expr: etcdpool_etcd_member_health{health="Healthy"} == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: etcd member {{ $labels.member }} ({{ $labels.member_id }}) of {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} is not healthy.
+      - alert: EtcdAlarm
+        expr: etcdpool_etcd_alarm == 1
+        labels: {severity: critical}
+        annotations:
+          summary: The etcd of {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} has a {{ $labels.alarm }} alarm, and takes no writes.
+      # etcd reports its quota from 3.6 on. For older members, this assumes the default of 2 GiB.
+      - alert: EtcdNearQuota
+        expr: |
+          etcdpool_etcd_member_db_size_bytes
+          / (etcdpool_etcd_member_db_quota_bytes or etcdpool_etcd_member_db_size_bytes * 0 + 2 * 1024 ^ 3) > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: etcd member {{ $labels.member }} of {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} has used over 80% of its quota.
+      - alert: EtcdCertificateExpiring
+        expr: etcdpool_etcd_member_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The certificate of etcd member {{ $labels.member }} of {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} expires within two weeks.

@@ -191,3 +191,157 @@ tests:
           - exp_labels: {pool: starved, severity: warning}
             exp_annotations:
               summary: The operator is short of CPU, so it finds outages late. Raise its CPU limit, or give it fewer clusters.
+
+  - name: a quorum that is lost, one that cannot be seen, and an election
+    interval: 1m
+    input_series:
+      - series: etcdpool_etcd_quorum{cluster_namespace="ns", cluster_name="lost"}
+        values: 0x20
+      - series: etcdpool_etcd_quorum_lost{cluster_namespace="ns", cluster_name="lost"}
+        values: 1x20
+      - series: etcdpool_etcd_quorum{cluster_namespace="ns", cluster_name="unseen"}
+        values: 0x20
+      - series: etcdpool_etcd_quorum_lost{cluster_namespace="ns", cluster_name="unseen"}
+        values: 0x20
+      - series: etcdpool_etcd_quorum{cluster_namespace="ns", cluster_name="election"}
+        values: 0 1x20
+      - series: etcdpool_etcd_quorum_lost{cluster_namespace="ns", cluster_name="election"}
+        values: 1 0x20
+      - series: etcdpool_etcd_inspection_success{cluster_namespace="ns", cluster_name="failing"}
+        values: 0x20
+      - series: etcdpool_etcd_inspection_age_seconds{cluster_namespace="ns", cluster_name="failing"}
+        values: 30x20
+      - series: etcdpool_etcd_inspection_success{cluster_namespace="ns", cluster_name="stale"}
+        values: 1x20
+      - series: etcdpool_etcd_inspection_age_seconds{cluster_namespace="ns", cluster_name="stale"}
+        values: 901+60x20
+      - series: etcdpool_etcd_inspection_success{cluster_namespace="ns", cluster_name="fine"}
+        values: 1x20
+      - series: etcdpool_etcd_inspection_age_seconds{cluster_namespace="ns", cluster_name="fine"}
+        values: 300x20
+    alert_rule_test:
+      - {eval_time: 2m, alertname: EtcdQuorumLost}
+      - eval_time: 3m
+        alertname: EtcdQuorumLost
+        exp_alerts:
+          - exp_labels: {cluster_namespace: ns, cluster_name: lost, severity: critical}
+            exp_annotations:
+              summary: The etcd of ns/lost has no quorum.
+      - {eval_time: 9m, alertname: EtcdHealthUnknown}
+      - eval_time: 10m
+        alertname: EtcdHealthUnknown
+        exp_alerts:
+          - exp_labels: {cluster_namespace: ns, cluster_name: unseen, severity: critical}
+            exp_annotations:
+              summary: Nothing shows that the etcd of ns/unseen works.
+          - exp_labels: {cluster_namespace: ns, cluster_name: failing, severity: critical}
+            exp_annotations:
+              summary: Nothing shows that the etcd of ns/failing works.
+          - exp_labels: {cluster_namespace: ns, cluster_name: stale, severity: critical}
+            exp_annotations:
+              summary: Nothing shows that the etcd of ns/stale works.
+
+  - name: three voters with one away, and two voters with a learner
+    interval: 1m
+    input_series:
+      - series: etcdpool_etcd_quorum{cluster_namespace="ns", cluster_name="three"}
+        values: 1x20
+      - series: etcdpool_etcd_fault_tolerance{cluster_namespace="ns", cluster_name="three"}
+        values: 0x20
+      - series: etcdpool_etcd_member_info{cluster_namespace="ns", cluster_name="three", member_id="1", member="cp-1", node="cp-1", role="leader", version="3.6.5"}
+        values: 1x20
+      - series: etcdpool_etcd_member_info{cluster_namespace="ns", cluster_name="three", member_id="2", member="cp-2", node="cp-2", role="follower", version="3.6.5"}
+        values: 1x20
+      - series: etcdpool_etcd_member_info{cluster_namespace="ns", cluster_name="three", member_id="3", member="cp-3", node="cp-3", role="follower", version="3.6.5"}
+        values: 1x20
+      - series: etcdpool_etcd_member_health{cluster_namespace="ns", cluster_name="three", member_id="1", member="cp-1", health="Healthy"}
+        values: 1x20
+      - series: etcdpool_etcd_member_health{cluster_namespace="ns", cluster_name="three", member_id="1", member="cp-1", health="Unknown"}
+        values: 0x20
+      - series: etcdpool_etcd_member_health{cluster_namespace="ns", cluster_name="three", member_id="3", member="cp-3", health="Healthy"}
+        values: 0x20
+      - series: etcdpool_etcd_quorum{cluster_namespace="ns", cluster_name="two"}
+        values: 1x20
+      - series: etcdpool_etcd_fault_tolerance{cluster_namespace="ns", cluster_name="two"}
+        values: 0x20
+      - series: etcdpool_etcd_member_info{cluster_namespace="ns", cluster_name="two", member_id="1", member="cp-1", node="cp-1", role="leader", version="3.6.5"}
+        values: 1x20
+      - series: etcdpool_etcd_member_info{cluster_namespace="ns", cluster_name="two", member_id="2", member="cp-2", node="cp-2", role="follower", version="3.6.5"}
+        values: 1x20
+      - series: etcdpool_etcd_member_info{cluster_namespace="ns", cluster_name="two", member_id="3", member="cp-3", node="cp-3", role="learner", version="3.6.5"}
+        values: 1x20
+    alert_rule_test:
+      - {eval_time: 14m, alertname: EtcdOneFaultFromOutage}
+      - eval_time: 15m
+        alertname: EtcdOneFaultFromOutage
+        exp_alerts:
+          - exp_labels: {cluster_namespace: ns, cluster_name: three, severity: critical}
+            exp_annotations:
+              summary: The etcd of ns/three loses its quorum if one more voter fails.
+      - {eval_time: 14m, alertname: EtcdMemberNotHealthy}
+      - eval_time: 15m
+        alertname: EtcdMemberNotHealthy
+        exp_alerts:
+          - exp_labels: {cluster_namespace: ns, cluster_name: three, member_id: "3", member: cp-3, health: Healthy, severity: warning}
+            exp_annotations:
+              summary: etcd member cp-3 (3) of ns/three is not healthy.
+
+  - name: an alarm, and another etcd
+    interval: 1m
+    input_series:
+      - series: etcdpool_etcd_alarm{cluster_namespace="ns", cluster_name="full", member_id="1", alarm="NOSPACE"}
+        values: 1x10
+      - series: etcdpool_etcd_disagreement{cluster_namespace="ns", cluster_name="other", kind="ClusterReplaced"}
+        values: 1x10
+      - series: etcdpool_etcd_disagreement{cluster_namespace="ns", cluster_name="growing", kind="NodeWithoutMember"}
+        values: 1x10
+    alert_rule_test:
+      - eval_time: 0m
+        alertname: EtcdAlarm
+        exp_alerts:
+          - exp_labels: {cluster_namespace: ns, cluster_name: full, member_id: "1", alarm: NOSPACE, severity: critical}
+            exp_annotations:
+              summary: The etcd of ns/full has a NOSPACE alarm, and takes no writes.
+      - {eval_time: 4m, alertname: EtcdIdentityInDoubt}
+      - eval_time: 5m
+        alertname: EtcdIdentityInDoubt
+        exp_alerts:
+          - exp_labels: {cluster_namespace: ns, cluster_name: other, kind: ClusterReplaced, severity: critical}
+            exp_annotations:
+              summary: The members of ns/other are not the one etcd that was known (ClusterReplaced).
+
+  - name: sizes against a reported quota and the default, and certificates
+    interval: 1m
+    input_series:
+      - series: etcdpool_etcd_member_db_size_bytes{cluster_namespace="ns", cluster_name="c", member_id="1", member="cp-1"}
+        values: 900x70
+      - series: etcdpool_etcd_member_db_quota_bytes{cluster_namespace="ns", cluster_name="c", member_id="1", member="cp-1"}
+        values: 1000x70
+      - series: etcdpool_etcd_member_db_size_bytes{cluster_namespace="ns", cluster_name="c", member_id="2", member="cp-2"}
+        values: 2000000000x70
+      - series: etcdpool_etcd_member_db_size_bytes{cluster_namespace="ns", cluster_name="c", member_id="3", member="cp-3"}
+        values: 2000000000x70
+      - series: etcdpool_etcd_member_db_quota_bytes{cluster_namespace="ns", cluster_name="c", member_id="3", member="cp-3"}
+        values: 8000000000x70
+      - series: etcdpool_etcd_member_certificate_expiry_timestamp_seconds{cluster_namespace="ns", cluster_name="c", member_id="1", member="cp-1"}
+        values: 1000000x70
+      - series: etcdpool_etcd_member_certificate_expiry_timestamp_seconds{cluster_namespace="ns", cluster_name="c", member_id="2", member="cp-2"}
+        values: 9000000x70
+    alert_rule_test:
+      - {eval_time: 9m, alertname: EtcdNearQuota}
+      - eval_time: 10m
+        alertname: EtcdNearQuota
+        exp_alerts:
+          - exp_labels: {cluster_namespace: ns, cluster_name: c, member_id: "1", member: cp-1, severity: warning}
+            exp_annotations:
+              summary: etcd member cp-1 of ns/c has used over 80% of its quota.
+          - exp_labels: {cluster_namespace: ns, cluster_name: c, member_id: "2", member: cp-2, severity: warning}
+            exp_annotations:
+              summary: etcd member cp-2 of ns/c has used over 80% of its quota.
+      - {eval_time: 59m, alertname: EtcdCertificateExpiring}
+      - eval_time: 1h
+        alertname: EtcdCertificateExpiring
+        exp_alerts:
+          - exp_labels: {cluster_namespace: ns, cluster_name: c, member_id: "1", member: cp-1, severity: warning}
+            exp_annotations:
+              summary: The certificate of etcd member cp-1 of ns/c expires within two weeks.

@@ -169,6 +169,12 @@ func (w world) checkVerdicts(r Report, version string, check func(what string, h
 			remove := r.MayRemove(id, option).Allowed
 			check("a removal keeps the quorum", !remove || learner || w.hasQuorum() && rest.hasQuorum())
 			check("a harmless removal is allowed", remove || !learner && (!w.provenQuorum() || !rest.provenQuorum()))
+			stop, away := r.MayStop(id, option).Allowed, w[:i]+"D"+w[i+1:]
+			works := strings.ContainsRune("WCH", rune(w[i]))
+			check("a stop keeps the quorum, or takes no vote", !stop || !works || away.hasQuorum())
+			check("a harmless stop is allowed", stop || !learner && !away.provenQuorum() && w[i] != 'D')
+			accepted := r.MayStop(id, option, WithAcceptedOutage()).Allowed
+			check("an outage is accepted only where there is no other way", accepted == stop || accepted && voters <= 2 && w.hasQuorum())
 			next, verdict := r.NextLeader(id, option)
 			check("the next leader works", !verdict.Allowed || next != id && w[next-1] == 'W')
 		}

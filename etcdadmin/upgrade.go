@@ -48,11 +48,19 @@ func (r Report) MayUpgrade(id uint64, to string) Verdict {
 }
 
 func (r Report) mayReturnWith(m *Member, next minor) Verdict {
-	runs := func(other Member) bool { return minorOf(other.Version) == next }
-	if next != 0 && next == minorOf(r.ClusterVersion) || r.DowngradeTo == "" && slices.ContainsFunc(r.Members, runs) {
+	switch {
+	case r.DowngradeTo != "" && next == minorOf(r.DowngradeTo):
+		return deny("member %x does not show that it has converted its storage to etcd %v: bring it back as it was first", m.ID, next)
+	case next != 0 && r.runs(next):
 		return allow("member %x does not give its version, and the cluster runs etcd %v already", m.ID, next)
+	default:
+		return deny("member %x does not give its version, and the cluster is not known to run etcd %v: bring it back as it was first", m.ID, next)
 	}
-	return deny("member %x does not give its version, and the cluster is not known to run etcd %v: bring it back as it was first", m.ID, next)
+}
+
+// runs reports whether the cluster or any of its members is known to be at a version.
+func (r Report) runs(v minor) bool {
+	return minorOf(r.ClusterVersion) == v || slices.ContainsFunc(r.Members, func(m Member) bool { return minorOf(m.Version) == v })
 }
 
 func (r Report) mayRiseTo(next minor) Verdict {
@@ -62,10 +70,11 @@ func (r Report) mayRiseTo(next minor) Verdict {
 	if unwell := r.whyUnwell(); unwell != "" {
 		return deny("%s", unwell)
 	}
+	if behind := r.filter(func(m Member) bool { return minorOf(m.Version) < next-1 }); len(behind) > 0 {
+		return deny("member %x runs etcd %s: bring every member to %v first", behind[0].ID, printable.Name(behind[0].Version), next-1)
+	}
 	for _, m := range r.Members {
 		switch own, stored := minorOf(m.Version), minorOf(m.StorageVersion); {
-		case own < next-1:
-			return deny("member %x runs etcd %s: bring every member to %v first", m.ID, printable.Name(m.Version), next-1)
 		case own == next-1 && stored != 0 && stored < own:
 			return deny("member %x has yet to convert its storage to etcd %v: wait", m.ID, own)
 		case own == next-1 && upgradesFrom[next] != nil && version.MustParseGeneric(m.Version).LessThan(upgradesFrom[next]):
@@ -81,10 +90,9 @@ func (r Report) mayRiseTo(next minor) Verdict {
 func (r Report) mayFallTo(m *Member, next minor) Verdict {
 	unconverted := slices.IndexFunc(r.Members, func(other Member) bool { return minorOf(other.StorageVersion) > next })
 	switch unwell := r.whyUnwell(); {
-	case minorOf(r.ClusterVersion) != next && !slices.ContainsFunc(r.Members, func(other Member) bool { return minorOf(other.Version) == next }):
-		if next < 5 {
-			return deny("the cluster is not known to be at etcd %v still, and has no downgrade to it: restore a snapshot", next)
-		}
+	case !r.runs(next) && next < 5:
+		return deny("the cluster is not known to be at etcd %v still, and has no downgrade to it: restore a snapshot", next)
+	case !r.runs(next):
 		return deny("the cluster is not known to be at etcd %v still: enable etcd's downgrade to it first", next)
 	case unconverted >= 0:
 		return deny("member %x has yet to convert its storage to etcd %v: wait", r.Members[unconverted].ID, next)

@@ -175,6 +175,9 @@ func (m *Member) Stop() {
 	}
 }
 
+// Program returns the path of the etcd program that the member starts with.
+func (m *Member) Program() string { return m.server }
+
 // Install makes the member's next start run another etcd program.
 func (m *Member) Install(server string) { m.server = server }
 

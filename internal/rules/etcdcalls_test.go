@@ -11,6 +11,7 @@ func TestWhatFollowsAFailedEtcdCall(t *testing.T) {
 	check(t, attempt.Next, []row[attempt, rules.Next]{
 		{"a learner refused a change", attempt{Attempt: sentChange, Answer: rules.IsLearner, AnyVoter: true}, rules.RepeatElsewhere},
 		{"a learner that was named", attempt{Attempt: sentRead, Answer: rules.IsLearner}, rules.GiveUp},
+		{"a leader that hands over dropped a change", attempt{Attempt: sentChange, Answer: rules.DroppedProposal}, rules.Repeat},
 		{"a read found no leader", attempt{Attempt: sentRead, Answer: rules.HasNoLeader, AnyVoter: true}, rules.RepeatElsewhere},
 		{"the same with no time left", attempt{Attempt: sentRead, Answer: rules.HasNoLeader, AnyVoter: true, OutOfTime: true}, rules.GiveUp},
 		{"the same on the last voter", attempt{Attempt: sentRead, Answer: rules.HasNoLeader, AnyVoter: true, LastVoter: true}, rules.Repeat},
