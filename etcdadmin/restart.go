@@ -36,6 +36,9 @@ var errStillRuns = errors.New("the member is not seen to have stopped")
 // restart. The key expires 10 to 15 min later. etcd takes no key while it has an alarm, so Restart then needs
 // [WithAcceptedOutage].
 //
+// A broken connection does not pass for a restart: the member must refuse connections, or show that its process is new.
+// But a learner cannot show that, nor can any member during an alarm. For them a new connection has to do.
+//
 // Restart can be repeated after any error, but each call restarts the member again. So decide from what a member runs
 // whether it is due. The other errors are those of [Admin.Remove].
 func (a *Admin) Restart(ctx context.Context, key types.NamespacedName, id uint64, restart func(context.Context) error, options ...ChangeOption) error {
@@ -87,8 +90,8 @@ type restarting struct {
 	// asked is when the function was called, and seen is the latest sight of the process that ran then.
 	asked time.Time
 	seen  process
-	// gone is set once that process is known to have ended, and away once the member has been out of reach.
-	gone, away bool
+	// gone is set once that process is known to have ended.
+	gone bool
 }
 
 // run notes the restart, calls the function and waits. noted is the revision of the note that it replaces, or 0.
@@ -182,7 +185,7 @@ func (s *restarting) look(ctx context.Context) error {
 		return fmt.Errorf("%w any more", errNotListed)
 	}
 	if m != nil && m.Health != Healthy {
-		s.gone, s.away = s.gone || m.isStopped(), s.away || !m.Answered
+		s.gone = s.gone || m.isStopped()
 		return fmt.Errorf("the member is %v: %w", m.Health, m.Cause)
 	}
 	if !r.Linearizable {
@@ -195,8 +198,8 @@ func (s *restarting) look(ctx context.Context) error {
 	now, err := s.processOf(ctx, m)
 	switch {
 	case errors.Is(err, errNoCounter):
-		// All that is left to go by is that the member was out of reach, to an inspection or to the pool's own dial.
-		s.gone = s.away || memberStatus(s.admin.pool.Status(s.key), m.Node).Since.After(s.asked)
+		// All that is left to go by is that the pool has had to connect again.
+		s.gone = memberStatus(s.admin.pool.Status(s.key), m.Node).ConnectedAt.After(s.asked)
 	case err != nil:
 		return err
 	default:

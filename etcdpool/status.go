@@ -86,6 +86,8 @@ type MemberStatus struct {
 	Etcd string
 	// ByTunnel is set if the member is reached through a pod on the node, and not at an address.
 	ByTunnel bool
+	// ConnectedAt is when the latest connection to the member was taken into use, or zero.
+	ConnectedAt time.Time
 	// CertificateIssuer and CertificateExpiry describe the serving certificate that the member showed to the latest
 	// dial. They are zero before the first, and over plain HTTP.
 	CertificateIssuer string
@@ -107,7 +109,7 @@ func (p *Pool) Status(key types.NamespacedName) Status {
 	}
 	for i, l := range view.Members {
 		status.Members[i] = MemberStatus{
-			ConnectionStatus: connectionStatus(l), Node: l.Scope.Node, ID: l.Facts.ID, ByTunnel: l.ByTunnel,
+			ConnectionStatus: connectionStatus(l), Node: l.Scope.Node, ID: l.Facts.ID, ByTunnel: l.ByTunnel, ConnectedAt: l.ServesSince,
 			CertificateIssuer: l.Certificate.Issuer, CertificateExpiry: l.Certificate.NotAfter,
 		}
 		if l.Facts.ClusterID != 0 {

@@ -47,7 +47,7 @@ func (c *Cluster) perform(action state.Action) state.Event {
 		c.cancel(a.ID, a.Cause)
 
 	case state.Serve:
-		c.circuit(a.Link).latest = c.jobs[a.Connection].conn
+		c.circuit(a.Link).latest, c.circuit(a.Link).servesSince = c.jobs[a.Connection].conn, time.Now()
 		c.circuit(a.Link).lastCheck.Touch()
 	case state.SwapToken:
 		c.jobs[a.Connection].conn.API.TakeToken(c.jobs[a.From].conn.API)

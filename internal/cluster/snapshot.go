@@ -121,6 +121,8 @@ type circuit struct {
 	// latest is the connection that serves, or served last. It is under the
 	// cluster's mutex.
 	latest *Connection
+	// servesSince is when latest began to serve.
+	servesSince time.Time
 	// certificate is from the latest dial to a member. That dial may be a trial's, so a certificate that etcd has
 	// reloaded shows although the old connection still serves. It is under the cluster's mutex.
 	certificate state.Certificate
@@ -151,7 +153,7 @@ func (c *circuit) countSuccess() {
 }
 
 // Status returns the machine's view, and adds what the machine does not track: the failures that each breaker has
-// counted, the time of the last answer to a caller, and each member's certificate.
+// counted, the time of the last answer to a caller, the age of each connection, and each member's certificate.
 func (c *Cluster) Status() state.View {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -164,7 +166,7 @@ func (c *Cluster) Status() state.View {
 }
 
 func (c *circuit) describe(l *state.LinkView) {
-	l.Certificate = c.certificate
+	l.Certificate, l.ServesSince = c.certificate, c.servesSince
 	l.Failures += c.Failures()
 	if answered := c.lastAnswer.Time(); answered.After(l.LastSuccess) {
 		l.LastSuccess = answered

@@ -284,7 +284,7 @@ func TestALoginServesALearnerAndOutlastsTheQuorum(t *testing.T) {
 	g.storePassword(secretMark + "wrong")
 	testutil.Eventually(t, "the new password is held back", func() error {
 		if err := g.pool.Status(key).RefreshErr; err == nil || !strings.Contains(err.Error(), "cannot check the new password") {
-			return fmt.Errorf("got %w", err)
+			return errors.Join(errors.New("it is not"), err)
 		}
 		return nil
 	})

@@ -87,8 +87,10 @@ type LinkView struct {
 	Facts    Facts
 	// ByTunnel is set if Facts are certain to have come through a tunnel.
 	ByTunnel bool
-	// Certificate is the one that the member showed to the latest dial. The driver fills it in when it builds a status.
+	// Certificate is the one that the member showed to the latest dial, and ServesSince is when the latest connection
+	// began to serve. The driver fills them in when it builds a status.
 	Certificate Certificate
+	ServesSince time.Time
 
 	withdrawn *rules.Error
 	needsAPI  bool
