@@ -10,7 +10,7 @@ SEEDS ?= 2,3,4,5,6,7
 FAULTS ?= 250
 SOAKFLAGS ?=
 # The etcd releases of make test-etcd. A plus makes a mixed cluster.
-ETCD ?= 3.4.16 3.5.21 3.5.37 3.6.5 3.6.14 3.7.5 3.5.21+3.6.5
+ETCD ?= 3.4.16 3.5.21 3.5.37 3.6.5 3.6.14 3.7.5 3.5.21+3.6.5 3.5.37+3.6.14
 # The schedules of make explore: the first one's seed, and how many calls they make in all.
 SEED ?= 1
 CALLS ?= 1000

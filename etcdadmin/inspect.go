@@ -13,7 +13,8 @@ import (
 )
 
 // Inspect asks all members for their status, and has each voter serve a linearizable read of the member
-// list. If the connections are already open that takes one round trip, and it writes nothing to etcd's log.
+// list. If the connections are already open that takes one round trip, and it writes nothing to etcd's log,
+// unless the pool has to log in again.
 //
 // Inspect makes further calls only where the answers settle too little. If a voter is slow with the linearizable
 // list, it asks for that voter's local copy. If a learner is behind, it waits up to one grace period for the

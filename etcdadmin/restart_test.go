@@ -3,6 +3,7 @@ package etcdadmin_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -182,6 +183,10 @@ func TestASuccessorDoesNotCountOnAMemberThatWasToldToStop(t *testing.T) {
 	if ttl := testutil.Must(pb.NewLeaseClient(f.Admin().ActiveConnection()).LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: lease})).TTL; ttl < 600 || ttl > 900 {
 		t.Errorf("the note lasts %d s", ttl)
 	}
+	// The note of this release must hold in every later one.
+	testutil.Must(f.Admin().Put(ctx, restartKey, fmt.Sprintf(`{"member":"%d","process":{"counter":%d,"at":"2026-01-01T00:00:00Z"},"later":1}`,
+		f.Member(1).ID(), testutil.Must(f.Member(1).Admin().Grant(ctx, 1)).ID%(1<<48))))
+	wantHeldUp(f.mustNotStop(2))
 	testutil.Must(f.Admin().Put(ctx, restartKey, "the user's own"))
 	wantUnsafe(t, f.mustNotStop(2), "something other than")
 }
