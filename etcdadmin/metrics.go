@@ -59,6 +59,8 @@ type inspection struct {
 	pool   Pool
 	began  time.Time
 	report *Report
+	// etcdID is the etcd that the pool then took for the cluster's.
+	etcdID uint64
 }
 
 func newCollector() *collector {
@@ -97,7 +99,7 @@ func (c *collector) record(pool Pool, key types.NamespacedName, began time.Time,
 	if err == nil {
 		// The caller owns the report's slices.
 		r.Members, r.Alarms, r.Disagreements = slices.Clone(r.Members), slices.Clone(r.Alarms), slices.Clone(r.Disagreements)
-		outcome.report = &r
+		outcome.report, outcome.etcdID = &r, pool.Status(key).EtcdClusterID
 	}
 	c.mu.Lock()
 	switch before := c.latest[key]; {
@@ -114,14 +116,18 @@ func (c *collector) record(pool Pool, key types.NamespacedName, began time.Time,
 	}
 }
 
-// sweep drops the clusters that their pools no longer hold, and returns the others.
+// sweep drops the clusters that their pools no longer hold, and returns the others. If a key has come to stand for
+// another etcd since its inspection, the inspection counts as failed.
 func (c *collector) sweep() map[types.NamespacedName]*inspection {
 	c.mu.Lock()
 	all := maps.Clone(c.latest)
 	c.swept = time.Now()
 	c.mu.Unlock()
 	for key, i := range all {
-		if i.pool.Status(key).State != etcdpool.StateIdle {
+		if now := i.pool.Status(key); now.State != etcdpool.StateIdle {
+			if now.EtcdClusterID != i.etcdID {
+				all[key] = &inspection{began: i.began}
+			}
 			continue
 		}
 		delete(all, key)

@@ -77,6 +77,11 @@ func TestMetricsSayWhatTheLatestInspectionFound(t *testing.T) {
 	_, _ = admin.Inspect(cancelled, key)
 	want("1", "inspection_success")
 
+	// The key is used again before a scrape has found it gone.
+	pool.Forget(key)
+	testutil.NoError(t, pool.Connect(key))
+	want("", "quorum")
+
 	e.Member(2).Stop()
 	testutil.Must(pb.NewMaintenanceClient(e.Member(0).Admin().ActiveConnection()).Alarm(ctx,
 		&pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: e.Member(0).ID(), Alarm: pb.AlarmType_NOSPACE}))

@@ -139,7 +139,7 @@ func (op *operation) once(ctx context.Context, turn *turn, step func(Report) err
 	err = step(r)
 	// News of a change takes a moment to reach every member. So if the step was refused while the
 	// members disagree about the list, the leader or a promotion, another inspection may allow it.
-	if refusal := (*UnsafeError)(nil); errors.As(err, &refusal) {
+	if _, refused := err.(*UnsafeError); refused { //nolint:errorlint // One that is wrapped is from a user's function, which must not run again.
 		op.outdated = r.disagrees(MemberListMismatch) || slices.ContainsFunc(r.Members, func(m Member) bool {
 			return m.Answered && m.Health != Unhealthy && (m.Leader != r.Leader || errors.Is(m.Cause, errJustPromoted))
 		})
