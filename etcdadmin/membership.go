@@ -44,7 +44,7 @@ func (a *Admin) Remove(ctx context.Context, key types.NamespacedName, id uint64,
 		if verdict := r.MayRemove(id, options...); !verdict.Allowed {
 			return op.unsafe(verdict.Reason)
 		}
-		if !m.Learner && r.countsAsHealthy(m, termsOf(options)) {
+		if !m.Learner {
 			if _, err := op.checkRestartNote(ctx, r, id); err != nil {
 				return err
 			}
@@ -194,6 +194,9 @@ func (a *Admin) Promote(ctx context.Context, key types.NamespacedName, id uint64
 		}
 		if verdict := r.mayGainHealthyVoter(t); !verdict.Allowed {
 			return op.unsafe(verdict.Reason)
+		}
+		if _, err := op.checkRestartNote(ctx, r, 0); err != nil {
+			return err
 		}
 		via, err := op.agent(r, 0)
 		if err != nil {

@@ -54,13 +54,21 @@ type collector struct {
 	swept  time.Time
 }
 
-// inspection is the outcome of one. Its report is nil if it has failed.
+// inspection is the outcome of one.
 type inspection struct {
-	pool   Pool
-	began  time.Time
+	pool         Pool
+	began, ended time.Time
+	succeeded    bool
+	// report is nil if the inspection has failed, or no longer holds.
 	report *Report
-	// etcdID is the etcd that the pool then took for the cluster's.
-	etcdID uint64
+	// hadMembers is set if the pool's status had members then.
+	hadMembers bool
+}
+
+// isOutlived reports whether the pool's hold on every member has changed since the inspection, as when the cluster was
+// forgotten and taken up again, or all its members were lost.
+func (i *inspection) isOutlived(now etcdpool.Status) bool {
+	return i.hadMembers && !slices.ContainsFunc(now.Members, func(m etcdpool.MemberStatus) bool { return !m.Since.After(i.ended) })
 }
 
 func newCollector() *collector {
@@ -95,11 +103,11 @@ func (c *collector) record(pool Pool, key types.NamespacedName, began time.Time,
 	if c == nil || errors.Is(err, context.Canceled) { // A caller who has left has found nothing out.
 		return
 	}
-	outcome := &inspection{pool: pool, began: began}
+	outcome := &inspection{pool: pool, began: began, ended: time.Now(), succeeded: err == nil}
 	if err == nil {
 		// The caller owns the report's slices.
 		r.Members, r.Alarms, r.Disagreements = slices.Clone(r.Members), slices.Clone(r.Alarms), slices.Clone(r.Disagreements)
-		outcome.report, outcome.etcdID = &r, pool.Status(key).EtcdClusterID
+		outcome.report, outcome.hadMembers = &r, len(pool.Status(key).Members) > 0
 	}
 	c.mu.Lock()
 	switch before := c.latest[key]; {
@@ -116,8 +124,8 @@ func (c *collector) record(pool Pool, key types.NamespacedName, began time.Time,
 	}
 }
 
-// sweep drops the clusters that their pools no longer hold, and returns the others. If a key has come to stand for
-// another etcd since its inspection, the inspection counts as failed.
+// sweep drops the clusters that their pools no longer hold, and returns the others. It leaves out a report that no
+// longer holds.
 func (c *collector) sweep() map[types.NamespacedName]*inspection {
 	c.mu.Lock()
 	all := maps.Clone(c.latest)
@@ -125,8 +133,8 @@ func (c *collector) sweep() map[types.NamespacedName]*inspection {
 	c.mu.Unlock()
 	for key, i := range all {
 		if now := i.pool.Status(key); now.State != etcdpool.StateIdle {
-			if now.EtcdClusterID != i.etcdID {
-				all[key] = &inspection{began: i.began}
+			if i.isOutlived(now) {
+				all[key] = &inspection{began: i.began, succeeded: i.succeeded}
 			}
 			continue
 		}
@@ -151,7 +159,7 @@ func (c *collector) Describe(descs chan<- *prometheus.Desc) {
 func (c *collector) Collect(out chan<- prometheus.Metric) {
 	for key, i := range c.sweep() {
 		s := series{out: out, labels: []string{key.Namespace, key.Name}, sent: map[seriesID]bool{}}
-		s.add(c.success, oneIf(i.report != nil))
+		s.add(c.success, oneIf(i.succeeded))
 		s.add(c.age, time.Since(i.began).Seconds())
 		if i.report != nil {
 			c.collectReport(s, *i.report)

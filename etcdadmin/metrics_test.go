@@ -79,7 +79,7 @@ func TestMetricsSayWhatTheLatestInspectionFound(t *testing.T) {
 
 	// The key is used again before a scrape has found it gone.
 	pool.Forget(key)
-	testutil.NoError(t, pool.Connect(key))
+	testutil.Must(pool.Etcd(ctx, key))
 	want("", "quorum")
 
 	e.Member(2).Stop()

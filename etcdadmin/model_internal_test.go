@@ -172,7 +172,7 @@ func (w world) checkVerdicts(r Report, version string, check func(what string, h
 			stop, away := r.MayStop(id, option).Allowed, w[:i]+"D"+w[i+1:]
 			works := strings.ContainsRune("WCH", rune(w[i]))
 			check("a stop keeps the quorum, or takes no vote", !stop || !works || away.hasQuorum())
-			check("a harmless stop is allowed", stop || !learner && !away.provenQuorum() && w[i] != 'D')
+			check("a harmless stop is allowed", stop || !learner && !away.provenQuorum() && (w[i] != 'D' || r.Quorum))
 			accepted := r.MayStop(id, option, WithAcceptedOutage()).Allowed
 			check("an outage is accepted only where there is no other way", accepted == stop || accepted && voters <= 2 && w.hasQuorum())
 			next, verdict := r.NextLeader(id, option)

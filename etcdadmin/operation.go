@@ -147,11 +147,11 @@ func (op *operation) once(ctx context.Context, turn *turn, step func(Report) err
 	return err
 }
 
-// onlyStarts reports whether the operation restarts a member that is down. That takes nothing from the cluster, and
-// may be what brings its quorum back, so it needs neither a quorum nor test writes.
+// onlyStarts reports whether the operation restarts a member that is down, while there is no quorum. That may be what
+// brings the quorum back, so it must do without one, and without test writes.
 func (op *operation) onlyStarts() bool {
 	m := op.latest.memberWithID(op.restarts)
-	return op.restarts != 0 && m != nil && m.isStopped()
+	return op.restarts != 0 && m != nil && m.isStopped() && !op.latest.Quorum
 }
 
 func (op *operation) sameCluster(id uint64) error {

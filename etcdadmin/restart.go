@@ -15,6 +15,8 @@ const (
 	restartLimit = 10 * time.Minute
 	// longestPause is the longest time between two inspections while a member restarts.
 	longestPause = time.Second
+	// startSlack allows for a member's clock that is a little behind, and for a process that does not listen yet.
+	startSlack = 2 * time.Second
 )
 
 var errStillRuns = errors.New("the member is not seen to have stopped")
@@ -24,20 +26,21 @@ var errStillRuns = errors.New("the member is not seen to have stopped")
 //
 // Restart first makes writes that change no key, and goes on only if [Report.MayStop] then allows the stop. It stops
 // one voter at a time: unless the member is Unhealthy, all other voters must be healthy. A leader hands over first,
-// as for [Admin.Remove]. A member that is down may be restarted even if there is no quorum.
+// as for [Admin.Remove]. A member that is down may be restarted with no quorum, if some other member answers.
 //
 // The function is called at most once, under the cluster's turn and lock. It may return before the member has stopped,
-// but must stop only the process that runs now, and within 10 min of its return. Restart blocks until ctx's deadline,
-// or for 10 min if there is none, and other changes to the cluster wait meanwhile. If the member is not back by then,
-// the error is an [OutcomeUnknownError]. An error of the function's is wrapped and returned at once.
+// but must stop only the process that runs now, and within 10 min of its return. So if the member is down and may
+// start by itself, the function must not leave a reboot for later. Its error is wrapped and returned at once.
 //
-// While a voter is being restarted, the key "etcdpool/restart" in etcd names it. If the caller gives up or is killed,
-// the key keeps every Admin from restarting, removing or defragmenting another voter until this one has been seen to
-// restart. The key expires 10 to 15 min later. etcd takes no key while it has an alarm, so Restart then needs
-// [WithAcceptedOutage].
+// Restart blocks until ctx's deadline, or for 10 min if there is none, and other changes to the cluster wait meanwhile.
+// If the member is not back by then, the error is an [OutcomeUnknownError]. A broken connection does not pass for a
+// restart: the member must show that its process is new. But a learner cannot, nor can any member during an alarm, and
+// for them a new connection has to do. It is an error if etcd comes back with a lower revision.
 //
-// A broken connection does not pass for a restart: the member must refuse connections, or show that its process is new.
-// But a learner cannot show that, nor can any member during an alarm. For them a new connection has to do.
+// During the restart, the key "etcdpool/restart" in etcd names the member. If the caller gives up or is killed, the key
+// keeps every Admin from restarting, removing or defragmenting another member, and from promoting any, until this one
+// has been seen to restart. The key expires 10 to 15 min later. etcd takes no key while it has an alarm, so Restart then
+// needs [WithAcceptedOutage].
 //
 // Restart can be repeated after any error, but each call restarts the member again. So decide from what a member runs
 // whether it is due. The other errors are those of [Admin.Remove].
@@ -56,7 +59,7 @@ func (a *Admin) Restart(ctx context.Context, key types.NamespacedName, id uint64
 			return op.unsafe(verdict.Reason)
 		}
 		var noted int64
-		if !m.isStopped() {
+		if r.Quorum {
 			var err error
 			if noted, err = op.checkRestartNote(ctx, r, id); err != nil {
 				return err
@@ -65,7 +68,7 @@ func (a *Admin) Restart(ctx context.Context, key types.NamespacedName, id uint64
 		if len(r.voters()) > 1 && r.mustHandOver(m, t) {
 			return op.relieve(ctx, r, m, options)
 		}
-		return (&restarting{operation: op, member: m, terms: t}).run(ctx, noted, restart)
+		return (&restarting{operation: op, member: m, terms: t, revision: r.Revision}).run(ctx, noted, restart)
 	})
 }
 
@@ -90,8 +93,8 @@ type restarting struct {
 	// asked is when the function was called, and seen is the latest sight of the process that ran then.
 	asked time.Time
 	seen  process
-	// gone is set once that process is known to have ended.
-	gone bool
+	// revision is one that etcd had reached by then.
+	revision int64
 }
 
 // run notes the restart, calls the function and waits. noted is the revision of the note that it replaces, or 0.
@@ -113,26 +116,27 @@ func (s *restarting) run(ctx context.Context, noted int64, restart func(context.
 	}
 
 	s.asked = time.Now()
-	if err = restart(covered); err != nil && covered.Err() == nil {
-		return s.failed(err)
-	}
-	if err == nil {
+	if err = restart(covered); err == nil {
 		err = s.await(covered)
 	}
-	if err == nil {
+	switch {
+	case err == nil:
 		s.dropRestartNote(covered, s.member.ID)
 		return nil
+	case covered.Err() != nil:
+		return s.unknown(fmt.Errorf("gave up waiting (%w): %w", cmp.Or(end(), covered.Err()), err))
+	default:
+		return s.failed(err)
 	}
-	if covered.Err() != nil {
-		err = fmt.Errorf("gave up waiting (%w): %w", cmp.Or(end(), covered.Err()), err)
-	}
-	return s.unknown(err)
 }
 
-// prepare finds out which process runs now, and notes the restart in etcd if it takes a vote away.
+// prepare finds out which process runs now, and notes the restart in etcd if there is a quorum.
 func (s *restarting) prepare(ctx context.Context, noted int64) error {
-	s.gone, s.seen = s.member.isStopped(), anyProcessBefore(time.Now())
-	if s.gone || s.member.Learner {
+	s.seen = anyProcessBefore(time.Now())
+	if s.member.isStopped() { // Any process is new, unless it was the way to the member that refused.
+		s.seen = anyProcessBefore(time.Now().Add(-startSlack))
+	}
+	if s.onlyStarts() {
 		return nil
 	}
 	if s.member.Health == Healthy {
@@ -145,7 +149,7 @@ func (s *restarting) prepare(ctx context.Context, noted int64) error {
 		}
 	}
 	switch err := s.writeRestartNote(ctx, restartNote{Member: s.member.ID, Process: s.seen}, noted); {
-	case err == nil, isAlarmed(err) && s.terms.acceptsOutage:
+	case err == nil, isAlarmed(err) && (s.terms.acceptsOutage || s.member.isStopped()):
 		return nil
 	case isAlarmed(err):
 		return s.unsafe("an alarm keeps etcd from noting the restart, so a second member could be stopped if this call is cut short: " +
@@ -157,56 +161,60 @@ func (s *restarting) prepare(ctx context.Context, noted int64) error {
 	}
 }
 
-// await inspects until the member has gone and works again. If ctx ends first, it returns what was lacking.
+// await inspects until the restart is over, for better or worse. If ctx ends first, it returns what was lacking.
 func (s *restarting) await(ctx context.Context) error {
 	lacking := errStillRuns
-	for pause := firstPause; ; pause = min(2*pause, longestPause) {
-		err := s.look(ctx)
-		switch {
-		case err == nil, errors.Is(err, errNotListed):
+	for pause := firstPause; ctx.Err() == nil; pause = min(2*pause, longestPause) {
+		over, err := s.look(ctx)
+		if over {
 			return err
-		case ctx.Err() == nil:
+		}
+		if ctx.Err() == nil {
 			lacking = err
 		}
-		if !pauseFor(ctx, pause) {
-			return lacking
-		}
+		pauseFor(ctx, pause)
+	}
+	return lacking
+}
+
+// look makes one inspection. If the restart is over, err is its outcome. Otherwise err says what is lacking.
+func (s *restarting) look(ctx context.Context) (over bool, err error) {
+	r, err := s.admin.Inspect(ctx, s.key)
+	if err != nil {
+		return false, err
+	}
+	switch m, otherEtcd := r.memberWithID(s.member.ID), s.sameCluster(r.ClusterID); {
+	case otherEtcd != nil:
+		return r.Quorum, otherEtcd
+	case m == nil:
+		return r.Linearizable, fmt.Errorf("%w any more", errNotListed)
+	case m.Health != Healthy:
+		return false, fmt.Errorf("the member is %v: %w", m.Health, m.Cause)
+	case !r.Linearizable:
+		return false, errListUnconfirmed
+	case r.Revision < s.revision:
+		return true, fmt.Errorf("etcd was at revision %d and is back at %d, so it has lost data: check that the member keeps its data directory", s.revision, r.Revision)
+	default:
+		err := s.checkProcess(ctx, m)
+		return err == nil, err
 	}
 }
 
-// look makes one inspection, and returns nil if the restart is over.
-func (s *restarting) look(ctx context.Context) error {
-	r, err := s.admin.Inspect(ctx, s.key)
-	if err = cmp.Or(err, s.sameCluster(r.ClusterID)); err != nil {
-		return err
-	}
-	m := r.memberWithID(s.member.ID)
-	if m == nil && r.Linearizable {
-		return fmt.Errorf("%w any more", errNotListed)
-	}
-	if m != nil && m.Health != Healthy {
-		s.gone = s.gone || m.isStopped()
-		return fmt.Errorf("the member is %v: %w", m.Health, m.Cause)
-	}
-	if !r.Linearizable {
-		return errListUnconfirmed
-	}
-	if s.gone {
-		return nil
-	}
-
+// checkProcess returns nil if a member that works is known to run in a new process.
+func (s *restarting) checkProcess(ctx context.Context, m *Member) error {
+	// A restart breaks the pool's connection, though other things do too.
+	reconnected := s.member.isStopped() || memberStatus(s.admin.pool.Status(s.key), m.Node).ConnectedAt.After(s.asked)
 	now, err := s.processOf(ctx, m)
 	switch {
+	case errors.Is(err, errNoCounter) && reconnected:
+		return nil
 	case errors.Is(err, errNoCounter):
-		// All that is left to go by is that the pool has had to connect again.
-		s.gone = memberStatus(s.admin.pool.Status(s.key), m.Node).ConnectedAt.After(s.asked)
+		return errStillRuns
 	case err != nil:
 		return err
-	default:
-		s.gone, s.seen = now.succeeds(s.seen), now
+	case now.succeeds(s.seen), reconnected && now.succeeds(anyProcessBefore(s.asked)): // The second is for one that had run only briefly.
+		return nil
 	}
-	if !s.gone {
-		return errStillRuns
-	}
-	return nil
+	s.seen = now
+	return errStillRuns
 }

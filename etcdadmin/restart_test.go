@@ -17,7 +17,11 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 
-const restartKey = "etcdpool/restart"
+const (
+	restartKey = "etcdpool/restart"
+	// longestPause is a time in which Restart inspects at least once.
+	longestPause = 1500 * time.Millisecond
+)
 
 // fleetOf is a cluster whose first member leads, and an operator of it.
 type fleetOf struct {
@@ -96,7 +100,7 @@ func TestARestartSucceedsOnlyOnceTheMemberHasGoneAndComeBack(t *testing.T) {
 	f := newFleetOf(t, 3)
 	m := f.Member(1)
 
-	// The way to the member breaks and is mended, while the member runs on.
+	// The way to the member falls silent, refuses and is mended, while the member runs on.
 	var work sync.WaitGroup
 	var stopped atomic.Bool
 	testutil.NoError(t, f.admin.Restart(t.Context(), key, m.ID(), func(ctx context.Context) error {
@@ -104,11 +108,15 @@ func TestARestartSucceedsOnlyOnceTheMemberHasGoneAndComeBack(t *testing.T) {
 			m.Relay.Freeze()
 			m.Relay.Cut()
 			await(t, f.admin, "cp-1=Healthy cp-2=Unknown cp-3=Healthy quorum+0")
+			m.Relay.Refuse()
+			m.Relay.Cut()
+			await(t, f.admin, "cp-1=Healthy cp-2=Unhealthy cp-3=Healthy quorum+0")
+			time.Sleep(longestPause)
 			m.Relay.Heal()
 			await(t, f.admin, allHealthy)
 			select {
 			case <-ctx.Done():
-			case <-time.After(2 * time.Second): // Restart inspects at least once in that time.
+			case <-time.After(longestPause):
 				stopped.Store(true)
 				testutil.NoError(t, m.Restart(ctx))
 			}
@@ -161,6 +169,13 @@ func TestASuccessorDoesNotCountOnAMemberThatWasToldToStop(t *testing.T) {
 		wantHeldUp(err)
 		return nil
 	})
+	// A member that seems to be down may be running, and voting.
+	f.Member(2).Relay.Refuse()
+	f.Member(2).Relay.Cut()
+	await(t, f.admin, "cp-1=Healthy cp-2=Healthy cp-3=Unhealthy quorum+0")
+	wantHeldUp(f.admin.Remove(ctx, key, f.Member(2).ID()))
+	wantHeldUp(f.mustNotStop(2))
+	f.Member(2).Relay.Heal()
 	wantMembers(t, f.Member(0), 3)
 
 	// The member restarts while no operator runs.
@@ -249,7 +264,7 @@ func TestARestartDuringAnAlarmMustBeAccepted(t *testing.T) {
 	testutil.NoError(t, f.restart(1, etcdadmin.WithAcceptedOutage()))
 }
 
-func TestALearnerIsRestarted(t *testing.T) {
+func TestALearnerThatWasToldToStopIsNotPromoted(t *testing.T) {
 	t.Parallel()
 	ctx, f := t.Context(), newFleetOf(t, 1)
 	m := testutil.Must(f.Prepare())
@@ -257,9 +272,14 @@ func TestALearnerIsRestarted(t *testing.T) {
 	testutil.NoError(t, m.Launch(ctx, testutil.Must(testutil.Must(f.admin.Inspect(ctx, key)).InitialCluster(id, m.Node))))
 	f.admin = etcdadmin.New(direct(t, f.CA(), f.Member(0), m))
 	awaitHealthy(t, f.admin, 2)
+	f.abandon(1)
+	awaitHealthy(t, f.admin, 2)
+	if err := f.admin.Promote(ctx, key, id); !isA[*etcdadmin.NotYetError](err) || !strings.Contains(err.Error(), "was told to restart") || m.Votes() {
+		t.Errorf("got %v", err)
+	}
 	testutil.NoError(t, f.admin.Restart(ctx, key, id, m.Restart))
-	if !m.Running() {
-		t.Error("the learner does not run")
+	if !m.Running() || f.notes() != 0 {
+		t.Errorf("the learner runs: %v, and %d notes are left", m.Running(), f.notes())
 	}
 }
 

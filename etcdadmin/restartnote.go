@@ -81,8 +81,8 @@ func (op *operation) checkRestartNote(ctx context.Context, r Report, except uint
 	if m == nil || m.ID == except || m.isStopped() || op.hasRestarted(ctx, m, note.Process) {
 		return stored.ModRevision, nil
 	}
-	return 0, op.notYet(fmt.Errorf("member %s (%x) was told to restart, and is not seen to have: restart it again, or wait up to %v for the key %q to expire",
-		m.label(), m.ID, restartNoteLife, restartKey))
+	return 0, op.notYet(fmt.Errorf("member %s (%x) was told to restart, and is not seen to have: restart it again, "+
+		"or wait up to %v for the key %q to expire, or delete that key if no stop is coming", m.label(), m.ID, restartNoteLife, restartKey))
 }
 
 // hasRestarted reports whether a member works, and is known to run in a later process than old.

@@ -12,9 +12,10 @@ func WithAcceptedOutage() ChangeOption {
 	return func(t *terms) { t.acceptsOutage = true }
 }
 
-// MayStop says whether a member may be away for a while, as for a restart. A learner may be, and so may a member that
-// is known to be down already. Any other voter may be if the other healthy voters are a majority of all voters. That is
-// stricter than [Report.MayRemove], since a member that is stopped still counts towards the size of the quorum.
+// MayStop says whether a member may be away for a while, as for a restart. A learner may be. A voter may be if the other
+// healthy voters are a majority of all voters. That is stricter than [Report.MayRemove], since a member that is stopped
+// still counts towards the size of the quorum. A member that is down may also be if there is no quorum. While there is
+// one that the healthy voters do not account for, the member may be part of it, behind something that refuses.
 //
 // One or two voters cannot do without any of them, so there a stop needs [WithAcceptedOutage]. No member may be stopped
 // while cluster IDs or the other members' lists disagree.
@@ -28,7 +29,7 @@ func (r Report) MayStop(id uint64, options ...ChangeOption) Verdict {
 		return deny("%s", conflict)
 	case m == nil:
 		return deny("member %x is not listed", id)
-	case m.isStopped():
+	case m.isStopped() && (!r.Quorum || healthy > (others+1)/2):
 		return allow("member %x is down already", id)
 	case m.Learner:
 		return allow("member %x is a learner, and has no vote", id)

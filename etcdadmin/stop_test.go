@@ -22,6 +22,7 @@ func TestWhichMemberStopsNext(t *testing.T) {
 		{"UHH", []uint64{2, 1}, 1, true, "2 of 3"},
 		{"HHHUD", []uint64{4, 5}, 5, true, "down already"},
 		{"HHD", []uint64{1, 2}, 0, false, "1 of 3"},
+		{"HUD", []uint64{3}, 0, false, "1 of 3"},  // The quorum may be with the member that seems down.
 		{"HHHD", []uint64{2}, 0, false, "2 of 4"}, // A removal would be allowed.
 		{"HH", []uint64{1, 2}, 2, false, "outage"},
 		{"H", []uint64{1}, 1, false, "outage"},

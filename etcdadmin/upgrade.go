@@ -91,7 +91,7 @@ func (r Report) mayFallTo(m *Member, next minor) Verdict {
 	unconverted := slices.IndexFunc(r.Members, func(other Member) bool { return minorOf(other.StorageVersion) > next })
 	switch unwell := r.whyUnwell(); {
 	case !r.runs(next) && next < 5:
-		return deny("the cluster is not known to be at etcd %v still, and has no downgrade to it: restore a snapshot", next)
+		return deny("the cluster is not known to be at etcd %v still, and a downgrade to it depends on flags that a report does not show: follow etcd's guide", next)
 	case !r.runs(next):
 		return deny("the cluster is not known to be at etcd %v still: enable etcd's downgrade to it first", next)
 	case unconverted >= 0:

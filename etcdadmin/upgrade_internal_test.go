@@ -52,7 +52,7 @@ func TestWithWhichVersionTheFirstMemberMayComeBack(t *testing.T) {
 		{"3.6.5/3.5.0 3.6.5/3.5.0 down", "3.5", "3.5.37", false, "Unhealthy"},
 		{"3.6.5/3.5.0", "3.5", "3.4.16", false, "one minor version"},
 		{"3.5.21 3.4.16", "", "3.4.16", true, "may go back"},
-		{"3.5.21 3.5.21", "", "3.4.16", false, "snapshot"},
+		{"3.5.21 3.5.21", "", "3.4.16", false, "guide"},
 
 		{"down 3.5.37 3.5.37", "", "3.5.21", true, "already"},
 		{"down 3.5.37 3.6.5/3.5.0", "", "3.6.5", true, "already"},

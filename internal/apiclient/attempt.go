@@ -77,8 +77,7 @@ func (a attempt) send(req *http.Request) result {
 	var seat apiconn.Seat
 	if a.kind == watchRequest {
 		// Over HTTP/1 a watch has its socket to itself, so no probe checks the server behind that socket, which could
-		// lose its etcd unnoticed. Close the socket after the watch, so that the next watch does not reuse it and takes
-		// a socket that probes have used.
+		// lose its etcd unnoticed. Close the socket after the watch, so that no later request reuses it.
 		req.Close = conn.HTTP1()
 		// A gateway may hold back a healthy watch's headers until it has had some events. So the time limit covers
 		// only getting a socket. From then on the watch is like an open one, and ends if a probe fails.

@@ -166,3 +166,23 @@ func TestAVoterWithAStalledDiskIsNotCountedOnForARestart(t *testing.T) {
 	}))
 	s.wantVoters(s.Member(2), 3)
 }
+
+func TestARestartThatLosesDataOrMeetsARestoreFailsAtOnce(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, etcdproc.Options{Members: 1, Election: 200 * time.Millisecond})
+	m := s.Member(0)
+	old := m.Snapshot()
+	for _, tc := range []struct {
+		restart func()
+		want    string
+	}{
+		{func() { m.LoseWrites(5) }, "lost data"},
+		{func() { s.Restore(old, m) }, "cluster's ID went"},
+	} {
+		s.fill(tc.want, 10, 1)
+		err := s.admin.Restart(t.Context(), key, m.ID(), func(context.Context) error { tc.restart(); return nil }, etcdadmin.WithAcceptedOutage())
+		if err == nil || isA[*etcdadmin.OutcomeUnknownError](err) || !strings.Contains(err.Error(), tc.want) {
+			t.Errorf("got %v, want %q", err, tc.want)
+		}
+	}
+}

@@ -39,7 +39,10 @@ func (l *login) interceptors() []grpc.DialOption {
 	return []grpc.DialOption{grpc.WithChainUnaryInterceptor(l.invoke), grpc.WithChainStreamInterceptor(l.openStream)}
 }
 
-// invoke makes a call with the current pass, and once more with a new pass if the member refuses that one. A read may
+// maxRenewals bounds the logins for one call. A new token lapses at once if someone changes etcd's users or roles.
+const maxRenewals = 3
+
+// invoke makes a call with the current pass, and again with a new pass if the member refuses that one. A read may
 // begin with no pass, since etcd serves some reads to anyone, even when it can serve no login. A change may not: etcd
 // would make it in the name of the client certificate's user.
 func (l *login) invoke(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, send grpc.UnaryInvoker, options ...grpc.CallOption) (err error) {
@@ -48,31 +51,28 @@ func (l *login) invoke(ctx context.Context, method string, request, reply any, c
 	}
 	p, isOwn := l.current.Load(), has[ownCall](options)
 	if p == nil && !isOwn && !Repeatable(request) {
-		if p, err = l.renew(ctx, nil); err != nil {
-			return err
+		p, err = l.renew(ctx, nil)
+	}
+	for renewals := 0; err == nil; renewals++ {
+		answer := send(p.on(ctx), method, request, reply, conn, options...)
+		if !p.isRefusedBy(answer) || renewals == maxRenewals || isOwn && p == nil { // A dial or a probe has just tried to log in.
+			return answer
 		}
-	}
-	refusal := send(p.on(ctx), method, request, reply, conn, options...)
-	if !p.isRefusedBy(refusal) || isOwn && p == nil { // A dial or a probe has just tried to log in.
-		return refusal
-	}
-	l.current.CompareAndSwap(p, nil)
-	forgetSend(options)
+		l.current.CompareAndSwap(p, nil)
+		forgetSend(options)
 
-	switch {
-	case isOwn:
-		if p, err = l.renewWithin(ctx, l.conn.shared.Timings.ProbeTimeout/3, p); err != nil && !errors.Is(err, errWrongPassword) {
-			return refusal
+		switch {
+		case isOwn:
+			if p, err = l.renewWithin(ctx, l.conn.shared.Timings.ProbeTimeout/3, p); err != nil && !errors.Is(err, errWrongPassword) {
+				return answer
+			}
+		case Repeatable(request): // The caller tries another voter if this one has no leader.
+			p, err = l.renew(clientv3.WithRequireLeader(ctx), p)
+		default:
+			p, err = l.renew(ctx, p)
 		}
-	case Repeatable(request): // The caller tries another voter if this one has no leader.
-		p, err = l.renew(clientv3.WithRequireLeader(ctx), p)
-	default:
-		p, err = l.renew(ctx, p)
 	}
-	if err != nil {
-		return err
-	}
-	return send(p.on(ctx), method, request, reply, conn, options...)
+	return err
 }
 
 // forgetSend tells a call's witness that etcd has not acted on what was sent so far.
