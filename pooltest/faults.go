@@ -19,7 +19,7 @@ func (c *Cluster) StopMember(node string) {
 	c.t.Helper()
 	defer c.beginSwitch()()
 	c.noteRemovals()
-	c.mustFind(node).member.Stop()
+	c.mustFind(node).stop()
 	c.awaitElection()
 }
 
@@ -31,10 +31,15 @@ func (c *Cluster) LoseQuorum() {
 	c.noteRemovals()
 	for _, m := range slices.Backward(c.machines) {
 		if c.etcd.MajorityRuns() && m.member.Votes() {
-			m.member.Stop()
+			m.stop()
 		}
 	}
 	c.awaitStatus("the leader to be missed", func(status *pb.StatusResponse) bool { return status.GetLeader() == 0 })
+}
+
+func (m *machine) stop() {
+	m.stopped = m.pod != nil
+	m.member.Stop()
 }
 
 // Cut closes the pool's connections to these nodes and makes new ones fail,
@@ -96,8 +101,13 @@ func (c *Cluster) Heal() {
 	ctx, cancel := bounded(context.Background())
 	defer cancel()
 	for _, m := range c.machines {
-		if m.started && !m.dead && !c.removed[m] {
+		switch {
+		case !m.started || m.dead || c.removed[m]:
+		case !c.options.Pods:
 			testutil.NoError(c.t, m.member.Start(ctx))
+		case m.stopped:
+			m.stopped = false
+			m.startContainer()
 		}
 	}
 	if c.etcd.Quorate() {

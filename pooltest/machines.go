@@ -32,6 +32,10 @@ type machine struct {
 
 	// These fields change only while both Cluster.busy and Cluster.mu are held.
 	started, dead, cut bool
+
+	// These fields matter only with Options.Pods, and are guarded by Cluster.busy.
+	pod     *podRun // nil while there is none
+	stopped bool    // by a switch, so that the kubelet leaves the member down
 }
 
 // Machines returns the machines, sorted by node. Any goroutine may call it.
@@ -68,6 +72,8 @@ func (c *Cluster) StartMachine(ctx context.Context, node, initialCluster string)
 	return c.provide(ctx, "start", node, func(ctx context.Context) error {
 		m := c.find(node)
 		switch {
+		case c.options.Pods:
+			return errPodsOnly
 		case m == nil:
 			return errors.New("there is no such machine: create it first")
 		case m.dead:
@@ -124,8 +130,15 @@ func (c *Cluster) RestartMember(ctx context.Context, node string) error {
 			return errors.New("it has never started")
 		case c.removed[m]:
 			return errors.New("its member has been removed from etcd")
-		default:
+		case !c.options.Pods:
 			return m.member.Relaunch()
+		case m.pod == nil:
+			return errors.New("it has no pod")
+		default:
+			m.member.Stop()
+			m.stopped = false
+			m.startContainer()
+			return m.pod.failure
 		}
 	})
 }
@@ -135,6 +148,9 @@ func (c *Cluster) RestartMember(ctx context.Context, node string) error {
 // etcd's member list alone. After an error the machine is Dead, and can be deleted again.
 func (c *Cluster) DeleteMachine(ctx context.Context, node string) error {
 	return c.provide(ctx, "delete", node, func(ctx context.Context) error {
+		if c.options.Pods {
+			return errPodsOnly
+		}
 		m := c.find(node)
 		if m == nil {
 			return nil
@@ -160,6 +176,9 @@ func (c *Cluster) DeleteMachine(ctx context.Context, node string) error {
 func (c *Cluster) AddNode(node string) {
 	c.t.Helper()
 	defer c.beginSwitch()()
+	if c.options.Pods {
+		c.t.Fatalf("pooltest: AddNode: %v", errPodsOnly)
+	}
 	if c.find(node) != nil {
 		c.t.Fatalf("pooltest: there is a node %q already", node)
 	}
@@ -221,32 +240,43 @@ func (c *Cluster) checkStorage() error {
 }
 
 func (c *Cluster) create(ctx context.Context, node string) (m *machine, err error) {
-	if problems := validation.IsDNS1123Subdomain(node); len(problems) > 0 {
-		return nil, fmt.Errorf("%q cannot be a node's name: %s", node, problems[0])
+	if c.options.Pods {
+		return nil, errPodsOnly
 	}
 	if err := c.checkStorage(); err != nil {
 		return nil, err
 	}
 	if m = c.find(node); m == nil {
-		m = &machine{}
-		if m.member, err = c.etcd.PrepareOn(node); err != nil {
+		if m, err = c.prepare(node); err != nil {
 			return nil, err
 		}
-		if c.kube != nil {
-			if m.node, err = c.kube.NewNode(m.member); err != nil {
-				c.etcd.Discard(m.member)
-				return nil, err
-			}
-		}
-		for _, strike := range c.everywhere {
-			strike(m)
-		}
-		c.change(func() { c.machines = append(c.machines, m) })
 	}
 	if m.node == nil || m.started || m.dead {
 		return m, nil
 	}
 	return m, client.IgnoreAlreadyExists(m.node.Register(ctx))
+}
+
+// prepare adds a machine of which neither etcd nor the API server knows.
+func (c *Cluster) prepare(node string) (m *machine, err error) {
+	if problems := validation.IsDNS1123Subdomain(node); len(problems) > 0 {
+		return nil, fmt.Errorf("%q cannot be a node's name: %s", node, problems[0])
+	}
+	m = &machine{}
+	if m.member, err = c.etcd.PrepareOn(node); err != nil {
+		return nil, err
+	}
+	if c.kube != nil {
+		if m.node, err = c.kube.NewNode(m.member); err != nil {
+			c.etcd.Discard(m.member)
+			return nil, err
+		}
+	}
+	for _, strike := range c.everywhere {
+		strike(m)
+	}
+	c.change(func() { c.machines = append(c.machines, m) })
+	return m, nil
 }
 
 // expose lets pools find a member that has been launched: it marks the machine as started and, if there is an API

@@ -37,6 +37,15 @@ type Options struct {
 	Auth bool
 	// PlainHTTP has the members serve their clients with no TLS. The cluster then has no Secret <name>-etcd.
 	PlainHTTP bool
+	// Pods is for an operator that runs etcd in pods of its own. It implies APIServer and Empty, and needs PlainHTTP.
+	//
+	// A stand-in kubelet runs a member for each pod in Key's namespace that has a container with the command etcd, and
+	// restarts it when it exits. The pod must advertise [Cluster.PeerURL]. Its data lasts as long as the
+	// PersistentVolumeClaim that holds it, or else the pod. A flag that the stand-in cannot honour fails the test.
+	//
+	// Wherever this package takes or gives a node, it is then the pod's name. c.Pool has no password, so once the
+	// operator has turned authentication on, use [Cluster.Etcd].
+	Pods bool
 }
 
 func (o Options) mustBeValid(t testing.TB) {
@@ -51,6 +60,10 @@ func (o Options) mustBeValid(t testing.TB) {
 		{o.Pool.ProfileFor != nil, "Options.Pool.ProfileFor" + ownPool},
 		{o.Members < 0 || o.Members > 5, "Options.Members must be 1 to 5, or 0 for three; for none, set Options.Empty"},
 		{o.Empty && o.Members != 0, "Options.Empty starts no member: leave out Options.Members"},
+		{o.Pods && o.Members != 0, "Options.Pods leaves the members to your pods: leave out Options.Members"},
+		{o.Pods && o.Stacked, "Options.Pods has one API server, with an etcd of its own: leave out Options.Stacked"},
+		{o.Pods && o.Auth, "Options.Pods leaves authentication to the code under test: leave out Options.Auth"},
+		{o.Pods && !o.PlainHTTP, "Options.Pods cannot mount a pod's certificates: set Options.PlainHTTP"},
 		{o.Stacked && o.APIServer, "Options.Stacked has API servers of its own: leave out Options.APIServer"},
 		{o.Stacked && o.Empty, "Options.Stacked needs a member to keep the Nodes in: use Options.APIServer with Options.Empty"},
 		{o.Stacked && o.PlainHTTP, "Options.Stacked uses TLS, as kubeadm does: use Options.APIServer with Options.PlainHTTP"},

@@ -101,6 +101,9 @@ func start(t testing.TB, f *fleet, options Options) *Cluster {
 	if options.Auth {
 		c.startAuth()
 	}
+	if options.Pods {
+		c.startKubelet()
+	}
 	f.add(c)
 	// Cleanups run in reverse order, so the pool forgets the cluster before the cluster's servers stop.
 	t.Cleanup(func() { c.Pool.Forget(c.Key) })
@@ -110,7 +113,7 @@ func start(t testing.TB, f *fleet, options Options) *Cluster {
 func (c *Cluster) startServers(options Options) {
 	c.t.Helper()
 	members := testutil.EtcdOptions{
-		Members: cmp.Or(options.Members, 3), NodePrefix: "cp", Empty: options.Empty, Plain: options.PlainHTTP,
+		Members: cmp.Or(options.Members, 3), NodePrefix: "cp", Empty: options.Empty || options.Pods, Plain: options.PlainHTTP,
 		PeerRelays: true, RootAdmin: true,
 	}
 	switch {
@@ -121,7 +124,7 @@ func (c *Cluster) startServers(options Options) {
 		// Cleanups run in reverse order. Stop the API servers first, so that a later cleanup does not try to delete
 		// Nodes through them while etcd has no quorum.
 		c.t.Cleanup(c.plane.Close)
-	case options.APIServer:
+	case options.APIServer, options.Pods:
 		server := testutil.NewTestAPIServer(c.t, testutil.APIServerOptions{})
 		c.kube = testutil.NewTestCluster(c.t, testutil.ClusterOptions{APIServer: server, Key: c.Key, Etcd: members})
 		c.etcd = c.kube.Etcd

@@ -39,6 +39,9 @@ func (c *Cluster) profile() etcdpool.Profile {
 	profile := etcdpool.Profile{Layout: c.layout, Policy: kubeconfig.Policy{AllowInsecureEtcd: c.options.PlainHTTP}}
 	if c.kube == nil {
 		profile.Route = c.directRoute()
+	} else if c.options.Pods {
+		// An empty selector stands for the default, so this one asks for the lack of a label that no pod has.
+		profile.Route = etcdpool.PortForward{Namespace: c.Key.Namespace, Selector: "!pooltest.invalid/none", ByPod: true}
 	}
 	return profile
 }

@@ -10,7 +10,8 @@ import (
 // Restore does what an administrator does after a disaster. It stops all members, runs "etcdutl snapshot restore" on
 // these nodes, and starts them as a cluster with a new cluster ID and new member IDs. The snapshot is what
 // [etcdadmin.Admin.Snapshot] writes. With no nodes, it restores on every machine that has started and is not dead or
-// removed. Any other machine that has started is switched off, as by [Cluster.Crash].
+// removed. Any other machine that has started is switched off, as by [Cluster.Crash]. With Options.Pods, the other pods
+// stay and lose their data.
 //
 // If most of the route's nodes are restored, Restore waits until the pool has switched to the new etcd. Otherwise an
 // inspection finds ClusterReplaced, and it is for the code under test to call [etcdpool.Pool.AcceptEtcd].
@@ -25,7 +26,8 @@ func (c *Cluster) Restore(snapshot []byte, nodes ...string) {
 	}
 	var servers []*testutil.APIServer
 	for _, m := range c.machines {
-		if m.started && !slices.Contains(members, m.member) {
+		m.stopped = false
+		if m.started && !c.options.Pods && !slices.Contains(members, m.member) {
 			c.switchOff(m)
 		} else if c.plane != nil && c.plane.ServerOn(m.member) != nil {
 			servers = append(servers, c.plane.ServerOn(m.member))
@@ -52,13 +54,14 @@ func (c *Cluster) Restore(snapshot []byte, nodes ...string) {
 func (c *Cluster) membersToRestore(nodes []string) (members []*testutil.Member) {
 	c.t.Helper()
 	c.noteRemovals()
+	canRun := func(m *machine) bool { return m.started && !m.dead && (m.pod != nil || !c.options.Pods) }
 	for _, node := range nodes {
-		if m := c.mustFind(node); !m.started || m.dead {
-			c.t.Fatalf("pooltest: cannot restore on %s, which is dead or has never started", node)
+		if !canRun(c.mustFind(node)) {
+			c.t.Fatalf("pooltest: cannot restore on %s, which is dead, has never started or has no pod", node)
 		}
 	}
 	for _, m := range c.machines {
-		if slices.Contains(nodes, m.member.Node) || len(nodes) == 0 && m.started && !m.dead && !c.removed[m] {
+		if slices.Contains(nodes, m.member.Node) || len(nodes) == 0 && canRun(m) && !c.removed[m] {
 			members = append(members, m.member)
 		}
 	}
