@@ -1,9 +1,11 @@
 package pooltest_test
 
 import (
+	"context"
 	"testing"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/pooltest"
 )
 
@@ -27,6 +29,24 @@ func TestMayRemove(t *testing.T) {
 				t.Errorf("got %+v", verdict)
 			}
 		})
+	}
+}
+
+func ExampleCluster_RestartMember() {
+	_ = func(ctx context.Context, c *pooltest.Cluster, admin *etcdadmin.Admin) error {
+		err := admin.Restart(ctx, c.Key, c.MemberID("cp-1"), func(ctx context.Context) error {
+			return c.RestartMember(ctx, "cp-1")
+		})
+		return err
+	}
+}
+
+func ExampleCluster_Notify() {
+	_ = func(t *testing.T, c *pooltest.Cluster, check func(error)) {
+		pool, err := etcdpool.New(etcdpool.Options{Credentials: c.Credentials(), ProfileFor: c.ProfileFor})
+		check(err)
+		t.Cleanup(pool.Close)
+		c.Notify(pool)
 	}
 }
 

@@ -192,7 +192,8 @@ func (c *Cluster) MoveEndpoint() {
 		c.mendLinks()
 		c.reroute()
 	}
-	if c.Pool.Status(c.Key).State != etcdpool.StateIdle {
+	hasAddress := c.kube != nil || slices.ContainsFunc(c.machines, func(m *machine) bool { return m.started })
+	if hasAddress && c.Pool.Status(c.Key).State != etcdpool.StateIdle {
 		testutil.EventuallyEqual(c.t, "the pool to dial the new address", c.dialledSinceMove, true)
 	}
 	c.awaitPool()

@@ -77,7 +77,9 @@ func TestAStalledDiskShowsAtTheNextWrite(t *testing.T) {
 	t.Parallel()
 	c := pooltest.New(t, pooltest.Options{})
 	leader, followers := roles(c)
-	c.Heal() // Afterwards no member has anything left to write.
+	// A new cluster's last write settles its version. The read then follows all that the member had to store.
+	testutil.EventuallyEqual(t, "the cluster is idle", func() bool { return status(t, c, followers[0]).GetStorageVersion() != "" }, true)
+	testutil.Must(member(t, c, followers[0]).Get(t.Context(), "key"))
 	c.StallDisk(followers[0])
 	if got := inspect(t, c); got != allWell {
 		t.Errorf("while idle: %s", got)
@@ -133,12 +135,16 @@ func TestASlowLinkDelaysClientsAndPeers(t *testing.T) {
 	c := pooltest.New(t, pooltest.Options{})
 	leader, followers := roles(c)
 	slow := followers[0]
-	status(t, c, slow)
 	c.Slow(slow, delay)
+	// The quickest of three calls shows the link, and not a dial or a busy machine.
 	took := func(do func()) time.Duration {
-		start := time.Now()
-		do()
-		return time.Since(start)
+		quickest := time.Hour
+		for range 3 {
+			start := time.Now()
+			do()
+			quickest = min(quickest, time.Since(start))
+		}
+		return quickest
 	}
 	if d := took(func() { status(t, c, slow) }); d < 2*delay {
 		t.Errorf("a status took %v", d)

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -84,16 +85,25 @@ func TestAPoolOfYourOwnFollowsAnEmptyClusterAsItGrows(t *testing.T) {
 func TestSeveralMachinesFoundAClusterTogether(t *testing.T) {
 	t.Parallel()
 	c := pooltest.New(t, pooltest.Options{Empty: true})
+	if got := inspect(t, c); got != "unreachable" {
+		t.Errorf("with no member: %s", got)
+	}
+	c.MoveEndpoint() // Neither switch may wait for a member.
+	c.Heal()
 	founders := create(t, c, "a", "b", "c")
 	for _, node := range c.Nodes() {
 		testutil.NoError(t, c.StartMachine(t.Context(), node, founders))
 	}
-	testutil.EventuallyEqual(t, "all serve", func() string { return inspect(t, c) }, allWell)
+	// StartMachine waits neither for the members nor for the pool.
+	testutil.EventuallyEqual(t, "all three serve", func() bool {
+		r, err := etcdadmin.New(c.Pool).Inspect(t.Context(), c.Key)
+		return err == nil && len(r.Members) == 3 && r.FaultTolerance == 1
+	}, true)
 }
 
 func TestPlainHTTPWithAPassword(t *testing.T) {
 	t.Parallel()
-	ctx, c := t.Context(), pooltest.New(t, pooltest.Options{Empty: true, APIServer: true, PlainHTTP: true, Auth: true})
+	ctx, c := t.Context(), pooltest.New(t, pooltest.Options{Empty: true, PlainHTTP: true, Auth: true})
 	testutil.NoError(t, c.StartMachine(ctx, "a", create(t, c, "a")))
 	put(t, c, "a", "key")
 
@@ -121,19 +131,13 @@ func TestPlainHTTPWithAPassword(t *testing.T) {
 			t.Errorf("the old password gets %v", err)
 		}
 	}
-
-	t.Log("another cluster, with no API server, publishes its Secrets here")
-	other := c.Another(pooltest.Options{Empty: true, Auth: true})
-	other.Publish(c.RESTConfig())
-	management := testutil.Must(client.New(c.RESTConfig(), client.Options{}))
-	for _, name := range []string{"test-2-etcd", "test-2-etcd-auth"} {
-		testutil.NoError(t, management.Get(ctx, client.ObjectKey{Namespace: "default", Name: name}, &corev1.Secret{}))
-	}
 }
 
 func TestRestartMemberRestartsAndChangesNothingElse(t *testing.T) {
 	t.Parallel()
-	ctx, c := t.Context(), pooltest.New(t, pooltest.Options{Auth: true})
+	c := pooltest.New(t, pooltest.Options{Auth: true})
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
 	put(t, c, "cp-1", "key")
 	machines, id := c.Machines(), c.MemberID("cp-1")
 	// Restart returns nil only once it has seen a new process.

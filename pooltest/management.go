@@ -35,17 +35,43 @@ import (
 // When NewManagement returns, the kinds of the CRDs among them are served.
 func NewManagement(t testing.TB, manifests ...string) *rest.Config {
 	t.Helper()
-	objects, err := readManifests(manifests)
+	objects := mustReadManifests(t, manifests)
+	config := testutil.NewTestAPIServer(t, testutil.APIServerOptions{}).AdminConfig()
+	createAll(t, config, metav1.NamespaceDefault, objects)
+	return config
+}
+
+// Apply creates the objects of manifests in the cluster's own API server, as [NewManagement] does in its server. With
+// Options.Pods, those that name no namespace go to Key's.
+func (c *Cluster) Apply(manifests ...string) {
+	c.t.Helper()
+	if c.kube == nil {
+		c.t.Fatal("pooltest: Apply needs a cluster with an API server")
+	}
+	namespace := metav1.NamespaceDefault
+	if c.options.Pods {
+		namespace = c.Key.Namespace
+	}
+	createAll(c.t, c.RESTConfig(), namespace, mustReadManifests(c.t, manifests))
+}
+
+func mustReadManifests(t testing.TB, patterns []string) []*unstructured.Unstructured {
+	t.Helper()
+	objects, err := readManifests(patterns)
 	if err != nil {
 		t.Fatalf("pooltest: %v", err)
 	}
-	config := testutil.NewTestAPIServer(t, testutil.APIServerOptions{}).AdminConfig()
+	return objects
+}
+
+func createAll(t testing.TB, config *rest.Config, namespace string, objects []*unstructured.Unstructured) {
+	t.Helper()
 	admin := connect(t, config)
 	ctx, cancel := bounded(context.Background())
 	defer cancel()
 	for _, object := range objects {
 		if object.GetNamespace() == "" {
-			object.SetNamespace(metav1.NamespaceDefault) // The server clears it for a kind that has none.
+			object.SetNamespace(namespace) // The server clears it for a kind that has none.
 		}
 		if err := admin.Create(ctx, object, client.FieldValidation(metav1.FieldValidationStrict)); err != nil {
 			t.Fatalf("pooltest: create the %s %q: %v", object.GetKind(), object.GetName(), err)
@@ -54,7 +80,6 @@ func NewManagement(t testing.TB, manifests ...string) *rest.Config {
 			awaitKind(ctx, t, admin, object)
 		}
 	}
-	return config
 }
 
 func awaitKind(ctx context.Context, t testing.TB, admin client.Client, crd *unstructured.Unstructured) {

@@ -12,6 +12,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 	"github.com/goetcdpool/go-etcdpool/kcpadapter"
 	"github.com/goetcdpool/go-etcdpool/pooltest"
@@ -25,23 +26,34 @@ func TestAManagersOwnPoolFollowsThePublishedSecrets(t *testing.T) {
 	management := pooltest.NewManagement(t, "testdata/*.yaml")
 	c := pooltest.New(t, pooltest.Options{Members: 1, APIServer: true})
 	c.Publish(management)
+	etcdOnly := c.Another(pooltest.Options{Members: 1, Auth: true})
+	etcdOnly.Publish(management)
 
 	mgr := testutil.Must(ctrl.NewManager(management, ctrl.Options{Metrics: server.Options{BindAddress: "0"}}))
 	pool := testutil.Must(kcpadapter.NewPool(mgr, kcpadapter.Options{Owner: owner}))
+	direct := testutil.Must(kcpadapter.NewPool(mgr, kcpadapter.Options{Pool: etcdpool.Options{ProfileFor: etcdOnly.ProfileFor}}))
+	etcdOnly.Notify(direct)
 	stopped := make(chan error)
 	go func() { stopped <- mgr.Start(t.Context()) }()
 	t.Cleanup(func() { testutil.NoError(t, <-stopped) })
 
-	for _, flip := range []func(){func() {}, c.RotateCA, func() { c.Cut(); c.MoveEndpoint() }} {
-		flip()
+	works := func(pool *etcdpool.Pool, key client.ObjectKey) {
 		testutil.Eventually(t, "the manager's pool works", func() error {
-			etcd, err := pool.Etcd(t.Context(), c.Key)
+			etcd, err := pool.Etcd(t.Context(), key)
 			if err != nil {
 				return err
 			}
 			_, err = etcd.Put(t.Context(), "key", "value")
 			return err
 		})
+	}
+	for _, flip := range []func(){func() {}, c.RotateCA, func() { c.Cut(); c.MoveEndpoint() }} {
+		flip()
+		works(pool, c.Key)
+	}
+	for _, flip := range []func(){func() {}, etcdOnly.RotatePassword, func() { etcdOnly.Cut(); etcdOnly.MoveEndpoint() }} {
+		flip()
+		works(direct, etcdOnly.Key)
 	}
 
 	for _, want := range c.Secrets() {

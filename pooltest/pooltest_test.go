@@ -148,6 +148,7 @@ func TestMisuseIsNamed(t *testing.T) {
 		"a node on each side":      func() { c.Partition("cp-1") },
 		"a positive delay":         func() { c.Slow("cp-1", 0) },
 		"an empty snapshot":        func() { c.Restore(nil) },
+		"Apply needs":              func() { c.Apply("testdata/*.yaml") },
 		"Notify needs a pool":      func() { c.Notify(nil) },
 		"RotateCA needs TLS":       func() { c.Another(pooltest.Options{Empty: true, PlainHTTP: true}).RotateCA() },
 		"1 to 5":                   func() { pooltest.New(tb, pooltest.Options{Members: 6}) },
