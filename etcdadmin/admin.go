@@ -93,6 +93,8 @@ type recollection struct {
 	// listsLocally is set if some member's etcd release cannot serve a linearizable member list.
 	listsLocally bool
 	futile       futileDefragmentations
+	// restarting is the member whose unfinished restart has last held up a change, or 0.
+	restarting uint64
 
 	updated time.Time
 }
@@ -124,7 +126,7 @@ func (m *memory) update(key types.NamespacedName, change func(*recollection)) re
 	change(&r)
 	r.updated = now
 	switch {
-	case len(r.missed)+len(r.stalls)+len(r.suspects.ids)+len(r.futile) == 0 && !r.listsLocally:
+	case len(r.missed)+len(r.stalls)+len(r.suspects.ids)+len(r.futile) == 0 && !r.listsLocally && r.restarting == 0:
 		delete(m.clusters, key)
 	case m.clusters == nil:
 		m.clusters = map[types.NamespacedName]recollection{key: r}

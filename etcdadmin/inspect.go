@@ -70,6 +70,7 @@ func (a *Admin) inspect(ctx context.Context, key types.NamespacedName) (Report, 
 	// A new stall is dated from the start of this inspection, plus the time that this process has lost since.
 	// Otherwise a pause of this process before it read the status would count as time in which the member stood still.
 	known := a.memory.update(key, func(m *recollection) { m.stalls = m.stalls.after(report, began.Add(since.Lost())) })
+	report.Restarting = known.restarting
 	known.stalls.condemn(&report, began, stallGraces*a.grace)
 	return report, nil
 }

@@ -64,6 +64,9 @@ type Report struct {
 	ClusterVersion string
 	// DowngradeTo is the minor version that an enabled downgrade leads to, or empty. Members report it from etcd 3.6 on.
 	DowngradeTo string
+	// Restarting is the member whose unfinished [Admin.Restart] has held up this Admin's latest change, or 0. An
+	// inspection does not look for itself, so the member may have restarted since.
+	Restarting uint64
 	// Members is etcd's member list, sorted by name and then ID. Members that
 	// have no name yet come last.
 	Members []Member

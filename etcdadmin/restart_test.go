@@ -191,6 +191,9 @@ func TestASuccessorDoesNotCountOnAMemberThatWasToldToStop(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	wantHeldUp(f.mustNotStop(2))
+	if next, _ := awaitHealthy(t, f.admin, 3).NextToStop(f.Member(2).ID(), f.Member(1).ID()); next != f.Member(1).ID() {
+		t.Errorf("member %x is next, and not the one that holds it up", next)
+	}
 	testutil.NoError(t, f.restart(1))
 
 	f.abandon(1)

@@ -63,6 +63,8 @@ func readRestartNote(ctx context.Context, client *etcdpool.EtcdClient) (note res
 func (op *operation) checkRestartNote(ctx context.Context, r Report, except uint64) (revision int64, _ error) {
 	var note restartNote
 	var stored *mvccpb.KeyValue
+	var holdsUp uint64
+	defer func() { op.admin.memory.update(op.key, func(known *recollection) { known.restarting = holdsUp }) }()
 	err := op.throughVoter(ctx, func(ctx context.Context, client *etcdpool.EtcdClient) (err error) {
 		note, stored, err = readRestartNote(ctx, client)
 		return err
@@ -81,6 +83,7 @@ func (op *operation) checkRestartNote(ctx context.Context, r Report, except uint
 	if m == nil || m.ID == except || m.isStopped() || op.hasRestarted(ctx, m, note.Process) {
 		return stored.ModRevision, nil
 	}
+	holdsUp = m.ID
 	return 0, op.notYet(fmt.Errorf("member %s (%x) was told to restart, and is not seen to have: restart it again, "+
 		"or wait up to %v for the key %q to expire, or delete that key if no stop is coming", m.label(), m.ID, restartNoteLife, restartKey))
 }

@@ -45,8 +45,8 @@ func (r Report) MayStop(id uint64, options ...ChangeOption) Verdict {
 }
 
 // NextToStop says which of these members to stop next, and gives [Report.MayStop]'s verdict on it. Broken members come
-// first, since stopping them costs least, then learners, then followers, and the leader last, so that leadership moves
-// once. Ties go to the earlier argument. IDs that are not listed are ignored.
+// first, since stopping them costs least, then the one in [Report.Restarting], which holds up the others, then learners
+// and followers, and the leader last, so that leadership moves once. Ties go to the earlier argument. IDs that are not listed are ignored.
 //
 // The ID is 0 if the stop is refused, unless [WithAcceptedOutage] is all that it lacks.
 func (r Report) NextToStop(ids ...uint64) (uint64, Verdict) {
@@ -66,6 +66,7 @@ func (r Report) stopOrder(a, b Member) int {
 		trueFirst(a.isStopped(), b.isStopped()),
 		trueFirst(a.Health == Unhealthy, b.Health == Unhealthy),
 		trueFirst(a.Health == Unknown, b.Health == Unknown),
+		trueFirst(a.ID == r.Restarting, b.ID == r.Restarting),
 		trueFirst(a.Learner, b.Learner),
 		r.leaderLast(a, b),
 	)
