@@ -30,6 +30,10 @@ type call struct {
 	// check returns how the promise of a call that gave nil is broken, or "". The list is
 	// up to date. steady is set unless a fault came during the call.
 	check func(steady bool) string
+	// always runs after any result, and returns a promise that has been broken, or "".
+	always func() string
+	// mayCostWrites is set if the caller has accepted an outage that may last.
+	mayCostWrites bool
 	// after may go on as an operator would.
 	after func()
 }
@@ -38,6 +42,8 @@ func (w *world) makeACall() {
 	voters, learners := len(w.members(false)), len(w.members(true))
 	// A removal is most dangerous where the member is sound, and another is not.
 	spared := w.sparedVoters()
+	// A restart is often the cure for a fault, and may not be.
+	ailing := w.where(func(m *machine) bool { return w.struck[m] && w.idOf(m) != 0 })
 	type choice struct {
 		weight int
 		make   func() call
@@ -52,6 +58,8 @@ func (w *world) makeACall() {
 		{max(0, 9-voters-6*learners), func() call { return w.addLearner(w.spareMachine()) }},
 		{1, func() call { return w.promote(pick(w, w.list).GetID()) }},
 		{8 * learners, func() call { return w.promote(w.idOf(pick(w, w.members(true)))) }},
+		{3, func() call { return w.planAnyRestart(pick(w, w.list).GetID()).call() }},
+		{2 * len(ailing), func() call { return w.planAnyRestart(w.idOf(pick(w, ailing))).call() }},
 		{1, w.defragment}, {3, w.verify}, {3, w.snapshot}, {1, w.recoverSpace}, {1, w.disarm},
 	}, func(c choice) int { return c.weight }).make()
 	switch roll := w.rand.IntN(100); {
@@ -66,6 +74,9 @@ func (w *world) makeACall() {
 		})
 	}
 	_ = w.judge(c, w.split == nil && w.chance(8))
+	if c.name == "Restart" {
+		w.followUp()
+	}
 }
 
 // replaceOldFirst removes a voter and adds a learner at once, which is when an address is
@@ -100,15 +111,22 @@ func (w *world) judge(c call, interrupt bool) (err error) {
 	})
 	if interrupt {
 		time.Sleep(time.Duration(w.rand.IntN(30)) * time.Millisecond)
+		w.mu.Lock()
 		if m, f := pick(w, w.running()), pick(w, faults[:quickFaults]); m != nil && f.strike(w, m) {
 			w.noteFault(f.name, f.name+" on "+m.Node+", during the call")
 		}
+		w.mu.Unlock()
 	}
 	running.Wait()
 	w.log("%s(%s): %v", c.name, c.argument, err)
 	w.outcomes.add(fmt.Sprintf("%s: %s: %s", map[bool]string{true: "calls under faults", false: "calls with no fault"}[underFaults], c.name, kindOf(err)))
 
-	if couldWrite && !interrupt {
+	if c.always != nil {
+		if broken := c.always(); broken != "" {
+			w.t.Fatalf("%s(%s) %s", c.name, c.argument, broken)
+		}
+	}
+	if couldWrite && !interrupt && !c.mayCostWrites {
 		if !w.takesWrites(soon) {
 			w.t.Fatalf("%s(%s) cost the cluster its writes", c.name, c.argument)
 		}
@@ -185,17 +203,21 @@ func (w *world) inspect() call {
 		name: "Inspect",
 		do:   func(ctx context.Context) (err error) { report, err = w.admin.Inspect(ctx, key); return err },
 		check: func(steady bool) string {
+			if !steady {
+				return ""
+			}
+			works := w.working()
 			for _, found := range report.Members {
 				m := w.owners[found.ID]
 				switch {
-				case !steady || m == nil:
+				case m == nil:
 				case found.Health == etcdadmin.Healthy && !m.Running() && w.idOf(m) != 0:
 					return fmt.Sprintf("%s is Healthy, and has no process", m.Node)
-				case found.Health == etcdadmin.Unhealthy && slices.Contains(worked, m) && slices.Contains(w.working(), m):
+				case found.Health == etcdadmin.Unhealthy && slices.Contains(worked, m) && slices.Contains(works, m):
 					return fmt.Sprintf("%s works, and is Unhealthy: %v", m.Node, found.Cause)
 				}
 			}
-			return ""
+			return w.checkStops(report, slices.Concat(worked, works))
 		},
 	}
 }

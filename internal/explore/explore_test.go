@@ -24,7 +24,7 @@ var (
 )
 
 const (
-	// callsPerSchedule counts those under faults. Each schedule has a cluster of its own.
+	// callsPerSchedule counts those under faults, of which an abandoned restart is one. Each schedule has a cluster of its own.
 	callsPerSchedule = 25
 	// schedulesAtOnce is more than there may be CPUs, since they mostly wait.
 	schedulesAtOnce = 4
@@ -37,6 +37,7 @@ func TestExplore(t *testing.T) {
 	var outcomes tally
 	t.Cleanup(func() { t.Log(outcomes.String()) })
 	servers, schedules := strings.Split(*releases, ","), uint64((*calls+callsPerSchedule-1)/callsPerSchedule)
+	programs = findPrograms(t, servers)
 	for worker := range schedulesAtOnce {
 		t.Run(fmt.Sprint("worker", worker), func(t *testing.T) {
 			t.Parallel()
@@ -58,6 +59,9 @@ func (w *world) run() {
 			return
 		case len(w.faults) == 0 && len(w.members(true)) == 0 && (roll >= 80 || len(w.list) == 1 && roll >= 15):
 			w.replaceOldFirst()
+		case len(w.faults) == 0 && len(w.list) > 1 && w.chance(20):
+			w.abandonARestart()
+			made++
 		case len(w.faults) == 0 && w.chance(35), w.hasUnstruckLearner() && w.chance(60):
 			if w.ambush() {
 				made++
@@ -67,7 +71,7 @@ func (w *world) run() {
 		case len(w.faults) > 0 && (roll >= 92 || !w.writable && roll >= 50):
 			w.heal()
 			if !w.writable || w.chance(50) {
-				w.followRecipes()
+				w.followRecipes(w.replaceAMember)
 			}
 		default:
 			if len(w.faults) > 0 {
@@ -77,7 +81,7 @@ func (w *world) run() {
 		}
 	}
 	w.heal()
-	w.followRecipes()
+	w.followRecipes(w.rollingRestart)
 }
 
 // tally counts how often each thing has happened, which shows what a run has covered.

@@ -4,10 +4,13 @@ package explore
 
 import (
 	"bytes"
+	"context"
+	"encoding/json"
 	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
@@ -18,17 +21,23 @@ import (
 
 const recipeLimit = time.Minute
 
-func (w *world) followRecipes() {
+// followRecipes mends what the faults have left, and then makes a planned change.
+func (w *world) followRecipes(change func()) {
 	if !w.writable {
 		w.restore()
 	}
 	w.correctRoute()
 	w.repair()
+	w.finishRestart()
 	w.until("NOSPACE is over", func() bool { return w.judge(w.recoverSpace(), false) == nil && len(w.alarms()) == 0 })
 	if w.damaged {
 		w.removeOddMembers()
 	}
-	// The newcomer joins before the old member goes. A small cluster just grows.
+	change()
+}
+
+// replaceAMember has a newcomer join before an old member goes. A small cluster just grows.
+func (w *world) replaceAMember() {
 	old := pick(w, w.members(false))
 	w.join(w.spareMachine())
 	if voters := len(w.members(false)); voters > 5 || voters > 1 && w.chance(50) {
@@ -36,6 +45,60 @@ func (w *world) followRecipes() {
 		w.clearAway()
 	}
 	w.outcomes.add("recipes: a member joins")
+}
+
+// rollingRestart restarts every member, and gives each the same release if MayUpgrade allows that.
+func (w *world) rollingRestart() {
+	var due []uint64
+	for _, listed := range w.list {
+		due = append(due, listed.GetID())
+	}
+	target := []program{pick(w, programs)}
+	w.until("every member has restarted", func() bool {
+		for {
+			// A removal whose outcome was unknown may have taken effect.
+			if due = slices.DeleteFunc(due, func(id uint64) bool { return w.listed(id) == nil }); len(due) == 0 {
+				return true
+			}
+			report, err := w.admin.Inspect(w.ctx, key)
+			next, verdict := report.NextToStop(due...)
+			if err != nil || next == 0 {
+				w.log("NextToStop: %s, %v", verdict.Reason, err)
+				return false
+			}
+			r := w.planRestart(next)
+			r.acceptOutage(!verdict.Allowed)
+			r.install = w.allowedProgram(next, target)
+			if w.judge(r.call(), false) != nil {
+				return false
+			}
+			due = slices.DeleteFunc(due, func(id uint64) bool { return id == next })
+		}
+	})
+	w.outcomes.add("recipes: a rolling restart")
+}
+
+// finishRestart restarts the member whose abandoned restart has left a note, which holds up the other members' changes.
+func (w *world) finishRestart() {
+	w.until("no restart is noted", func() bool {
+		reply, known := askAny(&w.oracle, promptly, func(ctx context.Context, m *machine) (*clientv3.GetResponse, error) {
+			return m.Admin.Get(ctx, noteKey)
+		})
+		if !known || len(reply.Kvs) == 0 {
+			return known
+		}
+		var note struct {
+			Member uint64 `json:"member,string"`
+		}
+		testutil.NoError(w.t, json.Unmarshal(reply.Kvs[0].Value, &note))
+		if w.listed(note.Member) == nil {
+			return true
+		}
+		w.outcomes.add("recipes: an abandoned restart is repeated")
+		r := w.planRestart(note.Member)
+		r.acceptOutage(true) // There may be an alarm, or too few voters.
+		return w.judge(r.call(), false) == nil
+	})
 }
 
 // until repeats a step, as a reconciler does.
@@ -124,6 +187,7 @@ func (w *world) restore() {
 			w.destroy(m)
 		}
 	}
+	survivor.Install(w.newest.path) // The snapshot may be that of a member that has been upgraded.
 	w.rig.Restore(data.Bytes(), survivor.Member)
 	survivor.started = true
 	if !slices.Contains(*w.route.Load(), etcdpool.Endpoint{Node: survivor.Node, Address: survivor.Relay.Addr()}) {

@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -40,7 +41,7 @@ type machine struct {
 }
 
 // world is one schedule's cluster, and an operator that looks after it. Only the
-// test's goroutine uses it.
+// test's goroutine uses it, but for a restart's function.
 type world struct {
 	oracle
 	t        *testing.T
@@ -61,6 +62,12 @@ type world struct {
 	doomed map[uint64]bool
 	// backup is a snapshot from the start.
 	backup []byte
+	// told has the machines that have been told to restart, and have yet to.
+	told map[*machine]*restart
+	// newest is the program for newcomers, since no older one can join once all members run it.
+	newest program
+	// mu is held during a call by a restart's function, and by a fault that interrupts the call.
+	mu sync.Mutex
 
 	route atomic.Pointer[[]etcdpool.Endpoint]
 	pool  *etcdpool.Pool
@@ -69,6 +76,8 @@ type world struct {
 
 func newWorld(t *testing.T, seed uint64, servers string, outcomes *tally) *world {
 	w := &world{t: t, rand: rand.New(rand.NewPCG(seed, 0)), outcomes: outcomes, began: time.Now(), struck: map[*machine]bool{}, doomed: map[uint64]bool{}}
+	w.told = map[*machine]*restart{}
+	w.newest = programs[slices.IndexFunc(programs, func(p program) bool { return strings.HasSuffix(servers, p.path) })]
 	t.Cleanup(func() {
 		if t.Failed() || *trace {
 			t.Log("the schedule:\n" + strings.Join(w.history, "\n"))
@@ -184,6 +193,7 @@ func (w *world) start(m *machine) {
 		return
 	}
 	w.log("%s starts", m.Node)
+	m.Install(w.newest.path)
 	m.Join(initialCluster)
 	m.started = true
 	for began := time.Now(); m.Running() && time.Since(began) < 2*time.Second; {
