@@ -110,14 +110,15 @@ func (w *world) hasUnstruckLearner() bool {
 }
 
 // ambush brings a grey fault on a member, and makes a change that would count on that
-// member: its promotion, or another voter's restart or removal. It reports whether it could.
+// member: its promotion, or another voter's restart or removal. Or it restarts the member, which
+// may be unable to catch up. It reports whether it could.
 func (w *world) ambush() bool {
 	m := w.strike(faults[:greyFaults])
 	switch other := pick(w, w.sparedVoters()); {
 	case m != nil && slices.Contains(w.members(true), m):
 		_ = w.judge(w.promote(w.idOf(m)), false)
-	case m != nil && other != nil && w.chance(30):
-		_ = w.judge(w.planRestart(w.idOf(other)).call(), false)
+	case m != nil && other != nil && w.chance(35):
+		_ = w.judge(w.planRestart(w.idOf(pick(w, []*machine{m, other}))).call(), false)
 		w.followUp()
 	case m != nil && other != nil:
 		_ = w.judge(w.remove(w.idOf(other)), false)
