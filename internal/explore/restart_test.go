@@ -23,6 +23,8 @@ type function string
 const (
 	restartsAtOnce function = "restarts at once"
 	restartsLater  function = "returns first"
+	// restartsCutOff starts a process that cannot catch up for a while.
+	restartsCutOff function = "restarts the member cut off from its peers"
 	failsAtOnce    function = "fails"
 	// failsAfterOrder stands for a request whose answer is lost.
 	failsAfterOrder function = "fails, and yet the member is told"
@@ -43,6 +45,9 @@ const (
 	noteKey = "etcdpool/restart"
 	// stopGrace is how long a member has to stop in good order. One that is frozen or stalled never does.
 	stopGrace = 300 * time.Millisecond
+	// cutOffFor is how long restartsCutOff keeps the member from its peers. It outlasts an inspection, which
+	// may wait for a dial.
+	cutOffFor = dialTimeout + 2*grace
 	// patienceUnderFaults bounds a Restart whose member may be unable to come back.
 	patienceUnderFaults = 3 * time.Second
 )
@@ -72,6 +77,7 @@ type restart struct {
 	// The world's mutex guards the rest while the call lasts.
 	// started is when the new process did, or zero.
 	started time.Time
+	cutOff  bool
 	// acknowledged is the ledger's revision just before the new process started.
 	acknowledged int64
 	// broken says which promise has been broken, if any.
@@ -84,6 +90,9 @@ func (w *world) planRestart(id uint64) *restart {
 		w: w, id: id, m: w.owners[id], function: pick(w, []function{restartsAtOnce, restartsAtOnce, restartsLater}), caller: waits,
 		delay: time.Duration(w.rand.IntN(500)) * time.Millisecond, graceful: w.chance(50), dwells: w.chance(60),
 		faults: len(w.faults),
+	}
+	if len(w.faults) == 0 && !r.needsOutage() && w.chance(15) {
+		r.function = restartsCutOff
 	}
 	r.acceptOutage(r.needsOutage() && w.chance(80) || w.chance(10))
 	return r
@@ -152,6 +161,7 @@ func (r *restart) call() call {
 
 // do calls Restart, and returns once the caller and a late stop have nothing more to do.
 func (r *restart) do(ctx context.Context) error {
+	defer r.reconnect()
 	var beside sync.WaitGroup
 	defer beside.Wait()
 	ctx, cancel := context.WithCancel(ctx)
@@ -188,6 +198,9 @@ func (r *restart) do(ctx context.Context) error {
 		switch r.function {
 		case restartsLater:
 			after(r.delay, r.carryOut)
+		case restartsCutOff:
+			r.carryOut()
+			after(cutOffFor, r.reconnect)
 		case restartsAtOnce, failsToStart:
 			r.carryOut()
 		}
@@ -203,8 +216,12 @@ func (r *restart) do(ctx context.Context) error {
 
 	r.w.mu.Lock()
 	defer r.w.mu.Unlock()
-	if err == nil && (r.started.IsZero() || r.started.After(returned)) {
+	switch {
+	case err != nil:
+	case r.started.IsZero() || r.started.After(returned):
 		r.broken = "gave nil, and no new process has started"
+	case r.cutOff:
+		r.broken = "gave nil, and the member cannot have caught up"
 	}
 	return err
 }
@@ -256,8 +273,21 @@ func (r *restart) carryOut() {
 		w.install(m, r.install)
 	}
 	_, r.acknowledged = w.ledger.read()
+	if r.cutOff = r.function == restartsCutOff; r.cutOff {
+		m.Isolate()
+	}
 	r.started = time.Now()
 	m.Start()
+}
+
+// reconnect ends the isolation in which the member has started, if there is one.
+func (r *restart) reconnect() {
+	r.w.mu.Lock()
+	defer r.w.mu.Unlock()
+	if r.cutOff {
+		r.cutOff = false
+		r.m.Heal()
+	}
 }
 
 // stopWithin stops the process in good order, and kills it if that takes too long.

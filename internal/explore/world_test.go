@@ -25,10 +25,11 @@ import (
 
 var key = types.NamespacedName{Namespace: "default", Name: "c1"}
 
-// Both are shorter than the defaults, to fit more into a run.
+// These are shorter than the defaults, to fit more into a run.
 const (
-	election = 500 * time.Millisecond
-	grace    = 400 * time.Millisecond
+	election    = 500 * time.Millisecond
+	grace       = 400 * time.Millisecond
+	dialTimeout = 2 * time.Second
 )
 
 // machine is a host and the etcd that it was made for.
@@ -77,7 +78,7 @@ type world struct {
 func newWorld(t *testing.T, seed uint64, servers string, outcomes *tally) *world {
 	w := &world{t: t, rand: rand.New(rand.NewPCG(seed, 0)), outcomes: outcomes, began: time.Now(), struck: map[*machine]bool{}, doomed: map[uint64]bool{}}
 	w.told = map[*machine]*restart{}
-	w.newest = programs[slices.IndexFunc(programs, func(p program) bool { return strings.HasSuffix(servers, p.path) })]
+	w.newest = programs[slices.IndexFunc(programs, func(p program) bool { return strings.HasSuffix(servers, p.path) })] // The rig gives newcomers the last.
 	t.Cleanup(func() {
 		if t.Failed() || *trace {
 			t.Log("the schedule:\n" + strings.Join(w.history, "\n"))
@@ -110,7 +111,7 @@ func (w *world) startOperator() {
 	}
 	w.pool = testutil.Must(etcdpool.New(etcdpool.Options{
 		Credentials: kubeconfig.Secrets{Reader: w.rig.Secrets(key, "root")},
-		DialTimeout: 2 * time.Second, EtcdTimeout: 3 * time.Second, ProbeTimeout: time.Second,
+		DialTimeout: dialTimeout, EtcdTimeout: 3 * time.Second, ProbeTimeout: time.Second,
 		ProfileFor: func(context.Context, types.NamespacedName) (etcdpool.Profile, error) {
 			return etcdpool.Profile{Route: etcdpool.Direct{Endpoints: *w.route.Load()}}, nil
 		},
