@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"slices"
 	"time"
 
@@ -27,8 +28,8 @@ func (w *world) followRecipes(change func()) {
 		w.restore()
 	}
 	w.correctRoute()
-	w.repair()
 	w.finishRestart()
+	w.repair()
 	w.until("NOSPACE is over", func() bool { return w.judge(w.recoverSpace(), false) == nil && len(w.alarms()) == 0 })
 	if w.damaged {
 		w.removeOddMembers()
@@ -79,6 +80,7 @@ func (w *world) rollingRestart() {
 }
 
 // finishRestart restarts the member whose abandoned restart has left a note, which holds up the other members' changes.
+// If that cannot be done, as while another voter is dead, it deletes the note, since no stop is coming.
 func (w *world) finishRestart() {
 	w.until("no restart is noted", func() bool {
 		reply, known := askAny(&w.oracle, promptly, func(ctx context.Context, m *machine) (*clientv3.GetResponse, error) {
@@ -97,7 +99,12 @@ func (w *world) finishRestart() {
 		w.outcomes.add("recipes: an abandoned restart is repeated")
 		r := w.planRestart(note.Member)
 		r.acceptOutage(true) // There may be an alarm, or too few voters.
-		return w.judge(r.call(), false) == nil
+		err := w.judge(r.call(), false)
+		if kindOf(err) == "unsafe" || errors.Is(err, errFunction) {
+			w.outcomes.add("recipes: a note is deleted")
+			w.deleteNote()
+		}
+		return err == nil
 	})
 }
 

@@ -351,10 +351,14 @@ func (w *world) followUp() {
 	}
 	// A note that is left holds up other changes, which would then seldom be explored.
 	if len(w.told) == 0 && w.writable && w.chance(70) {
-		askAny(&w.oracle, promptly, func(ctx context.Context, m *machine) (*clientv3.DeleteResponse, error) {
-			return m.Admin.Delete(ctx, noteKey)
-		})
+		w.deleteNote()
 	}
+}
+
+func (w *world) deleteNote() {
+	askAny(&w.oracle, promptly, func(ctx context.Context, m *machine) (*clientv3.DeleteResponse, error) {
+		return m.Admin.Delete(ctx, noteKey)
+	})
 }
 
 // countOn tries to restart or remove a voter other than m. It first tries to promote m, if that is a learner.
