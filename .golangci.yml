@@ -149,6 +149,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/rules
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
             - github.com/goetcdpool/go-etcdpool/internal/task
+            - github.com/goetcdpool/go-etcdpool/kubeconfig
             - github.com/goetcdpool/go-etcdpool/remoteerr
         services:
           list-mode: lax

@@ -122,7 +122,7 @@ func backUp(ctx context.Context, admin *etcdadmin.Admin, key types.NamespacedNam
 	if err != nil {
 		return err
 	}
-	defer os.Remove(file.Name())
+	defer func() { _ = os.Remove(file.Name()) }() // After the rename there is none.
 	result, err := admin.Snapshot(ctx, key, file)
 	if err := errors.Join(err, file.Sync(), file.Close()); err != nil {
 		return err

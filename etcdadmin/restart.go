@@ -19,7 +19,10 @@ const (
 	startSlack = 2 * time.Second
 )
 
-var errStillRuns = errors.New("the member is not seen to have stopped")
+var (
+	errStillRuns = errors.New("the member is not seen to have stopped")
+	errNoProof   = errors.New("the member was out of reach before and works now, and nothing shows whether it has restarted")
+)
 
 // Restart has the function restart stop a member and start it again, for example by deleting its pod. It returns nil
 // once the member has gone, come back and caught up. To choose the member, use [Report.NextToStop].
@@ -35,7 +38,7 @@ var errStillRuns = errors.New("the member is not seen to have stopped")
 // Restart blocks until ctx's deadline, or for 10 min if there is none, and other changes to the cluster wait meanwhile.
 // If the member is not back by then, the error is an [OutcomeUnknownError]. A broken connection does not pass for a
 // restart: the member must show that its process is new. But a learner cannot, nor can any member during an alarm, and
-// for them a new connection has to do. It is an error if etcd comes back with a lower revision.
+// for them a new connection has to do, if they answered before. It is an error if etcd comes back with a lower revision.
 //
 // During the restart, the key "etcdpool/restart" in etcd names the member. If the caller gives up or is killed, the key
 // keeps every Admin from restarting, removing or defragmenting another member, and from promoting any, until this one
@@ -125,6 +128,8 @@ func (s *restarting) run(ctx context.Context, noted int64, restart func(context.
 		return nil
 	case covered.Err() != nil:
 		return s.unknown(fmt.Errorf("gave up waiting (%w): %w", cmp.Or(end(), covered.Err()), err))
+	case errors.Is(err, errNoProof):
+		return s.unknown(err)
 	default:
 		return s.failed(err)
 	}
@@ -196,7 +201,7 @@ func (s *restarting) look(ctx context.Context) (over bool, err error) {
 		return true, fmt.Errorf("etcd was at revision %d and is back at %d, so it has lost data: check that the member keeps its data directory", s.revision, r.Revision)
 	default:
 		err := s.checkProcess(ctx, m)
-		return err == nil, err
+		return err == nil || errors.Is(err, errNoProof), err
 	}
 }
 
@@ -206,6 +211,8 @@ func (s *restarting) checkProcess(ctx context.Context, m *Member) error {
 	reconnected := s.member.isStopped() || memberStatus(s.admin.pool.Status(s.key), m.Node).ConnectedAt.After(s.asked)
 	now, err := s.processOf(ctx, m)
 	switch {
+	case errors.Is(err, errNoCounter) && !s.member.Answered && !s.member.isStopped():
+		return errNoProof // The pool would have had to connect again anyway.
 	case errors.Is(err, errNoCounter) && reconnected:
 		return nil
 	case errors.Is(err, errNoCounter):

@@ -280,6 +280,12 @@ func TestALearnerThatWasToldToStopIsNotPromoted(t *testing.T) {
 	if err := f.admin.Promote(ctx, key, id); !isA[*etcdadmin.NotYetError](err) || !strings.Contains(err.Error(), "was told to restart") || m.Votes() {
 		t.Errorf("got %v", err)
 	}
+	m.Relay.Freeze()
+	m.Relay.Cut()
+	mendPath := func(context.Context) error { m.Relay.Heal(); m.Relay.Cut(); return nil }
+	if err := f.admin.Restart(ctx, key, id, mendPath); !isA[*etcdadmin.OutcomeUnknownError](err) || !strings.Contains(err.Error(), "nothing shows") {
+		t.Errorf("with only the path mended: got %v", err)
+	}
 	testutil.NoError(t, f.admin.Restart(ctx, key, id, m.Restart))
 	if !m.Running() || f.notes() != 0 {
 		t.Errorf("the learner runs: %v, and %d notes are left", m.Running(), f.notes())

@@ -16,7 +16,7 @@ import (
 //   - An upgrade goes one minor version at a time, and all members finish one before any begins the next. Every member
 //     must be Healthy, with no alarm and no downgrade under way. For 3.6 all members of 3.5 must run 3.5.32 or later,
 //     and for 3.7 all members of 3.6 must run 3.6.11 or later.
-//   - A member may go back for as long as the cluster's version has not risen. After that, enable etcd's downgrade
+//   - A member may go back for as long as another is seen to run the old version. After that, enable etcd's downgrade
 //     first, and wait until all members have converted their storage. That needs etcd 3.6.
 //   - A member that does not answer has an unknown version. It may come back with a minor version that the cluster
 //     runs already.
@@ -129,8 +129,8 @@ func minorOf(text string) minor {
 func (m minor) String() string { return fmt.Sprintf("3.%d", uint(m)) }
 
 // clusterVersionOf works out the cluster's version as etcd does, since no call of etcd's API gives it: it is the
-// lowest of the members' versions, or a downgrade's target. A member's storage follows the cluster's version, so it
-// can stand in for the members that have not answered.
+// lowest of the members' versions, or a downgrade's target. If some member has not answered, storage that has
+// reached the others' version shows that the cluster has too. Older storage shows nothing: it follows seconds later.
 func clusterVersionOf(members []Member, downgradeTo string) string {
 	var running, stored []minor
 	for _, m := range members {
@@ -146,8 +146,8 @@ func clusterVersionOf(members []Member, downgradeTo string) string {
 		return downgradeTo
 	case len(running) > 0 && len(running) == len(members):
 		return slices.Min(running).String()
-	case len(stored) > 0:
-		return slices.Max(stored).String()
+	case len(running) > 0 && slices.Contains(stored, slices.Min(running)):
+		return slices.Min(running).String()
 	default:
 		return ""
 	}

@@ -44,7 +44,7 @@ func TestWithWhichVersionTheFirstMemberMayComeBack(t *testing.T) {
 		{"3.5.37 3.6.14/3.5.0", "3.5", "3.6.14", false, "finish or cancel"},
 
 		{"3.6.5/3.5.0 3.5.37 down", "", "3.5.37", true, "may go back"},
-		{"3.6.5/3.5.0 3.6.5/3.5.0 down", "", "3.5.37", true, "may go back"},
+		{"3.6.5/3.5.0 3.6.5/3.5.0 down", "", "3.5.37", false, "not known"},
 		{"3.6.5/3.5.0 3.6.5/3.5.0", "", "3.5.37", false, "enable"},
 		{"3.6.5/3.6.0 3.6.5/3.6.0 down", "", "3.5.37", false, "enable"},
 		{"3.6.5/3.5.0 3.6.5/3.6.0", "3.5", "3.5.37", false, "convert"},
@@ -56,7 +56,7 @@ func TestWithWhichVersionTheFirstMemberMayComeBack(t *testing.T) {
 
 		{"down 3.5.37 3.5.37", "", "3.5.21", true, "already"},
 		{"down 3.5.37 3.6.5/3.5.0", "", "3.6.5", true, "already"},
-		{"down 3.6.5/3.5.0 3.6.5/3.5.0", "", "3.5.37", true, "already"},
+		{"down 3.6.5/3.5.0 3.6.5/3.5.0", "", "3.5.37", false, "as it was"},
 		{"down 3.6.5/3.6.0 3.6.5/3.6.0", "", "3.5.37", false, "as it was"},
 		{"down 3.6.5/3.5.0 3.6.5/3.6.0", "3.5", "3.5.37", false, "convert"},
 		{"down 3.5.37 3.5.37", "", "3.6.5", false, "as it was"},

@@ -127,7 +127,7 @@ func TestTheWrongWayToEtcdIsNamed(t *testing.T) {
 		cause, remedy string
 	}{
 		"a wrong password": {
-			"http://" + plain + " --user root:" + secretWord, "refused the user or the password; check the password from --user", "Check the user and the password",
+			"http://" + plain + " --user root:" + secretWord, "with the password from --user: etcd refused the user or the password", "Check the user and the password",
 		},
 		"a user that is not split": {
 			secure + cacert + " --user root:" + password + " --password " + password, "refused the user or the password", "all of --user is the name",

@@ -367,7 +367,10 @@ func TestAnEtcdWithNoClientCertificates(t *testing.T) {
 		{name: "a missing certificate does not fall back", address: secure, layout: missingCertificate, allowed: true, want: "default/missing"},
 		{name: "a password with authentication off", address: secure, layout: caAndPassword},
 	})
+	// That last pool learns that authentication is on from a snapshot, which older releases refuse in other words.
+	anonymous := testutil.Must(g.pool.Etcd(ctx, key))
 	testutil.Must(g.Member(0).Admin.AuthEnable(ctx))
+	testutil.NoError(t, testutil.Must(anonymous.SnapshotWithVersion(ctx)).Snapshot.Close())
 	try([]row{
 		{name: "a password over TLS", address: secure, layout: caAndPassword},
 		{name: "a password over plain", address: "http://" + plain, layout: passwordOnly, allowed: true},

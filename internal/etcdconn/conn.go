@@ -206,7 +206,10 @@ func (c *Conn) Revision() int64 { return c.revision.Load() }
 // Cause returns the underlying cause of a gRPC error that is not an answer from the member. The result holds no gRPC
 // status, because clientv3 would replace or retry such an error.
 func (c *Conn) Cause(ctx context.Context, err error) error {
-	if task.Panicked(err) || errors.Is(err, errWrongPassword) || errors.Is(err, ErrNoRoom) && ctx.Err() == nil {
+	if errors.Is(err, errWrongPassword) {
+		return explained(err, "with the credentials from "+c.login.credentials.Origin())
+	}
+	if task.Panicked(err) || errors.Is(err, ErrNoRoom) && ctx.Err() == nil {
 		return err
 	}
 	if broke := c.failure(); broke != nil {

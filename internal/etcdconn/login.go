@@ -51,15 +51,17 @@ func (p *pass) isAnonymous() bool { return p == nil || p.token == "" }
 // isRefusedBy reports whether another pass might have avoided an error. etcd has then not acted on the request. With no
 // token etcd goes by the client certificate, whose user may lack the permission.
 func (p *pass) isRefusedBy(err error) bool {
-	return refusesToken(err) || p.isAnonymous() && errors.Is(err, rpctypes.ErrGRPCPermissionDenied)
+	return refusesToken(err) || p.isAnonymous() && refusalOf(err) == "permission denied"
 }
 
 func refusesToken(err error) bool {
-	// Only the texts are compared, because the codes differ between releases.
-	return err != nil && slices.Contains([]string{
-		rpctypes.ErrInvalidAuthToken.Error(), rpctypes.ErrAuthOldRevision.Error(), rpctypes.ErrUserEmpty.Error(),
-		"auth: invalid auth token", "auth: revision in header is old", // Old releases pass these on as they are.
-	}, status.Convert(err).Message())
+	return slices.Contains([]string{"invalid auth token", "revision of auth store is old", "revision in header is old", "user name is empty"}, refusalOf(err))
+}
+
+// refusalOf returns the text of one of etcd's errors. The codes differ between releases and calls, and so does the
+// prefix: some pass the errors of etcd's package auth on as they are.
+func refusalOf(err error) string {
+	return strings.TrimPrefix(strings.TrimPrefix(status.Convert(err).Message(), "etcdserver: "), "auth: ")
 }
 
 // account identifies a user and a password without holding them.
@@ -227,7 +229,7 @@ func (l *login) logInThrough(ctx context.Context, c *Conn) (_ *pass, err error) 
 		return &pass{token: reply.GetToken()}, nil
 	case strings.Contains(status.Convert(err).Message(), "authentication failed"): // Also for a user who has no password.
 		l.conn.retire()
-		return nil, remoteerr.New(remoteerr.Etcd, remoteerr.Unauthorized, fmt.Errorf("%w; check the credentials from %s", errWrongPassword, l.credentials.Origin()))
+		return nil, remoteerr.New(remoteerr.Etcd, remoteerr.Unauthorized, errWrongPassword)
 	default:
 		return nil, err
 	}

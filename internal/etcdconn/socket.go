@@ -87,7 +87,7 @@ func hungUp(err error) bool {
 	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET)
 }
 
-// explained puts a likely reason before an error's cause. It keeps the target and the reason of a connection error.
+// explained puts some words before an error's cause. It keeps the target and the reason of a connection error.
 func explained(err error, why string) error {
 	failure := rules.Scope{Target: remoteerr.Etcd}.Wrap(err)
 	failure.Err = fmt.Errorf("%s: %w", why, failure.Err)
