@@ -3,6 +3,8 @@ package etcdadmin_test
 import (
 	"context"
 	"fmt"
+	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -96,6 +98,19 @@ func TestMetricsSayWhatTheLatestInspectionFound(t *testing.T) {
 	await(t, admin, "cp-1=Healthy cp-2=Healthy quorum+0 NodeWithoutMember(cp-3)")
 	want("", "", "member=cp-3")
 	want("1", "disagreement", "kind=NodeWithoutMember")
+
+	// The manual names every metric, and the alert rules none that does not exist.
+	manual, alerts := string(testutil.Must(os.ReadFile("../docs/metrics.md"))), string(testutil.Must(os.ReadFile("../docs/alerts.yaml")))
+	for _, family := range testutil.Must(registry.Gather()) {
+		if name := strings.TrimPrefix(family.GetName(), "etcdpool_etcd_"); !strings.Contains(manual, "`"+name+"`") {
+			t.Errorf("%s is not in the manual", name)
+		}
+	}
+	for _, match := range regexp.MustCompile(`etcdpool_etcd_(\w+)`).FindAllStringSubmatch(alerts, -1) {
+		if len(gauges(registry, match[1])) == 0 {
+			t.Errorf("%s does not exist", match[0])
+		}
+	}
 
 	e.Member(1).Stop()
 	await(t, admin, "cp-1=Unhealthy cp-2=Unhealthy NodeWithoutMember(cp-3)")

@@ -412,6 +412,9 @@ func adminCalls() (calls []methodCall) {
 	add("RemoveNode", func(ctx context.Context, a *etcdadmin.Admin, r *hangRig) error {
 		return a.RemoveNode(ctx, r.Key, "gone")
 	})
+	add("Restart", func(ctx context.Context, a *etcdadmin.Admin, r *hangRig) error {
+		return a.Restart(ctx, r.Key, r.node.Member.ID(), r.node.Member.Restart, etcdadmin.WithAcceptedOutage())
+	})
 	add("Verify", func(ctx context.Context, a *etcdadmin.Admin, r *hangRig) error { return errOf(a.Verify(ctx, r.Key)) })
 	add("RecoverSpace", func(ctx context.Context, a *etcdadmin.Admin, r *hangRig) error {
 		return errOf(a.RecoverSpace(ctx, r.Key))

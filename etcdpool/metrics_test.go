@@ -81,7 +81,7 @@ func TestMetricsFollowAClusterAndGoWithIt(t *testing.T) {
 	}
 	for _, match := range regexp.MustCompile(`(etcdpool_\w+?)(_bucket)?\b`).FindAllStringSubmatch(manual+alerts, -1) {
 		n, _ := scrape(registry, match[1]+"{")
-		wantEqual(t, match[1]+" exists", n > 0, true)
+		wantEqual(t, match[1]+" exists, or is etcdadmin's", n > 0 || strings.HasPrefix(match[1], "etcdpool_etcd_"), true)
 	}
 
 	f.pool.Forget(f.Key)

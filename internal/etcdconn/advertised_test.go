@@ -7,14 +7,14 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
-func TestOnlyOneMachinesHTTPSAddressIsTakenFromAList(t *testing.T) {
+func TestOnlyOneMachinesAddressIsTakenFromAList(t *testing.T) {
 	for url, want := range map[string]string{
 		"https://10.0.0.1:2379":            "10.0.0.1:2379",
 		"https://[fd00::1]:2379/":          "[fd00::1]:2379",
 		"https://Etcd-0.etcd.ns.svc.:2379": "Etcd-0.etcd.ns.svc.:2379",
 		"https://localhost:2379":           "localhost:2379 on this host",
 		"https://[::ffff:127.0.0.1]:2379":  "[::ffff:127.0.0.1]:2379 on this host",
-		"http://10.0.0.1:2379":             "",
+		"http://10.0.0.1:2379":             "10.0.0.1:2379 with no TLS",
 		"unixs://etcd:2379":                "",
 		"https://10.0.0.1":                 "",
 		"https://10.0.0.1:70000":           "",
@@ -29,6 +29,9 @@ func TestOnlyOneMachinesHTTPSAddressIsTakenFromAList(t *testing.T) {
 			got = address.HostPort
 			if address.Loopback {
 				got += " on this host"
+			}
+			if address.Plain {
+				got += " with no TLS"
 			}
 		}
 		if got != want {
@@ -49,7 +52,7 @@ func FuzzAdvertised(f *testing.F) {
 			return
 		}
 		again, _ := addressOf("https://" + address.HostPort)
-		if again != address || !plain.MatchString(address.Host) {
+		if again.Plain = address.Plain; again != address || !plain.MatchString(address.Host) {
 			t.Errorf("got %+v, and from that %+v", address, again)
 		}
 	})

@@ -12,7 +12,7 @@ import (
 )
 
 // listOf takes voters as "ID=host,host", with the ID in hexadecimal.
-// The host "local" is on loopback.
+// The host "local" is on loopback, and "plain" has an http URL.
 func listOf(cluster uint64, members string) *state.MembersListed {
 	list := &state.MembersListed{ClusterID: cluster}
 	for member := range strings.FieldsSeq(members) {
@@ -20,7 +20,7 @@ func listOf(cluster uint64, members string) *state.MembersListed {
 		id, _ := strconv.ParseUint(name, 16, 64)
 		advertised := state.Advertised{ID: id}
 		for host := range strings.SplitSeq(hosts, ",") {
-			advertised.Addresses = append(advertised.Addresses, state.Address{HostPort: host + ":2379", Host: host, Loopback: host == "local"})
+			advertised.Addresses = append(advertised.Addresses, state.Address{HostPort: host + ":2379", Host: host, Loopback: host == "local", Plain: host == "plain"})
 		}
 		list.Voters, list.Advertised = append(list.Voters, id), append(list.Advertised, advertised)
 	}
@@ -65,6 +65,8 @@ func TestWhichMembersOfAListAreDialled(t *testing.T) {
 		"a=shared b=shared":         "",
 		"a=local,ha b=local":        "a@ha",
 		"a=local":                   "",
+		"a=plain,ha b=hb":           "a@ha b@hb",
+		"a=plain":                   "",
 		"a=service b=hb":            "b@hb",
 	} {
 		if got := discovering(t, members).discovered(); got != want {
