@@ -413,7 +413,7 @@ func adminCalls() (calls []methodCall) {
 		return a.RemoveNode(ctx, r.Key, "gone")
 	})
 	add("Restart", func(ctx context.Context, a *etcdadmin.Admin, r *hangRig) error {
-		return a.Restart(ctx, r.Key, r.node.Member.ID(), r.node.Member.Restart, etcdadmin.WithAcceptedOutage())
+		return a.Restart(ctx, r.Key, 1, r.node.Member.Restart)
 	})
 	add("Verify", func(ctx context.Context, a *etcdadmin.Admin, r *hangRig) error { return errOf(a.Verify(ctx, r.Key)) })
 	add("RecoverSpace", func(ctx context.Context, a *etcdadmin.Admin, r *hangRig) error {

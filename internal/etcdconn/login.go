@@ -49,9 +49,9 @@ func (p *pass) on(ctx context.Context) context.Context {
 func (p *pass) isAnonymous() bool { return p == nil || p.token == "" }
 
 // isRefusedBy reports whether another pass might have avoided an error. etcd has then not acted on the request. With no
-// token etcd goes by the client certificate, whose user may lack the permission.
+// token etcd goes by the client certificate, whose user may lack the permission, or not exist.
 func (p *pass) isRefusedBy(err error) bool {
-	return refusesToken(err) || p.isAnonymous() && refusalOf(err) == "permission denied"
+	return refusesToken(err) || p.isAnonymous() && slices.Contains([]string{"permission denied", "user name not found"}, refusalOf(err))
 }
 
 func refusesToken(err error) bool {

@@ -61,6 +61,7 @@ func (l *login) invoke(ctx context.Context, method string, request, reply any, c
 		l.current.CompareAndSwap(p, nil)
 		forgetSend(options)
 
+		wasAnonymous := p.isAnonymous()
 		switch {
 		case isOwn:
 			if p, err = l.renewWithin(ctx, l.conn.shared.Timings.ProbeTimeout/3, p); err != nil && !errors.Is(err, errWrongPassword) {
@@ -70,6 +71,9 @@ func (l *login) invoke(ctx context.Context, method string, request, reply any, c
 			p, err = l.renew(clientv3.WithRequireLeader(ctx), p)
 		default:
 			p, err = l.renew(ctx, p)
+		}
+		if err == nil && wasAnonymous && p.isAnonymous() { // Authentication is off, so the answer was about something else.
+			return answer
 		}
 	}
 	return err
