@@ -15,8 +15,6 @@ const (
 	restartLimit = 10 * time.Minute
 	// longestPause is the longest time between two inspections while a member restarts.
 	longestPause = time.Second
-	// startSlack allows for a member's clock that is a little behind, and for a process that does not listen yet.
-	startSlack = 2 * time.Second
 )
 
 var (
@@ -137,10 +135,8 @@ func (s *restarting) run(ctx context.Context, noted int64, restart func(context.
 
 // prepare finds out which process runs now, and notes the restart in etcd if there is a quorum.
 func (s *restarting) prepare(ctx context.Context, noted int64) error {
+	// Even a member that is down may have a process: one that does not listen yet, or is behind something that refuses.
 	s.seen = anyProcessBefore(time.Now())
-	if s.member.isStopped() { // Any process is new, unless it was the way to the member that refused.
-		s.seen = anyProcessBefore(time.Now().Add(-startSlack))
-	}
 	if s.onlyStarts() {
 		return nil
 	}
