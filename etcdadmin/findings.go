@@ -207,6 +207,9 @@ func (f *findings) whyNoList(key types.NamespacedName) error {
 	if err := errors.Join(causes...); err != nil {
 		return fmt.Errorf("cluster %s: listing the etcd members: %w", key, err)
 	}
+	if slices.ContainsFunc(f.nodes, func(n nodeFindings) bool { return n.lists(0) }) {
+		return fmt.Errorf("cluster %s: listing the etcd members: %w", key, hint.ErrProxyList)
+	}
 	return fmt.Errorf("cluster %s: listing the etcd members: the only lists came from another etcd cluster; check the endpoints", key)
 }
 

@@ -29,6 +29,10 @@ var ErrUnlisted = errors.New("the member was not asked for its status, because t
 // ErrStillDialling is among the causes of a timeout if the pool, and not the member, is why there is no connection yet.
 var ErrStillDialling = errors.New("the pool is still dialling the member")
 
+// ErrProxyList is the cause of an inspection's failure if the only member list is that of "etcd grpc-proxy", which has no
+// cluster ID and names the proxy alone.
+var ErrProxyList = errors.New("the member list has no cluster ID, like that of etcd's grpc-proxy, which hides the members: give their own addresses")
+
 // On returns a context that has the hint.
 func (h Hint) On(ctx context.Context) context.Context { return context.WithValue(ctx, h, true) }
 
