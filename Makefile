@@ -28,7 +28,7 @@ TEST = -race -vet off -parallel 4 -timeout $(TIMEOUT) $(TESTFLAGS)
 
 WITH_APISERVER = apiserver=$$(hack/kube-apiserver.sh) && KUBEBUILDER_ASSETS=$$(dirname "$$apiserver")
 
-.PHONY: help demo test test-etcd test-alerts test-latest test-real test-install test-cluster-api lint apidiff e2e e2e-cluster-api soak test-soak explore test-explore fuzz bench bench-cache bench-fleet
+.PHONY: help demo test test-etcd test-remedies test-alerts test-latest test-real test-install test-cluster-api lint apidiff e2e e2e-cluster-api soak test-soak explore test-explore fuzz bench bench-cache bench-fleet
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -47,7 +47,10 @@ test: ## Run the tests of every module, with the race detector
 
 test-etcd: ## Test on etcd's own programs, under grey faults, for each of ETCD
 	@$(WITH_APISERVER) hack/each-etcd.sh '$(ETCD)' go test $(TEST) -tags etcdproc -count 1 ./internal/compat
-	@hack/each-etcd.sh '$(ETCD)' go test -run GreyFault $(TEST) -tags etcdproc -count 1 ./cmd/etcdpool
+	@hack/each-etcd.sh '$(ETCD)' go test -run 'GreyFault|RealEtcd' $(TEST) -tags etcdproc -count 1 ./cmd/etcdpool
+
+test-remedies: ## Run the commands that the doctor prints, with etcdctl, etcdutl and kubectl
+	@$(WITH_APISERVER) hack/test-remedies.sh $(TEST)
 
 test-alerts: ## Test the example alert rules with promtool
 	@promtool=$$(hack/promtool.sh) && "$$promtool" test rules docs/alerts_test.yaml

@@ -34,7 +34,7 @@ var configureEtcd = sync.OnceFunc(func() { testutil.Must(testutil.NewEtcd(contex
 
 // startEtcd starts a member that asks for no client certificate, and returns its host and port. With a nil CA it serves
 // plain HTTP. With authentication it has the user root, and the user guest who has no role.
-func startEtcd(t *testing.T, ca *testutil.CA, authentication bool) string {
+func startEtcd(t *testing.T, ca *testutil.CA, authentication bool, changes ...func(*embed.Config)) string {
 	t.Helper()
 	configureEtcd()
 	dir, config := t.TempDir(), embed.NewConfig()
@@ -48,6 +48,9 @@ func startEtcd(t *testing.T, ca *testutil.CA, authentication bool) string {
 	config.Dir, config.InitialCluster = filepath.Join(dir, "data"), config.InitialClusterFromName(config.Name)
 	config.TickMs, config.ElectionMs, config.BcryptCost, config.UnsafeNoFsync, config.EnableGRPCGateway = 20, 100, 4, true, false
 	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.NewNop())
+	for _, change := range changes {
+		change(config)
+	}
 	etcd := testutil.Must(embed.StartEtcd(config))
 	t.Cleanup(etcd.Close)
 	<-etcd.Server.ReadyNotify()
@@ -57,7 +60,7 @@ func startEtcd(t *testing.T, ca *testutil.CA, authentication bool) string {
 		testutil.Must(server.UserGrantRole(ctx, &pb.AuthUserGrantRoleRequest{User: "root", Role: "root"}))
 		testutil.Must(server.AuthEnable(ctx, &pb.AuthEnableRequest{}))
 	}
-	return client[0].Host
+	return config.ListenClientUrls[0].Host
 }
 
 // firstFrame runs a watch, interrupts it at its first output, and returns that.
@@ -169,7 +172,7 @@ func TestOlderReleasesRefuseInOtherWords(t *testing.T) {
 		"rpc error: code = Unknown desc = auth: permission denied":  "the role root",
 		"open etcd.db: permission denied":                           "",
 	} {
-		if got := accessRemedy(errors.New(refusal), plan{standalone: true}); !strings.Contains(got, want) || want == "" && got != "" {
+		if got := accessRemedy(errors.New(refusal), console{standalone: true}).text(); !strings.Contains(got, want) || want == "" && got != "" {
 			t.Errorf("%s: got %q, want %q", refusal, got, want)
 		}
 	}

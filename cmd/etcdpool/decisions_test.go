@@ -33,7 +33,7 @@ func TestALostQuorumIsToldFromOneThatCannotBeSeen(t *testing.T) {
 			m.Name = string(rune('a' + i))
 			report.Members = append(report.Members, m)
 		}
-		if got, found := diagnose(report), judgeQuorum(report); got != want[0] || !strings.Contains(found.Remedy, want[1]) || found.code != exitUnhealthy {
+		if got, found := diagnose(report), judgeQuorum(report, console{}); got != want[0] || !strings.Contains(found.Actions.text(), want[1]) || found.code != exitUnhealthy {
 			t.Errorf("%s: got %q and %+v, want %q", members, got, found, want)
 		}
 	}

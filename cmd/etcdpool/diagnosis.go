@@ -2,48 +2,17 @@ package main
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
-	"github.com/goetcdpool/go-etcdpool/internal/etcdconn"
 	"github.com/goetcdpool/go-etcdpool/internal/printable"
-	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
-// This file turns errors and reports into the doctor's findings, with no I/O.
+// This file turns reports into the doctor's findings, with no I/O.
 
 func memberName(m etcdadmin.Member) string { return cmp.Or(m.Name, hex(m.ID)) }
-
-// reachedEtcd reports whether a member's error came after its socket or tunnel had opened.
-func reachedEtcd(err error) bool {
-	return failedWith(err, remoteerr.Untrusted, remoteerr.Unauthorized) || failedWith(err, remoteerr.Timeout) && errors.Is(err, etcdconn.ErrHandshake)
-}
-
-func memberRemedy(cause error, p plan) string {
-	switch remedy := accessRemedy(cause, p); {
-	case remedy != "":
-		return remedy
-	case !errors.Is(cause, remoteerr.ErrConnection):
-		return "Read the member's logs. Start or remove one that has never joined, and replace one that is corrupt or stays behind."
-	case failedWith(cause, remoteerr.Untrusted):
-		return "Give the CA that signed etcd's serving certificates, and check that those have not expired and name the address."
-	case failedWith(cause, remoteerr.Unauthorized):
-		return "The client certificate must come from a CA in etcd's --trusted-ca-file. Compare the clocks too."
-	case reachedEtcd(cause):
-		return "etcd listens and does not answer: it may be stalled, or have started with no quorum. Read its logs."
-	case failedWith(cause, remoteerr.Refused) && p.byAddress():
-		return "Where the connection is refused, etcd is not running: read its logs on that machine."
-	case failedWith(cause, remoteerr.Refused):
-		return "The tunnel reaches the pod, and etcd is not running there: read the pod's logs."
-	case p.byAddress():
-		return "Check that the member's machine is up, and the DNS, routes and firewalls on the way to it."
-	default:
-		return "Check that node's kubelet and container runtime, and the API server's way to its port 10250."
-	}
-}
 
 // voters has the names of a report's voters, grouped into those that answer, are known to be down, or are out of reach.
 type voters struct{ answering, down, silent []string }
@@ -92,64 +61,98 @@ func diagnose(report etcdadmin.Report) string {
 	return printable.Line(text)
 }
 
-func judgeQuorum(report etcdadmin.Report) finding {
-	const restore = "Save a snapshot now. Then bring members back; if too few can return, restore from the snapshot."
+func judgeQuorum(report etcdadmin.Report, c console) finding {
 	v := groupVoters(report)
 	count := fmt.Sprintf("%d of %d voters answering, %d needed", len(v.answering), v.total(), v.needed())
+	var logs []string
+	for _, m := range answering(report) {
+		logs = append(logs, c.logs(m.Node))
+	}
 	switch lost, enough := report.QuorumIsLost(), len(v.answering) >= v.needed(); {
+	case report.Quorum && (!enough || countOutOfSight(report) > 0):
+		return fine(fmt.Sprintf("a linearizable read shows that most of the %d voters work; answering here: %d", v.total(), len(v.answering)))[0]
 	case report.Quorum:
 		return fine(fmt.Sprintf("%s; voters that can fail: %d", count, report.FaultTolerance))[0]
 	case isSplit(report):
-		return unhealthy("split: each side may take writes that the other lacks",
-			"Save a snapshot of each side with --member. Then stop the members of the side that is wrong, and add them again with no data.")[0]
+		return unhealthy("split: each side may take writes that the other lacks", advise("Save a snapshot of each side with --member.", c.snapshotEach(report)...).
+			then("Then stop the members of the side that is wrong, and add them again with no data."))[0]
 	case lost && enough:
-		return unhealthy("lost: "+count+", and they agree on no leader", "Check the members' disks, and the network and the certificates between them, on their peer port.")[0]
+		return unhealthy("lost: "+count+", and they agree on no leader",
+			advise("Read the members' logs. Check their disks, and the network and the certificates between them, on their peer port.", logs...))[0]
 	case lost:
-		return unhealthy("lost: "+count, restore)[0]
+		return unhealthy("lost: "+count, c.regainQuorum(report))[0]
 	case enough:
-		return unhealthy("not confirmed: "+count+", and none serves a linearizable read", "Check the members' disks and load, and the network between them.")[0]
+		return unhealthy("not confirmed: "+count+", and none serves a linearizable read",
+			advise("Read the members' logs. Check their disks and load, and the network between them.", logs...))[0]
 	default:
-		return unhealthy("not confirmed: "+count, "The quorum may hold among the members that are out of reach: mend the way to them, or ask on their machines. If they are down: "+restore)[0]
+		return unhealthy("not confirmed: "+count, c.confirmQuorum(report))[0]
 	}
 }
 
-// judgeMembers returns a finding for each member, silent members first, and then for each alarm and disagreement.
-// reported lists the nodes whose fault an earlier step has already explained.
-func judgeMembers(report etcdadmin.Report, p plan, reported []string) (found []finding) {
-	add := func(step string, f []finding) {
-		f[0].Step = step
-		found = append(found, f...)
-	}
+// judgeMembers returns a finding for each member, silent members first. reported lists the nodes whose fault an earlier
+// step has already explained.
+func judgeMembers(report etcdadmin.Report, c console, reported []string) (found []finding) {
 	for _, answered := range []bool{false, true} {
 		for _, m := range report.Members {
-			switch step := "member " + memberName(m); {
-			case m.Answered != answered:
-			case m.Health == etcdadmin.Healthy:
-				add(step, fine(summariseMember(m, report).Role+", etcd "+m.Version+", "+size(m.DBSize)))
-			case m.Answered && !report.Quorum:
-				add(step, unhealthy(causeText(m.Cause), "")) // The quorum's finding gives the remedy.
-			case m.Node == "" && m.Name != "":
-				add(step, unhealthy(causeText(m.Cause), "Find the machine of the member that is on no known node. If that is gone, remove the member."))
-			case !m.Answered && slices.Contains(reported, m.Node):
-				add(step, unhealthy("it does not answer: see "+m.Node+" above", ""))
-			default:
-				add(step, unhealthy(causeText(m.Cause), memberRemedy(m.Cause, p)))
+			if m.Answered == answered {
+				found = append(found, named("member "+memberName(m), judgeMember(m, report, c, reported)))
 			}
 		}
 	}
-	for _, alarm := range report.Alarms {
-		remedy := "Replace the corrupt member, and then disarm the alarm."
-		if alarm.Type == etcdadmin.AlarmNoSpace {
-			remedy = "Compact and defragment the members, or raise their quota, and then disarm the alarm."
-		}
-		add("alarms", unhealthy(string(alarm.Type)+" on member "+hex(alarm.MemberID), remedy))
+	return found
+}
+
+func judgeMember(m etcdadmin.Member, report etcdadmin.Report, c console, reported []string) []finding {
+	switch cause := causeText(m.Cause); {
+	case m.Health == etcdadmin.Healthy:
+		return fine(summariseMember(m, report).Role + ", etcd " + m.Version + ", " + size(m.DBSize))
+	case m.Answered && !report.Quorum, slices.Contains(m.Alarms, etcdadmin.AlarmCorrupt):
+		return unhealthy(cause, nil) // The finding of the quorum or of the alarm gives the remedy.
+	case isOutOfSight(m):
+		return unknown(cause, advise("Run doctor on the machine of each member that cannot be asked from here."))
+	case m.Name == "" && !m.Answered:
+		return unhealthy(cause, advise("Start the member that was added. If it is not wanted, remove it."+c.whereToRun(), c.removal(report, m.ID)))
+	case m.Node == "":
+		return unhealthy(cause, advise("Find the machine of "+memberName(m)+". Only if that is gone for good, remove the member."+c.whereToRun(), c.removal(report, m.ID)))
+	case !m.Answered && slices.Contains(reported, m.Node):
+		return unhealthy("it does not answer: see "+m.Node+" above", nil)
+	default:
+		return unhealthy(cause, memberRemedy(m.Cause, c, m.Node, true))
 	}
-	for _, d := range report.Disagreements {
-		remedy := "Unless a rollout is under way, make the member list and the machines agree."
-		if d.Kind == etcdadmin.ClusterSplit {
-			remedy = "" // The quorum's finding gives the remedy.
+}
+
+func judgeAlarms(report etcdadmin.Report, c console) (found []finding) {
+	for _, alarm := range report.Alarms {
+		var r remedy
+		switch {
+		case alarm.Type == etcdadmin.AlarmNoSpace && hasAlarm(report, etcdadmin.AlarmCorrupt):
+			// etcdctl disarms all alarms at once, which would put the corrupt member back to work.
+		case alarm.Type == etcdadmin.AlarmNoSpace:
+			r = c.freeSpace(report, true)
+		case slices.ContainsFunc(report.Members, func(m etcdadmin.Member) bool { return slices.Contains(m.Alarms, alarm.Type) }):
+			r = c.replaceMembers(report, alarm.MemberID)
+		case !slices.ContainsFunc(report.Members, func(m etcdadmin.Member) bool { return slices.Contains(m.Alarms, etcdadmin.AlarmCorrupt) }):
+			r = advise("The alarm's member has been removed. Disarm the alarm."+c.whereToRun(), c.viaVoter(report, 0, "alarm", "disarm"))
 		}
-		add("membership", unhealthy(d.Message, remedy))
+		found = append(found, unhealthy(string(alarm.Type)+" on member "+hex(alarm.MemberID), r)...)
+	}
+	return found
+}
+
+// judgeMembership returns a finding for each disagreement. dialErrs has the nodes that could not be dialled.
+func judgeMembership(report etcdadmin.Report, c console, dialErrs map[string]error) (found []finding) {
+	for _, d := range report.Disagreements {
+		detail, list := d.Message, c.viaVoter(report, 0, "member", "list", "--write-out=table")
+		r := advise("Unless a rollout is under way, make the member list and the machines agree."+c.whereToRun(), list)
+		switch {
+		case d.Kind == etcdadmin.ClusterSplit, d.Kind == etcdadmin.MemberNeverStarted, d.Kind == etcdadmin.MemberWithoutNode:
+			r = nil // The finding of the quorum or of the member gives the remedy.
+		case c.byAddress() && dialErrs[d.Node] != nil:
+			detail, r = detail+": "+causeText(dialErrs[d.Node]), memberRemedy(dialErrs[d.Node], c, d.Node, false)
+		case c.byAddress() && d.Kind != etcdadmin.MemberListMismatch:
+			r = advise("Give only addresses of one etcd's members.", list)
+		}
+		found = append(found, unhealthy(detail, r)...)
 	}
 	return found
 }

@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"reflect"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/types"
@@ -17,7 +19,9 @@ type result string
 
 const (
 	resultOK      result = "ok"
+	resultWarning result = "warning"
 	resultBroken  result = "broken"
+	resultUnknown result = "unknown"
 	resultSkipped result = "skipped"
 )
 
@@ -26,7 +30,9 @@ type finding struct {
 	Step   string `json:"step"`
 	Result result `json:"result"`
 	Detail string `json:"detail"`
-	Remedy string `json:"remedy,omitempty"`
+	// Remedy is the text of Actions, without their commands.
+	Remedy  string `json:"remedy,omitempty"`
+	Actions remedy `json:"actions,omitempty"`
 
 	code exitCode
 	// final is set if the steps that build on this one cannot be taken.
@@ -36,14 +42,30 @@ type finding struct {
 func fine(detail string) []finding    { return []finding{{Result: resultOK, Detail: detail}} }
 func skipped(detail string) []finding { return []finding{{Result: resultSkipped, Detail: detail}} }
 
+// warn reports what is about to break. It does not change the exit code.
+func warn(detail string, r remedy) []finding {
+	return []finding{{Result: resultWarning, Detail: detail, Actions: r}}
+}
+
 // blocked reports a fault that makes the cluster unreachable, so the later steps are not taken.
-func blocked(cause error, remedy string) []finding {
-	return []finding{{Result: resultBroken, Detail: causeText(cause), Remedy: remedy, code: exitUnreachable, final: true}}
+func blocked(cause error, r remedy) []finding {
+	return []finding{{Result: resultBroken, Detail: causeText(cause), Actions: r, code: exitUnreachable, final: true}}
 }
 
 // unhealthy reports a fault that does not prevent the later steps.
-func unhealthy(detail, remedy string) []finding {
-	return []finding{{Result: resultBroken, Detail: detail, Remedy: remedy, code: exitUnhealthy}}
+func unhealthy(detail string, r remedy) []finding {
+	return []finding{{Result: resultBroken, Detail: detail, Actions: r, code: exitUnhealthy}}
+}
+
+// unknown reports that something which health depends on could not be checked.
+func unknown(detail string, r remedy) []finding {
+	return []finding{{Result: resultUnknown, Detail: detail, Actions: r, code: exitUnhealthy}}
+}
+
+// named gives a lone finding a name other than its step's.
+func named(name string, found []finding) finding {
+	found[0].Step = name
+	return found[0]
 }
 
 // step is one of the doctor's checks. Its name is used for each finding that does not set Step itself.
@@ -60,7 +82,7 @@ func walk(ctx context.Context, steps []step) (all []finding) {
 			if f.Step == "" {
 				f.Step = s.name
 			}
-			f.Step, f.Detail = printable.Line(f.Step), printable.Line(f.Detail)
+			f.Step, f.Detail, f.Remedy = printable.Line(f.Step), printable.Line(f.Detail), f.Actions.text()
 			all = append(all, f)
 		}
 		if ctx.Err() != nil || slices.ContainsFunc(found, func(f finding) bool { return f.final }) {
@@ -76,11 +98,13 @@ type doctorReport struct {
 	Name      string `json:"name"`
 	Route     string `json:"route,omitempty"`
 	// Diagnosis is set if etcd has no quorum, which explains most other faults.
-	Diagnosis   string          `json:"diagnosis,omitempty"`
-	FirstBroken string          `json:"firstBroken,omitempty"`
-	ExitCode    exitCode        `json:"exitCode"`
-	Steps       []finding       `json:"steps"`
-	Members     []memberSummary `json:"members"`
+	Diagnosis   string    `json:"diagnosis,omitempty"`
+	FirstBroken string    `json:"firstBroken,omitempty"`
+	ExitCode    exitCode  `json:"exitCode"`
+	Steps       []finding `json:"steps"`
+	// Setup makes the files that the commands in Steps need, if they need any.
+	Setup   *action         `json:"setup,omitempty"`
+	Members []memberSummary `json:"members"`
 	versionSummary
 }
 
@@ -88,8 +112,13 @@ func newDoctor(t *target) *cobra.Command {
 	var output format
 	var compare bool
 	command := &cobra.Command{
-		Use:               "doctor CLUSTER",
-		Short:             "Walk the way to a cluster's etcd, and name what is broken",
+		Use:   "doctor CLUSTER",
+		Short: "Walk the way to a cluster's etcd, and name what is broken",
+		Example: `  etcdpool doctor prod
+  sudo etcdpool doctor --standalone  # on a control-plane node, with no API server
+  etcdpool doctor --endpoints 10.0.0.1 --cacert ca.crt --cert client.crt --key client.key`,
+		Long: `Check each step on the way to a cluster's etcd. Name what is broken or about to break, and
+print the commands that mend it. It runs none of them.`,
 		Args:              t.args(0),
 		ValidArgsFunction: t.completeCluster(cobra.ShellCompDirectiveNoFileComp),
 		RunE: func(command *cobra.Command, args []string) error {
@@ -123,22 +152,25 @@ func (r doctorReport) print(out *bytes.Buffer) {
 	if r.Diagnosis != "" {
 		out.WriteString(r.Diagnosis + "\n\n")
 	}
-	labels := map[result]string{resultOK: "ok", resultBroken: "BROKEN", resultSkipped: "skipped"}
 	width := 15
-	var remedies []string
+	var remedies []remedy
 	for _, f := range r.Steps {
 		width = max(width, len(f.Step)+1)
-		if f.Remedy != "" && !slices.Contains(remedies, f.Remedy) {
-			remedies = append(remedies, f.Remedy)
+		if f.Actions != nil && !slices.ContainsFunc(remedies, func(known remedy) bool { return reflect.DeepEqual(known, f.Actions) }) {
+			remedies = append(remedies, f.Actions)
 		}
 	}
 	for _, f := range r.Steps {
-		fmt.Fprintf(out, "%-7s %-*s %s\n", labels[f.Result], width, f.Step, f.Detail)
+		label := string(f.Result)
+		if f.Result != resultOK && f.Result != resultSkipped {
+			label = strings.ToUpper(label)
+		}
+		fmt.Fprintf(out, "%-7s %-*s %s\n", label, width, f.Step, f.Detail)
 	}
-	if len(remedies) > 0 {
-		out.WriteString("\n")
+	if r.Setup != nil {
+		remedy{*r.Setup}.print(out, "\nFirst: ")
 	}
-	for _, remedy := range remedies {
-		out.WriteString("Remedy: " + remedy + "\n")
+	for _, each := range remedies {
+		each.print(out, "\nRemedy: ")
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -31,6 +32,7 @@ type fleet struct {
 	credentials kubeconfig.Source
 	dialTimeout time.Duration
 	plan        func(types.NamespacedName) plan
+	invocation
 	// localErr is why standalone mode does not use this machine's own etcd member.
 	localErr error
 	seen     addressBook
@@ -45,8 +47,7 @@ type plan struct {
 	route string
 	// noCertificate is set for TLS with no client certificate.
 	noCertificate bool
-	// standalone is set if the credentials come from flags, and not from Secrets.
-	standalone bool
+	distribution  string
 }
 
 // direct reports whether etcd is reached without the cluster's API server.
@@ -58,8 +59,14 @@ func (p plan) direct() bool {
 // byAddress reports whether etcd is reached at addresses that the user has given.
 func (p plan) byAddress() bool { return p.direct() && p.hosted == nil }
 
-func newFleet(m *management, dialTimeout time.Duration, planFor func(types.NamespacedName) plan) (*fleet, error) {
-	f := &fleet{management: m, credentials: noSecrets, dialTimeout: cmp.Or(dialTimeout, defaultDialTimeout), plan: planFor}
+// wasGiven reports whether a node is one of the addresses that the user has given.
+func (p plan) wasGiven(node string) bool {
+	route, _ := p.profile.Route.(etcdpool.Direct)
+	return slices.ContainsFunc(route.Endpoints, func(e etcdpool.Endpoint) bool { return strings.HasSuffix(e.Address, "://"+node) })
+}
+
+func newFleet(m *management, how invocation, dialTimeout time.Duration, planFor func(types.NamespacedName) plan) (*fleet, error) {
+	f := &fleet{management: m, credentials: noSecrets, invocation: how, dialTimeout: dialTimeout, plan: planFor}
 	if m != nil {
 		f.credentials = kubeconfig.Secrets{Reader: m.client}
 	}

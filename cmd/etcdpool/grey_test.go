@@ -4,6 +4,8 @@ package main
 
 import (
 	"bytes"
+	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -14,7 +16,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 
-// "make test-etcd" runs the tests in this file, which it finds by "GreyFault".
+// "make test-etcd" runs the tests in this file, which it finds by "GreyFault" and "RealEtcd".
 
 // besideProcesses returns a cluster whose first member leads, and a shell on its last one's node.
 func besideProcesses(t *testing.T) (*etcdproc.Cluster, *shell) {
@@ -69,4 +71,67 @@ func TestGreyFaultOfRottenData(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "db")
 	sh.run(exitError, "snapshot --member cp-9 "+file, "stands for 0 members", "cp-1 (")
 	sh.refuses(exitError, "snapshot --member= "+file, "--member is empty")
+}
+
+// As in k0s, where each member listens only on its own machine.
+func TestRealEtcdWhoseMembersAllAdvertiseOneAddress(t *testing.T) {
+	t.Parallel()
+	sh := newShell(t)
+	c := etcdproc.New(t, etcdproc.Options{Configure: func(m *etcdproc.Member) {
+		if m.Node == "cp-1" {
+			sh.machine.etcd = m.Relay.Addr()
+		}
+		m.Flags = []string{"--advertise-client-urls", "https://" + sh.machine.etcd}
+	}})
+	writePKI(t, sh.machine.pkiDirs[0], c.CA, "ca", "healthcheck-client")
+	report, _ := sh.run(exitUnhealthy, "doctor --standalone", "ok quorum a linearizable read", "ok member cp-1", "UNKNOWN member cp-2 it cannot be asked from here")
+	status, _ := sh.run(exitUnhealthy, "status --standalone", "standalone/etcd is Unknown.", "member cp-3 is Unknown: it cannot be asked from here")
+	for _, untrue := range []string{"BROKEN", "remove", "agree", "can fail"} {
+		if strings.Contains(report+status, untrue) {
+			t.Errorf("%q is in:\n%s%s", untrue, report, status)
+		}
+	}
+}
+
+func TestRealEtcdAtTheWrongPort(t *testing.T) {
+	t.Parallel()
+	sh, metrics, proxy := newShell(t), testutil.ClosedAddr(t), testutil.ClosedAddr(t)
+	c := etcdproc.New(t, etcdproc.Options{Members: 1, Flags: []string{"--listen-metrics-urls", "http://" + metrics}})
+	m := c.Member(0)
+	cacert, cert, key := writePKI(t, sh.machine.pkiDirs[0], c.CA, "ca", "healthcheck-client")
+	for _, scheme := range []string{"http://", "https://"} {
+		sh.run(exitUnreachable, "doctor --endpoints "+scheme+strings.TrimPrefix(m.PeerURL(), "http://"), "is a member's peer port", "--endpoints="+m.Relay.URL())
+		sh.run(exitUnreachable, "doctor --endpoints "+scheme+metrics, "is a member's metrics port")
+	}
+
+	child := testutil.Must(testutil.StartChild(m.Program(), []string{
+		"grpc-proxy", "start", "--endpoints", m.Relay.Addr(), "--listen-addr", proxy, "--data-dir", t.TempDir(), "--cacert", cacert, "--cert", cert, "--key", key,
+	}, filepath.Join(t.TempDir(), "log"), nil))
+	defer child.Kill()
+	testutil.Eventually(t, "the proxy listens", func() error {
+		conn, err := net.Dial("tcp", proxy)
+		if err != nil {
+			return fmt.Errorf("%w: %s", err, child.LogTail())
+		}
+		return conn.Close()
+	})
+	for _, command := range []string{"doctor", "status", "snapshot -"} {
+		sh.run(exitUnreachable, command+" --endpoints http://"+proxy, "grpc-proxy")
+	}
+}
+
+// Before etcd 3.6 the quota is only in a member's metrics.
+func TestRealEtcdNearItsQuota(t *testing.T) {
+	t.Parallel()
+	const quota = 4 << 20
+	sh, c := newShell(t), etcdproc.New(t, etcdproc.Options{Members: 1, Flags: []string{"--quota-backend-bytes", fmt.Sprint(quota)}})
+	m := c.Member(0)
+	sh.machine.etcd = m.Relay.Addr()
+	writePKI(t, sh.machine.pkiDirs[0], c.CA, "ca", "healthcheck-client")
+	sh.run(exitHealthy, "doctor --standalone", "ok quota the fullest member, cp-1, takes 0% of 4.0 MiB")
+	for testutil.Must(m.Admin.Status(t.Context(), "")).DbSize < quota*85/100 {
+		testutil.Must(m.Admin.Put(t.Context(), "key", strings.Repeat("x", 100<<10)))
+		m.Snapshot() // It writes the file.
+	}
+	sh.run(exitHealthy, "doctor --standalone", "WARNING quota", "% of 4.0 MiB; at 100% etcd refuses writes", " defrag")
 }

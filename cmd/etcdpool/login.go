@@ -27,6 +27,9 @@ func (m machine) flagOrVariable(flag, value string) kubeconfig.Item {
 	if value == "" {
 		origin = "ETCDCTL_" + strings.ToUpper(flag)
 		value = m.getenv(origin)
+		if flag != "password" && !strings.Contains(value, ":") { // A password may have quotes of its own.
+			value = unquote(value)
+		}
 	}
 	if value == "" {
 		return kubeconfig.Item{}

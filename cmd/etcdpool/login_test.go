@@ -59,7 +59,7 @@ func TestNoMistakeShowsThePassword(t *testing.T) {
 		"version --password= PW":               "unknown command",
 		"status prod --user a --password PW":   "in --profiles",
 		"status --endpoints root:PW,x@b:1":     "give that as --user",
-		`status --endpoints root:PW"@b:1`:      "invalid argument for --endpoints",
+		`status --endpoints root:PW"@b:1`:      "give that as --user",
 	} {
 		sh.refuses(exitError, strings.ReplaceAll(args, "PW", secretWord), says)
 	}

@@ -63,13 +63,13 @@ func main() {
 }
 
 func run(ctx context.Context, m machine, args []string, stdout, stderr io.Writer) exitCode {
-	program, args := filepath.Base(args[0]), args[1:]
+	program, args := args[0], args[1:]
 	// To complete a plugin's arguments, kubectl runs a program named kubectl_complete-<plugin>.
 	// Under that name, turn the arguments into cobra's request for completions.
-	if strings.HasPrefix(program, "kubectl_complete-") {
+	if strings.HasPrefix(filepath.Base(program), "kubectl_complete-") {
 		args = append([]string{cobra.ShellCompRequestCmd}, args...)
 	}
-	root := newRoot(m, strings.HasPrefix(program, "kubectl-"))
+	root := newRoot(m, program)
 	stdout, stderr = interruptible{ctx, stdout}, interruptible{ctx, stderr}
 	root.SetArgs(args)
 	root.SetOut(stdout)
@@ -92,55 +92,36 @@ func run(ctx context.Context, m machine, args []string, stdout, stderr io.Writer
 	return exitError
 }
 
-func newRoot(m machine, asPlugin bool) *cobra.Command {
+func newRoot(m machine, program string) *cobra.Command {
 	root := &cobra.Command{
 		Use:   "etcdpool",
 		Short: "Inspect the etcd of Kubernetes clusters",
-		Long: `Inspect the etcd of the clusters in a management cluster, with the credentials in
-their Secrets. It changes nothing in any cluster.
+		Example: `  etcdpool status -A                           # every cluster of a management cluster
+  etcdpool doctor prod                         # what is broken, and the commands that mend it
+  sudo etcdpool doctor --standalone            # on a control-plane node
+  sudo etcdpool snapshot --standalone etcd.db  # also with no quorum
+  etcdpool status --endpoints http://10.0.0.1:2379 --user root`,
+		Long: `Inspect the etcd of Kubernetes clusters. It changes nothing in any cluster.
 
-With no management cluster, leave out CLUSTER and pass --standalone, --pki-dir,
---cluster-kubeconfig, or etcdctl's --endpoints, --cacert, --cert, --key and
---password. Only then is --user etcd's user, and only then are these six also
-read from ETCDCTL_*.
+Name a CLUSTER to use its Secrets in a management cluster. With no management cluster, pass
+--standalone or etcdctl's flags instead. Only then is ETCDCTL_* read.
 
-Exit codes: 0 healthy, 1 the command could not run, 2 unhealthy, 3 unreachable.`,
-		Example: `  etcdpool status -A
-  etcdpool doctor prod
-  sudo etcdpool doctor --standalone
-  sudo etcdpool snapshot --pki-dir /etc/kubernetes/pki etcd.db
-  etcdpool status --endpoints http://127.0.0.1:2379 --user root`,
+Exit codes: 0 healthy, 1 the command could not run, 2 not shown to be healthy, 3 unreachable.`,
+		Version:      versionLine(),
 		SilenceUsage: true, SilenceErrors: true,
-		PersistentPreRunE: refuseSwallowedLogin,
+		PersistentPreRunE: refuseMissingValues,
 	}
+	root.SetVersionTemplate("{{.Version}}")
 	root.SetFlagErrorFunc(hideValues)
-	if asPlugin {
+	root.SetHelpFunc(showHelp(root.HelpFunc()))
+	if strings.HasPrefix(filepath.Base(program), "kubectl-") {
 		root.Annotations = map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl etcdpool"}
 	}
-	t := newTarget(m, root.PersistentFlags())
+	t := newTarget(m, program, root.PersistentFlags())
 	completeFlag(root, "distribution", "kubeadm", "rke2", "k3s")
 	root.AddCommand(newStatus(t), newDoctor(t), newSnapshot(t), newVersion())
+	addEtcdctlCommands(root)
 	return root
-}
-
-// machine describes the host that the command runs on.
-type machine struct {
-	getenv func(string) string
-	// stdin is read only for a password, and only if it is a terminal. It may be nil.
-	stdin *os.File
-	// pkiDirs are where control-plane nodes keep their certificates.
-	pkiDirs []string
-	// etcd is the address at which a control-plane node's own member listens.
-	etcd string
-}
-
-func thisMachine() machine {
-	return machine{
-		getenv:  os.Getenv,
-		stdin:   os.Stdin,
-		pkiDirs: []string{"/etc/kubernetes/pki", "/var/lib/rancher/rke2/server/tls", "/var/lib/rancher/k3s/server/tls"},
-		etcd:    "127.0.0.1:2379",
-	}
 }
 
 // pipeGrace is how long a read or a write may go on after an interrupt.
@@ -189,11 +170,15 @@ func newVersion() *cobra.Command {
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(command *cobra.Command, _ []string) error {
-			info, _ := debug.ReadBuildInfo()
-			_, err := fmt.Fprintf(command.OutOrStdout(), "etcdpool %s, %s %s/%s\n", version(info), runtime.Version(), runtime.GOOS, runtime.GOARCH)
+			_, err := io.WriteString(command.OutOrStdout(), versionLine())
 			return err
 		},
 	}
+}
+
+func versionLine() string {
+	info, _ := debug.ReadBuildInfo()
+	return fmt.Sprintf("etcdpool %s, %s %s/%s\n", version(info), runtime.Version(), runtime.GOOS, runtime.GOARCH)
 }
 
 // version returns the main module's version, which names the commit. info may be nil.

@@ -30,6 +30,9 @@ import (
 )
 
 func TestMain(m *testing.M) {
+	if filepath.Base(os.Args[0]) == "etcdpool" { // A remedy has run this program by a link.
+		main()
+	}
 	klog.SetLogger(logr.Discard())
 	log.SetLogger(logr.Discard())
 	testutil.Main(m)
@@ -81,13 +84,17 @@ func (s *site) front(hook testutil.Hook) string {
 // that a terminal would act on.
 func (s *site) run(want exitCode, args string, parts ...string) []byte {
 	s.t.Helper()
-	stdout, stderr := s.shell().run(want, args, parts...)
+	sh := s.shell()
+	if strings.Contains(args, "--etcd-endpoints") {
+		sh.common = slices.DeleteFunc(sh.common, func(arg string) bool { return strings.HasPrefix(arg, "--etcd-selector") })
+	}
+	stdout, stderr := sh.run(want, args, parts...)
 	return []byte(stdout + stderr)
 }
 
 func (s *site) shell() *shell {
 	sh := newShell(s.t)
-	sh.common = []string{"--kubeconfig", s.management, "-n", s.Key.Namespace, "--etcd-selector", s.Selector(), "--dial-timeout", "3s"}
+	sh.common = []string{"--kubeconfig", s.management, "-n", s.Key.Namespace, "--etcd-selector=" + s.Selector(), "--dial-timeout", "3s"}
 	return sh
 }
 
@@ -211,12 +218,13 @@ func TestMistakesAreNamed(t *testing.T) {
 		"status -o wide":                            "json or yaml",
 		"status prod -A":                            "either a cluster",
 		"status a/b/c":                              "NAME or NAMESPACE/NAME",
+		"status other/prod":                         "leave out --namespace",
 		"status -n kube-public":                     "found no Secret",
 		"status --distribution talos":               "kubeadm, rke2 or k3s",
 		"status --etcd-selector a=b=c":              "invalid selector",
 		"status --kubeconfig /no/such":              "/no/such",
 		"status --etcd-endpoints a:1":               "for one cluster",
-		"status prod --etcd-endpoints a":            `--etcd-endpoints: endpoint 0: "a" is not host:port`,
+		"status prod --etcd-endpoints a:":           `--etcd-endpoints: endpoint 0: "a:" is not host:port`,
 		"status --no-etcd [":                        "--no-etcd: \"[\" can match no cluster",
 		"status --profiles /no/such":                "--profiles: open /no/such",
 		"status --profiles " + s.management:         "unknown field",

@@ -30,7 +30,9 @@ type management struct {
 	config    *rest.Config
 	client    client.Client
 	namespace string
-	rules     rules
+	// namespaceGiven is set if namespace comes from the flag.
+	namespaceGiven bool
+	rules          rules
 }
 
 func openManagement(kube *genericclioptions.ConfigFlags, rs rules) (*management, error) {
@@ -47,7 +49,7 @@ func openManagement(kube *genericclioptions.ConfigFlags, rs rules) (*management,
 		config.Timeout = time.Minute
 	}
 	m := &management{config: config, rules: rs}
-	m.namespace, _, err = kube.ToRawKubeConfigLoader().Namespace()
+	m.namespace, m.namespaceGiven, err = kube.ToRawKubeConfigLoader().Namespace()
 	if err != nil {
 		return nil, err
 	}
@@ -69,9 +71,12 @@ func openManagement(kube *genericclioptions.ConfigFlags, rs rules) (*management,
 // key parses NAME or NAMESPACE/NAME, and checks that the management cluster answers. Without that check, the pool would
 // report the management cluster's failure as a fault of the named cluster.
 func (m *management) key(ctx context.Context, argument string) (types.NamespacedName, error) {
-	key := splitName(argument, m.namespace)
+	key := splitName(strings.ToLower(unquote(argument)), m.namespace)
 	if key.Namespace == "" || key.Name == "" || strings.Contains(key.Name, "/") {
 		return key, fmt.Errorf("%q is not a cluster: give NAME or NAMESPACE/NAME", argument)
+	}
+	if m.namespaceGiven && key.Namespace != m.namespace {
+		return key, fmt.Errorf("%q is not in the namespace %s: leave out --namespace", argument, m.namespace)
 	}
 	secret := &metav1.PartialObjectMetadata{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Secret"}}
 	err := m.client.Get(ctx, kubeconfig.ClusterAPILayout(key).Kubeconfig.Secret, secret)

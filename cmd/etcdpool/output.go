@@ -25,13 +25,18 @@ import (
 type format string
 
 func (f *format) addFlag(command *cobra.Command) {
-	command.Flags().StringVarP((*string)(f), "output", "o", "", "Print json or yaml in place of text")
+	command.Flags().VarP(keywordFlag{(*string)(f)}, "output", "o", "Print json or yaml in place of a table")
 	completeFlag(command, "output", "json", "yaml")
 }
 
+// check refuses an unknown format, and takes "table" for the default.
 func (f *format) check() error {
-	if *f != "" && *f != "json" && *f != "yaml" {
-		return fmt.Errorf("unknown --output %q: it is json or yaml", *f)
+	switch *f {
+	case "table":
+		*f = ""
+	case "", "json", "yaml":
+	default:
+		return fmt.Errorf("unknown --output %q: it is table, json or yaml", *f)
 	}
 	return nil
 }
@@ -49,15 +54,14 @@ func encode[T fleetSummary | doctorReport](out *bytes.Buffer, f format, document
 // say writes one line to standard error. It ignores a failed write, since there is nowhere to report it.
 func say(stderr io.Writer, text string) { _, _ = fmt.Fprintln(stderr, printable.Line(text)) }
 
-// causeText returns an error's text without the cluster's name, for output that has named the cluster already. It also
-// leaves out whether the pool's breaker is open, which says nothing about the cluster.
+// causeText returns an error's text without the cluster's name, for output that has named the cluster already.
 func causeText(err error) string {
 	if err == nil {
 		return ""
 	}
 	if failure, ok := errors.AsType[*remoteerr.RemoteClusterConnectionError](err); ok && error(failure) == err { //nolint:errorlint // A wrapper's words must stay.
 		plain := *failure
-		plain.Name, plain.BreakerOpen = "", false
+		plain.Name = ""
 		err = &plain
 	}
 	return printable.Line(ownWords.Replace(err.Error()))
@@ -137,7 +141,7 @@ func printMembers(out *bytes.Buffer, s clusterSummary, now time.Time) {
 	} else {
 		fmt.Fprintf(out, "%s/%s is %s.", s.Namespace, s.Name, s.Health)
 	}
-	if s.Quorum {
+	if s.Quorum && s.Health != healthUnknown {
 		fmt.Fprintf(out, " Voters that can fail without losing the quorum: %d.", s.FaultTolerance)
 	}
 	out.WriteString("\n")

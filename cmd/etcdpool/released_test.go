@@ -36,7 +36,7 @@ func TestReleasedFlagsStay(t *testing.T) {
 	t.Setenv("HOME", "/home/user")
 	t.Setenv("KUBECACHEDIR", "")
 	facts := map[string][]string{}
-	for _, command := range newRoot(machine{}, false).Commands() {
+	for _, command := range newRoot(machine{}, "etcdpool").Commands() {
 		name := command.Name()
 		describe := func(flag *pflag.Flag) {
 			facts[name] = append(facts[name], fmt.Sprintf("--%s %s, default %q", flag.Name, flag.Value.Type(), flag.DefValue))

@@ -1,11 +1,7 @@
 package main
 
 import (
-	"bufio"
-	"bytes"
 	"cmp"
-	"errors"
-	"fmt"
 	"path"
 	"slices"
 	"strings"
@@ -13,8 +9,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
-	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
-	"sigs.k8s.io/yaml"
 
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
@@ -25,16 +19,16 @@ var distributions = map[string]func() etcdpool.Profile{"kubeadm": etcdpool.Kubea
 // rule says how some clusters are reached. It is an entry in the file of --profiles.
 type rule struct {
 	// Match is a pattern for NAME or NAMESPACE/NAME.
-	Match        string      `json:"match"`
-	Distribution string      `json:"distribution"`
-	Selector     string      `json:"selector"`
-	Endpoints    []string    `json:"endpoints"`
-	Hosted       *hostedPods `json:"hosted"`
-	ServerName   string      `json:"serverName"`
-	NoEtcd       bool        `json:"noEtcd"`
-	NoAPIServer  bool        `json:"noAPIServer"`
-	NoClientCert bool        `json:"noClientCert"`
-	User         string      `json:"user"`
+	Match        string       `json:"match"`
+	Distribution string       `json:"distribution"`
+	Selector     string       `json:"selector"`
+	Endpoints    endpointList `json:"endpoints"`
+	Hosted       *hostedPods  `json:"hosted"`
+	ServerName   string       `json:"serverName"`
+	NoEtcd       bool         `json:"noEtcd"`
+	NoAPIServer  bool         `json:"noAPIServer"`
+	NoClientCert bool         `json:"noClientCert"`
+	User         string       `json:"user"`
 
 	Kubeconfig secretKey `json:"kubeconfig"`
 	CA         secretKey `json:"ca"`
@@ -53,46 +47,6 @@ type secretKey struct {
 
 // rules is an ordered list: a cluster uses the first rule that matches it.
 type rules []rule
-
-func parseRules(data []byte) (rules, error) {
-	var file struct {
-		Clusters rules `json:"clusters"`
-	}
-	if err := yaml.UnmarshalStrict(data, &file); err != nil {
-		return nil, err
-	}
-	if hasFurtherDocument(data) {
-		return nil, errors.New(`it has more than one YAML document: put every entry in one list "clusters"`)
-	}
-	if len(file.Clusters) == 0 {
-		return nil, errors.New(`it has no list "clusters"`)
-	}
-	for i, r := range file.Clusters {
-		if err := cmp.Or(checkPattern(r.Match), r.validate()); err != nil {
-			return nil, fmt.Errorf("entry %d: %w", i+1, err)
-		}
-	}
-	return file.Clusters, nil
-}
-
-// hasFurtherDocument reports whether data has several YAML documents. yaml.UnmarshalStrict reads only the first.
-func hasFurtherDocument(data []byte) bool {
-	reader, found := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(data))), 0
-	for document, err := reader.Read(); err == nil; document, err = reader.Read() {
-		if content, _ := yaml.YAMLToJSON(document); string(content) != "null" { // A malformed document counts too.
-			found++
-		}
-	}
-	return found > 1
-}
-
-func checkPattern(pattern string) error {
-	parts := strings.Split(pattern, "/")
-	if _, err := path.Match(pattern, ""); err != nil || len(parts) > 2 || slices.Contains(parts, "") {
-		return fmt.Errorf("%q can match no cluster: give NAME or NAMESPACE/NAME, with * for any text", pattern)
-	}
-	return nil
-}
 
 func matches(pattern string, key types.NamespacedName) bool {
 	name := key.Name
@@ -113,58 +67,7 @@ func (rs rules) find(key types.NamespacedName) rule {
 	return rule{}
 }
 
-func (r rule) validate() error {
-	external, hosted := len(r.Endpoints) > 0, r.Hosted != nil
-	switch {
-	case r.Distribution != "" && distributions[r.Distribution] == nil:
-		return fmt.Errorf("unknown distribution %q: it is kubeadm, rke2 or k3s", r.Distribution)
-	case external && hosted, r.NoEtcd && (external || hosted):
-		return errors.New("give only one of endpoints, hosted and noEtcd")
-	case r.NoAPIServer && !external && !hosted:
-		return errors.New("noAPIServer needs endpoints or hosted")
-	case hosted && r.Hosted.Selector == "":
-		return errors.New("hosted needs a selector")
-	}
-	if err := r.validateAccess(); err != nil {
-		return err
-	}
-	example := types.NamespacedName{Namespace: "namespace", Name: "name"}
-	for _, s := range []secretKey{r.Kubeconfig, r.CA, r.CAKey, r.Cert, r.Key} {
-		if !s.isValidFor(example) {
-			return fmt.Errorf("%q cannot name a Secret: give NAME or NAMESPACE/NAME, which may hold {name} and {namespace}", s.Secret)
-		}
-	}
-	if !r.Password.isValidFor(example) { // It is not quoted, since it may be the password itself.
-		return errors.New("the secret of password cannot name a Secret: give the NAME or NAMESPACE/NAME of the one that holds the password")
-	}
-	p := r.plan(example, kubeconfig.Policy{})
-	if hosted {
-		return checkRoute(etcdpool.PortForward{Namespace: p.hosted.Namespace, Selector: p.hosted.Selector, Port: p.hosted.Port})
-	}
-	return checkRoute(p.profile.Route)
-}
-
-// validateAccess checks that what the rule says about TLS, the certificate and the password goes together.
-func (r rule) validateAccess() error {
-	namesCertificate := cmp.Or(r.CAKey, r.Cert, r.Key) != secretKey{}
-	switch {
-	case slices.ContainsFunc(r.Endpoints, func(endpoint string) bool { return strings.Contains(endpoint, "@") }):
-		return errors.New("an address holds a user name: give that as --user in standalone mode, or else as user in --profiles")
-	case r.plain() && slices.ContainsFunc(r.Endpoints, func(endpoint string) bool { return !isPlain(endpoint) }):
-		return errors.New("some addresses are http:// and some are not: give only one kind")
-	case r.plain() && (namesCertificate || r.CA != secretKey{} || r.ServerName != "" || r.NoClientCert):
-		return errors.New("http:// endpoints have no TLS: use https://, or leave out ca, caKey, cert, key, serverName and noClientCert")
-	case r.NoClientCert && namesCertificate:
-		return errors.New("noClientCert does not go with caKey, cert or key")
-	case r.NoEtcd && (r.NoClientCert || r.User != ""):
-		return errors.New("noEtcd does not go with noClientCert or user")
-	case (r.User == "") != (r.Password == secretKey{}), r.User != "" && r.Password.Secret == "":
-		return errors.New("give both user, which is a name, and password, which names a secret")
-	}
-	return nil
-}
-
-func isPlain(endpoint string) bool { return strings.HasPrefix(strings.TrimSpace(endpoint), "http://") }
+func isPlain(endpoint string) bool { return strings.HasPrefix(endpoint, "http://") }
 
 // plain reports whether etcd is reached with no TLS.
 func (r rule) plain() bool { return slices.ContainsFunc(r.Endpoints, isPlain) }
@@ -175,7 +78,8 @@ func expand(text string, key types.NamespacedName) string {
 }
 
 func (r rule) plan(key types.NamespacedName, policy kubeconfig.Policy) plan {
-	p := plan{profile: distributions[cmp.Or(r.Distribution, "kubeadm")]()}
+	p := plan{distribution: cmp.Or(r.Distribution, "kubeadm")}
+	p.profile = distributions[p.distribution]()
 	layout := r.layout(key, p.profile)
 	p.profile.Layout = func(types.NamespacedName) kubeconfig.Layout { return layout }
 	p.profile.Policy, p.noCertificate = policy, r.NoClientCert && !r.plain()
@@ -194,7 +98,7 @@ func (r rule) plan(key types.NamespacedName, policy kubeconfig.Policy) plan {
 		route := etcdpool.Direct{ServerName: serverName, Discover: true}
 		var addresses []string
 		for _, endpoint := range r.Endpoints {
-			address := strings.TrimSuffix(strings.TrimPrefix(strings.TrimSpace(expand(endpoint, key)), "https://"), "/")
+			address := strings.TrimPrefix(expand(endpoint, key), "https://")
 			url := address
 			if !r.plain() {
 				url = "https://" + address

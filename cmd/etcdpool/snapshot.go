@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,26 +27,29 @@ func newSnapshot(t *target) *cobra.Command {
 	command := &cobra.Command{
 		Use:   "snapshot CLUSTER FILE",
 		Short: "Save a verified snapshot of a cluster's etcd",
+		Example: `  etcdpool snapshot prod prod.db
+  sudo etcdpool snapshot --standalone etcd.db  # on a control-plane node, also with no quorum
+  etcdpool snapshot prod - | gzip >prod.db.gz`,
 		Long: `Save a snapshot of a cluster's etcd, for "etcdutl snapshot restore". It holds every
 Secret of the cluster, so only you can read the file. It appears only when it is
 complete and its checksum has been verified.
 
 With - for FILE the snapshot goes to standard output. Discard it unless the exit
 code is 0: the checksum comes last.`,
-		Args:              t.args(1),
+		Args: func(command *cobra.Command, args []string) error {
+			return cmp.Or(refuseSnapshotVerbs(withoutSave(args)), t.args(1)(command, withoutSave(args)))
+		},
 		ValidArgsFunction: t.completeCluster(cobra.ShellCompDirectiveDefault),
 		RunE: func(command *cobra.Command, args []string) error {
+			args = withoutSave(args)
 			path := args[len(args)-1]
 			if err := checkDestination(path, force, command.OutOrStdout()); err != nil {
 				return err
 			}
-			if command.Flags().Changed("member") && strings.TrimSpace(member) == "" {
-				return errors.New("--member is empty: give a member's name, node or ID, or leave it out")
-			}
 			return t.with(command, args, func(f *fleet, key types.NamespacedName) error {
 				err := f.snapshot(command.Context(), key, path, force, strings.TrimSpace(member), command.OutOrStdout(), command.ErrOrStderr())
-				if remedy := accessRemedy(err, f.plan(key)); remedy != "" {
-					return fmt.Errorf("%w. %s", asUnauthorized(err), remedy)
+				if advice := f.snapshotAdvice(key, err); advice != "" {
+					return fmt.Errorf("%w. %s", asConnectionError(err), advice)
 				}
 				return err
 			})
@@ -56,11 +60,23 @@ code is 0: the checksum comes last.`,
 	return command
 }
 
+// snapshotAdvice says how to get a snapshot after a failure, or returns "".
+func (f *fleet) snapshotAdvice(key types.NamespacedName, err error) string {
+	if isMute(err) || err != nil && isMute(f.localErr) {
+		return "A member that has started with no quorum gives no snapshot. Its database file, " + f.node.databaseFile() +
+			`, can take the place of one: "etcdpool doctor" prints the steps`
+	}
+	return accessRemedy(err, f.console(key)).text()
+}
+
 // toStdout is the FILE that stands for standard output.
 const toStdout = "-"
 
 func checkDestination(path string, replace bool, stdout io.Writer) error {
 	if path == toStdout {
+		if replace {
+			return errors.New("--force has no effect on standard output: leave it out")
+		}
 		if isTerminal(stdout) {
 			return errors.New("standard output is a terminal, and a snapshot is binary: redirect it, or name a file")
 		}
@@ -96,7 +112,7 @@ func (f *fleet) snapshot(ctx context.Context, key types.NamespacedName, path str
 	bar, messages := newProgressBar(stderr), stdout
 	options := []etcdadmin.SnapshotOption{etcdadmin.WithProgress(bar.show)}
 	if member != "" {
-		report, err := f.admin.Inspect(ctx, key)
+		report, err := f.inspectEtcd(ctx, key)
 		if err != nil {
 			return err
 		}

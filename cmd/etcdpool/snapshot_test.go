@@ -53,9 +53,9 @@ func TestASnapshotToStandardOutput(t *testing.T) {
 
 	access := testutil.Must(standaloneFlags{}.resolve(sh.machine, exists))
 	profile := rule{Endpoints: access.endpoints}.plan(standaloneKey, kubeconfig.Policy{}).profile
-	layout, _, _, err := access.load(t.Context())
+	id, _, err := access.load(t.Context())
 	testutil.NoError(t, err)
-	profile.Layout = func(types.NamespacedName) kubeconfig.Layout { return layout }
+	profile.Layout = func(types.NamespacedName) kubeconfig.Layout { return id.layout }
 	pool := testutil.Must(etcdpool.New(etcdpool.Options{Credentials: noSecrets, Profile: profile, EtcdDialOptions: []grpc.DialOption{
 		grpc.WithChainStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
 			stream, err := open(ctx, desc, cc, method, options...)

@@ -31,6 +31,7 @@ func writePKI(t *testing.T, dir string, ca *testutil.CA, caName, clientName stri
 func onNode(t *testing.T, etcd *testutil.Etcd, member int) *shell {
 	sh := newShell(t)
 	sh.machine.etcd = testutil.NewTestRelay(t, etcd.Member(member).Relay.Addr()).Addr()
+	sh.machine.pkiDirs[0] += "/pki"
 	writePKI(t, sh.machine.pkiDirs[0], etcd.CA(), "ca", "healthcheck-client")
 	return sh
 }
@@ -154,7 +155,7 @@ func TestStandaloneMistakesGiveOneLine(t *testing.T) {
 		{"--pki-dir " + dir + "/bare --user root:" + password, exitError, "found no client certificate"},
 		{"--pki-dir " + dir + "/bare --cacert " + cacert, exitError, "found no client certificate"},
 		{"--cacert " + garbage, exitUnreachable, "it holds no PEM block"},
-		{good + "--endpoints localhost", exitError, `--endpoints: endpoint 0: "localhost" is not host:port`},
+		{good + "--endpoints localhost:port", exitError, `--endpoints: endpoint 0: "localhost:port" is not host:port`},
 		{good + "--cacert /no/ca", exitError, "etcd's CA: open /no/ca: no such file"},
 		{good + "--cert /no/cert", exitError, "open /no/cert: no such file"},
 		{good + "--cert " + cert + " --key /no/key", exitError, "open /no/key: no such file"},
@@ -185,6 +186,7 @@ func TestStandaloneTakesFilesAsTheyAre(t *testing.T) {
 	sh, ca, endpoint := onNode(t, s.Etcd, 0), s.Etcd.CA(), s.Etcd.Endpoints()[0]
 	admin := writeFile(t, dir, "admin.conf", s.Kubeconfig().Bytes())
 	healthy := "standalone/etcd is Healthy"
+	writeFile(t, sh.machine.pkiDirs[0], "ca.crt", s.API.CA.CertPEM)
 
 	sh.run(exitHealthy, "status --standalone", healthy, "Using etcd at "+sh.machine.etcd+" (this node), with ", "healthcheck-client.crt")
 	cacert, cert, key := writePKI(t, dir+"/tls", ca, "server-ca", "client")
@@ -244,6 +246,7 @@ func TestANodeWithADeadAPIServer(t *testing.T) {
 	etcd, dir := testutil.NewTestEtcd(t, testutil.EtcdOptions{Members: 3}), t.TempDir()
 	sh := onNode(t, etcd, 2)
 	dead := testutil.Kubeconfig{Server: "https://" + testutil.ClosedAddr(t), CA: newCA().CertPEM, Token: "token"}
+	writeFile(t, sh.machine.pkiDirs[0], "ca.crt", dead.CA)
 	sh.common = []string{"--cluster-kubeconfig", writeFile(t, dir, "admin.conf", dead.Bytes())}
 	doctor := func(want exitCode, flags string) (report doctorReport) {
 		t.Helper()

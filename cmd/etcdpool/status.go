@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -34,9 +35,15 @@ func newStatus(t *target) *cobra.Command {
 	command := &cobra.Command{
 		Use:   "status [CLUSTER]",
 		Short: "Show a cluster's etcd members, or every cluster in the namespace",
+		Example: `  etcdpool status -A                 # one line for each cluster
+  etcdpool status prod --watch       # a cluster's members, again at each change
+  sudo etcdpool status --standalone  # on a control-plane node`,
 		Args: func(command *cobra.Command, args []string) error {
-			if len(args) == 0 {
+			switch {
+			case len(args) == 0:
 				return nil
+			case r.watch && slices.ContainsFunc(args, isEtcdctlFormat):
+				return errWatchFormat
 			}
 			return t.args(0)(command, args)
 		},
@@ -147,11 +154,11 @@ func (f *fleet) inspectCluster(ctx context.Context, key types.NamespacedName) cl
 		}
 		return summariseNoEtcd(key, noEtcdDeclared).withExpiry(api)
 	}
-	report, err := f.admin.Inspect(ctx, key)
+	report, err := f.inspectEtcd(ctx, key)
 	if p.byAddress() {
 		report = f.seen.excuseFormer(key, report)
 	}
-	s := summarise(key, report, asUnauthorized(err))
+	s := summarise(key, report, err)
 	if err != nil && f.showsNoEtcd(ctx, key) {
 		s = summariseNoEtcd(key, noEtcdObserved)
 	} else {

@@ -25,6 +25,9 @@ func (s fleetSummary) code() (worst exitCode) {
 	return worst
 }
 
+// healthUnknown is the health of a cluster that has a quorum and no fault, and members that cannot be asked.
+const healthUnknown = "Unknown"
+
 // clusterSummary is a report as it is printed. Its JSON is an interface that
 // scripts rely on. All its text is printable.
 type clusterSummary struct {
@@ -131,8 +134,12 @@ func summarise(key types.NamespacedName, report etcdadmin.Report, err error) clu
 	for _, disagreement := range report.Disagreements {
 		problem(disagreement.Message)
 	}
-	s.Health = "Healthy"
-	if len(s.Problems) > 0 {
+	switch len(s.Problems) {
+	case 0:
+		s.Health = "Healthy"
+	case countOutOfSight(report):
+		s.Health, s.code = healthUnknown, exitUnhealthy
+	default:
 		s.Health, s.code = "Unhealthy", exitUnhealthy
 	}
 	return s

@@ -24,6 +24,8 @@ const defaultDialTimeout = 10 * time.Second
 // target is the flags that say where the clusters are and how they are reached.
 type target struct {
 	machine machine
+	// program is the command's name as it was typed.
+	program string
 	// flags has every flag. The other two sets have the flags that belong to only one mode. --user is in neither: it is
 	// kubectl's with a management cluster, and etcdctl's without.
 	flags, managementOnly, standaloneOnly *pflag.FlagSet
@@ -41,38 +43,29 @@ type target struct {
 	standalone standaloneFlags
 }
 
-func newTarget(m machine, flags *pflag.FlagSet) *target {
+func newTarget(m machine, program string, flags *pflag.FlagSet) *target {
 	t := &target{
-		machine: m, flags: flags, kube: genericclioptions.NewConfigFlags(true),
+		machine: m, program: program, flags: flags, distribution: "kubeadm", kube: genericclioptions.NewConfigFlags(true),
 		managementOnly: pflag.NewFlagSet("", pflag.ContinueOnError), standaloneOnly: pflag.NewFlagSet("", pflag.ContinueOnError),
 	}
-	flags.StringVar(&t.distribution, "distribution", "kubeadm", "The kind of the clusters: kubeadm, rke2 or k3s")
+	flags.Var(keywordFlag{&t.distribution}, "distribution", "The kind of the clusters: kubeadm, rke2 or k3s")
 	flags.StringVar(&t.selector, "etcd-selector", "", "The label selector of the etcd pods in kube-system, if it is not the distribution's")
-	flags.StringSliceVar(&t.allowExec, "allow-exec", nil, "The exec plugins that a cluster's kubeconfig may run on this machine")
+	flags.Var(listFlag{&t.allowExec, splitPaths}, "allow-exec", "The exec `plugins` that a cluster's kubeconfig may run on this machine")
 	flags.DurationVar(&t.dialTimeout, "dial-timeout", defaultDialTimeout, "How long to wait for each connection to a cluster")
 
 	user := t.kube.AuthInfoName
-	flags.StringVar(user, "user", "", "The management kubeconfig's user; standalone: etcd's user, as NAME or NAME:PASSWORD")
+	flags.StringVar(user, "user", "", "etcd's user, as NAME or NAME:PASSWORD. With a management cluster it is the kubeconfig's user")
 	t.kube.AuthInfoName = nil // AddFlags then leaves the flag out.
 	t.kube.AddFlags(t.managementOnly)
 	t.kube.AuthInfoName = user
-	t.managementOnly.StringSliceVar(&t.etcdEndpoints, "etcd-endpoints", nil, "The addresses of CLUSTER's external etcd, which is reached with its Secrets")
-	t.managementOnly.StringSliceVar(&t.noEtcd, "no-etcd", nil, "The clusters that have no etcd of yours, as names or patterns such as 'eks-*'")
-	t.managementOnly.StringVar(&t.profiles, "profiles", "", "A YAML file that says how each cluster of a mixed fleet is reached")
+	t.managementOnly.Lookup("cache-dir").Hidden = true
+	t.managementOnly.Var(listFlag{&t.etcdEndpoints, splitEndpoints}, "etcd-endpoints", "The `addresses` of CLUSTER's external etcd, which is reached with its Secrets")
+	t.managementOnly.Var(listFlag{&t.noEtcd, splitList}, "no-etcd", "The clusters that have no etcd of yours, as `names` or patterns such as 'eks-*'")
+	t.managementOnly.Var(singleFlag{&t.profiles}, "profiles", "A YAML `file` that says how each cluster of a mixed fleet is reached")
 	t.standalone.add(t.standaloneOnly)
 	flags.AddFlagSet(t.managementOnly)
 	flags.AddFlagSet(t.standaloneOnly)
 	return t
-}
-
-// firstGiven returns the name of a flag in a set that is on the command line, or "".
-func firstGiven(flags *pflag.FlagSet) (name string) {
-	flags.VisitAll(func(flag *pflag.Flag) {
-		if flag.Changed && (flag.Name != "standalone" || flag.Value.String() == "true") {
-			name = cmp.Or(name, "--"+flag.Name)
-		}
-	})
-	return name
 }
 
 func (t *target) isStandalone() bool { return firstGiven(t.standaloneOnly) != "" }
@@ -92,7 +85,7 @@ func (t *target) args(others int) cobra.PositionalArgs {
 		case len(args) > others && firstGiven(t.standaloneOnly) == "--password":
 			return errors.New("--password works without a management cluster, so give no CLUSTER; for a managed cluster, name the password's Secret in --profiles")
 		case len(args) > others:
-			return fmt.Errorf("%s works without a management cluster, so give no CLUSTER; for a managed cluster's external etcd, pass --etcd-endpoints",
+			return fmt.Errorf("%s works without a management cluster, so give no CLUSTER. Put commas between addresses; for a managed cluster's external etcd, pass --etcd-endpoints",
 				firstGiven(t.standaloneOnly))
 		case len(args) < others:
 			return fmt.Errorf("an argument is missing: the usage is %q", strings.Replace(command.Use, " CLUSTER", "", 1))
@@ -100,42 +93,6 @@ func (t *target) args(others int) cobra.PositionalArgs {
 			return nil
 		}
 	}
-}
-
-func (t *target) checkFlags() error {
-	var empty error
-	t.flags.VisitAll(func(flag *pflag.Flag) {
-		// Refuse an empty value: an unset variable in a script must not make the command choose another etcd.
-		choosesEtcd := t.standaloneOnly.Lookup(flag.Name) != nil || flag.Name == "profiles" || flag.Name == "etcd-endpoints" ||
-			flag.Name == "user" && t.isStandalone()
-		if value := flag.Value.String(); choosesEtcd && flag.Changed && (value == "" || value == "[]" && flag.Name != "password") {
-			empty = fmt.Errorf("--%s is empty", flag.Name)
-		}
-	})
-	switch standalone, managed := firstGiven(t.standaloneOnly), firstGiven(t.managementOnly); {
-	case empty != nil:
-		return empty
-	case standalone != "" && managed == "--kubeconfig":
-		return fmt.Errorf("--kubeconfig is the management cluster's, and %s works without one: pass the cluster's own as --cluster-kubeconfig", standalone)
-	case standalone != "" && managed != "":
-		return fmt.Errorf("%s needs a management cluster, and %s works without one: leave one of them out", managed, standalone)
-	case distributions[t.distribution] == nil:
-		return fmt.Errorf("unknown --distribution %q: it is kubeadm, rke2 or k3s", t.distribution)
-	case t.dialTimeout < 0:
-		return fmt.Errorf("--dial-timeout is %v: it must be positive", t.dialTimeout)
-	}
-	if err := (rule{Selector: t.selector}).validate(); err != nil {
-		return fmt.Errorf("--etcd-selector: %w", err)
-	}
-	if err := (rule{Endpoints: t.etcdEndpoints}).validate(); err != nil {
-		return fmt.Errorf("--etcd-endpoints: %w", err)
-	}
-	for _, pattern := range t.noEtcd {
-		if err := checkPattern(pattern); err != nil {
-			return fmt.Errorf("--no-etcd: %w", err)
-		}
-	}
-	return nil
 }
 
 func (t *target) open(ctx context.Context, stderr io.Writer) (*fleet, error) {
@@ -147,7 +104,7 @@ func (t *target) open(ctx context.Context, stderr io.Writer) (*fleet, error) {
 	}
 	var rs rules
 	if t.profiles != "" {
-		data, err := readFile(ctx, t.profiles)
+		data, err := readFile(ctx, typedPath(t.profiles))
 		if err != nil {
 			return nil, fmt.Errorf("--profiles: %w", err)
 		}
@@ -159,7 +116,27 @@ func (t *target) open(ctx context.Context, stderr io.Writer) (*fleet, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newFleet(m, t.dialTimeout, func(key types.NamespacedName) plan { return t.complete(rs.find(key), key).plan(key, t.policy()) })
+	how := invocation{program: t.program, flags: t.given(t.flags, "etcd-endpoints"), endpoints: t.etcdEndpoints, kubectlFlags: t.kubectlFlags()}
+	return newFleet(m, how, t.dialTimeout, func(key types.NamespacedName) plan { return t.complete(rs.find(key), key).plan(key, t.policy()) })
+}
+
+// given returns the flags of a set that are on the command line, as they can be typed again. It leaves out the named
+// ones, and any that may hold a credential.
+func (t *target) given(flags *pflag.FlagSet, except ...string) (args []string) {
+	flags.VisitAll(func(flag *pflag.Flag) {
+		secret := flag.Name == "password" || flag.Name == "token" || flag.Name == "server" && strings.Contains(flag.Value.String(), "@")
+		if flag.Changed && !secret && !slices.Contains(except, flag.Name) {
+			for _, value := range valuesOf(flag) {
+				args = append(args, "--"+flag.Name+"="+value)
+			}
+		}
+	})
+	return args
+}
+
+// kubectlFlags returns the flags with which kubectl reaches the management cluster.
+func (t *target) kubectlFlags() []string {
+	return t.given(t.flags, "namespace", "etcd-endpoints", "no-etcd", "profiles", "standalone", "distribution", "etcd-selector", "allow-exec", "dial-timeout")
 }
 
 // complete applies the flags to a cluster's rule.
@@ -170,7 +147,7 @@ func (t *target) complete(r rule, key types.NamespacedName) rule {
 	if len(t.etcdEndpoints) > 0 {
 		r.Endpoints, r.Hosted, r.NoEtcd = t.etcdEndpoints, nil, false
 	}
-	r.NoEtcd = r.NoEtcd || slices.ContainsFunc(t.noEtcd, func(pattern string) bool { return matches(pattern, key) })
+	r.NoEtcd = r.NoEtcd || slices.ContainsFunc(t.noEtcd, func(pattern string) bool { return matches(strings.ToLower(pattern), key) })
 	return r
 }
 
