@@ -98,12 +98,14 @@ func TestRealEtcdAtTheWrongPort(t *testing.T) {
 	sh, metrics, proxy := newShell(t), testutil.ClosedAddr(t), testutil.ClosedAddr(t)
 	c := etcdproc.New(t, etcdproc.Options{Members: 1, Flags: []string{"--listen-metrics-urls", "http://" + metrics}})
 	m := c.Member(0)
-	cacert, cert, key := writePKI(t, sh.machine.pkiDirs[0], c.CA, "ca", "healthcheck-client")
+	cacert, _, _ := writePKI(t, sh.machine.pkiDirs[0], c.CA, "ca", "healthcheck-client")
 	for _, scheme := range []string{"http://", "https://"} {
 		sh.run(exitUnreachable, "doctor --endpoints "+scheme+strings.TrimPrefix(m.PeerURL(), "http://"), "is a member's peer port", "--endpoints="+m.Relay.URL())
 		sh.run(exitUnreachable, "doctor --endpoints "+scheme+metrics, "is a member's metrics port")
 	}
 
+	nameless := testutil.Must(c.CA.Issue(testutil.CertOptions{})) // The proxy takes no certificate that has a common name.
+	cert, key := writeFile(t, t.TempDir(), "crt", nameless.CertPEM), writeFile(t, t.TempDir(), "key", nameless.KeyPEM)
 	child := testutil.Must(testutil.StartChild(m.Program(), []string{
 		"grpc-proxy", "start", "--endpoints", m.Relay.Addr(), "--listen-addr", proxy, "--data-dir", t.TempDir(), "--cacert", cacert, "--cert", cert, "--key", key,
 	}, filepath.Join(t.TempDir(), "log"), nil))
