@@ -28,7 +28,7 @@ linters:
     - usetesting
     - wastedassign
   settings:
-    # Imports point down the table in docs/architecture.md. Each rule names all
+    # Imports point down the table in contributing/architecture.md. Each rule names all
     # that a package may take from this module; tests are free.
     depguard:
       rules:

@@ -46,12 +46,27 @@ func TestAllGoInTheManualIsCompiled(t *testing.T) {
 }
 
 func TestLinksLeadSomewhere(t *testing.T) {
-	links := regexp.MustCompile(`\]\(([^):# ]+)[^): ]*\)`)
-	for path, page := range read(t, ".md") {
+	links, pages := regexp.MustCompile(`\]\(([^):# ]*)(?:#([^) ]+))?\)`), read(t, ".md")
+	for path, page := range pages {
 		for _, link := range links.FindAllStringSubmatch(page, -1) {
-			if _, err := os.Stat(filepath.Join(filepath.Dir(path), link[1])); err != nil {
+			target := path
+			if link[1] != "" {
+				target = filepath.Join(filepath.Dir(path), link[1])
+			}
+			if _, err := os.Stat(target); err != nil {
 				t.Errorf("%s: %v", path, err)
+			} else if link[2] != "" && !slices.Contains(anchors(pages[target]), link[2]) {
+				t.Errorf("%s: %s has no heading %s", path, target, link[2])
 			}
 		}
 	}
+}
+
+// anchors returns the name by which a link finds each heading of a page.
+func anchors(page string) (names []string) {
+	for _, heading := range regexp.MustCompile(`(?m)^#+ (.*)$`).FindAllStringSubmatch(page, -1) {
+		words := regexp.MustCompile(`[^\w -]`).ReplaceAllString(strings.ToLower(heading[1]), "")
+		names = append(names, strings.ReplaceAll(words, " ", "-"))
+	}
+	return names
 }

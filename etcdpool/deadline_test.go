@@ -66,7 +66,7 @@ func atEveryStage(t *testing.T, test func(t *testing.T, r *hangRig, waiting flig
 	}
 }
 
-// unbounded are the calls that only their context ends, as docs/waits.md lists them.
+// unbounded are the calls that only their context ends, as contributing/waits.md lists them.
 var unbounded = []string{
 	"Pool.Subscribe", "Cache.Start", "Cache.WaitForCacheSync", "EtcdClient.Watch", "EtcdClient.KeepAlive", "EtcdClient.Defragment",
 	"Clientset.Watch", "Clientset.GetLogs",

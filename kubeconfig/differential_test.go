@@ -146,7 +146,7 @@ func TestGeneratedFilesAreRefusedOnceJoinedOrCut(t *testing.T) {
 
 func wantDocumented(t *testing.T, phrase string) {
 	t.Helper()
-	_, section, _ := strings.Cut(string(must(os.ReadFile("../docs/credentials.md"))), "## Differences from client-go")
+	_, section, _ := strings.Cut(string(must(os.ReadFile("../contributing/kubeconfig.md"))), "## Differences from client-go")
 	if !strings.Contains(section, phrase) {
 		t.Errorf("the manual does not list %q", phrase)
 	}

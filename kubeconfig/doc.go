@@ -21,7 +21,7 @@
 // PKCS #8 or SEC 1. A kubeconfig with one context needs no current-context.
 //
 // A kubeconfig that client-go can use gives the same identity and trust here, apart from
-// the exceptions in docs/credentials.md. Ambiguous input is refused, such as two
+// the exceptions in contributing/kubeconfig.md. Ambiguous input is refused, such as two
 // kubeconfigs in one value, two different servers for the cluster in use, or a bundle
 // with one damaged certificate.
 //

@@ -1,3 +1,3 @@
 // Package compat tests the pool and etcdadmin on etcd's own programs, under grey faults.
-// "make test-etcd" runs it on each release that docs/compatibility.md lists.
+// "make test-etcd" runs it on each release that contributing/README.md lists.
 package compat

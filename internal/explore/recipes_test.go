@@ -18,7 +18,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
 
-// This file has the recipes of docs/etcd.md. With no fault in force, each must finish.
+// This file has the recipes of the manual. With no fault in force, each must finish.
 
 const recipeLimit = time.Minute
 

@@ -26,7 +26,7 @@ const (
 )
 
 const (
-	// callBound is the formula in docs/waits.md for one call with no deadline. A
+	// callBound is the formula in contributing/waits.md for one call with no deadline. A
 	// getter is one call, and a call on the client that it returns is another.
 	callBound = max(maxQueueWait, 2*dialTimeout+2*time.Second) + max(apiTimeout, etcdTimeout)
 

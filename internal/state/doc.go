@@ -16,5 +16,5 @@
 // Callers do not step the machine to make a call. They read its latest [View], which chooses a member or says why there
 // is none (choose.go). When a call fails, package rules says whether to send it again.
 //
-// docs/architecture.md has the glossary and the table of transitions.
+// contributing/architecture.md has the glossary and the table of transitions.
 package state

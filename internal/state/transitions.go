@@ -6,7 +6,7 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 )
 
-// This file has every change of a link's phase. docs/architecture.md says when each is made.
+// This file has every change of a link's phase. contributing/architecture.md says when each is made.
 
 // becomePaused has a link wait for the time until, and then dial. routine is set if the dial will probably time out.
 func (l *link) becomePaused(until time.Time, routine bool) {
