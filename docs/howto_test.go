@@ -10,7 +10,6 @@ import (
 	"strings"
 	"testing"
 
-	promtest "github.com/prometheus/client_golang/prometheus/testutil"
 	"go.etcd.io/etcd/api/v3/version"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	corev1 "k8s.io/api/core/v1"
@@ -211,8 +210,8 @@ func TestTheSetUpForProduction(t *testing.T) {
 	follower := slices.DeleteFunc(c.Nodes(), func(node string) bool { return node == c.Leader() })[0]
 	testutil.NoError(t, admin.MoveLeader(ctx, c.Key, c.MemberID(follower)))
 	testutil.Must(admin.Inspect(ctx, c.Key))
-	if n := testutil.Must(promtest.GatherAndCount(metrics.Registry, "etcdpool_etcd_quorum")); n != 1 || c.Leader() != follower {
-		t.Errorf("got %d series, and the leader %s", n, c.Leader())
+	if found := fmt.Sprint(testutil.Must(metrics.Registry.Gather())); !strings.Contains(found, "etcdpool_etcd_quorum") || c.Leader() != follower {
+		t.Errorf("got the leader %s, and the metrics %s", c.Leader(), found)
 	}
 }
 

@@ -31,6 +31,10 @@ var (
 // be so from the start. Like every change it can be repeated after any error,
 // and returns an [UnsafeError], a [NotYetError], an [OutcomeUnknownError] or a
 // connection error where a later try may succeed.
+//
+// A call that fails may already have moved the leadership. If a member is cut off from the new leader alone, that is
+// when it shows, and [Admin.MoveLeader] undoes it. A removed member that runs on is a MemberListMismatch until you
+// stop it, or take its node out of the route.
 func (a *Admin) Remove(ctx context.Context, key types.NamespacedName, id uint64, options ...ChangeOption) error {
 	op := &operation{admin: a, key: key, what: fmt.Sprintf("remove etcd member %x", id), writes: forMembership}
 	if id == 0 { // No list has the ID 0, so the call would succeed as if the member had been removed.

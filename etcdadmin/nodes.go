@@ -67,6 +67,13 @@ func (r Report) Unaccounted(nodes ...string) []Member {
 //
 // If a new machine can take an old machine's node name, a late call would remove the new
 // machine's member. In that case, store the member's ID and call [Admin.Remove].
+//
+// It cannot tell if:
+//   - the member that is named after the node is on another node;
+//   - the member at the node's address is named like another node, or unlike the other members, as when cp-4 has
+//     inherited the address of cp-3. Through a tunnel the name does not matter, since a tunnel ends on the node;
+//   - a member is on no known node, and its name resembles the node's, could be no node's, or follows a naming rule
+//     that the other members do not confirm.
 func (a *Admin) RemoveNode(ctx context.Context, key types.NamespacedName, node string, options ...ChangeOption) error {
 	op := &operation{admin: a, key: key, what: fmt.Sprintf("remove the etcd member of node %q", node)}
 	if strings.TrimSpace(node) == "" {

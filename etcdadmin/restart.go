@@ -45,6 +45,14 @@ var (
 //
 // Restart can be repeated after any error, but each call restarts the member again. So decide from what a member runs
 // whether it is due. The other errors are those of [Admin.Remove].
+//
+// The proof of a new process has limits. A successor to a killed caller may miss the restart of a process that had run
+// only for seconds, and has no proof for a learner or during an alarm. For a member that could not be asked
+// beforehand, the proof compares its clock with this machine's: if it is behind by more than the member takes to
+// start, Restart gives up waiting. [Admin.RecoverSpace] ignores the key, since etcd is refusing writes already.
+//
+// While a leader hands over, the pool sends its own dropped writes again. Another client's write that a follower
+// forwards in that moment can time out.
 func (a *Admin) Restart(ctx context.Context, key types.NamespacedName, id uint64, restart func(context.Context) error, options ...ChangeOption) error {
 	op := &operation{admin: a, key: key, what: fmt.Sprintf("restart etcd member %x", id), writes: forMembership, restarts: id}
 	if restart == nil {

@@ -43,6 +43,8 @@ type CacheOptions struct {
 	// ReadOwnWrites makes a cached read wait until it sees every write to its kind that any client of this pool had
 	// finished before the read began. The wait is usually brief. After a delete, or a write to an object that the
 	// kind's selector leaves out, it can take two seconds.
+	//
+	// What the cluster does as a result of a write, such as deleting an owner's dependants, is not waited for.
 	ReadOwnWrites bool
 }
 
@@ -126,6 +128,10 @@ func (c *caching) addIndex(index Index) error {
 // reason CacheNotSynced if that takes longer than APITimeout. While the cluster
 // is down it fails, instead of serving old data. It lags behind the server by
 // [CacheOptions.MaxStaleness] at most, and after an outage it waits for what was missed.
+//
+// A read that RBAC forbids gives the server's Forbidden. A kind that cannot be watched is served from lists. If a CRD
+// is deleted, reads of its kind give a NoKindMatchError until it returns. If it returns with another scope, an
+// informer from GetInformer stops, and a [Watch] goes on.
 func (p *Pool) Client(ctx context.Context, key types.NamespacedName) (client.Client, error) {
 	h, err := p.connected(ctx, key)
 	if err != nil {
@@ -150,6 +156,10 @@ func (p *Pool) Cache(ctx context.Context, key types.NamespacedName) (cache.Cache
 // Secrets have been gone for the IdleTimeout. Where the informer has to list
 // again, as after a restore, the handler gets the events that lead from the old
 // state to the new.
+//
+// A deletion that only a new list reveals comes as an ordinary delete, with the object as it was last seen. If a
+// restore has given an object's version to other content, the handler gets two updates: the first has the new content
+// and the version 1, and the second the real version.
 type Watch struct{ inner *apicache.Watch }
 
 // Watch gives handler the events of object's kind, beginning with an add for each existing object. If the cluster

@@ -30,7 +30,8 @@ import (
 //
 // The timeouts do not count time that this process loses while it is stopped or short of CPU. A caller's deadline and
 // Cache.MaxStaleness do count that time. If a hook such as ProfileFor or a Dial panics, the panic and its stack become
-// the error of the cluster that the hook was called for. docs/waits.md lists the hooks that this covers.
+// the error of the cluster that the hook was called for. That covers every hook that can fail, a transform and a gRPC
+// interceptor. A panic in an event handler, an index function or a gRPC stats handler ends the process.
 type Options struct {
 	// Credentials reads the Secrets, usually as a [kubeconfig.Secrets]. It may be nil if Profile has a RESTConfig, and
 	// etcd needs no Secret.
@@ -106,6 +107,9 @@ type Options struct {
 	// IdleTimeout is how long a cluster keeps its sockets and informers with no call, no watch and no [Pool.Connect]. A
 	// cluster whose Secrets have been gone for this long loses them too, even if it is in use. Clients that callers
 	// have kept reconnect on their next use. Default: 30 min.
+	//
+	// A cluster that is evicted for its Secrets also loses its watches and handlers. If it has an owner in kcpadapter, it
+	// reconnects when they return.
 	IdleTimeout time.Duration
 	// ConcurrentDials limits how many dials and reads of Secrets are under way at start-up or after a common outage. A
 	// dial or read that waits for a silent server soon stops counting towards the limit. Routine checks, and retries of

@@ -48,6 +48,9 @@ type Profile struct {
 	Policy kubeconfig.Policy
 	// InCluster says that this is the cluster that the operator runs in. Its API server is then reached at the
 	// in-cluster address, bypassing any load balancer and proxy, but still with the kubeconfig's credentials and CA.
+	//
+	// The address is KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT. The kubeconfig's server, proxy-url and
+	// tls-server-name are ignored.
 	InCluster bool
 	// Dial, if set, opens every socket to the API server or its proxy, including the sockets of tunnels. It must return
 	// when ctx ends, and the connection must outlive ctx. Over HTTP/1, a connection whose Close is slow delays the

@@ -35,6 +35,10 @@ type Route interface {
 // pods/portforward.
 //
 // The tunnels carry plain HTTP if [kubeconfig.Policy.AllowInsecureEtcd] is set and the layout has no EtcdCA.
+//
+// Of several pods on a node it takes etcd-<node>, unless ByPod is set. Otherwise it prefers, in order, etcd or a proxy
+// to anything else, a static, DaemonSet or StatefulSet pod, a running one, and the newest. It ignores a Job's pods. A
+// tunnel names its pod in gRPC, and in TLS too unless ServerName is set.
 type PortForward struct {
 	// Namespace defaults to "kube-system".
 	Namespace string
@@ -62,6 +66,10 @@ type PortForward struct {
 	// quorum, so a new pool needs a Fallback to inspect etcd or take a snapshot in that state. Set each endpoint's Node
 	// to the node of the member's pod or, with ByPod, to the pod's name. An endpoint that matches no pod is used only
 	// while the API server is down or the pods cannot be listed. Default: none.
+	//
+	// A member is dialled at its address when its tunnel fails or has taken half of DialTimeout, and goes back to a tunnel
+	// at the next routine trial. A new pool first waits for its dial to the API server to fail. List no address that a
+	// firewall rejects, since a refusal usually counts as the member being down.
 	Fallback *Direct
 }
 
@@ -131,6 +139,11 @@ type Direct struct {
 	// Service or load balancer is in front of several members. A discovered member's node is the "host:port" of its
 	// URL. The URL must have the Endpoints' scheme, the member's certificate is verified like any other, and the member
 	// must answer with the IDs that the list gave. Discover must not be set in a [PortForward]'s Fallback.
+	//
+	// The pool tries up to eight of a member's URLs that no other member has, and the member counts as down only if all
+	// refuse. It skips link-local addresses, and loopback ones unless an endpoint is on loopback too. That also holds for
+	// what a name resolves to, unless Dial is set. A member that has no usable URL cannot be asked, unless an endpoint
+	// leads to it.
 	Discover bool
 	// ServerName is the name that each member's certificate must have.
 	// Default: the host in its address.

@@ -26,6 +26,9 @@ import (
 // The configuration's Host is made up, and differs for each cluster. A tool that would dial the Host itself, as
 // client-go's exec and port-forward do, fails at once: use [Pool.Exec] or [Pool.DialPod]. To give another process a
 // kubeconfig, use [Pool.RESTConfig].
+//
+// You may set its user agent, impersonation or wrappers, but no TLS option. Redirects are not followed. A resumed
+// watch can end with 410 Gone, as for [Pool.Clientset]. Stop your informers when the cluster is forgotten.
 func (p *Pool) StableConfig(key types.NamespacedName) *rest.Config {
 	h := p.reserveHandle(key)
 	return apicache.StableConfig(key, p.options.UserAgent, apicache.Parts{
@@ -61,6 +64,10 @@ type ExecOptions struct {
 //
 // Only ctx limits how long the command runs. When ctx ends, Exec returns and closes the stream, but most runtimes leave
 // the command running.
+//
+// It asks for SPDY, and for a WebSocket if a gateway or RBAC turns that down: see [ExecOptions.AllowFalseSuccess]. A
+// command with no Stdin also ends when pings go unanswered for twice ProbeInterval plus ProbeTimeout. If a command
+// ends with much of its input unread, the far end may reset the stream before the output and the exit code have come.
 func (p *Pool) Exec(ctx context.Context, key, pod types.NamespacedName, options ExecOptions) error {
 	command := stream.Command{
 		Pod: pod, Container: options.Container, Args: options.Command,

@@ -47,6 +47,10 @@ type Options struct {
 	//
 	// Owners are watched through the manager's cache, which needs get, list and
 	// watch on them. Default: none, and you call [etcdpool.Pool.Forget].
+	//
+	// The cache's transforms must keep what Ready and Filter read. An owner that the cache does not show is read from the
+	// server. If its selectors or namespaces hide an owner, that cluster connects only on use, and the owner's deletion is
+	// noticed at the next read of its Secrets.
 	Owner client.Object
 	// Ready reports whether an owner's cluster may be dialled. Until then calls
 	// fail with the reason NotReady, and no failure is counted. Default:
@@ -185,6 +189,10 @@ func (readyCache) WaitForCacheSync(context.Context) bool { return true }
 // An informer, a handler or the cache reports that it has synced only after it has received a whole list. So a
 // controller with a source.Kind on this cache does not start while the cluster is down, and after its CacheSyncTimeout
 // the manager stops with an error. [NewWatcher] holds up no controller.
+//
+// Its lists use the field indexes that were added through it, so the same set-up can run again on a new Cluster. Only
+// the first index of a name is kept with the informer, so a later Cluster's lists by that name look at every object.
+// An index on a kind that is not cached is refused.
 func Cluster(pool *etcdpool.Pool, key types.NamespacedName) cluster.Cluster {
 	config := pool.StableConfig(key)
 	parts := apicache.PartsOf(config)

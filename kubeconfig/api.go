@@ -216,6 +216,9 @@ type Policy struct {
 	// plugin's arguments and environment, and the server that gets its token,
 	// so allow only what is safe in their hands. PATH and the dynamic linker's
 	// variables cannot be set.
+	//
+	// The pool runs the plugin itself, with no standard input, and kills it after its DialTimeout. A probe waits for the
+	// plugin too, so keep ProbeTimeout above the time that it takes.
 	AllowExec []string
 	// AllowInsecure permits insecure-skip-tls-verify, a user with no
 	// credentials, and http:// servers. As with kubectl, no credential is sent

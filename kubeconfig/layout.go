@@ -78,6 +78,10 @@ type Layout struct {
 	// EtcdUser and EtcdPassword log in to an etcd that has authentication on. Give both or neither. A line break at
 	// the end of a value is ignored. With them a client certificate is optional: to do without one, leave EtcdCAKey,
 	// EtcdClientCert and EtcdClientKey zero.
+	//
+	// The password may be there before etcd's authentication is turned on. All of a pool's clients share a token for as
+	// long as etcd accepts it, and each login adds an entry to etcd's log. A call whose token is refused is sent again
+	// after a login. etcd gives no token without a quorum.
 	EtcdUser, EtcdPassword Item
 }
 

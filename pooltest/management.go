@@ -33,6 +33,8 @@ import (
 // manifests are YAML or JSON files, or patterns such as "config/crd/*.yaml". Their
 // objects are created in order, in the namespace "default" unless they name one.
 // When NewManagement returns, the kinds of the CRDs among them are served.
+//
+// Two managers in one test need controller-runtime's SkipNameValidation.
 func NewManagement(t testing.TB, manifests ...string) *rest.Config {
 	t.Helper()
 	objects := mustReadManifests(t, manifests)

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
@@ -18,14 +19,16 @@ import (
 // This file explains the failures that come from how the user has chosen to reach etcd: the address, TLS, the certificate
 // and the password. They say nothing about the cluster's health.
 
-// These end etcd's refusals. Newer releases put "etcdserver: " before them, and older ones may put "auth: ".
-const (
-	noUser       = "user name is empty"
-	noPermission = "permission denied"
-)
-
+// etcdSays reports whether an error has one of etcd's refusals. Older releases may put "auth: " before it.
 func etcdSays(err error, refusal string) bool {
 	return says(err, "etcdserver: "+refusal) || says(err, "auth: "+refusal)
+}
+
+func lacksUser(err error) bool { return etcdSays(err, "user name is empty") }
+
+// lacksRole also covers a client certificate whose common name is no user of etcd's.
+func lacksRole(err error) bool {
+	return etcdSays(err, "permission denied") || etcdSays(err, "user name not found") || etcdSays(err, "user not found")
 }
 
 // ownWords puts the command's terms in place of the library's options, and explains etcd's refusal of a stranger. It
@@ -47,7 +50,7 @@ func asConnectionError(err error) error {
 	switch {
 	case errors.Is(err, remoteerr.ErrConnection):
 		return err
-	case etcdSays(err, noUser):
+	case lacksUser(err):
 		return remoteerr.New(remoteerr.Etcd, remoteerr.Unauthorized, rpctypes.ErrUserEmpty)
 	case errors.Is(err, hint.ErrProxyList):
 		return remoteerr.New(remoteerr.Etcd, remoteerr.Unreachable, hint.ErrProxyList)
@@ -59,7 +62,7 @@ func asConnectionError(err error) error {
 // inspectEtcd is Admin.Inspect, with the faults of the way in told apart from those of the cluster.
 func (f *fleet) inspectEtcd(ctx context.Context, key types.NamespacedName) (etcdadmin.Report, error) {
 	report, err := f.admin.Inspect(ctx, key)
-	denied := etcdSays(err, noPermission) || slices.ContainsFunc(report.Members, func(m etcdadmin.Member) bool { return etcdSays(m.Cause, noPermission) })
+	denied := lacksRole(err) || slices.ContainsFunc(report.Members, func(m etcdadmin.Member) bool { return lacksRole(m.Cause) })
 	switch {
 	case denied && len(answering(report)) == 0:
 		return etcdadmin.Report{}, remoteerr.New(remoteerr.Etcd, remoteerr.Unauthorized, rpctypes.ErrPermissionDenied)
@@ -68,6 +71,22 @@ func (f *fleet) inspectEtcd(ctx context.Context, key types.NamespacedName) (etcd
 	default:
 		return report, asConnectionError(err)
 	}
+}
+
+// isLimited reports whether etcd lets the user see its status and not its data. It reads a key that only a role for
+// all keys covers, since the calls that need the role root are all costly or go into etcd's log.
+func (f *fleet) isLimited(ctx context.Context, key types.NamespacedName, report etcdadmin.Report) bool {
+	members := answering(report)
+	if len(members) == 0 {
+		return false
+	}
+	client, err := f.EtcdMember(ctx, key, members[0].Node)
+	if err == nil {
+		ctx, cancel := context.WithTimeout(ctx, f.dialTimeout)
+		defer cancel()
+		_, err = client.Get(ctx, "\x00", clientv3.WithSerializable(), clientv3.WithCountOnly())
+	}
+	return lacksRole(err) || lacksUser(err)
 }
 
 // outOfSight is why a member is not asked: none of its client URLs leads to it alone from here.
@@ -118,9 +137,9 @@ func accessRemedy(cause error, c console) remedy {
 	case isWrongPassword(cause):
 		return either(advise("Check the user and the password. With --password or ETCDCTL_PASSWORD, all of --user is the name, also after a colon."),
 			"Check the user in --profiles, and the password in its Secret.")
-	case etcdSays(cause, noUser):
+	case lacksUser(cause):
 		return either(advise("Pass --user, and its password.", c.etcdpool("doctor", "--user=root")), "Give the cluster a user and a password in --profiles.")
-	case etcdSays(cause, noPermission):
+	case lacksRole(cause):
 		const lacking = "etcd has authentication on, and this user lacks a role. With no password, the user is the client certificate's common name. "
 		return either(advise(lacking+"Pass a --user that has the role root, or grant that role.", c.etcdpool("doctor", "--user=root")),
 			lacking+"In --profiles, give the cluster a user that has the role root, or grant that role.")
@@ -131,6 +150,8 @@ func accessRemedy(cause error, c console) remedy {
 		return either(advise("If etcd serves TLS, give --endpoints as https://host:port, and pass --cacert."), "If etcd serves TLS, give its addresses as https://host:port.")
 	case c.noCertificate && failedWith(cause, remoteerr.Unauthorized):
 		return either(advise("etcd asks for a client certificate: pass --cert and --key."), "etcd asks for a client certificate: take noClientCert out of --profiles.")
+	case c.byAddress() && says(cause, "it is a learner"):
+		return advise("A learner does not list the members. Give a voter's address too.")
 	case errors.Is(cause, hint.ErrProxyList):
 		return advise("Give a member's own address in place of the proxy's. They are in the proxy's --endpoints.")
 	}

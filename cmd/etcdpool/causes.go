@@ -18,7 +18,7 @@ const muteAdvice = "etcd accepts connections and does not answer, as it does whe
 
 // isMute reports whether a member's socket or tunnel opened, and nothing came.
 func isMute(err error) bool {
-	return failedWith(err, remoteerr.Timeout) && errors.Is(err, etcdconn.ErrHandshake)
+	return failedWith(err, remoteerr.Timeout) && (errors.Is(err, etcdconn.ErrHandshake) || says(err, "the first read from etcd"))
 }
 
 // reachedEtcd reports whether a member's error came after its socket or tunnel had opened.

@@ -16,6 +16,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
+	"github.com/goetcdpool/go-etcdpool/pooltest"
 )
 
 // serving gives a member another serving certificate.
@@ -84,6 +85,45 @@ func TestAnotherCertificateInTheFolderIsTried(t *testing.T) {
 	sh.run(exitUnreachable, "doctor --standalone --cert "+refused+" --key "+strings.Replace(refused, ".crt", ".key", 1))
 }
 
+func TestACertificateWhoseUserHasNoRole(t *testing.T) {
+	t.Parallel()
+	sh, ca := newShell(t), newCA()
+	sh.machine.etcd = startEtcd(t, ca, true, trusting(t, ca), func(config *embed.Config) { config.QuotaBackendBytes = 24 << 10 })
+	dir, root := sh.machine.pkiDirs[0], testutil.Must(ca.Client("root"))
+	writePKI(t, dir, ca, "ca", "healthcheck-client")
+	sh.run(exitHealthy, "doctor --standalone", "WARNING quota", "asks for root's password", "--user=root --command-timeout=10m defrag")
+	sh.run(exitError, "snapshot --standalone -", "has the role root")
+
+	writeFile(t, dir, "apiserver-etcd-client.crt", root.CertPEM)
+	writeFile(t, dir, "apiserver-etcd-client.key", root.KeyPEM)
+	sh.run(exitHealthy, "snapshot --standalone "+t.TempDir()+"/db", "grants too little", "apiserver-etcd-client.crt")
+}
+
+func TestAMemberThatListsNoOthers(t *testing.T) {
+	t.Parallel()
+	mute := testutil.NewTestRelay(t, testutil.ClosedAddr(t))
+	mute.Freeze()
+	for _, command := range []string{"doctor", "snapshot -"} {
+		newShell(t).run(exitUnreachable, command+" --dial-timeout 500ms --endpoints http://"+mute.Addr(), "started with no quorum", "member/snap/db")
+	}
+
+	c := pooltest.New(t, pooltest.Options{Members: 1, PlainHTTP: true})
+	testutil.NoError(t, c.CreateMachine(t.Context(), "cp-2"))
+	machines := c.Machines()
+	testutil.Must(c.Etcd().MemberAddAsLearner(t.Context(), []string{machines[1].PeerURL}))
+	testutil.NoError(t, c.StartMachine(t.Context(), "cp-2", "cp-1="+machines[0].PeerURL+",cp-2="+machines[1].PeerURL))
+	var learner string
+	testutil.EventuallyEqual(t, "the learner serves", func() bool {
+		for _, m := range testutil.Must(c.Etcd().MemberList(t.Context())).Members {
+			if m.IsLearner && len(m.ClientURLs) > 0 {
+				learner = m.ClientURLs[0]
+			}
+		}
+		return learner != ""
+	}, true)
+	newShell(t).run(exitUnreachable, "doctor --endpoints "+learner, "Give a voter's address")
+}
+
 func TestAMistypedEndpointIsNotBlamedOnTheMembers(t *testing.T) {
 	t.Parallel()
 	good, typo := "http://"+startEtcd(t, nil, false), testutil.ClosedAddr(t)
@@ -102,8 +142,12 @@ func TestCertificatesNearTheirEndAreWarnedOf(t *testing.T) {
 	sh.machine.etcd = startEtcd(t, ca, false, serving(t, ca, testutil.CertOptions{Lifetime: soon}))
 	dir := sh.machine.pkiDirs[0]
 	writePKI(t, dir, ca, "ca", "healthcheck-client")
-	peer := writeFile(t, dir, "etcd/peer.crt", testutil.Must(ca.Issue(testutil.CertOptions{Lifetime: -time.Hour})).CertPEM)
-	sh.run(exitHealthy, "doctor --standalone", "WARNING certificates", "the serving certificate of default, at ", "(in 3 days)", peer, "(expired)", "kubeadm certs renew")
+	sh.run(exitHealthy, "doctor --standalone", "WARNING certificates", "the serving certificate of default, at ", "(in 3 days)", "kubeadm certs renew")
+	for _, name := range []string{"etcd/peer.crt", "etcd/server.crt", "apiserver-etcd-client.crt"} {
+		file := writeFile(t, dir, name, testutil.Must(ca.Issue(testutil.CertOptions{Lifetime: -time.Hour})).CertPEM)
+		sh.run(exitUnhealthy, "doctor --standalone", "BROKEN certificates", file, "(expired)")
+	}
+	newShell(t).run(exitHealthy, "doctor --pki-dir "+dir+" --endpoints "+sh.machine.etcd, "WARNING certificates", "(expired)")
 
 	s := newSite(t, testutil.EtcdOptions{})
 	s.editKubeconfig(func(k *testutil.Kubeconfig) {

@@ -44,6 +44,8 @@ type console struct {
 
 	// minted is set if the client certificate is signed with the CA's key.
 	minted bool
+	// needsRoot is set if the user may see etcd's status and do no more, so that the commands must log in as root.
+	needsRoot bool
 	// pods has the etcd pod on each node, if etcd is reached by tunnels.
 	pods map[string]*corev1.Pod
 }
@@ -56,6 +58,17 @@ func (f *fleet) console(key types.NamespacedName) console {
 	}
 }
 
+// asRoot returns the console whose commands ask for the password of etcd's user root.
+func (c console) asRoot() console {
+	for _, login := range []kubeconfig.Item{c.layout.EtcdUser, c.layout.EtcdPassword} {
+		if strings.HasPrefix(login.Origin, "ETCDCTL_") && !slices.Contains(c.conflicting, login.Origin) {
+			c.conflicting = append(slices.Clip(c.conflicting), login.Origin)
+		}
+	}
+	c.layout.EtcdUser, c.layout.EtcdPassword, c.needsRoot = kubeconfig.Item{Data: []byte("root")}, kubeconfig.Item{}, true
+	return c
+}
+
 // etcdpool returns a command of this program for the same cluster.
 func (c console) etcdpool(verb string, args ...string) string {
 	all, endpointsFlag := []string{verb, c.key.String()}, "--etcd-endpoints="
@@ -65,7 +78,11 @@ func (c console) etcdpool(verb string, args ...string) string {
 	if len(c.endpoints) > 0 {
 		all = append(all, endpointsFlag+strings.Join(c.endpoints, ","))
 	}
-	return quote(c.program) + words(slices.Concat(all, c.flags, args)...)
+	command := quote(c.program) + words(slices.Concat(all, c.flags, args)...)
+	if slices.Contains(c.conflicting, "ETCDCTL_PASSWORD") {
+		command = "env -u ETCDCTL_PASSWORD " + command
+	}
+	return command
 }
 
 func (c console) credentialFlags() (flags []string) {
@@ -153,16 +170,18 @@ func (c console) etcdctl(m etcdadmin.Member) string {
 // runsInPods reports whether the pods to which the tunnels lead have an etcdctl. Those of k3s are only proxies.
 func (c console) runsInPods() bool { return c.distribution != "k3s" && len(c.pods) > 0 }
 
-// whereToRun says, as a sentence that begins with a space, where the commands of etcdctl work if not on this machine.
-func (c console) whereToRun() string {
+// howToRun returns what the commands of etcdctl need that is not at hand, as sentences that begin with a space.
+func (c console) howToRun() (text string) {
 	switch {
 	case c.hosted != nil:
-		return " Run etcdctl where the members' addresses can be reached."
+		text = " Run etcdctl where the members' addresses can be reached."
 	case !c.direct() && !c.runsInPods():
-		return " Run etcdctl on a control-plane node, as root."
-	default:
-		return ""
+		text = " Run etcdctl on a control-plane node, as root."
 	}
+	if c.needsRoot {
+		text += " etcd has authentication on, and this user lacks the role root, so etcdctl asks for root's password."
+	}
+	return text
 }
 
 // urlOf returns the address at which the member was reached, or else the one that it advertises.

@@ -111,9 +111,9 @@ func judgeMember(m etcdadmin.Member, report etcdadmin.Report, c console, reporte
 	case isOutOfSight(m):
 		return unknown(cause, advise("Run doctor on the machine of each member that cannot be asked from here."))
 	case m.Name == "" && !m.Answered:
-		return unhealthy(cause, advise("Start the member that was added. If it is not wanted, remove it."+c.whereToRun(), c.removal(report, m.ID)))
+		return unhealthy(cause, advise("Start the member that was added. If it is not wanted, remove it."+c.howToRun(), c.removal(report, m.ID)))
 	case m.Node == "":
-		return unhealthy(cause, advise("Find the machine of "+memberName(m)+". Only if that is gone for good, remove the member."+c.whereToRun(), c.removal(report, m.ID)))
+		return unhealthy(cause, advise("Find the machine of "+memberName(m)+". Only if that is gone for good, remove the member."+c.howToRun(), c.removal(report, m.ID)))
 	case !m.Answered && slices.Contains(reported, m.Node):
 		return unhealthy("it does not answer: see "+m.Node+" above", nil)
 	default:
@@ -132,7 +132,7 @@ func judgeAlarms(report etcdadmin.Report, c console) (found []finding) {
 		case slices.ContainsFunc(report.Members, func(m etcdadmin.Member) bool { return slices.Contains(m.Alarms, alarm.Type) }):
 			r = c.replaceMembers(report, alarm.MemberID)
 		case !slices.ContainsFunc(report.Members, func(m etcdadmin.Member) bool { return slices.Contains(m.Alarms, etcdadmin.AlarmCorrupt) }):
-			r = advise("The alarm's member has been removed. Disarm the alarm."+c.whereToRun(), c.viaVoter(report, 0, "alarm", "disarm"))
+			r = advise("The alarm's member has been removed. Disarm the alarm."+c.howToRun(), c.viaVoter(report, 0, "alarm", "disarm"))
 		}
 		found = append(found, unhealthy(string(alarm.Type)+" on member "+hex(alarm.MemberID), r)...)
 	}
@@ -143,7 +143,7 @@ func judgeAlarms(report etcdadmin.Report, c console) (found []finding) {
 func judgeMembership(report etcdadmin.Report, c console, dialErrs map[string]error) (found []finding) {
 	for _, d := range report.Disagreements {
 		detail, list := d.Message, c.viaVoter(report, 0, "member", "list", "--write-out=table")
-		r := advise("Unless a rollout is under way, make the member list and the machines agree."+c.whereToRun(), list)
+		r := advise("Unless a rollout is under way, make the member list and the machines agree."+c.howToRun(), list)
 		switch {
 		case d.Kind == etcdadmin.ClusterSplit, d.Kind == etcdadmin.MemberNeverStarted, d.Kind == etcdadmin.MemberWithoutNode:
 			r = nil // The finding of the quorum or of the member gives the remedy.

@@ -168,6 +168,9 @@ func (e *examination) quorum(ctx context.Context) []finding {
 		}
 	}
 	wg.Wait()
+	if e.isLimited(ctx, e.key, report) {
+		e.console = e.console.asRoot()
+	}
 	e.report = &report
 	return []finding{judgeQuorum(report, e.console)}
 }

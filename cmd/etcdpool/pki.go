@@ -120,7 +120,7 @@ func (p pki) certificateFiles() []string {
 		return nil
 	}
 	files := []string{filepath.Join(dir, "../apiserver-etcd-client.crt")}
-	for _, name := range []string{"peer", "healthcheck-client", "peer-ca", "peer-server-client", "client"} {
+	for _, name := range []string{"server", "peer", "server-client", "peer-ca", "peer-server-client", "client"} {
 		files = append(files, filepath.Join(dir, name+".crt"))
 	}
 	return slices.DeleteFunc(files, func(file string) bool { return !exists(file) })

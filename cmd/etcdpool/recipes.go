@@ -43,7 +43,7 @@ func (c console) freeSpace(report etcdadmin.Report, alarm bool) remedy {
 	for _, m := range answering(report) {
 		if command := c.etcdctl(m) + " --command-timeout=10m defrag"; m.ID == report.Leader {
 			leader = append(leader, command)
-		} else if !m.Learner { // A learner refuses to be defragmented.
+		} else if !m.Learner {
 			followers = append(followers, command)
 		}
 	}
@@ -54,9 +54,14 @@ func (c console) freeSpace(report etcdadmin.Report, alarm bool) remedy {
 	if len(followers)+len(leader) < groupVoters(report).total() {
 		defragment += " Do the same for the voters that do not answer here, on their machines."
 	}
-	r := advise("Discard the history, after which watchers list afresh. If etcd says that it has been compacted, go on."+c.whereToRun(),
+	r := advise("Discard the history, after which watchers list afresh. If etcd says that it has been compacted, go on."+c.howToRun(),
 		c.viaVoter(report, 0, "--command-timeout=10m", "compact", "--physical", strconv.FormatInt(report.Revision, 10)),
 	).then(defragment, chain(slices.Concat(followers, leader)...))
+	for _, m := range report.Members {
+		if m.Learner && fullness(m) >= quotaNotice {
+			r = r.then("The learner "+memberName(m)+" is full too, and etcd does not defragment a learner. Remove it, and add it again later with an empty data folder.", c.removal(report, m.ID))
+		}
+	}
 	if alarm {
 		r = r.then("Disarm the alarm.", c.viaVoter(report, 0, "alarm", "disarm"))
 	}
@@ -76,7 +81,7 @@ func (c console) replaceMembers(report etcdadmin.Report, wrong ...uint64) remedy
 	}
 	// Each removal changes what the next may do, so only the first is offered.
 	return advise("Save a snapshot of a sound member.", save).
-		then("Remove the damaged member, and add it again with an empty data folder. Then run doctor again."+c.whereToRun(), c.removal(report, wrong[0]))
+		then("Remove the damaged member, and add it again with an empty data folder. Then run doctor again."+c.howToRun(), c.removal(report, wrong[0]))
 }
 
 // snapshotOf names the member by its ID, which is the one thing about it that is unique.

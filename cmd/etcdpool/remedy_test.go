@@ -64,6 +64,9 @@ func TestRemediesEndangerNothing(t *testing.T) {
 			r.Alarms, r.Members[1].Health, r.Members[1].Alarms = []etcdadmin.Alarm{corrupt}, etcdadmin.Unhealthy, []etcdadmin.AlarmType{corrupt.Type}
 			r.Members[2].Health, r.Members[2].Answered = etcdadmin.Unknown, false
 		}, ""},
+		"a full learner goes before the alarm": {func(r *etcdadmin.Report) {
+			r.Alarms, r.Members[2].Learner, r.Members[2].DBSize = []etcdadmin.Alarm{noSpace}, true, defaultQuota
+		}, "a compact, b defrag, a defrag, a remove, a disarm"},
 		"a removed member's alarm": {func(r *etcdadmin.Report) { r.Alarms = []etcdadmin.Alarm{{MemberID: 9, Type: corrupt.Type}} }, "a disarm"},
 	} {
 		report := etcdadmin.Report{Quorum: true, Linearizable: true, Leader: 1, Revision: 7}

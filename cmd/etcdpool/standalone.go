@@ -8,7 +8,6 @@ import (
 	"io"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -181,15 +180,25 @@ func (c *loneCluster) connect(ctx context.Context) (*fleet, error) {
 	return f, err
 }
 
-// open opens a route with the first client certificate that etcd does not refuse, or else with the first of all.
-// source says where the route comes from.
+// standing is how far a client certificate gets with etcd.
+type standing int
+
+const (
+	refused standing = iota
+	limited
+	// unhindered also stands for a failure that has nothing to do with the certificate.
+	unhindered
+)
+
+// open opens a route with the client certificate that gets furthest, and of equals the first. source says where the
+// route comes from.
 func (c *loneCluster) open(ctx context.Context, r rule, source string) (*fleet, error) {
-	first, err := c.openAs(c.first, r, source)
-	if err != nil || !c.first.untried.hasCertificate() || !first.isRefused(ctx) {
-		return first, err
+	best, err := c.openAs(c.first, r, source)
+	if err != nil || !c.first.untried.hasCertificate() {
+		return best, err
 	}
-	refused := []string{c.first.name}
-	for id := c.first; id.untried.hasCertificate(); {
+	reached := best.standing(ctx)
+	for id := c.first; reached < unhindered && id.untried.hasCertificate(); {
 		if id, _, err = id.untried.load(ctx); err != nil {
 			break // None of the rest can be used.
 		}
@@ -197,23 +206,28 @@ func (c *loneCluster) open(ctx context.Context, r rule, source string) (*fleet, 
 		if err != nil {
 			break
 		}
-		if !f.isRefused(ctx) {
-			first.Close()
-			say(c.stderr, "warning: etcd refuses "+strings.Join(refused, " and "))
-			return f, nil
+		if further := f.standing(ctx); further > reached {
+			say(c.stderr, "warning: etcd "+map[standing]string{refused: "refuses ", limited: "grants too little to "}[reached]+best.identity)
+			best, f, reached = f, best, further
 		}
 		f.Close()
-		refused = append(refused, id.name)
 	}
-	say(c.stderr, "warning: etcd refuses "+strings.Join(refused, " and "))
-	return first, nil
+	if reached == refused {
+		say(c.stderr, "warning: etcd refuses every client certificate in the folder")
+	}
+	return best, nil
 }
 
-// isRefused reports whether etcd refuses the client certificate, or the user that it names.
-func (f *fleet) isRefused(ctx context.Context) bool {
-	_, err := f.inspectEtcd(ctx, standaloneKey)
-	failure, ok := remoteerr.Find(err)
-	return ok && failure.Target == remoteerr.Etcd && failure.Reason == remoteerr.Unauthorized && !isWrongPassword(err)
+func (f *fleet) standing(ctx context.Context) standing {
+	report, err := f.inspectEtcd(ctx, standaloneKey)
+	switch failure, ok := remoteerr.Find(err); {
+	case ok && failure.Target == remoteerr.Etcd && failure.Reason == remoteerr.Unauthorized && !isWrongPassword(err):
+		return refused
+	case f.loader(standaloneKey).Layout.EtcdUser.Data == nil && f.isLimited(ctx, standaloneKey, report):
+		return limited
+	default:
+		return unhindered
+	}
 }
 
 func (c *loneCluster) openAs(id identity, r rule, source string) (*fleet, error) {

@@ -21,22 +21,24 @@ const (
 	defaultQuota = 2 << 30
 )
 
+// fullness is a database's size as a percentage of its quota. It is not positive if there is no quota.
+func fullness(m etcdadmin.Member) int64 { return 100 * m.DBSize / cmp.Or(m.DBSizeQuota, defaultQuota) }
+
 // judgeQuota looks at the member whose database is nearest its quota.
 func judgeQuota(report etcdadmin.Report, c console) []finding {
-	percent := func(m etcdadmin.Member) int64 { return 100 * m.DBSize / cmp.Or(m.DBSizeQuota, defaultQuota) }
-	limited := slices.DeleteFunc(answering(report), func(m etcdadmin.Member) bool { return m.DBSizeQuota < 0 })
-	if len(limited) == 0 {
+	bounded := slices.DeleteFunc(answering(report), func(m etcdadmin.Member) bool { return m.DBSizeQuota < 0 })
+	if len(bounded) == 0 {
 		return skipped("no member that answers has a quota")
 	}
-	m := slices.MaxFunc(limited, func(a, b etcdadmin.Member) int { return cmp.Compare(percent(a), percent(b)) })
-	detail := fmt.Sprintf("the fullest member, %s, takes %d%% of %s", memberName(m), percent(m), size(cmp.Or(m.DBSizeQuota, defaultQuota)))
+	m := slices.MaxFunc(bounded, func(a, b etcdadmin.Member) int { return cmp.Compare(fullness(a), fullness(b)) })
+	detail := fmt.Sprintf("the fullest member, %s, takes %d%% of %s", memberName(m), fullness(m), size(cmp.Or(m.DBSizeQuota, defaultQuota)))
 	if m.DBSizeQuota == 0 {
 		detail += ", which is etcd's default: the member does not tell its own quota"
 	}
 	switch {
-	case percent(m) < quotaNotice && m.DBSizeQuota == 0:
+	case fullness(m) < quotaNotice && m.DBSizeQuota == 0:
 		return skipped(detail)
-	case percent(m) < quotaNotice:
+	case fullness(m) < quotaNotice:
 		return fine(detail)
 	case hasAlarm(report, etcdadmin.AlarmNoSpace):
 		return warn(detail, nil) // The alarm's finding gives the remedy.
@@ -59,7 +61,8 @@ func (x expiry) describe(now time.Time) string {
 	return fmt.Sprintf("the %s, at %s (%s)", x.what, x.at.UTC().Format(time.RFC3339), timeLeft(x.at.Sub(now)))
 }
 
-// judgeExpiries warns of each certificate that is near its end or past it. Whatever uses an expired one has a finding of its own.
+// judgeExpiries warns of each certificate that is near its end. One that is past it is a fault on the node that uses it,
+// even while old connections last. Anywhere else the file may only be an old copy.
 func judgeExpiries(expiries []expiry, c console, now time.Time) []finding {
 	slices.SortStableFunc(expiries, func(a, b expiry) int { return a.at.Compare(b.at) })
 	var near []string
@@ -73,6 +76,8 @@ func judgeExpiries(expiries []expiry, c console, now time.Time) []finding {
 		return fine("nothing expires")
 	case len(near) == 0:
 		return fine("the first certificate to expire is " + expiries[0].describe(now))
+	case expiries[0].at.Before(now) && c.node.distribution != "":
+		return unhealthy("time has run out, or soon will, for "+strings.Join(near, "; "), c.renewal())
 	default:
 		return warn("time runs out for "+strings.Join(near, "; "), c.renewal())
 	}
