@@ -65,7 +65,7 @@ type Options struct {
 	WrapTransport func(http.RoundTripper) http.RoundTripper
 	// EtcdDialOptions are added to each etcd connection, for interceptors and
 	// stats handlers. They see the requests as they are sent, a login's password included. The pool's own dialer
-	// and TLS settings prevail.
+	// and TLS settings prevail, and a retry policy is ignored.
 	EtcdDialOptions []grpc.DialOption
 	// UserAgent defaults to client-go's, which names the program.
 	UserAgent string

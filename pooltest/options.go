@@ -46,10 +46,10 @@ type Options struct {
 	// Wherever this package takes or gives a node, it is then the pod's name. c.Pool has no password, so once the
 	// operator has turned authentication on, use [Cluster.Etcd].
 	//
-	// The stand-in passes on --name and the --initial-cluster flags, and listens on loopback whatever the URLs say. Other
-	// flags, $(VARIABLES), ETCD_ variables, init containers and nodeName fail the test. It runs no image, probe or other
-	// container: every member is the etcd of your go.mod, and a pod is ready while its member runs. A deleted pod's member
-	// runs on for 0.3 s.
+	// The stand-in honours --name, --data-dir, --initial-advertise-peer-urls and the --initial-cluster flags. It takes
+	// the other URL flags, and uses loopback in their place. Further flags, $(VARIABLES), ETCD_ variables, init
+	// containers and nodeName fail the test. It runs no image, probe or other container: every member is the etcd of
+	// your go.mod, and a pod is ready while its member runs. A deleted pod's member runs on for 0.3 s.
 	Pods bool
 }
 

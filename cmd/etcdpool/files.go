@@ -46,6 +46,9 @@ func readLimited(path string) ([]byte, error) {
 
 // typedPath undoes what a shell or an env file has left in a path: quotes, a carriage return, or "~" for the home folder.
 func typedPath(text string) string {
+	if exists(text) {
+		return text
+	}
 	path := unquote(text)
 	if rest, inHome := strings.CutPrefix(path, "~/"); inHome {
 		if home, err := os.UserHomeDir(); err == nil {

@@ -114,3 +114,11 @@ func TestHelpBeginsWithExamplesAndGroupsTheFlags(t *testing.T) {
 		}
 	}
 }
+
+func TestABareHostGetsEtcdsPort(t *testing.T) {
+	t.Parallel()
+	got := splitEndpoints("etcd-1 https://etcd-2/ HTTP://10.0.0.1 ::1 [fd00::1] [::1]:1 2379 a:b")
+	if want := strings.Fields("etcd-1:2379 https://etcd-2:2379 http://10.0.0.1:2379 [::1]:2379 [fd00::1]:2379 [::1]:1 2379 a:b"); !slices.Equal(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"go.etcd.io/etcd/server/v3/embed"
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 )
@@ -97,4 +98,23 @@ func TestANodeWithNoEtcdSaysSo(t *testing.T) {
 	sh.refuses(exitUnreachable, "status --standalone", "this node has no etcd", "--endpoints")
 	writeFile(t, server, "db/etcd/member/snap/db", nil)
 	sh.run(exitUnreachable, "doctor --standalone", "BROKEN connection", "journalctl --unit=k3s")
+}
+
+func TestWhereAPodKeepsItsData(t *testing.T) {
+	t.Parallel()
+	for flags, want := range map[string]string{
+		"--data-dir=/var/lib/etcd":                "/mnt/restored",
+		"--data-dir=/var/lib/etcd/data":           "/mnt/restored/data",
+		"--data-dir=/var/lib/etcd2":               "",
+		"--data-dir=/var/lib/etcd --wal-dir=/wal": "",
+		"": "",
+	} {
+		pod := &corev1.Pod{Spec: corev1.PodSpec{
+			Containers: []corev1.Container{{Args: strings.Fields(flags), VolumeMounts: []corev1.VolumeMount{{Name: "data", MountPath: "/var/lib/etcd"}}}},
+			Volumes:    []corev1.Volume{{Name: "data", VolumeSource: corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: "/mnt/restored"}}}},
+		}}
+		if got := settingsOf(pod).DataDir; got != want {
+			t.Errorf("%s: got %q, want %q", flags, got, want)
+		}
+	}
 }

@@ -57,7 +57,7 @@ func onlyDocument(data []byte) (text []byte, _ error) {
 		case errors.Is(err, io.EOF):
 			return text, nil
 		case err != nil:
-			return nil, err
+			return nil, fmt.Errorf("it is not valid YAML; use plain spaces, and no code fence: %w", err)
 		case document.Content[0].Tag == "!!null":
 			continue
 		case text != nil:

@@ -149,7 +149,7 @@ func (c console) restoreHere(file, moreFlags string) remedy {
 	if n.manifest == "" {
 		unit := map[string]string{"k3s": "k3s", "rke2": "rke2-server"}[n.distribution]
 		return advise(text+", with the data in "+n.databaseFile()+". Writes that it lacks are lost.",
-			chain(sh("systemctl stop %s", unit), sh("%s server --cluster-reset", n.distribution), sh("systemctl start %s", unit)),
+			chain(sh("systemctl stop %s", unit), sh("cp -a %s %s", n.DataDir, n.DataDir+"-"+c.stamp), sh("%s server --cluster-reset", n.distribution), sh("systemctl start %s", unit)),
 		).then("Then join the other servers again, one at a time, each with an empty data folder.")
 	}
 	// The kubelet would run a copy of the manifest in its own folder, and a rename is safe only within one file system.

@@ -8,8 +8,6 @@ import (
 	"testing"
 	"unicode"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/internal/testutil"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
@@ -31,15 +29,7 @@ func TestAShellReadsAQuotedWordAsItWas(t *testing.T) {
 		t.Errorf("the command is not printable: %q", command)
 	}
 	got := strings.Split(string(testutil.Must(exec.Command("bash", "-c", command).Output())), "\x00")
-	if want := append(values, "x%s'", ""); !slices.Equal(got, want) {
-		t.Errorf("got %q, want %q", got, want)
-	}
-}
-
-func TestABareHostGetsEtcdsPort(t *testing.T) {
-	t.Parallel()
-	got := splitEndpoints("etcd-1 https://etcd-2/ HTTP://10.0.0.1 ::1 [fd00::1] [::1]:1 2379 a:b")
-	if want := strings.Fields("etcd-1:2379 https://etcd-2:2379 http://10.0.0.1:2379 [::1]:2379 [fd00::1]:2379 [::1]:1 2379 a:b"); !slices.Equal(got, want) {
+	if want := slices.Concat(values, []string{"x%s'", ""}); !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }
@@ -91,25 +81,6 @@ func TestRemediesEndangerNothing(t *testing.T) {
 		}
 		if got := strings.Join(changes, ", "); got != tc.want {
 			t.Errorf("%s: got %q, want %q", name, got, tc.want)
-		}
-	}
-}
-
-func TestWhereAPodKeepsItsData(t *testing.T) {
-	t.Parallel()
-	for flags, want := range map[string]string{
-		"--data-dir=/var/lib/etcd":                "/mnt/restored",
-		"--data-dir=/var/lib/etcd/data":           "/mnt/restored/data",
-		"--data-dir=/var/lib/etcd2":               "",
-		"--data-dir=/var/lib/etcd --wal-dir=/wal": "",
-		"": "",
-	} {
-		pod := &corev1.Pod{Spec: corev1.PodSpec{
-			Containers: []corev1.Container{{Args: strings.Fields(flags), VolumeMounts: []corev1.VolumeMount{{Name: "data", MountPath: "/var/lib/etcd"}}}},
-			Volumes:    []corev1.Volume{{Name: "data", VolumeSource: corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: "/mnt/restored"}}}},
-		}}
-		if got := settingsOf(pod).DataDir; got != want {
-			t.Errorf("%s: got %q, want %q", flags, got, want)
 		}
 	}
 }

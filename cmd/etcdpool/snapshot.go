@@ -29,7 +29,7 @@ func newSnapshot(t *target) *cobra.Command {
 		Short: "Save a verified snapshot of a cluster's etcd",
 		Example: `  etcdpool snapshot prod prod.db
   sudo etcdpool snapshot --standalone etcd.db  # on a control-plane node, also with no quorum
-  etcdpool snapshot prod - | gzip >prod.db.gz`,
+  set -o pipefail; etcdpool snapshot prod - | gzip >new.gz && mv new.gz prod.db.gz`,
 		Long: `Save a snapshot of a cluster's etcd, for "etcdutl snapshot restore". It holds every
 Secret of the cluster, so only you can read the file. It appears only when it is
 complete and its checksum has been verified.

@@ -11,6 +11,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/goetcdpool/go-etcdpool/etcdpool"
 	"github.com/goetcdpool/go-etcdpool/kubeconfig"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
@@ -169,10 +170,13 @@ func (c *loneCluster) connect(ctx context.Context) (*fleet, error) {
 		return f, err
 	}
 	_, silent := f.EtcdMember(ctx, standaloneKey, address)
-	if silent == nil || ctx.Err() != nil {
+	if silent == nil {
 		return f, nil
 	}
 	f.Close()
+	if ctx.Err() != nil {
+		return nil, ctx.Err()
+	}
 	say(c.stderr, "This machine's own etcd is not used: "+causeText(silent))
 	if f, err = tunnels(); err == nil {
 		f.localErr = silent
@@ -238,11 +242,11 @@ func (c *loneCluster) openAs(id identity, r rule, source string) (*fleet, error)
 	p.profile.Layout = func(types.NamespacedName) kubeconfig.Layout { return layout }
 	p.route += source
 	how := invocation{
-		program: c.program, endpoints: r.Endpoints, flags: c.given(c.flags, "standalone", "endpoints", "pki-dir", "cacert", "cert", "key", "user", "etcd-selector"),
+		program: c.program, endpoints: r.Endpoints, flags: c.given(c.flags, "standalone", "endpoints", "pki-dir", "cacert", "cert", "key", "user", "etcd-selector", "distribution"),
 		identity: id.name, node: c.node, certificateFiles: c.access.certificateFiles(), conflicting: c.conflictingVariables(),
 	}
-	if len(r.Endpoints) == 0 && c.selector != "" {
-		how.flags = append(how.flags, "--etcd-selector="+c.selector)
+	if route, tunnels := p.profile.Route.(etcdpool.PortForward); tunnels {
+		how.flags = append(how.flags, "--distribution="+c.distribution, "--etcd-selector="+route.Selector)
 	}
 	return newFleet(nil, how, c.dialTimeout, func(types.NamespacedName) plan { return p })
 }
