@@ -231,11 +231,15 @@ func newEtcdPool(config *rest.Config, secrets kubeconfig.Source, namespace, sele
 	}})
 }
 
-func plainProfile(address string) etcdpool.Profile {
-	return etcdpool.Profile{
+func newPlainPool(address string) (*etcdpool.Pool, error) {
+	var noSecrets kubeconfig.SourceFunc = func(context.Context, kubeconfig.Request) (map[string][]byte, error) {
+		return nil, kubeconfig.ErrNotFound
+	}
+	return etcdpool.New(etcdpool.Options{Credentials: noSecrets, Profile: etcdpool.Profile{
 		Route:  etcdpool.Direct{Endpoints: []etcdpool.Endpoint{{Address: "http://" + address}}, Discover: true},
 		Policy: kubeconfig.Policy{AllowInsecureEtcd: true},
-	}
+		Layout: func(types.NamespacedName) kubeconfig.Layout { return kubeconfig.Layout{} },
+	}})
 }
 
 func TestAnOperatorThatHasOnlyEtcd(t *testing.T) {
@@ -244,7 +248,7 @@ func TestAnOperatorThatHasOnlyEtcd(t *testing.T) {
 	inPods := testutil.Must(newEtcdPool(c.RESTConfig(), c.Credentials(), "kube-system", "component=etcd"))
 	defer inPods.Close()
 	plain := testutil.NewTestEtcd(t, testutil.EtcdOptions{Plain: true})
-	direct := testutil.Must(etcdpool.New(etcdpool.Options{Credentials: c.Credentials(), Profile: plainProfile(plain.Member(0).Relay.Addr())}))
+	direct := testutil.Must(newPlainPool(plain.Member(0).Relay.Addr()))
 	defer direct.Close()
 
 	for pool, stored := range map[*etcdpool.Pool]*clientv3.Client{inPods: c.Etcd(), direct: plain.Admin()} {
