@@ -63,8 +63,8 @@ func WithNaming(rule func(member, node string) bool) Option {
 // periods. Raise the grace period if some members are much further away than the rest, or if an election may
 // take longer than ten grace periods. The default is 1 s. A value that is not positive keeps the default.
 //
-// A member that is over 5,000 entries behind gets sixty times as long, since the leader may be sending it the whole
-// database. One that gives no status stays Unknown.
+// A member that has a leader and is 5,000 entries or more behind gets sixty times as long, since the leader may be
+// sending it the whole database. One that gives no status stays Unknown.
 func WithGrace(grace time.Duration) Option {
 	return func(a *Admin) {
 		if grace > 0 {

@@ -26,8 +26,8 @@ const (
 	// its port, it has never started, its answer shows a fault, or it has stood still
 	// through several inspections while it had no leader or was behind.
 	//
-	// A member that refuses connections is only Unknown if it leads the quorum, or if there could be no quorum with all
-	// those down that refuse: a firewall may be the cause.
+	// While a quorum is seen, a voter that refuses connections is only Unknown if it leads the quorum, or if there could
+	// be no quorum with all those down that refuse: a firewall may be the cause.
 	Unhealthy
 )
 

@@ -99,10 +99,10 @@ type ConditionInput struct {
 // Any other outage is dated by Previous.DownSince, or else by Connection: from when etcd last answered or, if etcd
 // never connected or is still up, from when the API server went down.
 //
-// A member is NotHealthy if it is Unhealthy, a learner, has an alarm or is not in etcd's list. The cluster is
+// A member is NotHealthy if it is Unhealthy, a learner, has an alarm or is not in a linearizable list. The cluster is
 // NotHealthy if a member's condition is False, a member is not expected, the members disagree, another etcd answers,
 // or a removed member has left an alarm. Unlike in KubeadmControlPlane, Deleting lasts through an outage, and a
-// machine that has no node yet never makes the cluster HealthUnknown.
+// machine that has no node yet makes the cluster HealthUnknown only if no machine has one.
 func EtcdConditions(in ConditionInput) (conditions Conditions, graceLeft time.Duration) {
 	if in.Now.IsZero() {
 		in.Now = time.Now()

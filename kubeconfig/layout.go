@@ -79,7 +79,7 @@ type Layout struct {
 	// the end of a value is ignored. With them a client certificate is optional: to do without one, leave EtcdCAKey,
 	// EtcdClientCert and EtcdClientKey zero.
 	//
-	// The password may be there before etcd's authentication is turned on. All of a pool's clients share a token for as
+	// The password may be there before etcd's authentication is turned on. All clients of one cluster share a token for as
 	// long as etcd accepts it, and each login adds an entry to etcd's log. A call whose token is refused is sent again
 	// after a login. etcd gives no token without a quorum.
 	EtcdUser, EtcdPassword Item
