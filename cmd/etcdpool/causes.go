@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -48,7 +49,7 @@ func memberRemedy(cause error, c console, node string, listed bool) remedy {
 	case failedWith(cause, remoteerr.Refused) && !c.byAddress():
 		return advise("The tunnel reaches the pod, and etcd is not running there: read the pod's logs.", c.logs(node))
 	case failedWith(cause, remoteerr.Refused) && (listed || c.node.listensAt(node)):
-		return advise("Nothing accepts connections at the member's address. See on its machine whether etcd runs, and read its logs.", c.logs(node))
+		return advise("Nothing accepts connections at the member's address. See on its machine whether etcd runs, and read its logs.", cmp.Or(c.logs(node), knock(node)))
 	case failedWith(cause, remoteerr.Refused):
 		return advise("Nothing accepts connections at "+node+". Check the address and the port. If they are right, see on that machine whether etcd runs."+usualPort(node), knock(node))
 	case isDNS && c.byAddress():

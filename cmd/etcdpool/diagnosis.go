@@ -109,7 +109,7 @@ func judgeMember(m etcdadmin.Member, report etcdadmin.Report, c console, reporte
 	case m.Answered && !report.Quorum, slices.Contains(m.Alarms, etcdadmin.AlarmCorrupt):
 		return unhealthy(cause, nil) // The finding of the quorum or of the alarm gives the remedy.
 	case isOutOfSight(m):
-		return unknown(cause, advise("Run doctor on the machine of each member that cannot be asked from here."))
+		return unknown(cause, advise("Run doctor on the machine of each member that cannot be asked from here.", c.etcdpool("doctor")))
 	case m.Name == "" && !m.Answered:
 		return unhealthy(cause, advise("Start the member that was added. If it is not wanted, remove it."+c.howToRun(), c.removal(report, m.ID)))
 	case m.Node == "":

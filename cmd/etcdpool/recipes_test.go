@@ -33,8 +33,8 @@ func (sh *shell) paste(report string) *exec.Cmd {
 	}
 	dir := sh.t.TempDir()
 	testutil.NoError(sh.t, os.Symlink(testutil.Must(os.Executable()), filepath.Join(dir, "etcdpool")))
-	// crictl needs a container runtime, and only shows a log.
-	command := exec.CommandContext(sh.t.Context(), "bash", "-ec", "crictl() { :; }\n"+regexp.MustCompile(`(?m)[^|&\n]$`).ReplaceAllString(script, "$0 || exit"))
+	// crictl needs a container runtime, and nc would find the dead members. Both only look.
+	command := exec.CommandContext(sh.t.Context(), "bash", "-ec", "crictl() { :; }; nc() { :; }\n"+regexp.MustCompile(`(?m)[^|&\n]$`).ReplaceAllString(script, "$0 || exit"))
 	command.Dir, command.Env = dir, []string{"PATH=" + dir + ":" + os.Getenv("PATH"), "HOME=" + dir, "TMPDIR=" + dir}
 	for name, value := range sh.env {
 		command.Env = append(command.Env, name+"="+value)
