@@ -316,3 +316,28 @@ func TestARestartHoldsTheTurnAndTheLock(t *testing.T) {
 		t.Errorf("got %q and %v", notes, err)
 	}
 }
+
+// A slow link to the successor keeps the leader handing over for long enough that the writer meets it.
+func TestNoWriteFailsWhileTheLeaderHandsOver(t *testing.T) {
+	t.Parallel()
+	e := testutil.NewTestEtcd(t, testutil.EtcdOptions{Members: 3, PeerRelays: true})
+	testutil.NoError(t, e.MoveLeader(t.Context(), e.Member(0)))
+	pool := direct(t, e.CA(), e.Members()...)
+	admin, client := etcdadmin.New(pool), testutil.Must(pool.Etcd(t.Context(), key))
+	awaitHealthy(t, admin, 3)
+	e.Member(2).DelayPeers(50 * time.Millisecond)
+
+	var moved atomic.Bool
+	var writer sync.WaitGroup
+	writer.Go(func() {
+		for !moved.Load() {
+			if _, err := client.Put(t.Context(), "key", "value"); err != nil {
+				t.Error(err)
+			}
+		}
+	})
+	err := admin.MoveLeader(t.Context(), key, e.Member(2).ID())
+	moved.Store(true)
+	writer.Wait()
+	testutil.NoError(t, err)
+}

@@ -216,7 +216,10 @@ func (a EtcdAttempt) Next() Next {
 	case a.Answer == IsLearner && a.AnyVoter:
 		// A learner refuses a call before acting on it, so even a mutation may be sent to a voter.
 		return RepeatElsewhere
-	case a.Answer.Transient() && a.Repeatable, a.Answer == DroppedProposal:
+	case a.Answer == DroppedProposal && a.Transients < maxTransients:
+		// A follower would forward the change to the same leader, which would drop it without a word.
+		return Repeat
+	case a.Answer.Transient() && a.Repeatable:
 		return a.afterTransientAnswer()
 	case a.Answer != NoAnswer, a.mayHaveChangedSomething():
 		return GiveUp

@@ -12,6 +12,8 @@ func TestWhatFollowsAFailedEtcdCall(t *testing.T) {
 		{"a learner refused a change", attempt{Attempt: sentChange, Answer: rules.IsLearner, AnyVoter: true}, rules.RepeatElsewhere},
 		{"a learner that was named", attempt{Attempt: sentRead, Answer: rules.IsLearner}, rules.GiveUp},
 		{"a leader that hands over dropped a change", attempt{Attempt: sentChange, Answer: rules.DroppedProposal}, rules.Repeat},
+		{"and no follower gets it", attempt{Attempt: sentChange, Answer: rules.DroppedProposal, AnyVoter: true}, rules.Repeat},
+		{"even in the end", attempt{Attempt: sentChange, Answer: rules.DroppedProposal, AnyVoter: true, Transients: 100}, rules.GiveUp},
 		{"a read found no leader", attempt{Attempt: sentRead, Answer: rules.HasNoLeader, AnyVoter: true}, rules.RepeatElsewhere},
 		{"the same with no time left", attempt{Attempt: sentRead, Answer: rules.HasNoLeader, AnyVoter: true, OutOfTime: true}, rules.GiveUp},
 		{"the same on the last voter", attempt{Attempt: sentRead, Answer: rules.HasNoLeader, AnyVoter: true, LastVoter: true}, rules.Repeat},
