@@ -48,6 +48,8 @@ type ownedRig struct {
 	admin client.Client
 	// reads counts the times that the pool has gone on to read the Secrets.
 	reads atomic.Int32
+	// watched are the namespaces whose Secrets are watched, or nil for all.
+	watched []string
 	// judged is the resourceVersion that the filter saw last.
 	judged atomic.Value
 }
@@ -69,10 +71,14 @@ func (r *ownedRig) install() {
 	testutil.Eventually(r.t, "the kind is served", func() error { return r.admin.Create(r.t.Context(), r.owner(), client.DryRunAll) })
 }
 
+// ignoreSecrets leaves the owner as the only cause of reads. The first list of the watch on Secrets sets one off too,
+// and nothing shows when that is over.
+func (r *ownedRig) ignoreSecrets() { r.watched = []string{metav1.NamespacePublic} }
+
 // own makes the manager. Its filter lets in this test's owner, unless labelled away.
 func (r *ownedRig) own(mgrOptions manager.Options, owner client.Object) {
 	r.manage(r.API.AdminConfig(), mgrOptions, kcpadapter.Options{
-		Owner: owner,
+		Owner: owner, Namespaces: r.watched,
 		Filter: func(owner client.Object) bool {
 			if owner.GetName() != r.Key.Name {
 				return false
@@ -148,6 +154,7 @@ func (r *rig) awaitClosed(kept kubernetes.Interface) {
 func TestClusterLivesFromProvisioningUntilItsOwnerIsGone(t *testing.T) {
 	t.Parallel()
 	r := newOwnedRig(t)
+	r.ignoreSecrets()
 	r.own(manager.Options{}, empty(r.kind))
 	r.start()
 

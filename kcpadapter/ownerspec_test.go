@@ -44,6 +44,7 @@ func TestAChangeToAnOwnersSpecOrLabelsRunsProfileFor(t *testing.T) {
 				owner.GetObjectKind().SetGroupVersionKind(r.kind)
 				ignored = ignored[:1] // This kind has no status subresource.
 			}
+			r.ignoreSecrets()
 			r.own(manager.Options{Cache: tc.cache}, owner)
 			r.createOwner(true)
 			r.start()
