@@ -17,6 +17,7 @@ import (
 
 	"github.com/go-logr/logr"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdversion "go.etcd.io/etcd/api/v3/version"
 	"go.etcd.io/etcd/etcdutl/v3/snapshot"
 	"go.uber.org/zap"
 	corev1 "k8s.io/api/core/v1"
@@ -166,7 +167,7 @@ func TestStatus(t *testing.T) {
 	s.run(exitHealthy, "status prod", "leader Healthy", s.Node(2).Name, "quorum: 1", "0% of 2.0 GiB", "Nearest expiry: the ", "(in 364 days)")
 	s.run(exitHealthy, "status prod -o json", `"alarms": []`, `"dbSizeQuota": 2147483648`, `"lag": `, `"fragmentation": `, `"nextExpiry": {`)
 	for _, command := range []string{"status", "doctor"} {
-		s.run(exitHealthy, command+" prod -o json", `"revision": `, `"clusterVersion": "3.6"`, `"issuer": "CN=etcd-ca"`)
+		s.run(exitHealthy, command+" prod -o json", `"revision": `, `"clusterVersion": "`+etcdversion.Cluster(etcdversion.Version)+`"`, `"issuer": "CN=etcd-ca"`)
 	}
 	s.run(exitHealthy, "status", s.Key.Namespace+" prod Healthy 3/3")
 
