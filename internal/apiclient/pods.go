@@ -97,7 +97,7 @@ func (c *Client) Exec(ctx context.Context, command stream.Command) error {
 		Clock: clock, Connect: c.options.DialTimeout - since.Elapsed(),
 		Ping: c.options.ProbeInterval, Silence: 2*c.options.ProbeInterval + c.options.ProbeTimeout,
 	})
-	if errors.Is(err, context.Canceled) && ctx.Err() == nil && allowed.Err() != nil {
+	if errors.Is(err, context.Canceled) && !errors.Is(ctx.Err(), context.Canceled) && allowed.Err() != nil {
 		ended := c.Scope.Wrap(cluster.Ended(allowed, c.Scope))
 		ended.MaybeSent = true
 		return ended

@@ -55,7 +55,10 @@ func open[T io.Closer](ctx context.Context, c *Cluster, what string, api linkSou
 			return opened, nil
 		case !c.Alive():
 			return none, Ended(c.life.ctx, l.Scope)
-		case errors.Is(err, context.Canceled) && ctx.Err() == nil:
+		case errors.Is(err, context.Canceled) && ctx.Err() != nil:
+			// The connection may have stopped serving just before ctx ran out of time, so only ctx shows who cancelled.
+			return none, GaveUp(ctx, l.Scope, what)
+		case errors.Is(err, context.Canceled):
 			failure = l.Scope.Errorf(remoteerr.Unreachable, "the connection was replaced again and again during %s", what)
 		case !failed:
 			return none, err
