@@ -19,7 +19,7 @@ const muteAdvice = "etcd accepts connections and does not answer, as it does whe
 
 // isMute reports whether a member's socket or tunnel opened, and nothing came.
 func isMute(err error) bool {
-	return failedWith(err, remoteerr.Timeout) && (errors.Is(err, etcdconn.ErrHandshake) || says(err, "the first read from etcd"))
+	return failedWith(err, remoteerr.Timeout) && (errors.Is(err, etcdconn.ErrHandshake) || errors.Is(err, etcdconn.ErrFirstRead))
 }
 
 // reachedEtcd reports whether a member's error came after its socket or tunnel had opened.
@@ -84,8 +84,9 @@ func untrustedRemedy(cause error, c console, node string) remedy {
 	if isOutOfDate(cause) {
 		return c.outOfDate("the member's", look)
 	}
-	if errors.As(cause, new(x509.HostnameError)) {
-		return advise("The serving certificate is trusted, and lacks this address. Reach the member by a name that it has.", look)
+	if errors.As(cause, new(x509.HostnameError)) { // Go checks the name before the CA, so this says nothing about the CA.
+		return advise("The serving certificate lacks this address."+whose+" If that is your etcd, reach the member by a name that the certificate has. "+
+			"If not, check the address."+usualPort(node), look)
 	}
 	return advise("The serving certificate is not from the CA that was given."+whose+" Check that the address and the CA belong to one etcd."+usualPort(node), look)
 }

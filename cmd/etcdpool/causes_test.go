@@ -49,8 +49,11 @@ func TestTheDoctorNamesOnlyACauseThatItHasSeen(t *testing.T) {
 		"an allow-list":      {trusting(t, ca, "apiserver.example"), "--client-cert-allowed-hostname", "clock"},
 		"another CA trusted": {trusting(t, newCA()), "etcd does not trust the client certificate's CA", "clock"},
 		"another CA serves":  {serving(t, newCA(), testutil.CertOptions{CommonName: "stranger"}), "is for CN=stranger", "clock"},
-		"another name":       {serving(t, ca, testutil.CertOptions{Names: []string{"etcd.example"}}), "lacks this address", "the CA"},
-		"expired":            {serving(t, ca, testutil.CertOptions{Lifetime: -time.Minute}), "serving certificate or its CA is out of date", "firewall"},
+		"another name":       {serving(t, ca, testutil.CertOptions{Names: []string{"etcd.example"}}), "lacks this address", "is not from the CA"},
+		"another name and CA": {
+			serving(t, newCA(), testutil.CertOptions{CommonName: "stranger", Names: []string{"etcd.example"}}), "is for CN=stranger", "is trusted",
+		},
+		"expired": {serving(t, ca, testutil.CertOptions{Lifetime: -time.Minute}), "serving certificate or its CA is out of date", "firewall"},
 		"a user with no role": {func(config *embed.Config) {
 			config.GRPCAdditionalServerOptions = []grpc.ServerOption{grpc.ChainUnaryInterceptor(
 				func(ctx context.Context, request any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {

@@ -51,10 +51,9 @@ type console struct {
 }
 
 func (f *fleet) console(key types.NamespacedName) console {
-	layout := f.loader(key).Layout
 	return console{
-		invocation: f.invocation, plan: f.plan(key), key: key, layout: layout, standalone: f.management == nil,
-		stamp: time.Now().UTC().Format("20060102-150405"), minted: layout.EtcdCAKey.Data != nil,
+		invocation: f.invocation, plan: f.plan(key), key: key, layout: f.loader(key).Layout, standalone: f.management == nil,
+		stamp: time.Now().UTC().Format("20060102-150405"),
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
 	"github.com/goetcdpool/go-etcdpool/etcdpool"
+	"github.com/goetcdpool/go-etcdpool/internal/pods"
 	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
@@ -44,20 +45,14 @@ func (e *examination) pods(ctx context.Context) []finding {
 	return fine("on " + strings.Join(e.nodes, ", "))
 }
 
-// podsByNode finds the members' pods, for the remedies. Of several pods on a node it takes the static pod.
+// podsByNode finds the members' pods, for the remedies.
 func (e *examination) podsByNode(ctx context.Context) map[string]*corev1.Pod {
 	route, _ := e.plan(e.key).profile.Route.(etcdpool.PortForward)
 	list, err := e.clientset.CoreV1().Pods(metav1.NamespaceSystem).List(ctx, metav1.ListOptions{LabelSelector: route.Selector})
 	if err != nil {
 		return nil
 	}
-	pods := map[string]*corev1.Pod{}
-	for i := range list.Items {
-		if pod := &list.Items[i]; pods[pod.Spec.NodeName] == nil || pod.Name == "etcd-"+pod.Spec.NodeName {
-			pods[pod.Spec.NodeName] = pod
-		}
-	}
-	return pods
+	return pods.ByNode(list.Items)
 }
 
 func (e *examination) dialMembers(ctx context.Context) {
@@ -128,11 +123,11 @@ func (e *examination) connections(ctx context.Context) []finding {
 		err = errors.New("found no etcd " + e.plan(e.key).route)
 	}
 	if err != nil {
-		var pods string
+		var look string
 		if hosted := e.console.hosted; hosted != nil {
-			pods = e.console.managementKubectl(hosted.Namespace) + " get pods --show-labels"
+			look = e.console.managementKubectl(hosted.Namespace) + " get pods --show-labels"
 		}
-		return blocked(err, advise("Check the endpoints or, for a hosted etcd, its namespace and selector, and that you may list pods there.", pods))
+		return blocked(err, advise("Check the endpoints or, for a hosted etcd, its namespace and selector, and that you may list pods there.", look))
 	}
 	e.dialMembers(ctx)
 	if len(e.dialErrs) < len(e.nodes) {

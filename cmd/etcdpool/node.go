@@ -110,14 +110,25 @@ func settingsOf(pod *corev1.Pod) memberSettings {
 	return s
 }
 
-// flagOf returns the last value of a flag in a pod's first container, or "".
+// flagOf returns the last value of a flag in a pod's first container, or else that of etcd's variable for it, or "".
 func flagOf(pod *corev1.Pod, name string) (value string) {
 	if len(pod.Spec.Containers) == 0 {
 		return ""
 	}
-	for _, arg := range slices.Concat(pod.Spec.Containers[0].Command, pod.Spec.Containers[0].Args) {
-		if text, found := strings.CutPrefix(arg, "--"+name+"="); found {
+	container := &pod.Spec.Containers[0]
+	for _, variable := range container.Env {
+		if variable.Name == "ETCD_"+strings.ToUpper(strings.ReplaceAll(name, "-", "_")) {
+			value = variable.Value
+		}
+	}
+	args := slices.Concat(container.Command, container.Args)
+	for i, arg := range args {
+		switch flag, text, joined := strings.Cut(arg, "="); {
+		case flag != "--"+name && flag != "-"+name:
+		case joined:
 			value = text
+		case i+1 < len(args):
+			value = args[i+1]
 		}
 	}
 	return value

@@ -107,7 +107,11 @@ func TestWhereAPodKeepsItsData(t *testing.T) {
 		"--data-dir=/var/lib/etcd/data":           "/mnt/restored/data",
 		"--data-dir=/var/lib/etcd2":               "",
 		"--data-dir=/var/lib/etcd --wal-dir=/wal": "",
-		"": "",
+		"--data-dir=/var/lib/etcd --wal-dir /wal": "",
+		"--data-dir=/var/lib/etcd -wal-dir=/wal":  "",
+		"--data-dir /var/lib/etcd":                "/mnt/restored",
+		"--data-dir":                              "",
+		"":                                        "",
 	} {
 		pod := &corev1.Pod{Spec: corev1.PodSpec{
 			Containers: []corev1.Container{{Args: strings.Fields(flags), VolumeMounts: []corev1.VolumeMount{{Name: "data", MountPath: "/var/lib/etcd"}}}},
@@ -116,5 +120,13 @@ func TestWhereAPodKeepsItsData(t *testing.T) {
 		if got := settingsOf(pod).DataDir; got != want {
 			t.Errorf("%s: got %q, want %q", flags, got, want)
 		}
+	}
+}
+
+func TestAPodsSettingMayBeInItsEnvironment(t *testing.T) {
+	t.Parallel()
+	pod := &corev1.Pod{Spec: corev1.PodSpec{Containers: []corev1.Container{{Env: []corev1.EnvVar{{Name: "ETCD_WAL_DIR", Value: "/wal"}}}}}}
+	if got := flagOf(pod, "wal-dir"); got != "/wal" {
+		t.Errorf("got %q", got)
 	}
 }

@@ -22,8 +22,11 @@ import (
 	"github.com/goetcdpool/go-etcdpool/internal/task"
 )
 
-// ErrHandshake marks a failure that came after the socket or tunnel had opened.
-var ErrHandshake = errors.New("TLS handshake with etcd")
+// These mark the stage at which a dial failed, after its socket or tunnel had opened.
+var (
+	ErrHandshake = errors.New("TLS handshake with etcd")
+	ErrFirstRead = errors.New("the first read from etcd")
+)
 
 // Shared is what the connections to one cluster's members have in common.
 type Shared struct {
@@ -111,7 +114,7 @@ func (c *Conn) explainFirstRead(err error) error {
 	if c.endpoint.Plain && c.LastRead().IsZero() && hungUp(err) {
 		return explained(err, "it closed the connection at plain HTTP, as an etcd does that expects TLS")
 	}
-	return fmt.Errorf("the first read from etcd: %w", err)
+	return fmt.Errorf("%w: %w", ErrFirstRead, err)
 }
 
 // Unary is one call that clientv3 makes. gRPC leaves its messages untyped.

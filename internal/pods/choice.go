@@ -158,6 +158,21 @@ func choose(pods map[string]podFacts, route state.PodRoute) []state.Endpoint {
 	return endpoints
 }
 
+// ByNode returns the pod that the pool would choose on each node that has a member.
+func ByNode(list []corev1.Pod) map[string]*corev1.Pod {
+	facts, named := map[string]podFacts{}, map[string]*corev1.Pod{}
+	for i := range list {
+		if f, usable := factsOf(&list[i]); usable {
+			facts[f.name], named[f.name] = f, &list[i]
+		}
+	}
+	chosen := map[string]*corev1.Pod{}
+	for _, endpoint := range choose(facts, state.PodRoute{}) {
+		chosen[endpoint.Node] = named[endpoint.Pod.Name]
+	}
+	return chosen
+}
+
 // endpoint returns the way through the pod to the member that is known as node.
 func (p podFacts) endpoint(node string, route state.PodRoute, proxied bool) state.Endpoint {
 	return state.Endpoint{
