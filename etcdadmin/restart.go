@@ -19,7 +19,7 @@ const (
 
 var (
 	errStillRuns = errors.New("the member is not seen to have stopped")
-	errNoProof   = errors.New("the member was out of reach before and works now, and nothing shows whether it has restarted")
+	errNoProof   = errors.New("the member works on a new connection, and nothing shows whether it has restarted")
 )
 
 // Restart has the function restart stop a member and start it again, for example by deleting its pod. It returns nil
@@ -35,8 +35,9 @@ var (
 //
 // Restart blocks until ctx's deadline, or for 10 min if there is none, and other changes to the cluster wait meanwhile.
 // If the member is not back by then, the error is an [OutcomeUnknownError]. A broken connection does not pass for a
-// restart: the member must show that its process is new. But a learner cannot, nor can any member during an alarm, and
-// for them a new connection has to do, if they answered before. It is an error if etcd comes back with a lower revision.
+// restart: the member must show that its process is new. A learner cannot, nor can any member during an alarm. Such a
+// member must have been found down or come back with another version, and otherwise the outcome is unknown as soon as
+// it works on a new connection. It is an error if etcd comes back with a lower revision.
 //
 // During the restart, the key "etcdpool/restart" in etcd names the member. If the caller gives up or is killed, the key
 // keeps every Admin from restarting, removing or defragmenting another member, and from promoting any, until this one
@@ -77,7 +78,7 @@ func (a *Admin) Restart(ctx context.Context, key types.NamespacedName, id uint64
 		if len(r.voters()) > 1 && r.mustHandOver(m, t) {
 			return op.relieve(ctx, r, m, options)
 		}
-		return (&restarting{operation: op, member: m, terms: t, revision: r.Revision}).run(ctx, noted, restart)
+		return (&restarting{operation: op, member: m, terms: t, wasDown: m.isStopped(), revision: r.Revision}).run(ctx, noted, restart)
 	})
 }
 
@@ -102,6 +103,8 @@ type restarting struct {
 	// asked is when the function was called, and seen is the latest sight of the process that ran then.
 	asked time.Time
 	seen  process
+	// wasDown is set once the member has been found down, before the function was called or since.
+	wasDown bool
 	// revision is one that etcd had reached by then.
 	revision int64
 }
@@ -189,6 +192,8 @@ func (s *restarting) await(ctx context.Context) error {
 // look makes one inspection. If the restart is over, err is its outcome. Otherwise err says what is lacking.
 func (s *restarting) look(ctx context.Context) (over bool, err error) {
 	r, err := s.admin.Inspect(ctx, s.key)
+	// The pool dials as soon as a connection breaks, so it also sees a stop that falls between two inspections.
+	s.wasDown = s.wasDown || memberStatus(s.admin.pool.Status(s.key), s.member.Node).RefusedAt.After(s.asked)
 	if err != nil {
 		return false, err
 	}
@@ -215,10 +220,10 @@ func (s *restarting) checkProcess(ctx context.Context, m *Member) error {
 	reconnected := s.member.isStopped() || memberStatus(s.admin.pool.Status(s.key), m.Node).ConnectedAt.After(s.asked)
 	now, err := s.processOf(ctx, m)
 	switch {
-	case errors.Is(err, errNoCounter) && !s.member.Answered && !s.member.isStopped():
-		return errNoProof // The pool would have had to connect again anyway.
-	case errors.Is(err, errNoCounter) && reconnected:
+	case errors.Is(err, errNoCounter) && (s.wasDown || s.member.Answered && m.Version != s.member.Version):
 		return nil
+	case errors.Is(err, errNoCounter) && (reconnected || !s.member.Answered):
+		return errNoProof
 	case errors.Is(err, errNoCounter):
 		return errStillRuns
 	case err != nil:

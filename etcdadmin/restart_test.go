@@ -45,6 +45,30 @@ func (f *fleetOf) restart(i int, options ...etcdadmin.ChangeOption) error {
 	return f.admin.Restart(f.t.Context(), key, f.Member(i).ID(), f.Member(i).Restart, options...)
 }
 
+// restartVisibly keeps a member down until the operator has found it so, which is all the proof that some members can give.
+func (f *fleetOf) restartVisibly(i int, options ...etcdadmin.ChangeOption) error {
+	m := f.Member(i)
+	return f.admin.Restart(f.t.Context(), key, m.ID(), func(ctx context.Context) error {
+		m.Stop()
+		testutil.EventuallyEqual(f.t, "the member is found down", func() bool {
+			report, _ := f.admin.Inspect(ctx, key)
+			return slices.ContainsFunc(report.Members, func(found etcdadmin.Member) bool {
+				return found.ID == m.ID() && !found.Answered && found.Health == etcdadmin.Unhealthy
+			})
+		}, true)
+		return m.Start(ctx)
+	}, options...)
+}
+
+// mustNotPassForARestart breaks a member's connection in place of restarting it.
+func (f *fleetOf) mustNotPassForARestart(i int, options ...etcdadmin.ChangeOption) {
+	f.t.Helper()
+	err := f.admin.Restart(f.t.Context(), key, f.Member(i).ID(), func(context.Context) error { f.Member(i).Relay.Cut(); return nil }, options...)
+	if !isA[*etcdadmin.OutcomeUnknownError](err) || !strings.Contains(err.Error(), "nothing shows") {
+		f.t.Errorf("with only the connection broken: got %v", err)
+	}
+}
+
 // mustNotStop returns the error of a restart that has to be refused.
 func (f *fleetOf) mustNotStop(i int, options ...etcdadmin.ChangeOption) error {
 	return f.admin.Restart(f.t.Context(), key, f.Member(i).ID(), func(context.Context) error {
@@ -264,7 +288,9 @@ func TestARestartDuringAnAlarmMustBeAccepted(t *testing.T) {
 	testutil.Must(pb.NewMaintenanceClient(f.Admin().ActiveConnection()).Alarm(t.Context(),
 		&pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: f.Member(0).ID(), Alarm: pb.AlarmType_NOSPACE}))
 	wantUnsafe(t, f.mustNotStop(1), "an alarm")
-	testutil.NoError(t, f.restart(1, etcdadmin.WithAcceptedOutage()))
+	f.mustNotPassForARestart(1, etcdadmin.WithAcceptedOutage())
+	testutil.NoError(t, f.restartVisibly(1, etcdadmin.WithAcceptedOutage()))
+	f.mustNotPassForARestart(1, etcdadmin.WithAcceptedOutage()) // The earlier stop does not count again.
 }
 
 func TestALearnerThatWasToldToStopIsNotPromoted(t *testing.T) {
@@ -280,13 +306,14 @@ func TestALearnerThatWasToldToStopIsNotPromoted(t *testing.T) {
 	if err := f.admin.Promote(ctx, key, id); !isA[*etcdadmin.NotYetError](err) || !strings.Contains(err.Error(), "was told to restart") || m.Votes() {
 		t.Errorf("got %v", err)
 	}
+	f.mustNotPassForARestart(1)
 	m.Relay.Freeze()
 	m.Relay.Cut()
 	mendPath := func(context.Context) error { m.Relay.Heal(); m.Relay.Cut(); return nil }
 	if err := f.admin.Restart(ctx, key, id, mendPath); !isA[*etcdadmin.OutcomeUnknownError](err) || !strings.Contains(err.Error(), "nothing shows") {
 		t.Errorf("with only the path mended: got %v", err)
 	}
-	testutil.NoError(t, f.admin.Restart(ctx, key, id, m.Restart))
+	testutil.NoError(t, f.restartVisibly(1))
 	if !m.Running() || f.notes() != 0 {
 		t.Errorf("the learner runs: %v, and %d notes are left", m.Running(), f.notes())
 	}

@@ -86,8 +86,9 @@ type MemberStatus struct {
 	Etcd string
 	// ByTunnel is set if the member is reached through a pod on the node, and not at an address.
 	ByTunnel bool
-	// ConnectedAt is when the latest connection to the member was taken into use, or zero.
-	ConnectedAt time.Time
+	// ConnectedAt is when the latest connection to the member was taken into use, and RefusedAt when a dial last found
+	// that etcd does not listen. They are zero if that has not happened.
+	ConnectedAt, RefusedAt time.Time
 	// CertificateIssuer and CertificateExpiry describe the serving certificate that the member showed to the latest
 	// dial. They are zero before the first, and over plain HTTP.
 	CertificateIssuer string
@@ -109,7 +110,8 @@ func (p *Pool) Status(key types.NamespacedName) Status {
 	}
 	for i, l := range view.Members {
 		status.Members[i] = MemberStatus{
-			ConnectionStatus: connectionStatus(l), Node: l.Scope.Node, ID: l.Facts.ID, ByTunnel: l.ByTunnel, ConnectedAt: l.ServesSince,
+			ConnectionStatus: connectionStatus(l), Node: l.Scope.Node, ID: l.Facts.ID, ByTunnel: l.ByTunnel,
+			ConnectedAt: l.ServesSince, RefusedAt: l.RefusedAt,
 			CertificateIssuer: l.Certificate.Issuer, CertificateExpiry: l.Certificate.NotAfter,
 		}
 		if l.Facts.ClusterID != 0 {

@@ -13,7 +13,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/goetcdpool/go-etcdpool/etcdadmin"
-	"github.com/goetcdpool/go-etcdpool/etcdpool"
 )
 
 // This file has the calls of Restart, with the functions and the callers that it may meet.
@@ -81,8 +80,6 @@ type restart struct {
 	cutOff  bool
 	// acknowledged is the ledger's revision just before the new process started.
 	acknowledged int64
-	// excused is set if Restart gave nil too early, as it says that it may.
-	excused bool
 	// broken says which promise has been broken, if any.
 	broken string
 }
@@ -154,7 +151,7 @@ func (r *restart) call() call {
 		},
 		always: r.conclude,
 		check: func(steady bool) string {
-			if !steady || r.excused || r.w.doomed[r.id] {
+			if !steady || r.w.doomed[r.id] {
 				return ""
 			}
 			return lacking
@@ -191,7 +188,6 @@ func (r *restart) do(ctx context.Context) error {
 	if r.acceptsOutage {
 		options = append(options, etcdadmin.WithAcceptedOutage())
 	}
-	began := time.Now()
 	err := r.w.admin.Restart(ctx, key, r.id, func(context.Context) error {
 		if r.caller != waits && r.leavesAfter == 0 {
 			defer leave()
@@ -222,22 +218,12 @@ func (r *restart) do(ctx context.Context) error {
 	defer r.w.mu.Unlock()
 	switch {
 	case err != nil:
-	case (r.started.IsZero() || r.started.After(returned)) && r.connectionWillDo(began):
-		r.w.outcomes.add("restarts for which a new connection passed, with no new process")
-		r.excused = true
 	case r.started.IsZero() || r.started.After(returned):
 		r.broken = "gave nil, and no new process has started"
 	case r.cutOff:
 		r.broken = "gave nil, and the member cannot have caught up"
 	}
 	return err
-}
-
-// connectionWillDo reports whether the exception in Restart's documentation applies: for a learner, and during an alarm,
-// a new connection passes for a new process.
-func (r *restart) connectionWillDo(since time.Time) bool {
-	isNew := func(m etcdpool.MemberStatus) bool { return m.ID == r.id && m.ConnectedAt.After(since) }
-	return slices.ContainsFunc(r.w.pool.Status(key).Members, isNew) && (r.w.listed(r.id).GetIsLearner() || len(r.w.alarms()) > 0)
 }
 
 // tell judges that the function is called, and reports whether it has ordered the member to restart.
@@ -340,9 +326,6 @@ func (r *restart) conclude() string {
 	w := r.w
 	if r.caller == isReplaced {
 		w.startOperator()
-	}
-	if r.excused && w.told[r.m] != nil { // Nothing guards the other members any more.
-		r.carryOut()
 	}
 	if r.broken == "" && !r.started.IsZero() && r.install != (program{}) && r.isSteady() && !w.doomed[r.id] && !w.canRun(r.m) {
 		return fmt.Sprintf("shows that MayUpgrade allowed a version with which the member cannot run; its log ends:\n%s", r.m.LogTail())
