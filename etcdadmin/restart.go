@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -15,6 +17,8 @@ const (
 	restartLimit = 10 * time.Minute
 	// longestPause is the longest time between two inspections while a member restarts.
 	longestPause = time.Second
+	// stopWatchPause is shorter than etcd takes to start and listen.
+	stopWatchPause = 10 * time.Millisecond
 )
 
 var (
@@ -78,7 +82,7 @@ func (a *Admin) Restart(ctx context.Context, key types.NamespacedName, id uint64
 		if len(r.voters()) > 1 && r.mustHandOver(m, t) {
 			return op.relieve(ctx, r, m, options)
 		}
-		return (&restarting{operation: op, member: m, terms: t, wasDown: m.isStopped(), revision: r.Revision}).run(ctx, noted, restart)
+		return (&restarting{operation: op, member: m, terms: t, revision: r.Revision}).run(ctx, noted, restart)
 	})
 }
 
@@ -104,7 +108,7 @@ type restarting struct {
 	asked time.Time
 	seen  process
 	// wasDown is set once the member has been found down, before the function was called or since.
-	wasDown bool
+	wasDown atomic.Bool
 	// revision is one that etcd had reached by then.
 	revision int64
 }
@@ -128,6 +132,7 @@ func (s *restarting) run(ctx context.Context, noted int64, restart func(context.
 	}
 
 	s.asked = time.Now()
+	defer s.watchForStop(covered)()
 	if err = restart(covered); err == nil {
 		err = s.await(covered)
 	}
@@ -173,6 +178,27 @@ func (s *restarting) prepare(ctx context.Context, noted int64) error {
 	}
 }
 
+// watchForStop sets wasDown when the member is found down, until stop is called. Inspections could miss a quick restart,
+// and none is made while the function runs. Asking for a client sends nothing while the member is connected, and has the
+// pool dial at once when it is not.
+func (s *restarting) watchForStop(ctx context.Context) (stop func()) {
+	s.wasDown.Store(s.member.isStopped())
+	if !s.member.Answered {
+		return func() {} // Whatever kept it from answering may refuse connections too.
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	var watcher sync.WaitGroup
+	watcher.Go(func() {
+		for pauseFor(ctx, stopWatchPause) {
+			if _, err := s.admin.pool.EtcdMember(ctx, s.key, s.member.Node); refused(err) {
+				s.wasDown.Store(true)
+				return
+			}
+		}
+	})
+	return func() { cancel(); watcher.Wait() }
+}
+
 // await inspects until the restart is over, for better or worse. If ctx ends first, it returns what was lacking.
 func (s *restarting) await(ctx context.Context) error {
 	lacking := errStillRuns
@@ -192,8 +218,6 @@ func (s *restarting) await(ctx context.Context) error {
 // look makes one inspection. If the restart is over, err is its outcome. Otherwise err says what is lacking.
 func (s *restarting) look(ctx context.Context) (over bool, err error) {
 	r, err := s.admin.Inspect(ctx, s.key)
-	// The pool dials as soon as a connection breaks, so it also sees a stop that falls between two inspections.
-	s.wasDown = s.wasDown || memberStatus(s.admin.pool.Status(s.key), s.member.Node).RefusedAt.After(s.asked)
 	if err != nil {
 		return false, err
 	}
@@ -220,7 +244,7 @@ func (s *restarting) checkProcess(ctx context.Context, m *Member) error {
 	reconnected := s.member.isStopped() || memberStatus(s.admin.pool.Status(s.key), m.Node).ConnectedAt.After(s.asked)
 	now, err := s.processOf(ctx, m)
 	switch {
-	case errors.Is(err, errNoCounter) && (s.wasDown || s.member.Answered && m.Version != s.member.Version):
+	case errors.Is(err, errNoCounter) && (s.wasDown.Load() || s.member.Answered && m.Version != s.member.Version):
 		return nil
 	case errors.Is(err, errNoCounter) && (reconnected || !s.member.Answered):
 		return errNoProof

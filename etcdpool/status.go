@@ -86,9 +86,8 @@ type MemberStatus struct {
 	Etcd string
 	// ByTunnel is set if the member is reached through a pod on the node, and not at an address.
 	ByTunnel bool
-	// ConnectedAt is when the latest connection to the member was taken into use, and RefusedAt when a dial last found
-	// that etcd does not listen. They are zero if that has not happened.
-	ConnectedAt, RefusedAt time.Time
+	// ConnectedAt is when the latest connection to the member was taken into use, or zero.
+	ConnectedAt time.Time
 	// CertificateIssuer and CertificateExpiry describe the serving certificate that the member showed to the latest
 	// dial. They are zero before the first, and over plain HTTP.
 	CertificateIssuer string
@@ -110,8 +109,7 @@ func (p *Pool) Status(key types.NamespacedName) Status {
 	}
 	for i, l := range view.Members {
 		status.Members[i] = MemberStatus{
-			ConnectionStatus: connectionStatus(l), Node: l.Scope.Node, ID: l.Facts.ID, ByTunnel: l.ByTunnel,
-			ConnectedAt: l.ServesSince, RefusedAt: l.RefusedAt,
+			ConnectionStatus: connectionStatus(l), Node: l.Scope.Node, ID: l.Facts.ID, ByTunnel: l.ByTunnel, ConnectedAt: l.ServesSince,
 			CertificateIssuer: l.Certificate.Issuer, CertificateExpiry: l.Certificate.NotAfter,
 		}
 		if l.Facts.ClusterID != 0 {

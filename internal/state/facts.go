@@ -2,7 +2,6 @@ package state
 
 import (
 	"slices"
-	"time"
 
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 )
@@ -29,8 +28,6 @@ type member struct {
 	// podAdvanced is set if the member's pod has started or become ready. It ends the link's next wait for a dial, so it
 	// also counts if it comes during a dial that fails. A link that serves has no use for it.
 	podAdvanced bool
-	// refusedAt is when a dial last found that nothing listens at the member's port.
-	refusedAt time.Time
 }
 
 func (m *member) heard() bool { return m.heardSince != 0 }

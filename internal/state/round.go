@@ -147,9 +147,6 @@ func (m *Machine) onDialled(l *link, e Dialled) {
 	if e.Err != nil {
 		m.finish(e.ID)
 		*d = failed{cause: m.explainDial(l, credentials, e.Err)}
-		if l.member != nil && isMembersRefusal(failureOf(*d)) {
-			l.member.refusedAt = m.now
-		}
 		if _, trial := l.phase.(*serving); trial && failureOf(r.inUse) != nil && d == &r.newest {
 			// The dial with the credentials in use failed before this dial ended, so its result may be out of date.
 			// Repeat that dial before a working connection is given up.

@@ -87,8 +87,6 @@ type LinkView struct {
 	Facts    Facts
 	// ByTunnel is set if Facts are certain to have come through a tunnel.
 	ByTunnel bool
-	// RefusedAt is when a dial last found that nothing listens at the member's port, or zero.
-	RefusedAt time.Time
 	// Certificate is the one that the member showed to the latest dial, and ServesSince is when the latest connection
 	// began to serve. The driver fills them in when it builds a status.
 	Certificate Certificate
@@ -178,7 +176,7 @@ func (m *Machine) viewOf(l *link) LinkView {
 	if l.member == nil {
 		v.Defragmenting, v.Breaks = m.defragmenting(), m.api.breaks
 	} else {
-		v.Endpoint, v.Facts, v.Defragmenting, v.RefusedAt = l.member.endpoint, l.member.facts, l.defragmenting(), l.member.refusedAt
+		v.Endpoint, v.Facts, v.Defragmenting = l.member.endpoint, l.member.facts, l.defragmenting()
 		s, serves := l.phase.(*serving)
 		v.ByTunnel = serves && s.isTunnel() || !serves && l.needsAPI()
 	}
