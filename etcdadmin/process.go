@@ -52,6 +52,12 @@ func (p process) succeeds(old process) bool {
 	return rise < 0 || float64(rise) > maxRequestRate*elapsed.Seconds()
 }
 
+// beganAfter reports whether p is known to have begun after a time at which old ran. Unlike succeeds, it works even if old
+// had run only briefly. But it shows nothing if the member's clock is so far ahead that old would pass too.
+func (p process) beganAfter(t time.Time, old process) bool {
+	return p.succeeds(anyProcessBefore(t)) && !old.succeeds(anyProcessBefore(t))
+}
+
 // processOf reads a member's counter, from a lease that expires at once. The error is errNoCounter for a learner and
 // during an alarm, since no lease is granted then.
 func (op *operation) processOf(ctx context.Context, m *Member) (process, error) {

@@ -33,3 +33,23 @@ func TestWhenAProcessIsKnownToBeANewOne(t *testing.T) {
 		}
 	}
 }
+
+func TestAClockThatIsAheadMakesNoProcessNew(t *testing.T) {
+	t.Parallel()
+	asked := time.Now()
+	startedAt := func(offset time.Duration) process {
+		return process{Counter: asked.Add(offset).UnixMilli() * countsPerMilli, At: asked}
+	}
+	for name, tc := range map[string]struct {
+		old, now process
+		want     bool
+	}{
+		"a new process":                   {startedAt(-time.Second), startedAt(time.Second), true},
+		"the same process":                {startedAt(-time.Second), startedAt(-time.Second), false},
+		"the same, by a clock that gains": {startedAt(time.Minute), startedAt(time.Minute), false},
+	} {
+		if got := tc.now.beganAfter(asked, tc.old); got != tc.want {
+			t.Errorf("%s: got %v", name, got)
+		}
+	}
+}

@@ -252,7 +252,7 @@ func (s *restarting) checkProcess(ctx context.Context, m *Member) error {
 		return errStillRuns
 	case err != nil:
 		return err
-	case now.succeeds(s.seen), reconnected && now.succeeds(anyProcessBefore(s.asked)): // The second is for one that had run only briefly.
+	case now.succeeds(s.seen), reconnected && now.beganAfter(s.asked, s.seen):
 		return nil
 	}
 	s.seen = now
