@@ -5,11 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/goetcdpool/go-etcdpool/remoteerr"
 )
 
 const (
@@ -17,12 +17,11 @@ const (
 	restartLimit = 10 * time.Minute
 	// longestPause is the longest time between two inspections while a member restarts.
 	longestPause = time.Second
-	// stopWatchPause is shorter than etcd takes to start and listen.
-	stopWatchPause = 10 * time.Millisecond
 )
 
 var (
 	errStillRuns = errors.New("the member is not seen to have stopped")
+	errUnwatched = errors.New("the member cannot be watched any more")
 	errNoProof   = errors.New("the member works on a new connection, and nothing shows whether it has restarted")
 )
 
@@ -39,9 +38,9 @@ var (
 //
 // Restart blocks until ctx's deadline, or for 10 min if there is none, and other changes to the cluster wait meanwhile.
 // If the member is not back by then, the error is an [OutcomeUnknownError]. A broken connection does not pass for a
-// restart: the member must show that its process is new. A learner cannot, nor can any member during an alarm. Such a
-// member must have been found down or come back with another version, and otherwise the outcome is unknown as soon as
-// it works on a new connection. It is an error if etcd comes back with a lower revision.
+// restart: the member must show that its process is new. A learner, and any member during an alarm, shows that only by
+// another version, or by no longer knowing a TLS session. Over plain HTTP, or if it gave no answer beforehand, the
+// outcome may therefore be unknown, unless it refused connections. It is an error if etcd comes back with a lower revision.
 //
 // During the restart, the key "etcdpool/restart" in etcd names the member. If the caller gives up or is killed, the key
 // keeps every Admin from restarting, removing or defragmenting another member, and from promoting any, until this one
@@ -107,8 +106,8 @@ type restarting struct {
 	// asked is when the function was called, and seen is the latest sight of the process that ran then.
 	asked time.Time
 	seen  process
-	// wasDown is set once the member has been found down, before the function was called or since.
-	wasDown atomic.Bool
+	// session is one with that process, if the member answered and its counter could not be read. It may be nil.
+	session *session
 	// revision is one that etcd had reached by then.
 	revision int64
 }
@@ -132,7 +131,6 @@ func (s *restarting) run(ctx context.Context, noted int64, restart func(context.
 	}
 
 	s.asked = time.Now()
-	defer s.watchForStop(covered)()
 	if err = restart(covered); err == nil {
 		err = s.await(covered)
 	}
@@ -142,7 +140,7 @@ func (s *restarting) run(ctx context.Context, noted int64, restart func(context.
 		return nil
 	case covered.Err() != nil:
 		return s.unknown(fmt.Errorf("gave up waiting (%w): %w", cmp.Or(end(), covered.Err()), err))
-	case errors.Is(err, errNoProof):
+	case errors.Is(err, errNoProof), errors.Is(err, errUnwatched):
 		return s.unknown(err)
 	default:
 		return s.failed(err)
@@ -156,14 +154,8 @@ func (s *restarting) prepare(ctx context.Context, noted int64) error {
 	if s.onlyStarts() {
 		return nil
 	}
-	if s.member.Health == Healthy {
-		seen, err := s.processOf(ctx, s.member)
-		switch {
-		case err == nil:
-			s.seen = seen
-		case !errors.Is(err, errNoCounter):
-			return s.again(err)
-		}
+	if err := s.identifyProcess(ctx); err != nil {
+		return s.again(err)
 	}
 	switch err := s.writeRestartNote(ctx, restartNote{Member: s.member.ID, Process: s.seen}, noted); {
 	case err == nil, isAlarmed(err) && (s.terms.acceptsOutage || s.member.isStopped()):
@@ -178,25 +170,21 @@ func (s *restarting) prepare(ctx context.Context, noted int64) error {
 	}
 }
 
-// watchForStop sets wasDown when the member is found down, until stop is called. Inspections could miss a quick restart,
-// and none is made while the function runs. Asking for a client sends nothing while the member is connected, and has the
-// pool dial at once when it is not.
-func (s *restarting) watchForStop(ctx context.Context) (stop func()) {
-	s.wasDown.Store(s.member.isStopped())
-	if !s.member.Answered {
-		return func() {} // Whatever kept it from answering may refuse connections too.
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	var watcher sync.WaitGroup
-	watcher.Go(func() {
-		for pauseFor(ctx, stopWatchPause) {
-			if _, err := s.admin.pool.EtcdMember(ctx, s.key, s.member.Node); refused(err) {
-				s.wasDown.Store(true)
-				return
-			}
+// identifyProcess reads the member's counter, or else begins a session with it.
+func (s *restarting) identifyProcess(ctx context.Context) error {
+	if s.member.Health == Healthy {
+		seen, err := s.processOf(ctx, s.member)
+		if err == nil {
+			s.seen = seen
 		}
-	})
-	return func() { cancel(); watcher.Wait() }
+		if !errors.Is(err, errNoCounter) {
+			return err
+		}
+	}
+	if s.member.Answered {
+		s.session, _ = s.sessionWith(ctx, s.member) // A member that takes no new connection may need its restart most.
+	}
+	return nil
 }
 
 // await inspects until the restart is over, for better or worse. If ctx ends first, it returns what was lacking.
@@ -218,7 +206,9 @@ func (s *restarting) await(ctx context.Context) error {
 // look makes one inspection. If the restart is over, err is its outcome. Otherwise err says what is lacking.
 func (s *restarting) look(ctx context.Context) (over bool, err error) {
 	r, err := s.admin.Inspect(ctx, s.key)
-	if err != nil {
+	if remoteerr.IsNotOurs(err) {
+		return true, fmt.Errorf("%w: %w", errUnwatched, err)
+	} else if err != nil {
 		return false, err
 	}
 	switch m, otherEtcd := r.memberWithID(s.member.ID), s.sameCluster(r.ClusterID); {
@@ -244,12 +234,8 @@ func (s *restarting) checkProcess(ctx context.Context, m *Member) error {
 	reconnected := s.member.isStopped() || memberStatus(s.admin.pool.Status(s.key), m.Node).ConnectedAt.After(s.asked)
 	now, err := s.processOf(ctx, m)
 	switch {
-	case errors.Is(err, errNoCounter) && (s.wasDown.Load() || s.member.Answered && m.Version != s.member.Version):
-		return nil
-	case errors.Is(err, errNoCounter) && (reconnected || !s.member.Answered):
-		return errNoProof
 	case errors.Is(err, errNoCounter):
-		return errStillRuns
+		return s.checkWithNoCounter(ctx, m, reconnected)
 	case err != nil:
 		return err
 	case now.succeeds(s.seen), reconnected && now.beganAfter(s.asked, s.seen):
@@ -257,4 +243,18 @@ func (s *restarting) checkProcess(ctx context.Context, m *Member) error {
 	}
 	s.seen = now
 	return errStillRuns
+}
+
+// checkWithNoCounter is checkProcess for a learner, and during an alarm.
+func (s *restarting) checkWithNoCounter(ctx context.Context, m *Member, reconnected bool) error {
+	switch {
+	case s.member.isStopped(), s.member.Answered && m.Version != s.member.Version:
+		return nil
+	case s.member.Answered && !reconnected:
+		return errStillRuns
+	case s.session == nil:
+		return errNoProof
+	default:
+		return s.checkSession(ctx, m, s.session)
+	}
 }

@@ -45,27 +45,35 @@ func (f *fleetOf) restart(i int, options ...etcdadmin.ChangeOption) error {
 	return f.admin.Restart(f.t.Context(), key, f.Member(i).ID(), f.Member(i).Restart, options...)
 }
 
-// restartVisibly keeps a member down until the operator has found it so, which is all the proof that some members can give.
-func (f *fleetOf) restartVisibly(i int, options ...etcdadmin.ChangeOption) error {
+// restartAfterAFalseStart has the way to a member refuse and be mended, and only later restarts the member.
+func (f *fleetOf) restartAfterAFalseStart(i int, options ...etcdadmin.ChangeOption) {
+	f.t.Helper()
 	m := f.Member(i)
-	return f.admin.Restart(f.t.Context(), key, m.ID(), func(ctx context.Context) error {
-		m.Stop()
+	var work sync.WaitGroup
+	var stopped atomic.Bool
+	err := f.admin.Restart(f.t.Context(), key, m.ID(), func(ctx context.Context) error {
+		m.Relay.Refuse()
+		m.Relay.Cut()
 		testutil.EventuallyEqual(f.t, "the member is found down", func() bool {
 			report, _ := f.admin.Inspect(ctx, key)
 			return slices.ContainsFunc(report.Members, func(found etcdadmin.Member) bool {
 				return found.ID == m.ID() && !found.Answered && found.Health == etcdadmin.Unhealthy
 			})
 		}, true)
-		return m.Start(ctx)
+		m.Relay.Heal()
+		work.Go(func() {
+			select {
+			case <-ctx.Done():
+			case <-time.After(longestPause):
+				stopped.Store(true)
+				testutil.NoError(f.t, m.Restart(f.t.Context()))
+			}
+		})
+		return nil
 	}, options...)
-}
-
-// mustNotPassForARestart breaks a member's connection in place of restarting it.
-func (f *fleetOf) mustNotPassForARestart(i int, options ...etcdadmin.ChangeOption) {
-	f.t.Helper()
-	err := f.admin.Restart(f.t.Context(), key, f.Member(i).ID(), func(context.Context) error { f.Member(i).Relay.Cut(); return nil }, options...)
-	if !isA[*etcdadmin.OutcomeUnknownError](err) || !strings.Contains(err.Error(), "nothing shows") {
-		f.t.Errorf("with only the connection broken: got %v", err)
+	work.Wait()
+	if err != nil || !stopped.Load() {
+		f.t.Errorf("got %v, and the member had stopped: %v", err, stopped.Load())
 	}
 }
 
@@ -288,9 +296,8 @@ func TestARestartDuringAnAlarmMustBeAccepted(t *testing.T) {
 	testutil.Must(pb.NewMaintenanceClient(f.Admin().ActiveConnection()).Alarm(t.Context(),
 		&pb.AlarmRequest{Action: pb.AlarmRequest_ACTIVATE, MemberID: f.Member(0).ID(), Alarm: pb.AlarmType_NOSPACE}))
 	wantUnsafe(t, f.mustNotStop(1), "an alarm")
-	f.mustNotPassForARestart(1, etcdadmin.WithAcceptedOutage())
-	testutil.NoError(t, f.restartVisibly(1, etcdadmin.WithAcceptedOutage()))
-	f.mustNotPassForARestart(1, etcdadmin.WithAcceptedOutage()) // The earlier stop does not count again.
+	testutil.NoError(t, f.restart(1, etcdadmin.WithAcceptedOutage()))
+	f.restartAfterAFalseStart(1, etcdadmin.WithAcceptedOutage())
 }
 
 func TestALearnerThatWasToldToStopIsNotPromoted(t *testing.T) {
@@ -306,16 +313,30 @@ func TestALearnerThatWasToldToStopIsNotPromoted(t *testing.T) {
 	if err := f.admin.Promote(ctx, key, id); !isA[*etcdadmin.NotYetError](err) || !strings.Contains(err.Error(), "was told to restart") || m.Votes() {
 		t.Errorf("got %v", err)
 	}
-	f.mustNotPassForARestart(1)
+	f.restartAfterAFalseStart(1)
 	m.Relay.Freeze()
 	m.Relay.Cut()
 	mendPath := func(context.Context) error { m.Relay.Heal(); m.Relay.Cut(); return nil }
 	if err := f.admin.Restart(ctx, key, id, mendPath); !isA[*etcdadmin.OutcomeUnknownError](err) || !strings.Contains(err.Error(), "nothing shows") {
 		t.Errorf("with only the path mended: got %v", err)
 	}
-	testutil.NoError(t, f.restartVisibly(1))
+	testutil.NoError(t, f.admin.Restart(ctx, key, id, m.Restart))
 	if !m.Running() || f.notes() != 0 {
 		t.Errorf("the learner runs: %v, and %d notes are left", m.Running(), f.notes())
+	}
+}
+
+func TestARestartEndsWithItsPool(t *testing.T) {
+	t.Parallel()
+	f := newFleetOf(t, 3)
+	pool := direct(t, f.CA(), f.Members()...)
+	admin := etcdadmin.New(pool)
+	awaitHealthy(t, admin, 3)
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	err := admin.Restart(ctx, key, f.Member(1).ID(), func(context.Context) error { pool.Close(); return nil })
+	if !isA[*etcdadmin.OutcomeUnknownError](err) || ctx.Err() != nil {
+		t.Errorf("got %v", err)
 	}
 }
 

@@ -72,11 +72,17 @@ func (c *Client) Stubs(ctx context.Context, resolve Resolver, node string) (*Stu
 			return nil, err
 		}
 	}
-	if _, err := c.cluster.Member(ctx, node, nil); err != nil {
+	l, err := c.cluster.Member(ctx, node, nil)
+	if err != nil {
 		if failure, ok := remoteerr.Find(err); ok && failure.Reason == remoteerr.Timeout && c.cluster.IsStillDialling(node) {
 			failure.Err = fmt.Errorf("%w: %w", hint.ErrStillDialling, failure.Err)
 		}
 		return nil, err
+	}
+	if r := hint.ResumptionIn(ctx); r != nil {
+		if err := l.Conn.Etcd.Resume(ctx, r); err != nil {
+			return nil, l.Scope.Wrap(err)
+		}
 	}
 	if s := (*c.stubs.Load())[node].Value(); s != nil {
 		return s, nil

@@ -17,6 +17,7 @@ import (
 	grpccredentials "google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 
+	"github.com/goetcdpool/go-etcdpool/internal/hint"
 	"github.com/goetcdpool/go-etcdpool/internal/rules"
 	"github.com/goetcdpool/go-etcdpool/internal/state"
 	"github.com/goetcdpool/go-etcdpool/internal/task"
@@ -63,6 +64,9 @@ func handshake(ctx context.Context, raw net.Conn, c state.EtcdCredentials) (*soc
 			return cmp.Or(c.TLS.ClientCertificate(), &tls.Certificate{}), nil
 		},
 		DynamicRecordSizingDisabled: true,
+	}
+	if r := hint.ResumptionIn(ctx); r != nil {
+		config.ClientSessionCache = r.Sessions
 	}
 	var chains [][]*x509.Certificate
 	config.InsecureSkipVerify = c.Endpoint.ServerName == "" // VerifyConnection then checks the chain.

@@ -6,6 +6,7 @@ package hint
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 )
 
@@ -38,3 +39,28 @@ func (h Hint) On(ctx context.Context) context.Context { return context.WithValue
 
 // In reports whether a context has the hint.
 func (h Hint) In(ctx context.Context) bool { return ctx.Value(h) != nil }
+
+// A Resumption asks for one more TLS handshake with the member whose client is asked for.
+type Resumption struct {
+	// Sessions has the session to offer, and is given any new one.
+	Sessions tls.ClientSessionCache
+
+	// The pool sets the rest, unless the member speaks plain HTTP. Listener names the address or the pod's port that
+	// was dialled. Member is the ID that was given there, or 0 if none was, as by a learner.
+	Resumed  bool
+	Listener string
+	Member   uint64
+}
+
+type resumptionKey struct{}
+
+// On returns a context that has the request.
+func (r *Resumption) On(ctx context.Context) context.Context {
+	return context.WithValue(ctx, resumptionKey{}, r)
+}
+
+// ResumptionIn returns a context's request, or nil.
+func ResumptionIn(ctx context.Context) *Resumption {
+	r, _ := ctx.Value(resumptionKey{}).(*Resumption)
+	return r
+}
