@@ -148,6 +148,7 @@ linters:
             - github.com/goetcdpool/go-etcdpool/internal/state
             - github.com/goetcdpool/go-etcdpool/internal/rules
             - github.com/goetcdpool/go-etcdpool/internal/kubehttp
+            - github.com/goetcdpool/go-etcdpool/internal/hint
             - github.com/goetcdpool/go-etcdpool/internal/task
             - github.com/goetcdpool/go-etcdpool/kubeconfig
             - github.com/goetcdpool/go-etcdpool/remoteerr

@@ -54,7 +54,11 @@ func (op *operation) checkSession(ctx context.Context, m *Member, s *session) er
 	}
 }
 
+// offer makes a handshake with the member, and offers the session if it has a ticket yet.
 func (op *operation) offer(ctx context.Context, m *Member, s *session) (hint.Resumption, error) {
+	const roundTrips = 8 // of a dial through a tunnel
+	ctx, cancel := op.admin.withTimeout(ctx, op.admin.patience(roundTrips*m.Latency))
+	defer cancel()
 	r := hint.Resumption{Sessions: s}
 	_, err := op.admin.pool.EtcdMember(r.On(ctx), op.key, m.Node)
 	return r, err
