@@ -58,6 +58,20 @@ func TestAPasswordIsAskedForOnATerminal(t *testing.T) {
 			if !echoes() {
 				t.Error("the terminal's echo stays off")
 			}
+			if tc.typed == "" {
+				endAbandonedRead(t, keyboard, terminal, echoes)
+			}
 		})
 	}
+}
+
+// endAbandonedRead waits for the read that an interrupt has left behind, which in the real program ends with the process.
+// That read's last act is to turn the echo on by the descriptor's number, so the number must not be reused until then.
+func endAbandonedRead(t *testing.T, keyboard, terminal *os.File, echoes func() bool) {
+	t.Helper()
+	settings := testutil.Must(unix.IoctlGetTermios(int(terminal.Fd()), unix.TCGETS))
+	settings.Lflag &^= unix.ECHO
+	testutil.NoError(t, unix.IoctlSetTermios(int(terminal.Fd()), unix.TCSETS, settings))
+	testutil.Must(keyboard.WriteString("\n"))
+	testutil.EventuallyEqual(t, "the terminal's echo", echoes, true)
 }
