@@ -49,7 +49,7 @@ func TestTheDoctorNamesOnlyACauseThatItHasSeen(t *testing.T) {
 		"an allow-list":      {trusting(t, ca, "apiserver.example"), "--client-cert-allowed-hostname", "clock"},
 		"another CA trusted": {trusting(t, newCA()), "etcd does not trust the client certificate's CA", "clock"},
 		"another CA serves":  {serving(t, newCA(), testutil.CertOptions{CommonName: "stranger"}), "is for CN=stranger", "clock"},
-		"another name":       {serving(t, ca, testutil.CertOptions{Names: []string{"etcd.example"}}), "lacks this address", "is not from the CA"},
+		"another name":       {serving(t, ca, testutil.CertOptions{Names: []string{"etcd.example"}}), "lacks this address", "the CA"},
 		"another name and CA": {
 			serving(t, newCA(), testutil.CertOptions{CommonName: "stranger", Names: []string{"etcd.example"}}), "is for CN=stranger", "is trusted",
 		},
